@@ -1,0 +1,45 @@
+"""The errors that compmode raises."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from compmode.records import Mismatch
+
+
+class CompmodeError(Exception):
+    """Base of every error that compmode raises."""
+
+
+class MismatchError(CompmodeError, AssertionError):
+    """A device result differs from its golden; `.mismatch` has the details."""
+
+    def __init__(self, mismatch: Mismatch) -> None:
+        super().__init__(str(mismatch))
+        self.mismatch = mismatch
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.mismatch,)
+
+
+class UncheckedError(CompmodeError):
+    """Something that had to get a verdict got none."""
+
+
+class FastDispatchError(CompmodeError, RuntimeError):
+    """Comparison mode met a way of running ops that it cannot see into."""
+
+
+class ConfigError(CompmodeError, ValueError):
+    """An option, argument or settings file is not valid."""
+
+
+def unknown(what: str, given: object, valid: Iterable[str]) -> ConfigError:
+    """An error that names an unknown word and the nearest valid one."""
+    choices = list(valid)
+    nearest = difflib.get_close_matches(str(given).strip().lower(), choices, n=1, cutoff=0.0)
+    hint = f": did you mean {nearest[0]!r}?" if nearest else "."
+    return ConfigError(f"unknown {what} {given!r}{hint} Valid: {', '.join(choices) or 'none'}")
