@@ -1,0 +1,90 @@
+"""The arithmetic that all fused attention kernels share.
+
+It is written in plain steps, so that each intermediate result that a kernel may round is an op of its own.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One call's operands, [B, H, L, E] queries and [B, H / group, S, E] keys and values."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    bias: Tensor | None
+    dropout_p: float
+    is_causal: bool
+    scale: float | None
+    # Whether the causal diagonal ends at the last key, rather than starting at the first.
+    bottom_right: bool = False
+
+    def __post_init__(self) -> None:
+        if self.dropout_p > 0:
+            raise NotImplementedError("attention with dropout: the kernel's random mask is private")
+        if self.query.is_nested:
+            raise NotImplementedError("attention over variable-length sequences")
+
+    def forward(self, blind_logsumexp: float = 0.0) -> tuple[Tensor, Tensor]:
+        """The output and the logsumexp. A query that sees no key gets zeros and `blind_logsumexp`."""
+        scores = self._scores()
+        blind = scores.isneginf().all(-1, keepdim=True)
+        scores = scores.masked_fill(blind, 0.0)
+        weights = scores.softmax(-1).masked_fill(blind, 0.0)
+        logsumexp = scores.logsumexp(-1).masked_fill(blind.squeeze(-1), blind_logsumexp)
+        return weights @ self._per_query_head(self.value), logsumexp
+
+    def backward(
+        self, grad_out: Tensor, out: Tensor, logsumexp: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """Gradients of query, key, value and bias.
+
+        Like the kernels, this trusts the saved `out` and `logsumexp`: their rounding, or a fault in the
+        forward op, is not this op's error.
+        """
+        rows = self.query.shape[:-1]
+        # Drops cuDNN's trailing axis and efficient attention's padding.
+        logsumexp = logsumexp.flatten(2)[..., : rows[-1]].reshape(*rows, 1)
+        scores = self._scores()
+        # The fill keeps a hidden key at zero whatever a backend saves for a row that sees none.
+        weights = (scores - logsumexp).exp().masked_fill(scores.isneginf(), 0.0)
+        grad_weights = grad_out @ self._per_query_head(self.value).mT
+        grad_scores = weights * (grad_weights - (grad_out * out).sum(-1, keepdim=True))
+        return (
+            grad_scores @ self._per_query_head(self.key) * self._scale(),
+            _sum_groups(grad_scores.mT @ self.query * self._scale(), self.key),
+            _sum_groups(weights.mT @ grad_out, self.value),
+            None if self.bias is None else grad_scores.sum_to_size(self.bias.shape),
+        )
+
+    def _scale(self) -> float:
+        return 1 / math.sqrt(self.query.shape[-1]) if self.scale is None else self.scale
+
+    def _scores(self) -> Tensor:
+        scores = self.query @ self._per_query_head(self.key).mT * self._scale()
+        if self.bias is not None:
+            is_mask = self.bias.dtype == torch.bool
+            scores = scores.masked_fill(~self.bias, -math.inf) if is_mask else scores + self.bias
+        if self.is_causal:
+            queries, keys = scores.shape[-2:]
+            diagonal = keys - queries if self.bottom_right else 0
+            later = scores.new_ones(queries, keys, dtype=torch.bool).triu(diagonal + 1)
+            scores = scores.masked_fill(later, -math.inf)
+        return scores
+
+    def _per_query_head(self, shared: Tensor) -> Tensor:
+        if min(self.query.dim(), shared.dim()) < 3 or self.query.shape[-3] <= shared.shape[-3]:
+            return shared
+        return shared.repeat_interleave(self.query.shape[-3] // shared.shape[-3], -3)
+
+
+def _sum_groups(grad: Tensor, shared: Tensor) -> Tensor:
+    """Add up the gradients of the query heads that share each head of a key or value."""
+    if grad.shape[-3] != shared.shape[-3]:
+        grad = grad.unflatten(-3, (shared.shape[-3], -1)).sum(-3)
+    return grad.sum_to_size(shared.shape)
