@@ -1,0 +1,1 @@
+"""Named faults that can be planted in the device's ops."""
