@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
@@ -132,7 +133,9 @@ def _drain_autograd_thread() -> None:
     That thread frees them after `backward()` has returned, and aborts the process if it asks for the GIL
     during finalization. One more task, which carries no Python state, queues behind that clean-up.
     """
-    leaf = torch.zeros((), device=memory.NAME, requires_grad=True)
-    seed = torch.zeros((), device=memory.NAME)
-    torch.autograd.Variable._execution_engine.run_backward((leaf,), (seed,), False, False, (), True, True)
-    time.sleep(0.01)
+    # Where autograd refuses (in a forked child, say), there is no such thread to wait for.
+    with dispatch.unobserved(), suppress(RuntimeError):
+        leaf = torch.zeros((), device=memory.NAME, requires_grad=True)
+        seed = torch.zeros((), device=memory.NAME)
+        torch.autograd.Variable._execution_engine.run_backward((leaf,), (seed,), False, False, (), True, True)
+        time.sleep(0.01)

@@ -96,7 +96,7 @@ class Call:
         values = [value for name, value in self.arguments.items() if name not in self.info.written]
         return list(tensors_in(values))
 
-    def run(self, **changes: Any) -> Outcome:
+    def run(self, /, **changes: Any) -> Outcome:
         if self.random_state is not None:
             self._generator.set_state(self.random_state)
         return self._runner({**self.arguments, **changes})

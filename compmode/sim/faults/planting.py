@@ -52,7 +52,8 @@ class Planted:
         self._memory: dict[Any, Any] = {}
 
     def __repr__(self) -> str:
-        return f"<fault {self.name!r} in {', '.join(self._ops)}: {self._matched} calls matched, {self.hits} altered>"
+        counts = f"{self._matched} calls matched, {self.hits} altered"
+        return f"<fault {self.name!r} in {', '.join(self._ops)}: {counts}>"
 
     def _selects(self, info: OpInfo, arguments: Arguments, transfer: bool) -> bool:
         if info.name not in self._names:
