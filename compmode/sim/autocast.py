@@ -12,8 +12,8 @@ from torch import Tensor
 from compmode.sim import memory
 from compmode.sim.ops import Op, map_tensors, tensors_in
 
-_KEY = "AutocastPrivateUse1"
-_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+_KEY: Any = "AutocastPrivateUse1"
+_AUTOCAST = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(_KEY))
 
 _NARROW = """
     _convolution addbmm addmm addmv addr baddbmm bmm conv1d conv2d conv3d conv_tbc conv_transpose1d

@@ -13,7 +13,7 @@ import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from compmode.errors import CompmodeError
-from compmode.sim import autocast, device_module, dispatch, kernels, memory, sdpa
+from compmode.sim import autocast, device_module, dispatch, kernels, memory, recurrent, sdpa
 from compmode.sim.ops import Op, OpInfo
 
 _KEY = "PrivateUse1"
@@ -30,7 +30,6 @@ _SET_OPS = ("set_", "set_.source_Storage", "set_.source_Storage_storage_offset",
 # Composites that alias without saying so, read only metadata, call back into autograd, or give a host result.
 _LEFT_COMPOSITE = frozenset(
     {
-        "_efficientzerotensor",
         "_has_same_storage_numel",
         "_new_zeros_with_same_feature_meta",
         "_pack_padded_sequence",
@@ -63,6 +62,7 @@ def install() -> None:
     everything.fallback(_fallback, _KEY)
     autocast.register(aten, everything)
     sdpa.register(aten)
+    recurrent.register(aten)
     # Ahead of torch's own entry for PrivateUse1, which would allocate through C++.
     torch.serialization.register_package(19, lambda storage: None, _load_storage)
     atexit.register(_drain_autograd_thread)

@@ -13,7 +13,7 @@ from compmode.sim import kernels, memory
 from compmode.sim.faults import planting
 from compmode.sim.ops import Arguments, Op, OpInfo, map_tensors, tensors_in
 
-_Key = torch._C.DispatchKey
+_Key: Any = torch._C.DispatchKey
 _CPU_KEYS = torch._C.DispatchKeySet(_Key.CPU)
 _INCLUDED = torch._C.DispatchKeySet(_Key.BackendSelect)
 _EXCLUDED = (
@@ -54,7 +54,7 @@ def set_storage(tensor: Tensor, source: Any = None, *geometry: Any) -> Tensor:
             raise RuntimeError(f"Attempted to set a tensor on sim:0 to a storage on {source.device}")
         else:
             storage = memory.storage_of(source) if isinstance(source, Tensor) else source
-        host_source = memory.host_alias(source) if isinstance(source, Tensor) else storage.host
+        host_source: Any = memory.host_alias(source) if isinstance(source, Tensor) else storage.host
         host = torch.empty(0, dtype=tensor.dtype).set_(host_source, *geometry)
         memory.follow_host(storage)
         return memory.place(tensor, storage, host)
@@ -114,8 +114,7 @@ class _Aliases:
         if host is None:
             if memory.on_device(tensor):
                 host = memory.host_alias(tensor)
-                if not tensor._is_zerotensor():
-                    self._storages[host.untyped_storage()._cdata] = memory.storage_of(tensor)
+                self._storages[host.untyped_storage()._cdata] = memory.storage_of(tensor)
             else:
                 host, self.met_host = tensor, True
             self._hosts[id(tensor)] = host

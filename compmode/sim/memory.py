@@ -77,7 +77,12 @@ def on_device(value: Any) -> bool:
 
 
 def storage_of(tensor: Tensor) -> Storage:
-    return tensor.untyped_storage()
+    storage: Storage = tensor.untyped_storage()
+    if not hasattr(storage, "host"):
+        # Torch wraps a raw device pointer in a storage of its own when it pickles one.
+        address, size = storage.data_ptr(), storage.nbytes()
+        storage.host = torch._C._construct_storage_from_data_pointer(address, torch.device("cpu"), size)
+    return storage
 
 
 def place(tensor: Tensor, storage: UntypedStorage, like: Tensor) -> Tensor:
@@ -92,8 +97,6 @@ def place(tensor: Tensor, storage: UntypedStorage, like: Tensor) -> Tensor:
 
 def host_alias(tensor: Tensor) -> Tensor:
     """A CPU tensor over the memory of a device tensor."""
-    if tensor._is_zerotensor():
-        return torch.zeros(tensor.shape, dtype=tensor.dtype)
     return place(torch.empty(0, dtype=tensor.dtype), storage_of(tensor).host, tensor)
 
 

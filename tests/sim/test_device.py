@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import pickle
 import subprocess
 import sys
 import weakref
@@ -94,9 +95,9 @@ def test_print_deepcopy_save_and_load():
     file = io.BytesIO()
     torch.save(x, file)
     file.seek(0)
-    copies = [copy.deepcopy(x), torch.load(file)]
+    copies = [copy.deepcopy(x), torch.load(file), pickle.loads(pickle.dumps(x))]
     x.zero_()
-    assert [repr(c) for c in copies] == ["tensor([1., 2.], device='sim:0')"] * 2
+    assert [repr(c) for c in copies] == ["tensor([1., 2.], device='sim:0')"] * 3
 
 
 def test_host_work_is_invisible():
@@ -127,6 +128,15 @@ def test_training_matches_the_cpu(options):
             model(data).square().mean().backward()
             optimizer.step()
     torch.testing.assert_close(device.state_dict(), host.state_dict(), check_device=False)
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+def test_recurrent_layers_match_the_cpu(layer):
+    host, x = layer(3, 4), torch.randn(5, 2, 3)
+    device = copy.deepcopy(host).to("sim")
+    got = torch.autograd.grad(device(x.to("sim"))[0].square().sum(), list(device.parameters()))
+    want = torch.autograd.grad(host(x)[0].square().sum(), list(host.parameters()))
+    torch.testing.assert_close(got, want, check_device=False)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -11,6 +11,11 @@ from compmode.sim.faults.catalog import MATMUL, PRODUCTS, SOFTMAX, kind
 from compmode.sim.kernels.tiles import TILE
 from compmode.sim.ops import tensors_in
 
+_REDUCTIONS = frozenset(
+    {"sum", "mean", "prod", "amax", "amin", "max", "min", "argmax", "argmin", "var", "std", "logsumexp"}
+    | {"linalg_vector_norm", "native_layer_norm", "_safe_softmax", *SOFTMAX}
+)
+
 
 @kind("a strided input is read as if it were dense", *PRODUCTS)
 def strides_ignored(call: Call) -> Outcome | None:
@@ -73,7 +78,7 @@ def _reduced_axis(call: Call, x: Tensor) -> int:
 def padding_read(call: Call, tile: int = TILE, value: float = 1.0) -> Outcome | None:
     name = "input" if "input" in call.arguments else "self"
     x = call.arguments.get(name)
-    if not isinstance(x, Tensor) or x.dim() == 0 or call.info.written:
+    if call.info.family not in _REDUCTIONS or not isinstance(x, Tensor) or x.dim() == 0 or call.info.written:
         return None
     axis = _reduced_axis(call, x)
     extra = -x.shape[axis] % tile

@@ -46,7 +46,7 @@ def mask_off_by_one(call: Call) -> Outcome | None:
 @kind("ties go to the later index", "argmax", "argmin", "max.dim", "min.dim", "sort")
 def unstable_ties(call: Call) -> Outcome | None:
     x, dim = call.get("self"), call.get("dim")
-    if not isinstance(x, Tensor) or x.dim() == 0:
+    if not isinstance(x, Tensor) or x.dim() == 0 or isinstance(dim, list):
         return None
     # Search the reversed input, and count the indices from the other end.
     flipped = call.run(self=x.flip(list(range(x.dim())) if dim is None else [dim]))

@@ -128,7 +128,7 @@ def fault(
 def _counts(calls: object) -> Collection[int] | None:
     if calls is None or (isinstance(calls, range) and min(calls[:1] or [0]) >= 0):
         return calls
-    counts = list(calls) if isinstance(calls, Collection) else [calls]
+    counts: list[Any] = list(calls) if isinstance(calls, Collection) else [calls]
     if not all(type(count) is int and count >= 0 for count in counts):
         raise ConfigError(f"calls must be a count from 0, or a range or collection of them, not {calls!r}")
     return frozenset(counts)

@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from compmode.sim import rng
 from compmode.sim.kernels import attention, convolution, matmul, normalization
 from compmode.sim.ops import Arguments, OpInfo
@@ -18,6 +20,8 @@ OWN: dict[str, Callable[..., Any]] = {
     **convolution.KERNELS,
     **normalization.KERNELS,
     **attention.KERNELS,
+    # The CPU gives these no memory, and every device tensor needs some.
+    "aten._efficientzerotensor.default": torch.zeros,
 }
 
 

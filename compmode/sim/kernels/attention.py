@@ -85,7 +85,7 @@ def backward(
     grad_scores = weights * (tiles.dot(grad, v.mT) - tiles.row_sum(grad * out))
 
     def per_key_head(x: Tensor) -> Tensor:
-        return x.unflatten(1, (key.shape[1], -1)).sum(2).to(key.dtype)
+        return torch.unflatten(x, 1, (key.shape[1], -1)).sum(2).to(key.dtype)
 
     grad_bias = None
     if attn_bias is not None and grad_input_mask[3]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -42,7 +41,7 @@ def convolution(input: Tensor, weight: Tensor, bias: Tensor | None, **geometry: 
 def _spread(x: Tensor, stride: list[int]) -> Tensor:
     sizes = [(size - 1) * step + 1 for size, step in zip(x.shape[2:], stride, strict=True)]
     spread = x.new_zeros((*x.shape[:2], *sizes))
-    spread[(..., *(slice(None, None, step) for step in stride))] = x
+    spread[tuple(slice(None, None, step) for step in (1, 1, *stride))] = x
     return spread
 
 
@@ -78,7 +77,7 @@ def convolution_backward(grad_output: Tensor, input: Tensor, weight: Tensor, **r
     return tuple(grad.to(input.dtype) if want else None for grad, want in wanted)
 
 
-KERNELS: dict[str, Callable[..., Any]] = {
+KERNELS: dict[str, Any] = {
     "aten.convolution.default": convolution,
     "aten.convolution_backward.default": convolution_backward,
 }

@@ -65,7 +65,7 @@ def row_sum(x: Tensor) -> Tensor:
     narrow, terms = _accumulator.narrow, _accumulator.terms
     partials = F.pad(x, (0, -x.shape[-1] % terms)).unflatten(-1, (-1, terms)).sum(-1)
     if narrow is None:
-        return partials.sum(-1, keepdim=True)
+        return torch.sum(partials, -1, keepdim=True)
     total = torch.zeros_like(partials[..., :1])
     for partial in partials.split(1, -1):
         total.copy_((total + partial).to(narrow))
