@@ -1,0 +1,73 @@
+"""compmode: find the op that makes a model wrong on an accelerator."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from compmode import startup as _startup
+from compmode.errors import CompmodeError, ConfigError, FastDispatchError, MismatchError, UncheckedError
+from compmode.records import Mismatch
+
+if TYPE_CHECKING:
+    from compmode import checkers
+    from compmode.adapters.base import TensorAdapter
+    from compmode.adapters.registry import register_adapter, register_snapshot
+    from compmode.engine.run import Run
+    from compmode.frontends.context import comparison_mode
+    from compmode.frontends.decorators import check, get_golden, operation, register_golden
+    from compmode.frontends.guard import fast_dispatch
+    from compmode.frontends.instrumenting import instrument
+
+__all__ = [  # noqa: RUF022  (grouped by topic)
+    # Runs
+    "comparison_mode",
+    "fast_dispatch",
+    "Run",
+    "Mismatch",
+    "checkers",
+    # Ops and goldens
+    "operation",
+    "register_golden",
+    "get_golden",
+    "instrument",
+    "check",
+    # Other tensor types
+    "TensorAdapter",
+    "register_adapter",
+    "register_snapshot",
+    # Errors
+    "CompmodeError",
+    "ConfigError",
+    "FastDispatchError",
+    "MismatchError",
+    "UncheckedError",
+]
+
+# Loaded on first use, so that the start-up hook can read the options without importing torch.
+_HOMES = {
+    "TensorAdapter": "adapters.base",
+    "Run": "engine.run",
+    "comparison_mode": "frontends.context",
+    "fast_dispatch": "frontends.guard",
+    "instrument": "frontends.instrumenting",
+    **dict.fromkeys(("register_adapter", "register_snapshot"), "adapters.registry"),
+    **dict.fromkeys(("check", "get_golden", "operation", "register_golden"), "frontends.decorators"),
+}
+
+if not TYPE_CHECKING:  # hidden from type checkers, which would otherwise accept any misspelt name
+
+    def __getattr__(name: str) -> Any:
+        if name == "checkers":
+            return importlib.import_module("compmode.checkers")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'compmode' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"compmode.{_HOMES[name]}"), name)
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)
+
+
+_startup.activate()

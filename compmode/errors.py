@@ -39,7 +39,7 @@ class ConfigError(CompmodeError, ValueError):
 
 def unknown(what: str, given: object, valid: Iterable[str]) -> ConfigError:
     """An error that names an unknown word and the nearest valid one."""
-    choices = list(valid)
+    choices = {choice.lower(): choice for choice in valid if choice}
     nearest = difflib.get_close_matches(str(given).strip().lower(), choices, n=1, cutoff=0.0)
-    hint = f": did you mean {nearest[0]!r}?" if nearest else "."
-    return ConfigError(f"unknown {what} {given!r}{hint} Valid: {', '.join(choices) or 'none'}")
+    hint = f": did you mean {choices[nearest[0]]!r}?" if nearest else "."
+    return ConfigError(f"unknown {what} {given!r}{hint} Valid: {', '.join(choices.values()) or 'none'}")

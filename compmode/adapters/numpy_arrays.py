@@ -1,0 +1,54 @@
+"""The adapter for NumPy arrays and scalars."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from compmode.adapters.base import TensorAdapter
+
+
+def to_torch(values: Any) -> torch.Tensor:
+    """A copy with the same bits, the bfloat16 and float8 of ml_dtypes included."""
+    array = np.array(values, order="C")
+    array = array.astype(array.dtype.newbyteorder("="), copy=False) if not array.dtype.isnative else array
+    if array.dtype.name.startswith(("bfloat", "float8")):
+        bits = torch.from_numpy(array.view(f"int{8 * array.itemsize}"))
+        return bits.view(getattr(torch, array.dtype.name))
+    return torch.from_numpy(array)
+
+
+def _owner(array: Any) -> Any:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+def _address(array: Any) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+class NumpyAdapter(TensorAdapter):
+    def to_host(self, tensor: Any) -> torch.Tensor:
+        return to_torch(tensor)
+
+    def from_host(self, values: torch.Tensor, like: Any) -> Any:
+        readable = values.double() if values.is_floating_point() else values
+        return readable.numpy().astype(like.dtype)
+
+    def storage_key(self, tensor: Any) -> Hashable | None:
+        return id(_owner(tensor)) if isinstance(tensor, np.ndarray) else None
+
+    def geometry(self, tensor: Any) -> tuple[Sequence[int], int] | None:
+        in_bytes = (*tensor.strides, _address(tensor) - _address(_owner(tensor)))
+        if any(count < 0 or count % tensor.itemsize for count in in_bytes):
+            raise LookupError("the view is reversed or not aligned to its elements")
+        *strides, offset = (count // tensor.itemsize for count in in_bytes)
+        return strides, offset
+
+    def on_free(self, tensor: Any, callback: Callable[[Any], None]) -> object | None:
+        return weakref.ref(_owner(tensor), callback)

@@ -1,0 +1,88 @@
+"""Finds the adapter or snapshot function for a value."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from compmode.adapters.base import TensorAdapter
+from compmode.adapters.numpy_arrays import NumpyAdapter, to_torch
+from compmode.adapters.torch_tensors import TorchAdapter
+from compmode.errors import ConfigError
+
+T = TypeVar("T")
+
+_adapters: dict[type, TensorAdapter] = {
+    torch.Tensor: TorchAdapter(),
+    np.ndarray: NumpyAdapter(),
+    np.number: NumpyAdapter(),
+    np.bool_: NumpyAdapter(),
+}
+_snapshots: dict[type, Callable[[Any], Any]] = {}
+
+
+def register_adapter(tensor_type: type, adapter: TensorAdapter) -> None:
+    """Lets ops take and return `tensor_type` and its subclasses."""
+    _require_class(tensor_type)
+    if not isinstance(adapter, TensorAdapter):
+        raise ConfigError(
+            f"adapter must be an instance of a compmode.TensorAdapter subclass, got {adapter!r}"
+        )
+    if type(adapter).to_host is TensorAdapter.to_host:
+        raise ConfigError(f"{type(adapter).__name__} must define to_host(self, tensor)")
+    _adapters[tensor_type] = adapter
+
+
+def register_snapshot(config_type: type[T], to_plain: Callable[[T], Any]) -> None:
+    """Has goldens get `to_plain(argument)`, taken before the op runs, for arguments of this type."""
+    _require_class(config_type)
+    if not callable(to_plain):
+        raise ConfigError(f"to_plain must be a function, got {to_plain!r} ({type(to_plain).__name__})")
+    _snapshots[config_type] = to_plain
+
+
+def _require_class(value: object) -> None:
+    if not isinstance(value, type):
+        raise ConfigError(f"expected a class, got {value!r} ({type(value).__name__})")
+
+
+def _lookup(table: dict[type, T], value: object) -> T | None:
+    for base in type(value).__mro__:
+        if base in table:
+            return table[base]
+    return None
+
+
+def adapter_for(value: object) -> TensorAdapter | None:
+    return _lookup(_adapters, value)
+
+
+def snapshot_for(value: object) -> Callable[[Any], Any] | None:
+    return _lookup(_snapshots, value) if _snapshots else None
+
+
+def is_registered(value: object) -> bool:
+    """Registered types are leaves, even if they are also tuples or dataclasses."""
+    return adapter_for(value) is not None or snapshot_for(value) is not None
+
+
+def looks_like_tensor(value: object) -> bool:
+    kind = type(value)
+    if isinstance(value, type):
+        return False
+    if hasattr(kind, "__array__") or hasattr(kind, "__dlpack__"):
+        return True
+    return hasattr(value, "shape") and (hasattr(value, "dtype") or "tensor" in kind.__name__.lower())
+
+
+def read(adapter: TensorAdapter, tensor: Any) -> torch.Tensor:
+    """The tensor's values on the host. They may share its memory."""
+    host = adapter.to_host(tensor)
+    if isinstance(host, np.ndarray | np.generic):
+        return to_torch(host)
+    if not (isinstance(host, torch.Tensor) and host.is_cpu):
+        raise TypeError(f"{type(adapter).__name__}.to_host gave neither a CPU tensor nor a NumPy array")
+    return host.detach() if host.requires_grad else host

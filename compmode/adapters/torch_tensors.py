@@ -1,0 +1,86 @@
+"""The adapter for torch tensors on any device."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+
+from compmode.adapters.base import TensorAdapter
+
+_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+# A strided view is read as one block unless that would move this many times its size.
+_MAX_OVERREAD = 8
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """False for a subclass that implements ops by itself."""
+    return type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements of storage lie between a view's first and last, both included."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+
+
+class TorchAdapter(TensorAdapter):
+    def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.layout != torch.strided:
+            raise TypeError(f"{_kind(tensor)} tensors are not compared")
+        host = tensor.detach()
+        if not is_plain(tensor):
+            host = host.cpu()
+        elif not tensor.is_cpu:
+            host = _download(host)
+        if not (host.is_cpu and is_plain(host)):
+            raise TypeError(f"unknown tensor type {type(tensor).__name__}: it needs register_adapter")
+        if type(host) is not torch.Tensor:
+            host = host.as_subclass(torch.Tensor)
+        if host._is_zerotensor():
+            return torch.zeros(host.shape, dtype=host.dtype)
+        return host.resolve_conj().resolve_neg()
+
+    def from_host(self, values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        return torch.empty_like(like).copy_(values)
+
+    def storage_key(self, tensor: torch.Tensor) -> Hashable | None:
+        # An adapter is not a user: go round the patched method that marks a storage as exported.
+        try:
+            return int(torch._C.TensorBase.untyped_storage(tensor)._cdata)
+        except (RuntimeError, NotImplementedError):
+            return None
+
+    def geometry(self, tensor: torch.Tensor) -> tuple[Sequence[int], int] | None:
+        if tensor.is_conj() or tensor.is_neg():
+            raise LookupError("the values of a lazily conjugated or negated view are not those in storage")
+        return tensor.stride(), int(tensor.storage_offset())
+
+    def on_free(self, tensor: torch.Tensor, callback: Callable[[Any], None]) -> object | None:
+        return weakref.ref(torch._C.TensorBase.untyped_storage(tensor), callback)
+
+    def write_count(self, tensor: torch.Tensor) -> int | None:
+        if not is_plain(tensor):
+            return None  # its views need not share a storage
+        if tensor.is_cpu:
+            # torch pins the size of memory that it shares with NumPy or a buffer.
+            storage = torch._C.TensorBase.untyped_storage(tensor)
+            if not storage.resizable() or storage.is_shared():
+                return None
+        return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def _download(tensor: torch.Tensor) -> torch.Tensor:
+    """Applies strides on the host, so that a device whose copy ignores them cannot hide that."""
+    if tensor.is_contiguous():
+        return tensor.cpu()
+    length = span(tensor.shape, tensor.stride())
+    if length > _MAX_OVERREAD * tensor.numel():
+        return tensor.cpu()
+    return tensor.as_strided((length,), (1,)).cpu().as_strided(tensor.shape, tensor.stride())
+
+
+def _kind(tensor: torch.Tensor) -> str:
+    flags = {"meta": tensor.is_meta, "nested": tensor.is_nested, "quantized": tensor.is_quantized}
+    return next((name for name, is_set in flags.items() if is_set), str(tensor.layout).removeprefix("torch."))

@@ -1,0 +1,1 @@
+"""Options, and the places that they are read from. Nothing here imports torch."""

@@ -1,0 +1,59 @@
+"""The options of a run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from compmode import formats
+from compmode.config import values
+from compmode.errors import ConfigError
+from compmode.formats import Format
+
+LEVELS = ("local", "global")
+
+
+@dataclass(frozen=True)
+class Options:
+    on_mismatch: str = "log"
+    levels: tuple[str, ...] = LEVELS
+    devices: tuple[str, ...] = ("auto",)
+    instrument: tuple[str, ...] = ()
+    precision: tuple[tuple[str, Format], ...] = ()
+    checker: tuple[tuple[str, Any], ...] = ()
+    max_drift: float | None = None
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    steps: tuple[range, ...] = ()
+    require: tuple[str, ...] = ()
+    known: tuple[values.Known, ...] = ()
+
+
+def _levels(value: object) -> tuple[str, ...]:
+    chosen = tuple(values.word(name, "level", LEVELS) for name in values.names(value))
+    if not chosen:
+        raise ConfigError('no level would check anything: choose "local", "global" or both')
+    return chosen
+
+
+def _devices(value: Any) -> tuple[str, ...]:
+    listed = value if isinstance(value, list | tuple | set | frozenset) else [value]
+    texts = [getattr(item, "type", item) for item in listed]  # a torch.device has a type
+    return tuple(name.lower().partition(":")[0] for name in values.names(texts) if name.lower() != "none")
+
+
+PARSERS: dict[str, Callable[[Any], Any]] = {
+    "on_mismatch": lambda value: values.word(value, "value", ("log", "raise")),
+    "levels": _levels,
+    "devices": _devices,
+    "instrument": values.names,
+    "precision": lambda value: values.per_pattern(value, formats.named),
+    "checker": lambda value: values.per_pattern(value, values.checker),
+    "max_drift": values.positive,
+    "include": values.names,
+    "exclude": values.names,
+    "steps": values.steps,
+    "require": values.names,
+    "known": values.known,
+}

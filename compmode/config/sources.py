@@ -1,0 +1,120 @@
+"""Merges keywords, variables and the settings file, in that order of priority."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from compmode.config import settings_file, values
+from compmode.config.options import PARSERS, Options
+from compmode.errors import ConfigError, unknown
+
+_ENABLE = "enable_comparison_mode"
+_TTNN_VARIABLE = "TTNN_CONFIG_OVERRIDES"
+
+# TT-NN's switch -> the setting that it stands for, and its parser.
+_ALIASES: dict[str, tuple[str, Callable[[Any], Any]]] = {
+    _ENABLE: ("enabled", values.boolean),
+    "enable_fast_runtime_mode": ("fast_dispatch", values.boolean),
+    "comparison_mode_should_raise_exception": (
+        "on_mismatch",
+        lambda value: "raise" if values.boolean(value) else "log",
+    ),
+    "comparison_mode_pcc": ("checker", lambda value: (("*", f"pcc:{values.positive(value)}"),)),
+}
+_SETTINGS = {**_ALIASES, **{name: (name, parse) for name, parse in PARSERS.items()}}
+_VARIABLES = {
+    **{f"compmode_{name}": setting for name, setting in _SETTINGS.items()},
+    "compmode_fast_dispatch": _ALIASES["enable_fast_runtime_mode"],
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    options: Options
+    enabled: bool  # false only where a keyword switches this one run off
+    fast_dispatch: bool
+
+
+def resolve(keywords: Mapping[str, Any]) -> Settings:
+    given = _parse(keywords, "comparison_mode({})")
+    merged = {**_from_file(), **_from_environment(), **given}
+    options = Options(**{name: value for name, value in merged.items() if name in PARSERS})
+    return Settings(options, given.get("enabled", True), merged.get("fast_dispatch", False))
+
+
+def process_enabled() -> bool:
+    """Whether the whole process is to be checked."""
+    from_environment = _from_environment()
+    if "enabled" in from_environment:
+        return bool(from_environment["enabled"])
+    return bool(_from_file(if_it_mentions=_ENABLE).get("enabled"))
+
+
+def fast_dispatch_variable() -> bool:
+    return bool(_from_environment().get("fast_dispatch"))
+
+
+def _parse(
+    given: Mapping[str, Any],
+    where: str,
+    settings: Mapping[str, tuple[str, Callable[[Any], Any]]] = _SETTINGS,
+) -> dict[str, Any]:
+    parsed = {}
+    # An option's own name goes last, so that it beats an alias given beside it.
+    for name, value in sorted(given.items(), key=lambda item: item[0].lower().endswith(tuple(PARSERS))):
+        key = name.strip().lower().replace("-", "_")
+        try:
+            if key not in settings:
+                raise unknown("option", name, settings)
+            setting, parse = settings[key]
+            if value is not None:
+                parsed[setting] = parse(value)
+        except ConfigError as error:
+            raise ConfigError(f"{where.replace('{}', name)}: {error}") from None
+    return parsed
+
+
+def _from_file(if_it_mentions: str = "compmode") -> dict[str, Any]:
+    path = settings_file.nearest()
+    if path is None:
+        return {}
+    return _parse(settings_file.read(path, if_it_mentions), f"{{}} in [tool.compmode] of {path}")
+
+
+def _from_environment() -> dict[str, Any]:
+    variables = {
+        name: os.environ[name]
+        for name in os.environ
+        if name.startswith("COMPMODE_") and values.bare(os.environ[name])
+    }
+    for name in variables:
+        if name.lower() not in _VARIABLES:
+            raise unknown("variable", name, (valid.upper() for valid in _VARIABLES))
+    return {**_from_ttnn(), **_parse(variables, "{}", _VARIABLES), **_from_main_switch()}
+
+
+def _from_main_switch() -> dict[str, Any]:
+    text = values.bare(os.environ.get("COMPMODE", ""))
+    if not text:
+        return {}
+    words = ("log", "raise", *values.TRUE_WORDS, *filter(None, values.FALSE_WORDS))
+    choice = values.word(text, "COMPMODE value", words)
+    if choice in ("log", "raise"):
+        return {"enabled": True, "on_mismatch": choice}
+    return {"enabled": choice in values.TRUE_WORDS}
+
+
+def _from_ttnn() -> dict[str, Any]:
+    text = os.environ.get(_TTNN_VARIABLE, "")
+    if "comparison_mode" not in text:
+        return {}  # the variable is there for TT-NN's other settings
+    try:
+        overrides = dict(json.loads(values.bare(text)))
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"{_TTNN_VARIABLE} is not a JSON object: {error}") from None
+    ours = {name: value for name, value in overrides.items() if name in _ALIASES}
+    return _parse(ours, f"{{}} in {_TTNN_VARIABLE}")

@@ -1,0 +1,157 @@
+"""Parsers that turn what people type, in Python, a variable or TOML, into option values."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, TypeVar
+
+from compmode.errors import ConfigError, unknown
+
+T = TypeVar("T")
+
+TRUE_WORDS = ("1", "true", "on", "yes")
+FALSE_WORDS = ("0", "false", "off", "no", "")
+CHECKER_NAMES = ("rounding", "pcc", "allclose", "ulp", "exact")
+
+
+@dataclass(frozen=True)
+class Known:
+    """An accepted deviation: calls that match may be off by a relative error of `bound`."""
+
+    pattern: str
+    bound: float
+    reason: str
+
+
+def bare(value: object) -> str:
+    """Without the spaces and quotes that `.env` files and Windows shells leave on."""
+    text = str(value).strip()
+    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
+        return text[1:-1].strip()
+    return text
+
+
+def word(value: object, what: str, valid: Iterable[str]) -> str:
+    text = bare(value).lower()
+    if text not in valid:
+        raise unknown(what, value, valid)
+    return text
+
+
+def boolean(value: object) -> bool:
+    return word(value, "value", (*TRUE_WORDS, *FALSE_WORDS)) in TRUE_WORDS
+
+
+def positive(value: Any) -> float:
+    try:
+        number = math.nan if isinstance(value, bool) else float(bare(value))
+    except ValueError:
+        number = math.nan
+    if not 0 < number < math.inf:
+        raise ConfigError(f"expected a positive number such as 0.05, got {value!r}")
+    return number
+
+
+def _from_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"{text!r} is not valid JSON: {error}") from None
+
+
+def names(value: object) -> tuple[str, ...]:
+    """A list of names, or one text of them with commas between."""
+    if isinstance(value, ModuleType):
+        return (value.__name__,)
+    if isinstance(value, str):
+        text = bare(value)
+        if re.match(r'\[\s*["\]]', text):
+            return names(_from_json(text))
+        return tuple(bare(part) for part in text.split(",") if part.strip())
+    if isinstance(value, list | tuple | set | frozenset):
+        return tuple(name for item in value for name in names(item))
+    raise ConfigError(f"expected a name or a list of names, got {value!r} ({type(value).__name__})")
+
+
+def per_pattern(value: object, parse: Callable[[Any], T]) -> tuple[tuple[str, T], ...]:
+    """One value for all ops, or one per pattern as a mapping or as "pattern=value,..."."""
+    if isinstance(value, str) and bare(value).startswith("{"):
+        value = _from_json(bare(value))
+    if isinstance(value, Mapping):
+        pairs = [(bare(pattern), item) for pattern, item in value.items()]
+    elif isinstance(value, str):
+        parts = [part.rpartition("=") for part in names(value)]
+        pairs = [(bare(pattern) or "*", bare(item)) for pattern, _, item in parts]
+    else:
+        pairs = [("*", value)]
+    # The first match wins, so the catch-all must come last wherever it was written.
+    pairs.sort(key=lambda pair: pair[0] == "*")
+    return tuple((pattern, parse(item)) for pattern, item in pairs)
+
+
+def steps(value: object) -> tuple[range, ...]:
+    """Step numbers: 7, "295:305" (the end left out, as in a slice), "100:", a range, or several."""
+    if isinstance(value, int) and not isinstance(value, bool):
+        value = str(value)
+    if isinstance(value, range):
+        found: tuple[range, ...] = (value,)
+    elif isinstance(value, str):
+        found = tuple(_step_range(part) for part in names(value))
+    elif isinstance(value, list | tuple | set | frozenset):
+        found = tuple(span for item in value for span in steps(item))
+    else:
+        raise ConfigError(f'expected steps such as "295:305", got {value!r} ({type(value).__name__})')
+    if not found or not all(found):
+        raise ConfigError(f'{value!r} holds no step: the end is left out, so "5:6" is step 5')
+    return found
+
+
+def _step_range(text: str) -> range:
+    parts = [part.strip() for part in text.split(":")]
+    if len(parts) > 3 or not all(part.isdecimal() or not part for part in parts) or parts[2:] == ["0"]:
+        raise ConfigError(f'expected steps such as "7", "295:305" or "100:", got {text!r}')
+    if len(parts) == 1:
+        return range(int(text), int(text) + 1)
+    start, stop, stride = (*parts, "")[:3]
+    return range(int(start or 0), int(stop or 2**62), int(stride or 1))
+
+
+def checker(value: Any) -> Any:
+    """A checker, or text that names one: "pcc", "pcc:0.99", "ulp:4" or "package.module:name"."""
+    if not isinstance(value, str):
+        if not callable(value):
+            raise ConfigError(f"a checker is a name or a callable, got {value!r} ({type(value).__name__})")
+        return value
+    name, *arguments = (part.strip() for part in bare(value).split(":"))
+    if name.lower() not in CHECKER_NAMES and len(arguments) == 1 and arguments[0].isidentifier():
+        return f"{name}:{arguments[0]}"
+    return ":".join([word(name, "checker", CHECKER_NAMES), *arguments])
+
+
+def known(value: Any) -> tuple[Known, ...]:
+    """Entries of (pattern, bound, reason), as tuples, tables or JSON."""
+    if isinstance(value, str):
+        value = _from_json(bare(value))
+    if isinstance(value, Mapping) or (
+        isinstance(value, list | tuple) and value and isinstance(value[0], str)
+    ):
+        value = [value]
+    if not isinstance(value, list | tuple):
+        raise ConfigError(f"expected a list of (pattern, bound, reason), got {value!r}")
+    return tuple(_known_entry(entry) for entry in value)
+
+
+def _known_entry(entry: Any) -> Known:
+    fields = ("pattern", "bound", "reason")
+    if isinstance(entry, Mapping):
+        for key in entry:
+            word(key, "key", fields)
+        entry = [entry[field] for field in fields if field in entry]
+    if not isinstance(entry, list | tuple) or len(entry) != len(fields):
+        raise ConfigError(f"each entry needs a pattern, a bound and a reason, got {entry!r}")
+    return Known(bare(entry[0]), positive(entry[1]), str(entry[2]))

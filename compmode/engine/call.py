@@ -1,0 +1,69 @@
+"""How a front end describes one op call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from compmode.formats import Format
+from compmode.judge.case import Arithmetic
+from compmode.rules.rule import Outputs, Settled
+
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a golden may know beside its arguments."""
+
+    width: torch.dtype  # float32 or float64
+    actual: Outputs  # the device's outputs on the host
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One way to get a call's golden."""
+
+    golden: Callable[[Args, Kwargs, Context], Any]
+    widen: bool = True
+    exact: bool = False
+    op: OpOverload | None = None  # set if the golden is this op and nothing else
+    # Given the golden's arguments, the device's outputs and the golden's: see `Rule.settle`.
+    settle: Callable[[Args, Kwargs, Outputs, Outputs], Settled] | None = None
+    pure: bool = False  # it writes only what the call declares, so it can share its inputs
+    last_resort: bool = False  # tried only if every earlier reading threw
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    args: Args
+    kwargs: Kwargs
+    run: Callable[[], Any]
+    # The call passes if it is right by any reading. The first is also the global golden.
+    readings: Sequence[Reading] = ()
+    no_golden: str = ""  # the reason, when there is no reading
+    argument_names: Sequence[str] = ()
+    writes: Sequence[Any] = ()  # the argument objects that it writes
+    unread: Sequence[Any] = ()  # those whose values do not matter
+    consumes: Sequence[Any] = ()
+    repacks: Sequence[Any] = ()
+    dispatched: bool = False  # it came through PyTorch's dispatcher, and follows its type promotion
+    elementwise_lists: bool = False  # it treats each tensor of a list on its own, in that tensor's dtype
+    casts: bool = False  # its outputs' dtypes are asked for, and their rounding is part of its meaning
+    jumps: bool = False  # a step function
+    restarts_drift: bool = False  # its results are judged locally and then reseeded
+    precision: Format | None = None
+    checker: Any = None
+    # What the backend's flags allow, given the format that the dtypes imply.
+    backend: Callable[[Format], Arithmetic] = Arithmetic
+    # Given the host inputs by way of the golden's arguments, the outputs and the goldens: what is wrong
+    # with the outputs' dtypes, as (output, message).
+    check_dtypes: Callable[[Args, Kwargs, Outputs, Outputs], tuple[int, str] | None] | None = None
+    # Turns the device's result into what is compared, where the two differ.
+    comparable: Callable[[Any], Any] | None = None

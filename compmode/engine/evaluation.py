@@ -1,0 +1,108 @@
+"""Runs the goldens of one finished call."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from compmode import formats, tensors
+from compmode.engine import outputs as outputs_module
+from compmode.engine import precision
+from compmode.engine.call import Call, Context, Reading
+from compmode.engine.inputs import Inputs
+from compmode.engine.outputs import Output, Repacked, WrongStructure
+from compmode.engine.values import first_line
+from compmode.formats import Format
+from compmode.judge.case import AtenCall, Experiment, NoVerdict, Pair
+
+
+class GoldenThrew(NoVerdict):
+    pass
+
+
+@dataclass(frozen=True)
+class Goldens:
+    """One run of a golden."""
+
+    reading: Reading
+    given: Sequence[torch.Tensor]  # its inputs, as they were before it ran
+    results: dict[int, torch.Tensor]  # by the output's place
+    repacked: dict[int, Repacked]
+
+
+class Evaluation:
+    def __init__(
+        self, call: Call, inputs: Inputs, outputs: Sequence[Output], declared: Format | None
+    ) -> None:
+        self.call = call
+        self.inputs = inputs
+        self.outputs = outputs
+        self.values = {
+            place: output.value for place, output in enumerate(outputs) if output.value is not None
+        }
+        made = [value for value in self.values.values() if value.adapter is not None]
+        implied = {
+            p: precision.implied(call, inputs.operands, made, value) for p, value in self.values.items()
+        }
+        self.arithmetic = {
+            place: precision.allowed(call, format, declared) for place, format in implied.items()
+        }
+        self._as_implied = {place: self.arithmetic[place].format is implied[place] for place in implied}
+        width = precision.width(list(implied.values()), made + [operand.value for operand in inputs.operands])
+        self.context = Context(width, [None if o.value is None else o.value.host for o in outputs])
+
+    def local(self, reading: Reading) -> Goldens:
+        hosts = [operand.value.host for operand in self.inputs.operands]
+        return self.run(reading, [self._widened(host) for host in hosts] if reading.widen else hosts)
+
+    def global_(self, reading: Reading) -> Goldens:
+        shadows = [op.value.host if op.shadow is None else op.shadow for op in self.inputs.operands]
+        return self.run(reading, [self._widened(shadow) for shadow in shadows])
+
+    def _widened(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensors.widened(tensor, self.context.width)
+
+    def run(self, reading: Reading, given: Sequence[torch.Tensor]) -> Goldens:
+        own = [
+            tensor.clone() if operand.written or not reading.pure else tensor
+            for operand, tensor in zip(self.inputs.operands, given, strict=True)
+        ]
+        try:
+            result = reading.golden(*self.inputs.arguments(own), self.context)
+        except NoVerdict:
+            raise
+        except Exception as error:
+            raise GoldenThrew(f"its golden raised {first_line(error)}") from error
+        matched = dict(enumerate(outputs_module.match(self.outputs, result, self.inputs, own)))
+        results = {place: golden for place, golden in matched.items() if isinstance(golden, torch.Tensor)}
+        return Goldens(reading, given, results, {p: r for p, r in matched.items() if isinstance(r, Repacked)})
+
+    def pair(self, place: int, golden: torch.Tensor, exact: bool = False) -> Pair:
+        value, operand = self.values[place], self.outputs[place].operand
+        before = operand.value.host if operand is not None and operand.read else None
+        # A Python float holds whatever the op computed, however narrow that was.
+        stored = (
+            value.format if value.adapter or value.format is formats.EXACT else self.arithmetic[place].format
+        )
+        stored = value.format if stored is formats.EXACT else stored
+        exact = exact and self._as_implied[place]
+        return Pair(value.label, value.host, golden, stored, self.arithmetic[place], exact, before)
+
+    def experiment(self, goldens: Goldens, settled: dict[int, torch.Tensor]) -> Experiment:
+        def rerun(given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            try:
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")  # the golden has given its warnings once already
+                    results = {**self.run(goldens.reading, given).results, **settled}
+            except WrongStructure as error:
+                raise NoVerdict("its golden's structure changes with rounding") from error
+            return [results[place] for place in goldens.results]
+
+        op = goldens.reading.op
+        call = None if op is None else AtenCall(op, *self.inputs.arguments(goldens.given))
+        return Experiment(
+            goldens.given, [operand.value.format for operand in self.inputs.operands], rerun, call
+        )

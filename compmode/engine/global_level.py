@@ -1,0 +1,153 @@
+"""The global verdict: the device's outputs against the golden of earlier goldens."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from compmode import formats, tensors
+from compmode.checkers import Checker
+from compmode.engine.evaluation import Evaluation, Goldens
+from compmode.engine.history import History
+from compmode.judge import chosen, drift, metrics, structure
+from compmode.judge.case import Finding, Pair
+from compmode.judge.difference import Difference
+from compmode.judge.survey import survey
+
+_AMPLIFIERS_KEPT = 3
+_AMPLIFIES = 1.2
+
+FORK = "at a fork in a step function"
+CANCELLATION = "after cancellation"
+NOISE = "where noise rivalled the value"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What becomes of one output at the global level."""
+
+    shadow: torch.Tensor | None  # None: the device's values are their own golden
+    history: History
+    finding: Finding | None = None
+    reseeded: str = ""  # why the shadow was given up
+    drifted: History | None = None  # set if accumulated rounding is past the limit here
+
+
+@dataclass(frozen=True)
+class GlobalLevel:
+    evaluation: Evaluation
+    goldens: Goldens
+    past: History
+    where: str
+    module: str
+    checker: Checker | None
+    max_drift: float | None
+    # Excuses are only for a call that is right on its own inputs.
+    locally_right: Callable[[], bool]
+
+    def outcome(self, place: int) -> Outcome:
+        golden = self.goldens.results[place]
+        actual = self.evaluation.values[place].host
+        if self.evaluation.call.casts and tensors.is_inexact(actual.dtype):
+            golden = golden.to(actual.dtype)
+        if tensors.same_bits(actual, golden):
+            return Outcome(None, self.past.reseeded())
+        pair = self.evaluation.pair(place, golden)
+        if actual.shape != golden.shape or not tensors.is_inexact(actual.dtype):
+            return self._discrete(pair)
+
+        format = formats.narrowest((self.past.format, pair.stored, pair.arithmetic.narrowest))
+        limit = drift.limit(format)
+        forked = False
+        if self.evaluation.call.jumps and not self.past.culprit:
+            pair, forked = self._following_jumps(pair, limit)
+        measured = drift.measure(pair)
+        history = self._history(format, measured)
+        if self.checker is not None:
+            finding = chosen.judge([pair], self.checker, self.evaluation.call.name, self.module, "global")
+            return Outcome(pair.golden, history, finding)
+        if measured <= min(limit, self.max_drift or math.inf):
+            return Outcome(pair.golden, history, reseeded=FORK if forked else "")
+        return self._past_limit(place, pair, history, limit)
+
+    def _past_limit(self, place: int, pair: Pair, history: History, limit: float) -> Outcome:
+        bound = min(limit, self.max_drift or math.inf)
+        excuse = "" if self.past.culprit else self._excuse(place, history.drift, bound)
+        if excuse:
+            return Outcome(None, self.past.reseeded(), reseeded=excuse)
+        if self.past.culprit or self.past.unjudged:
+            allowed = (
+                f"{history.format.name} allows {limit:.2g}" if bound == limit else f"max_drift is {bound:g}"
+            )
+            return Outcome(pair.golden, history, _finding(pair, history, allowed))
+        if self.max_drift is not None and history.drift > self.max_drift:
+            return Outcome(pair.golden, history, _finding(pair, history, f"max_drift is {self.max_drift:g}"))
+        if self.max_drift is None and history.drift > drift.RIVAL:
+            return Outcome(None, self.past.reseeded(), reseeded=NOISE, drifted=history)
+        return Outcome(pair.golden, history, drifted=history)
+
+    def _discrete(self, pair: Pair) -> Outcome:
+        """Integers, and shapes that depend on values, have no small errors: the run has forked."""
+        misshapen = structure.check_form(pair)
+        if misshapen is None and drift.measure(pair) == 0:
+            return Outcome(None, self.past.reseeded())
+        if not self.past.culprit and self.locally_right():
+            return Outcome(None, self.past.reseeded(), reseeded=FORK)
+        if misshapen is not None:
+            return Outcome(None, self.past.reseeded(), misshapen)
+        difference = Difference(pair)
+        stats = metrics.describe(difference, difference.error != 0)
+        finding = Finding("value", f"{stats.bad_count:,} of {stats.count:,} values differ", stats)
+        return Outcome(None, self.past.reseeded(), finding)
+
+    def _following_jumps(self, pair: Pair, limit: float) -> tuple[Pair, bool]:
+        golden = tensors.widened(pair.golden, self.evaluation.context.width)
+        actual = pair.actual.to(golden.dtype)
+        typical = tensors.norm(actual.nan_to_num(0.0, 0.0, 0.0)) / math.sqrt(actual.numel())
+        jumped = (actual - golden).abs().nan_to_num(0.0) > limit * actual.abs().clamp(min=typical)
+        if not bool(jumped.any()) or not self.locally_right():
+            return pair, False
+        return dataclasses.replace(pair, golden=torch.where(jumped, actual, golden)), True
+
+    def _excuse(self, place: int, measured: float, bound: float) -> str:
+        """Whether this very call turned a drift within bounds into one past them, for a harmless reason."""
+        if self.past.drift > bound or math.isinf(measured):
+            return ""
+        reading, given = self.goldens.reading, self.goldens.given
+        terms = drift.cancellation(
+            lambda x: self.evaluation.run(reading, x).results[place], given, self.goldens.results[place]
+        )
+        if measured / terms <= bound:
+            return CANCELLATION if self.locally_right() else ""
+        if reading.op is None and self.past.drift:
+            roles = survey(lambda: self.evaluation.run(reading, given))[0].roles
+            if {"steps", "quantizes"} & set(roles) and self.locally_right():
+                return FORK
+        return ""
+
+    def _history(self, format: formats.Format, measured: float) -> History:
+        gain = measured / max(self.past.drift, format.eps / 2)
+        amplifiers = self.past.amplifiers
+        if gain > _AMPLIFIES:
+            ranked = sorted((*amplifiers, (gain, self.where)), reverse=True)
+            amplifiers = tuple(ranked[:_AMPLIFIERS_KEPT])
+        return History(format, self.past.culprit, self.past.unjudged, measured, amplifiers)
+
+
+def amplified_by(history: History) -> str:
+    named = ", ".join(f"{where} ({gain:.3g}x)" for gain, where in history.amplifiers)
+    return f"amplified most by {named}" if named else "it grew evenly: no single op amplified it much"
+
+
+def _finding(pair: Pair, history: History, allowed: str) -> Finding:
+    difference = Difference(pair)
+    finding = structure.check_specials(difference)
+    if finding is None:
+        stats = metrics.describe(difference, difference.error.abs() > difference.step)
+        finding = Finding("value", f"relative error {history.drift:.3g}, and {allowed}", stats)
+    cause = f"it follows from {history.culprit}" if history.culprit else amplified_by(history)
+    return dataclasses.replace(finding, diagnosis=cause)

@@ -1,0 +1,285 @@
+"""The checking of one call, from its inputs to its shadows."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import TYPE_CHECKING, Any
+
+from compmode import tensors
+from compmode.engine import global_level, history, local_level, location, outputs, stand_ins
+from compmode.engine.call import Call
+from compmode.engine.evaluation import Evaluation, Goldens
+from compmode.engine.global_level import GlobalLevel, Outcome
+from compmode.engine.history import History
+from compmode.engine.inputs import Inputs
+from compmode.engine.local_level import Local
+from compmode.engine.location import Site
+from compmode.engine.outputs import WrongStructure
+from compmode.engine.selection import Choice
+from compmode.engine.shadows import Corruption
+from compmode.judge import drift
+from compmode.judge.case import Finding, NoVerdict
+from compmode.records import Mismatch
+from compmode.reports.messages import call_name
+
+if TYPE_CHECKING:
+    from compmode.engine.session import Session
+
+# Under a known deviation, one element may be this many bounds off, relative to the tensor's largest.
+_KNOWN_WORST_ELEMENT = 5.0
+# Finding a format at which a failed call would pass costs several trials, so only the first few get one.
+_MOST_PRECISION_HINTS = 20
+
+
+class Inspection:
+    def __init__(self, session: Session, call: Call, choice: Choice, site: Site, number: int) -> None:
+        self.call = call
+        self.choice = choice
+        self.mismatches: list[Mismatch] = []
+        self._session = session
+        self._site = site
+        self._number = number
+        self._name = call_name(call.name, site.module, number)
+        self._checker = choice.checker if choice.has_checker and call.checker is None else call.checker
+
+    def prepare(self) -> None:
+        """Before the op runs."""
+        self._inputs = Inputs(self.call)
+        for operand in self._inputs.operands:
+            corruption = self._session.shadows.attach(operand, self._name)
+            if corruption is not None:
+                self._corrupted(corruption)
+        self._past = history.merge(operand.history for operand in self._inputs.operands)
+
+    def finish(self, result: Any) -> None:
+        """After it has run."""
+        call, session = self.call, self._session
+        found = outputs.collect(call.comparable(result) if call.comparable else result, self._inputs)
+        self._evaluation = evaluation = Evaluation(
+            call, self._inputs, found, self.choice.precision or call.precision
+        )
+        restarts = call.restarts_drift or session.location.in_optimizer()
+        damage = local_level.damaged_input(evaluation)
+        if damage is not None:
+            self._fail(damage, "local")
+            outcomes = self._as_culprit(None)
+        elif "local" in session.options.levels or restarts or call.readings[0].settle:
+            outcomes = self._judged_locally(restarts)
+        else:
+            self._past = dataclasses.replace(self._past, unjudged=True)
+            outcomes = self._judged_globally(None)
+        self._store(outcomes, damaged=damage is not None)
+
+    @functools.cached_property
+    def _local(self) -> Local:
+        return local_level.judge(self._evaluation, self._checker, self._site.module)
+
+    def _judged_locally(self, restarts: bool) -> dict[int, Outcome]:
+        local, session = self._local, self._session
+        finding = local.verdict.finding
+        self._remember_repacked(local.goldens)
+        if self._accepts(finding):
+            return self._reseeded("after a known deviation")
+        if finding is not None:
+            self._fail(self._with_hints(finding), "local" if "local" in session.options.levels else "global")
+            return self._as_culprit(local.goldens)
+        if local.verdict.one_sided:
+            session.note(
+                "one-sided",
+                f"{self._name} passes, but its error is one-sided: it truncates rather than rounds",
+            )
+        if "global" not in session.options.levels:
+            return {}
+        if restarts:
+            return self._reseeded("after an optimizer step")
+        if local.goldens is None or local.goldens.reading is not self.call.readings[0]:
+            return self._reseeded("where the golden depends on the device's dtype or choices")
+        if "local" not in session.options.levels:
+            self._past = dataclasses.replace(self._past, unjudged=True)
+        return self._judged_globally(local)
+
+    def _global_goldens(self, local: Goldens | None) -> Goldens:
+        if local is not None and all(operand.shadow is None for operand in self._inputs.operands):
+            return local
+        return self._evaluation.global_(self.call.readings[0])
+
+    def _judged_globally(self, local: Local | None) -> dict[int, Outcome]:
+        session = self._session
+        try:
+            if local is None and all(operand.shadow is None for operand in self._inputs.operands):
+                goldens = self._evaluation.local(self.call.readings[0])
+            else:
+                goldens = self._global_goldens(local and local.goldens)
+            if local is None and (
+                not goldens.results or local_level.check_structure(self._evaluation, goldens)
+            ):
+                raise WrongStructure
+        except (NoVerdict, WrongStructure):
+            # Without a local verdict yet, this may be the op's own fault; with one, the drift is to blame.
+            return (
+                self._judged_locally(restarts=True)
+                if local is None
+                else self._reseeded("where the golden failed")
+            )
+        self._remember_repacked(goldens)
+        level = GlobalLevel(
+            self._evaluation,
+            goldens,
+            self._past,
+            self._name,
+            self._site.module,
+            self._checker,
+            session.options.max_drift,
+            locally_right=lambda: self._local.verdict.finding is None,
+        )
+        followed = local.followed if local else frozenset()
+        outcomes = {place: level.outcome(place) for place in goldens.results if place not in followed}
+        finding = next(filter(None, (outcome.finding for outcome in outcomes.values())), None)
+        if local is None and self._accepts(finding):
+            return self._reseeded("after a known deviation")
+        if finding is not None:
+            self._fail(finding, "global")
+            return {
+                place: dataclasses.replace(o, history=self._blamed(o.history))
+                for place, o in outcomes.items()
+            }
+        for outcome in outcomes.values():
+            if outcome.drifted is not None:
+                self._warn_of_drift(outcome.drifted)
+        return outcomes
+
+    def _as_culprit(self, local: Goldens | None) -> dict[int, Outcome]:
+        """The shadows carry on from the golden, so that the damage can be followed downstream."""
+        results = {}
+        if "global" in self._session.options.levels and not self.call.readings[0].settle:
+            try:
+                results = self._global_goldens(local).results
+            except (NoVerdict, WrongStructure):
+                results = {}
+        outcomes = {}
+        for place, value in self._evaluation.values.items():
+            golden = results.get(place)
+            fits = (
+                golden is not None
+                and golden.shape == value.host.shape
+                and tensors.is_inexact(value.host.dtype)
+            )
+            rounded = History(self._evaluation.arithmetic[place].narrowest)
+            outcomes[place] = Outcome(
+                golden if fits else None, self._blamed(history.merge((self._past, rounded)))
+            )
+        return outcomes
+
+    def _blamed(self, past: History) -> History:
+        return dataclasses.replace(past, culprit=past.culprit or self._name)
+
+    def _reseeded(self, why: str) -> dict[int, Outcome]:
+        return {
+            place: Outcome(None, self._past.reseeded(), reseeded=why) for place in self._evaluation.values
+        }
+
+    def _store(self, outcomes: dict[int, Outcome], damaged: bool) -> None:
+        shadows = self._session.shadows
+        for operand in self._inputs.operands:
+            if operand.repacked and operand.value.adapter is not None:
+                stand_ins.remember(operand.value.device, operand.value)
+            if operand.consumed or operand.repacked or damaged:
+                shadows.forget(operand.value.device, self._blamed(self._past) if damaged else history.CLEAN)
+        # A golden may be a view of an input's shadow, which storing an earlier output would overwrite.
+        several = len(outcomes) > 1 and any(operand.written for operand in self._inputs.operands)
+        kept = {
+            p: o.shadow.clone() if several and o.shadow is not None else o.shadow for p, o in outcomes.items()
+        }
+        for place, output in enumerate(self._evaluation.outputs):
+            outcome = outcomes.get(place) or Outcome(None, self._past.reseeded())
+            if output.value is None:
+                shadows.forget(output.device, outcome.history)
+            elif output.value.adapter is not None:
+                # PyTorch counts a dispatched op's write only after the op returns.
+                pending = (
+                    self.call.dispatched and output.operand is not None and not output.device.is_inference()
+                )
+                shadows.store(output.value, kept.get(place), outcome.history, self._name, int(pending))
+            if outcome.reseeded and "global" in self._session.options.levels:
+                self._session.tally.reseeds[outcome.reseeded] += 1
+
+    def _remember_repacked(self, goldens: Goldens | None) -> None:
+        for place, repacked in goldens.repacked.items() if goldens else ():
+            stand_ins.remember(self._evaluation.outputs[place].device, repacked.operand.value)
+            self._session.tally.notes.setdefault(
+                "repacked", "repacked weights are checked by the calls that use them"
+            )
+
+    def _accepts(self, finding: Finding | None) -> bool:
+        """Whether a `known` entry covers this failure."""
+        known, tally = self.choice.known, self._session.tally
+        if known is None:
+            return False
+        tally.known_seen[known] += 1
+        if finding is None:
+            return False
+        tally.known_deviated[known] += 1
+        goldens = self._local.goldens
+        if finding.kind != "value" or finding.stats.rel_l2 is None or goldens is None:
+            return False
+        pairs = (
+            self._evaluation.pair(p, g) for p, g in goldens.results.items() if p not in self._local.followed
+        )
+        return all(drift.within(pair, known.bound, _KNOWN_WORST_ELEMENT) for pair in pairs)
+
+    def _with_hints(self, finding: Finding) -> Finding:
+        hints = [finding.diagnosis] if finding.diagnosis else []
+        if not hints and finding.stats.rel_l2 is not None:
+            hints.append(f"relative error {finding.stats.rel_l2:.2g}")
+        if self.choice.known is not None:
+            hints.append(
+                f"worse than the known deviation of {self.choice.known.bound:g} ({self.choice.known.reason})"
+            )
+        narrower_fit = self._local.narrower_fit
+        if narrower_fit is not None and self._session.tally.totals["local"] < _MOST_PRECISION_HINTS:
+            format = narrower_fit()
+            if format is not None:
+                hints.append(
+                    f'it would pass at {format.name}: if the device may use that, set precision="{format.name}"'
+                )
+        return dataclasses.replace(finding, diagnosis="; ".join(hints))
+
+    def _warn_of_drift(self, drifted: History) -> None:
+        size = f"is {drifted.drift:.2g}" if drifted.drift < float("inf") else "has made NaN or infinity"
+        self._session.note(
+            "drift",
+            f"drift from accumulated rounding {size} at {self._name}, past the {drift.limit(drifted.format):.2g} "
+            f"usual for {drifted.format.name}, though no op is wrong; {global_level.amplified_by(drifted)}",
+        )
+
+    def _corrupted(self, corruption: Corruption) -> None:
+        value = corruption.value
+        what = f"it changed between {corruption.last_call} and this call, and no op wrote it"
+        if corruption.certain:
+            self._fail(local_level.changed(value, value.host.clone(), corruption.expected, what), "local")
+        else:
+            self._session.note(
+                "unseen write",
+                f"{value.label} of {self._name}: {what}. Either a C++ extension did, or it is corrupted; "
+                "wrap the extension's kernels with compmode.operation to have them checked",
+            )
+
+    def _fail(self, finding: Finding, level: str) -> None:
+        forward = self._site.forward_frames
+        self.mismatches.append(
+            Mismatch(
+                op=self.call.name,
+                level=level,
+                kind=finding.kind,
+                module=self._site.module,
+                step=self._session.location.step,
+                call=self._number,
+                downstream=any(op.history.culprit not in ("", self._name) for op in self._inputs.operands),
+                detail=finding.detail,
+                diagnosis=finding.diagnosis,
+                stats=finding.stats,
+                stack=self._session.location.stack(),
+                forward_stack=None if forward is None else location.summarised(forward),
+            )
+        )

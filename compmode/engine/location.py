@@ -1,0 +1,143 @@
+"""Where in the user's program a call happens: step, module and source line, forward or backward."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import weakref
+from collections import OrderedDict
+from dataclasses import dataclass
+from pathlib import Path
+from traceback import StackSummary
+from types import CodeType, FrameType
+
+import torch
+import wrapt
+
+_PACKAGE = Path(__file__).parents[1]
+_NOT_THE_USERS = (
+    *(f"{Path(str(module.__file__)).parent}{os.sep}" for module in (torch, wrapt)),
+    *(f"{_PACKAGE / name}{os.sep}" for name in ("engine", "frontends", "sim")),
+    str(Path(threading.__file__).with_name("contextlib.py")),
+    "<frozen ",
+)
+_MOST_FORWARD_SITES = 200_000
+
+Frames = tuple[tuple[CodeType, int], ...]
+
+
+def user_frames(frame: FrameType | None) -> Frames:
+    """Outermost first. Source lines are only looked up for a mismatch."""
+    found = []
+    while frame is not None:
+        if not frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+            found.append((frame.f_code, frame.f_lineno))
+        frame = frame.f_back
+    return tuple(reversed(found))
+
+
+def summarised(frames: Frames) -> StackSummary:
+    return StackSummary.from_list([(code.co_filename, line, code.co_name, None) for code, line in frames])
+
+
+@dataclass(frozen=True)
+class Site:
+    module: str
+    forward_frames: Frames | None = None  # of the op that a backward op differentiates
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.modules: list[tuple[int, str]] = []
+        self.last_node = -1
+        self.optimizer_frame: FrameType | None = None
+
+
+class Location:
+    def __init__(self) -> None:
+        self.step = 0
+        self._top_level_calls = 0
+        self._manual_steps = 0
+        self._owner = threading.get_ident()
+        self._thread = _Thread()
+        self._paths: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
+        self._names: dict[int, str] = {}
+        self._forward_sites: OrderedDict[int, Site] = OrderedDict()
+
+    def release(self) -> None:
+        self._forward_sites.clear()
+
+    def next_step(self) -> None:
+        self._manual_steps += 1
+        self.step = self._manual_steps
+
+    def enter_module(self, module: torch.nn.Module) -> None:
+        stack = self._thread.modules
+        if not stack and not self._manual_steps and not _in_backward():
+            self.step = self._top_level_calls
+            self._top_level_calls += 1
+        if self._paths.get(id(module)) is not module:
+            self._name(module, stack[-1][1] if stack else None)
+        stack.append((id(module), self._names[id(module)]))
+
+    def _name(self, root: torch.nn.Module, caller: str | None) -> None:
+        # A module that its caller does not hold as a child has no path of its own.
+        prefix = "" if caller is None else f"{caller}.<{type(root).__name__}>".lstrip(".")
+        self._names = {key: name for key, name in self._names.items() if key in self._paths}
+        for name, module in root.named_modules(prefix=prefix):
+            if caller is None or self._paths.get(id(module)) is not module:
+                self._paths[id(module)], self._names[id(module)] = module, name
+
+    def leave_module(self, module: torch.nn.Module) -> None:
+        stack = self._thread.modules
+        if any(key == id(module) for key, _ in stack):
+            while stack.pop()[0] != id(module):
+                pass
+
+    def enter_optimizer(self, frame: FrameType) -> None:
+        self._thread.optimizer_frame = frame
+
+    def leave_optimizer(self) -> None:
+        self._thread.optimizer_frame = None
+
+    def in_optimizer(self) -> bool:
+        wanted = self._thread.optimizer_frame
+        frame: FrameType | None = sys._getframe() if wanted else None
+        while frame is not None and frame is not wanted:
+            frame = frame.f_back
+        if frame is None:  # the step raised, and so never said that it ended
+            self.leave_optimizer()
+        return frame is not None
+
+    def note_forward(self) -> None:
+        """Remembers where the autograd node of the current op, if it has one, was made."""
+        node = torch.autograd._get_sequence_nr() - 1
+        if node != self._thread.last_node:
+            self._thread.last_node = node
+            if not _in_backward():
+                self._forward_sites[node] = Site(self.site().module, user_frames(sys._getframe()))
+                if len(self._forward_sites) > _MOST_FORWARD_SITES:
+                    self._forward_sites.popitem(last=False)
+
+    def site(self) -> Site:
+        stack = self._thread.modules
+        if stack:
+            return Site(stack[-1][1])
+        node = torch._C._current_autograd_node()
+        if node is None:
+            return Site("")
+        # An in-place op on a view gets further nodes just after its own.
+        number = node._sequence_nr()
+        return next(filter(None, (self._forward_sites.get(number - back) for back in range(3))), Site(""))
+
+    def stack(self) -> StackSummary:
+        frames = user_frames(sys._getframe())
+        if _in_backward() and isinstance(threading.current_thread(), threading._DummyThread):
+            # Autograd's own thread has no Python callers: the run's thread is waiting in backward().
+            frames = user_frames(sys._current_frames().get(self._owner)) + frames
+        return summarised(frames)
+
+
+def _in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)

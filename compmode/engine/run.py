@@ -1,0 +1,61 @@
+"""What `comparison_mode` hands to its user."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from compmode.records import Mismatch, Unchecked
+from compmode.reports.tally import Tally
+
+
+class Run:
+    """The findings of one run. They can be read while it goes on, and after it has ended."""
+
+    def __init__(self, tally: Tally, next_step: Callable[[], None], summarise: Callable[[], str]) -> None:
+        self._tally = tally
+        self._next_step = next_step
+        self._summarise = summarise
+
+    @property
+    def ok(self) -> bool:
+        """Something was checked, nothing mismatched, and nothing went unchecked unless the user chose that."""
+        return self._tally.ok
+
+    @property
+    def checked(self) -> int:
+        """The op calls that got a verdict."""
+        return self._tally.checked
+
+    @property
+    def culprits(self) -> list[Mismatch]:
+        """The first 1,000 local failures, in call order."""
+        return [mismatch for mismatch in self._tally.mismatches if mismatch.level == "local"]
+
+    @property
+    def mismatches(self) -> list[Mismatch]:
+        """The first 1,000 failures of each level, in call order."""
+        return list(self._tally.mismatches)
+
+    @property
+    def culprit_count(self) -> int:
+        return self._tally.totals["local"]
+
+    @property
+    def mismatch_count(self) -> int:
+        return self._tally.totals.total()
+
+    @property
+    def unchecked(self) -> list[Unchecked]:
+        """The calls with no verdict, those that the options left out included."""
+        counts = (*self._tally.unchecked.items(), *self._tally.left_out.items())
+        return [Unchecked(op, reason, count) for (op, reason), count in counts]
+
+    def step(self) -> None:
+        """Starts the next step. Once this is called, top-level module calls no longer count as steps."""
+        self._next_step()
+
+    def summary(self) -> str:
+        return self._summarise()
+
+    def __repr__(self) -> str:
+        return f"<Run {self.summary().splitlines()[0]}>"

@@ -1,0 +1,71 @@
+"""What the options say about one op in one module."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from compmode.checkers import Checker
+from compmode.config import patterns
+from compmode.config.options import Options
+from compmode.config.values import Known
+from compmode.formats import Format
+from compmode.judge import chosen
+
+EXCLUDED = "left out by exclude"
+NOT_INCLUDED = "left out by include"
+OUTSIDE_STEPS = "left out by steps"
+
+
+@dataclass(frozen=True)
+class Choice:
+    left_out: str
+    precision: Format | None
+    checker: Checker | None
+    has_checker: bool  # it may be the rounding-aware one, chosen for this pattern
+    known: Known | None
+    required_by: tuple[str, ...]
+
+
+class Selection:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._precisions = dict(options.precision)
+        self._checkers = {pattern: chosen.resolve(choice) for pattern, choice in options.checker}
+        self._known = {entry.pattern: entry for entry in options.known}
+        self._patterns = {
+            "include": options.include,
+            "exclude": options.exclude,
+            "precision": tuple(self._precisions),
+            "checker": tuple(self._checkers),
+            "known": tuple(self._known),
+            "require": options.require,
+        }
+        self._matched: set[tuple[str, str]] = set()
+        self._choices: dict[tuple[str, str], Choice] = {}
+
+    def checks_step(self, step: int) -> bool:
+        return not self._options.steps or any(step in span for span in self._options.steps)
+
+    def choose(self, op: str, module: str) -> Choice:
+        if (op, module) not in self._choices:
+            self._choices[op, module] = self._choose(op, module)
+        return self._choices[op, module]
+
+    def _choose(self, op: str, module: str) -> Choice:
+        hits = {option: patterns.matching(listed, op, module) for option, listed in self._patterns.items()}
+        self._matched.update((option, pattern) for option, matched in hits.items() for pattern in matched)
+        first = {option: matched[0] if matched else "" for option, matched in hits.items()}
+        not_included = NOT_INCLUDED if self._options.include and not hits["include"] else ""
+        return Choice(
+            left_out=EXCLUDED if hits["exclude"] else not_included,
+            precision=self._precisions.get(first["precision"]),
+            checker=self._checkers.get(first["checker"]),
+            has_checker=bool(hits["checker"]),
+            known=self._known.get(first["known"]),
+            required_by=tuple(hits["require"]),
+        )
+
+    def unmatched(self) -> list[tuple[str, str]]:
+        """(option, pattern) for each pattern that no call has matched."""
+        listed = ((option, pattern) for option, patterns in self._patterns.items() for pattern in patterns)
+        return [entry for entry in listed if entry not in self._matched and entry[1] != "*"]

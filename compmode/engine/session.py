@@ -1,0 +1,205 @@
+"""The engine of one run: takes described calls, and records what comes of them."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from compmode.adapters import registry
+from compmode import tree
+from compmode.config.options import Options
+from compmode.engine import history, selection, state
+from compmode.engine.call import Call
+from compmode.engine.inspection import Inspection
+from compmode.engine.inputs import tensors_in
+from compmode.engine.location import Location
+from compmode.engine.run import Run
+from compmode.engine.selection import Choice, Selection
+from compmode.engine.shadows import Shadows
+from compmode.engine.values import first_line
+from compmode.errors import MismatchError, UncheckedError
+from compmode.judge.case import NoVerdict
+from compmode.reports import summary
+from compmode.reports.log import Log
+from compmode.reports.tally import Tally
+
+
+class Session:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.selection = Selection(options)
+        self.location = Location()
+        self.tally = Tally()
+        self.shadows = Shadows(self.tally.reseeds if "global" in options.levels else Counter())
+        self.log = Log()
+        self.run = Run(self.tally, self.location.next_step, self.summary)
+        self.lock = threading.RLock()
+        self._calls = 0
+        self._mirroring = False
+        self._requirements_met: set[str] = set()
+        self._requirements_missed: dict[str, str] = {}
+
+    def summary(self) -> str:
+        return summary.summarise(self.tally, self.selection.unmatched())
+
+    def start_over(self) -> None:
+        """For a forked child: the parent's findings are not its own, and no other thread came with it."""
+        self.lock = threading.RLock()
+        vars(self.tally).update(vars(Tally()))
+        self.shadows.clear()
+        self.shadows.reseeds = self.tally.reseeds
+
+    def note(self, topic: str, text: str) -> None:
+        """Warns once per topic, and repeats it in the summary."""
+        if topic not in self.tally.notes:
+            self.tally.notes[topic] = text
+            self.log.warning(text)
+
+    def skips_step(self, op: str) -> bool:
+        """Whether `steps` leaves this call out; if so it is counted, and the caller just runs it."""
+        if self.selection.checks_step(self.location.step):
+            return False
+        self.tally.left_out[op, selection.OUTSIDE_STEPS] += 1
+        if self._mirroring:  # writes go unrecorded from here on
+            self._mirroring = False
+            self.shadows.clear()
+        return True
+
+    def execute(self, call: Call, insist: bool = False) -> Any:
+        """Runs the call, once, and returns its result. With `insist`, anything but a pass raises."""
+        __tracebackhide__ = True
+        if not insist and self.skips_step(call.name):
+            return call.run()
+        self._mirroring = True
+        self.location.note_forward()
+        site = self.location.site()
+        choice = self.selection.choose(call.name, site.module)
+        if choice.left_out and not insist:
+            self.tally.left_out[call.name, choice.left_out] += 1
+            return self._run_unchecked(call, hide_inner_ops=choice.left_out == selection.EXCLUDED)
+        if not call.readings:
+            result = self._run_unchecked(call, hide_inner_ops=False)
+            if call.dispatched or _holds_tensor((call.args, call.kwargs, result)):
+                self._unchecked(call, choice, NoVerdict(call.no_golden), insist)
+            return result
+
+        with self.lock:
+            self._calls += 1
+            inspection = Inspection(self, call, choice, site, self._calls)
+            failure = self._attempt(inspection.prepare)
+        if failure is not None:
+            result = self._run_unchecked(call, hide_inner_ops=True)
+        else:
+            result = self._run(call, hide_inner_ops=True)
+            if result is NotImplemented:  # Python goes on to the other operand
+                return result
+            with self.lock:
+                failure = self._attempt(inspection.finish, result)
+            if failure is not None:
+                self._after_unchecked(call, result)
+        with self.lock:
+            self._record(inspection, failure, insist)
+        if inspection.mismatches and (insist or self.options.on_mismatch == "raise"):
+            raise MismatchError(inspection.mismatches[0])
+        return result
+
+    def _attempt(self, phase: Any, *args: Any) -> NoVerdict | None:
+        try:
+            with state.on_host():
+                phase(*args)
+        except NoVerdict as reason:
+            return reason
+        except Exception as error:  # whatever goes wrong in checking, the model goes on
+            failure = NoVerdict(f"checking it raised {first_line(error)}")
+            failure.__cause__ = error
+            return failure
+        return None
+
+    def _record(self, inspection: Inspection, failure: NoVerdict | None, insist: bool) -> None:
+        for mismatch in inspection.mismatches:
+            self.tally.add_mismatch(mismatch)
+            if not insist and self.options.on_mismatch == "log":
+                self.log.mismatch(mismatch)
+        if failure is None:
+            self.tally.checked += 1
+            self._requirements_met.update(inspection.choice.required_by)
+        else:
+            self._unchecked(inspection.call, inspection.choice, failure, insist and not inspection.mismatches)
+
+    def _unchecked(self, call: Call, choice: Choice, reason: NoVerdict, insist: bool) -> None:
+        text = f"{call.name} was not checked: {reason}"
+        for pattern in choice.required_by:
+            self._requirements_missed.setdefault(pattern, text)
+        is_new = self.tally.add_unchecked(call.name, str(reason))
+        if insist:
+            raise UncheckedError(text) from reason.__cause__
+        if is_new:
+            self.log.warning(text)
+
+    def _run(self, call: Call, hide_inner_ops: bool) -> Any:
+        __tracebackhide__ = True
+        before = state.thread.inside_op
+        state.thread.inside_op = before or hide_inner_ops or call.name.startswith("aten.")
+        try:
+            return call.run()
+        except BaseException:
+            self.pass_over((), call.writes, ())
+            raise
+        finally:
+            state.thread.inside_op = before
+
+    def _run_unchecked(self, call: Call, hide_inner_ops: bool) -> Any:
+        __tracebackhide__ = True
+        result = self._run(call, hide_inner_ops)
+        self._after_unchecked(call, result)
+        return result
+
+    def _after_unchecked(self, call: Call, result: Any) -> None:
+        arguments = (call.args, call.kwargs)
+        self.pass_over(arguments, (call.writes, call.consumes), result)
+        if not call.name.startswith("aten."):  # nothing says what else an opaque call writes
+            with self.lock:
+                for tensor in _tensors(arguments):
+                    self.shadows.export(tensor)
+
+    def pass_over(self, arguments: Any, writes: Any, result: Any) -> None:
+        """Keeps the shadows truthful around a call that is not checked."""
+        with self.lock:
+            past = history.CLEAN
+            if self.tally.totals:
+                past = history.merge(map(self.shadows.history_of, _tensors(arguments))).reseeded()
+            for tensor in _tensors(writes):
+                self.shadows.forget(tensor, past)
+            for tensor in _tensors(result) if past.culprit else ():
+                if not self.shadows.history_of(tensor).culprit:
+                    self.shadows.forget(tensor, past)
+
+    def close(self) -> UncheckedError | None:
+        """Frees the shadows. Returns the error for `require`, if it was not met."""
+        self.shadows.release()
+        self.location.release()
+        self.tally.unmet_requirements = [
+            self._requirements_missed.get(pattern, f"no call that matches {pattern!r} got a verdict")
+            for pattern in self.options.require
+            if pattern in self._requirements_missed or pattern not in self._requirements_met
+        ]
+        unmet = self.tally.unmet_requirements
+        return UncheckedError("required, but " + "; ".join(unmet)) if unmet else None
+
+
+def _tensors(nested: Any) -> Sequence[Any]:
+    try:
+        return tensors_in(nested)
+    except RecursionError:  # a container that holds itself
+        return ()
+
+
+def _holds_tensor(nested: Any) -> bool:
+    """A helper that neither takes nor gives a tensor is not an op."""
+    try:
+        leaves = [leaf for _, leaf in tree.leaves(nested, registry.is_registered)]
+    except RecursionError:
+        return True
+    return any(registry.adapter_for(leaf) or registry.looks_like_tensor(leaf) for leaf in leaves)

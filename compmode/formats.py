@@ -1,0 +1,101 @@
+"""The one table of number formats. It needs no torch, so that options can be validated without it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from compmode.errors import unknown
+
+
+@dataclass(frozen=True)
+class Format:
+    """How finely a format rounds. Integers and booleans have no bits to round: they are exact."""
+
+    name: str
+    bits: int = 0  # significant bits, the leading one included
+    min_exponent: int = 0  # of the smallest normal number
+    largest: float = float("inf")
+    block: int = 0  # how many neighbours share a scale
+    block_bits: int = 0  # how many binary places below the block's leading bit are kept, plus one
+
+    @property
+    def eps(self) -> float:
+        """The gap between 1 and the next number; a rounding moves a value by at most half of it."""
+        return 2.0 ** (1 - self.bits) if self.bits else 0.0
+
+    @property
+    def tiny(self) -> float:
+        return 2.0**self.min_exponent if self.bits else 0.0
+
+    @property
+    def storage_only(self) -> bool:
+        """Devices keep values in float8, but do their arithmetic in something wider."""
+        return self.name.startswith(("float8", "float4"))
+
+
+_FLOAT32_MAX = 3.4028234663852886e38
+_BFLOAT16_MAX = 3.3895313892515355e38
+
+FLOAT64 = Format("float64", 53, -1022, 1.7976931348623157e308)
+FLOAT32 = Format("float32", 24, -126, _FLOAT32_MAX)
+TF32 = Format("tf32", 11, -126, _FLOAT32_MAX)
+FLOAT16 = Format("float16", 11, -14, 65504.0)
+BFLOAT16 = Format("bfloat16", 8, -126, _BFLOAT16_MAX)
+EXACT = Format("exact")
+
+FLOATS = {
+    entry.name: entry
+    for entry in (
+        FLOAT64,
+        FLOAT32,
+        TF32,
+        FLOAT16,
+        BFLOAT16,
+        Format("float8_e4m3fn", 4, -6, 448.0),
+        Format("float8_e4m3fnuz", 4, -7, 240.0),
+        Format("float8_e5m2", 3, -14, 57344.0),
+        Format("float8_e5m2fnuz", 3, -15, 57344.0),
+        Format("float8_e8m0fnu", 1, -127, 2.0**127),
+        Format("bfloat8_b", 7, -126, _BFLOAT16_MAX, block=16, block_bits=7),
+        Format("bfloat4_b", 3, -126, _BFLOAT16_MAX, block=16, block_bits=3),
+        Format("mxfp8", 4, -126, _BFLOAT16_MAX, block=32, block_bits=18),
+        Format("mxfp4", 2, -126, _BFLOAT16_MAX, block=32, block_bits=4),
+    )
+}
+
+_ALIASES = {
+    "complex128": "float64",
+    "complex64": "float32",
+    "complex32": "float16",
+    "double": "float64",
+    "float": "float32",
+    "half": "float16",
+    "fp64": "float64",
+    "fp32": "float32",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+}
+
+
+def _canonical(name: object) -> str:
+    text = str(name).strip().lower().removeprefix("torch.")
+    return _ALIASES.get(text, text)
+
+
+def of_dtype(dtype: object) -> Format:
+    """The format of a torch or NumPy dtype; a complex number has that of its parts."""
+    return FLOATS.get(_canonical(dtype), EXACT)
+
+
+def named(name: object) -> Format:
+    """The floating-point format that a user named."""
+    found = of_dtype(name)
+    if found is EXACT:
+        raise unknown("precision", name, FLOATS)
+    return found
+
+
+def narrowest(formats: Iterable[Format]) -> Format:
+    """The format that rounds most coarsely; `EXACT` if none rounds at all."""
+    return min(formats, key=lambda f: (f.bits or 99, -f.block, -f.min_exponent), default=EXACT)

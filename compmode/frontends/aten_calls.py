@@ -1,0 +1,104 @@
+"""Describes one dispatched op to the engine."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from compmode.engine import state
+from compmode.engine.call import Args, Call, Kwargs, Reading
+from compmode.frontends import aten_goldens, backend_flags, dtypes, goldens, repeats, user_goldens
+from compmode.rules import device_only, kinds, random_draws, schemas
+from compmode.rules.registry import rule_for
+from compmode.rules.rule import Outputs, Settled
+
+_OVERWRITES_SELF = frozenset(("copy", "fill", "zero", "_foreach_copy", "_foreach_zero", *random_draws.MODELS))
+# These take only the shape and dtype of their first argument.
+_SHAPE_ONLY = ("zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like", "new_")
+_OPTIMIZERS = ("_fused_adam", "_fused_sgd", "_fused_adagrad")
+
+
+def written_arguments(op: OpOverload, args: Args, kwargs: Kwargs) -> list[Any]:
+    also = rule_for(op).also_writes
+    if not schemas.written(op) and also is None:
+        return []
+    named = schemas.bind(op, args, kwargs)
+    return [
+        named[name]
+        for name in dict.fromkeys((*schemas.written(op), *(also(named) if also else ())))
+        if name in named
+    ]
+
+
+def describe(
+    op: OpOverload,
+    args: Args,
+    kwargs: Kwargs,
+    run: Callable[[], Any],
+    device: torch.device,
+    draws: repeats.Draws,
+) -> Call:
+    name, family = str(op), schemas.family(op)
+    registered = goldens.for_overload(op)
+    no_golden = "" if registered else aten_goldens.why_no_golden(op, args, kwargs)
+    readings: tuple[Reading, ...] = ()
+    if registered is not None:
+        readings = user_goldens.readings(lambda args, kwargs: registered(*args, **kwargs))
+    elif not no_golden:
+        readings = aten_goldens.readings(op, args, kwargs)
+        if family in random_draws.RULES:
+            readings = (_watching_for_repeats(readings[0], op, device, kwargs.get("generator"), draws),)
+    unread = [kwargs[out] for out in schemas.out_arguments(op)]
+    if family.startswith(_SHAPE_ONLY) or (family in _OVERWRITES_SELF and "self" in schemas.written(op)):
+        unread.append(args[0])
+    return Call(
+        name,
+        args,
+        kwargs,
+        run,
+        readings,
+        no_golden,
+        argument_names=_argument_names(op),
+        writes=written_arguments(op, args, kwargs),
+        unread=unread,
+        dispatched=True,
+        elementwise_lists=family.startswith(("_foreach", *_OPTIMIZERS)),
+        casts=family in kinds.CASTS or kwargs.get("dtype") is not None,
+        jumps=aten_goldens.jumps(op, kwargs),
+        restarts_drift=family.startswith(_OPTIMIZERS),
+        backend=functools.partial(backend_flags.for_aten, family, device.type),
+        check_dtypes=functools.partial(dtypes.check_aten, op) if op.namespace == "aten" else None,
+        comparable=functools.partial(aten_goldens.cropped_logsumexp, args)
+        if name in device_only.LOGSUMEXP_OUTPUTS
+        else None,
+    )
+
+
+@functools.cache
+def _argument_names(op: OpOverload) -> tuple[str, ...]:
+    return tuple(argument.name for argument in op._schema.arguments)
+
+
+def _watching_for_repeats(
+    reading: Reading, op: OpOverload, device: torch.device, generator: Any, draws: repeats.Draws
+) -> Reading:
+    with state.on_host():
+        before = repeats.generator_state(device, generator)
+    check_distribution = reading.settle
+    if before is None or check_distribution is None:
+        return reading
+
+    def settle(args: Args, kwargs: Kwargs, actual: Outputs, golden: Outputs) -> Settled:
+        settled = check_distribution(args, kwargs, actual, golden)
+        for place, drawn in settled.items():
+            if random_draws.cannot_recur(schemas.family(op), schemas.bind(op, args, kwargs), drawn):
+                after = repeats.generator_state(device, generator)
+                draws.check((op, device, drawn.shape, drawn.dtype), drawn, before, after, place)
+        return settled
+
+    return dataclasses.replace(reading, settle=settle)

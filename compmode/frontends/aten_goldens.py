@@ -1,0 +1,185 @@
+"""The readings of an ATen op: its CPU kernel run wider, or whatever the rules put in its place."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_map, tree_map_only
+
+from compmode import formats, tensors
+from compmode.engine.call import Args, Context, Kwargs, Reading
+from compmode.frontends.dtypes import moved_to
+from compmode.judge.case import NoVerdict
+from compmode.rules import device_only, kinds, random_draws, schemas
+from compmode.rules.registry import rule_for
+from compmode.rules.rule import Outputs, Settled
+
+# Step functions with a division or a scaling inside, which a backend may do in the op's dtype or wider.
+_ROUNDS_FIRST = ("remainder", "fmod", "floor_divide", "div", "histc", "fake_quantize", "_fake_quantize")
+
+
+def jumps(op: OpOverload, kwargs: Kwargs) -> bool:
+    return schemas.family(op) in kinds.STEPS or bool(kwargs.get("rounding_mode"))
+
+
+def why_no_golden(op: OpOverload, args: Args, kwargs: Kwargs) -> str:
+    if op.namespace.startswith(("c10d", "_c10d", "symm_mem", "_dtensor")):
+        return "collectives are not checked"
+    if str(op) in device_only.GOLDENS or schemas.family(op) in random_draws.RULES:
+        return ""
+    if schemas.draws_random(op, args, kwargs):
+        return "it draws random numbers, and there is no rule for its distribution"
+    if any(isinstance(argument, torch.ScriptObject) for argument in args):
+        return (
+            "it takes an opaque object that a second run could change: register_golden can give it a golden"
+        )
+    if not _runs_on_cpu(op):
+        return "it has no CPU kernel: register_golden can give it a golden"
+    return ""
+
+
+@functools.cache
+def _runs_on_cpu(op: OpOverload) -> bool:
+    keys = (
+        "CPU",
+        "CompositeExplicitAutograd",
+        "CompositeExplicitAutogradNonFunctional",
+        "CompositeImplicitAutograd",
+    )
+    return any(schemas.has_kernel(op, key) for key in keys)
+
+
+def readings(op: OpOverload, args: Args, kwargs: Kwargs) -> tuple[Reading, ...]:
+    name = schemas.family(op)
+    if name in random_draws.MODELS:
+        return (Reading(functools.partial(_blank_draw, op), widen=False, settle=_settler(op), pure=True),)
+    if jumps(op, kwargs):
+        rounds = name.startswith(_ROUNDS_FIRST) or "decimals" in kwargs
+        return _readings(op, "native, wide" if rounds else "exact")
+    moves = (
+        name in kinds.MOVES or name in kinds.SELECTS or (name in _COPIES and not _converts(op, args, kwargs))
+    )
+    return _readings(op, "exact" if moves else "wide")
+
+
+_COPIES = ("_to_copy", "copy", "index_put", "_index_put_impl", "scatter", "put")
+
+
+def _converts(op: OpOverload, args: Args, kwargs: Kwargs) -> bool:
+    named = schemas.bind(op, args, kwargs)
+    if named.get("accumulate") or named.get("reduce") or "value" in named:
+        return True
+    source = named.get("src", named["self"])
+    return bool(source.dtype != (named.get("dtype") or named["self"].dtype))
+
+
+@functools.cache
+def _readings(op: OpOverload, style: str) -> tuple[Reading, ...]:
+    written_out = str(op) in device_only.GOLDENS or rule_for(op).golden is not None
+    wide = Reading(
+        functools.partial(_golden, op, True),
+        op=None if written_out else op,
+        settle=_settler(op),
+        pure=op.namespace == "aten",
+    )
+    native = Reading(
+        functools.partial(_golden, op, False), widen=False, op=wide.op, settle=wide.settle, pure=wide.pure
+    )
+    if style == "exact":
+        # The CPU lacks some kernels in narrow dtypes; widening keeps a move exact.
+        return _replace(native, exact=True), _replace(wide, last_resort=True)
+    if style == "native, wide":
+        return native, wide
+    return (wide,) if written_out else (wide, _replace(native, last_resort=True))
+
+
+def _replace(reading: Reading, **changes: Any) -> Reading:
+    return Reading(**{**vars(reading), **changes})
+
+
+def _settler(op: OpOverload) -> Callable[[Args, Kwargs, Outputs, Outputs], Settled] | None:
+    settle = rule_for(op).settle
+    if settle is None:
+        return None
+    return lambda args, kwargs, actual, golden: settle(schemas.bind(op, args, kwargs), actual, golden)
+
+
+def _golden(op: OpOverload, widen: bool, args: Args, kwargs: Kwargs, context: Context) -> Any:
+    args, kwargs = host_arguments(op, args, kwargs, context.width if widen else None, context.actual)
+    rule = rule_for(op)
+    if rule.unchecked is not None and (reason := rule.unchecked(schemas.bind(op, args, kwargs))):
+        raise NoVerdict(reason)
+    if rule.golden is not None:
+        result = rule.golden(schemas.bind(op, args, kwargs), context.actual)
+    elif str(op) in device_only.GOLDENS:
+        result = _device_only(op, args, kwargs, context)
+    else:
+        result = op(*args, **kwargs)
+    if not isinstance(result, tuple):
+        return result
+    named = schemas.bind(op, args, kwargs)
+    passed_over = set(rule.private(named) if rule.private else ())
+    mask = named.get("output_mask") or named.get("grad_input_mask") or ()
+    passed_over |= {place for place, wanted in enumerate(mask) if not wanted and len(mask) == len(result)}
+    return tuple(None if place in passed_over else value for place, value in enumerate(result))
+
+
+def host_arguments(
+    op: OpOverload, args: Args, kwargs: Kwargs, width: torch.dtype | None, actual: Outputs
+) -> tuple[Args, Kwargs]:
+    """Points `device=` at the CPU and widens `dtype=`."""
+    if any(isinstance(value, torch.device | torch.Generator) for value in (*args, *kwargs.values())):
+        args, kwargs = moved_to("cpu", args, kwargs)
+    if width is None:
+        return args, kwargs
+    named = schemas.bind(op, args, kwargs)
+    if "half_to_float" in named:
+        args = [False if name == "half_to_float" else value for name, value in zip(named, args, strict=False)]
+    if "dtype" in named and named["dtype"] is None and "layout" in named and actual and actual[0] is not None:
+        if not any(isinstance(value, torch.Tensor) for value in args) and tensors.is_inexact(actual[0].dtype):
+            kwargs = {**kwargs, "dtype": actual[0].dtype}  # a factory that would use the default dtype
+    if any(isinstance(value, torch.dtype) for value in named.values()) or "dtype" in kwargs:
+        args, kwargs = tree_map_only(
+            torch.dtype, lambda dtype: tensors.widened_dtype(dtype, width), (args, kwargs)
+        )
+    return args, kwargs
+
+
+def _device_only(op: OpOverload, args: Args, kwargs: Kwargs, context: Context) -> Any:
+    if (
+        schemas.family(op) == "_fused_rms_norm"
+        and formats.of_dtype(context.actual[0].dtype) is formats.FLOAT64
+    ):
+        named = schemas.bind(op, args, kwargs)
+        args, kwargs = (), {**named, "eps": formats.FLOAT64.eps if named["eps"] is None else named["eps"]}
+    try:
+        result = device_only.GOLDENS[str(op)](*args, **kwargs)
+    except NotImplementedError as error:
+        raise NoVerdict(str(error)) from None
+    if not isinstance(result, tuple) or "backward" in str(op):
+        return result
+    # A forward op may leave out what it saves for a backward that will not come.
+    saved = zip(result[1:], context.actual[1:], strict=False)
+    return (result[0], *(None if made is None or not made.numel() else value for value, made in saved))
+
+
+def _blank_draw(op: OpOverload, args: Args, kwargs: Kwargs, context: Context) -> Any:
+    """Zeros of the right shape and dtype. Drawing on the CPU would move its generator on."""
+    if schemas.written(op):
+        return torch.zeros_like(context.actual[0])
+    args, kwargs = moved_to("meta", args, kwargs)
+    if "device" in schemas.bind(op, args, kwargs):
+        kwargs = {**kwargs, "device": torch.device("meta")}
+    return tree_map(lambda blank: torch.zeros(blank.shape, dtype=blank.dtype), op(*args, **kwargs))
+
+
+def cropped_logsumexp(args: Args, result: Any) -> Any:
+    """Fused attention may pad its logsumexp along the sequence, or give it a last axis of 1."""
+    output, logsumexp, *rest = result
+    if logsumexp is not None and logsumexp.numel() and logsumexp.dim() >= 3:
+        logsumexp = logsumexp.flatten(2)[..., : args[0].shape[-2]]
+    return (output, logsumexp, *rest)

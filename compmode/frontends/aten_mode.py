@@ -1,0 +1,211 @@
+"""The dispatch mode through which a run sees PyTorch's ops."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+
+from compmode.engine import state
+from compmode.engine.call import Args, Call, Kwargs
+from compmode.engine.session import Session
+from compmode.frontends import aten_calls, goldens, repeats
+from compmode.rules import kinds, schemas
+
+# PyTorch switches these off while a mode's handler runs, though kernels rely on them for their inner ops.
+_LAZY_VIEW_KEYS = state.key_set(DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor)
+
+
+class AtenMode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self.compmode_session = session
+        self._draws = repeats.Draws()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        # Otherwise Dynamo would run compiled code eagerly, and go on doing so after the mode has ended.
+        return True
+
+    def push(self) -> None:  # type: ignore[override]
+        """Unlike `with`, this leaves PyTorch's process-wide flags alone, which threads would mix up."""
+        torch._C._push_on_torch_dispatch_stack(self)
+
+    def pop(self) -> None:
+        """Takes this mode off the stack even if one that was entered later is still on it."""
+        modes = [
+            torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())
+        ]
+        if self in modes:
+            modes.remove(self)
+        for mode in reversed(modes):
+            torch._C._push_on_torch_dispatch_stack(mode)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        __tracebackhide__ = True
+        kwargs = kwargs or {}
+        thread = state.thread
+        if thread.inside_op or thread.in_handler:
+            if not isinstance(func, OpOverload):
+                return func(*args, **kwargs)
+            for tensor in _tensors(aten_calls.written_arguments(func, args, kwargs)):
+                self.compmode_session.shadows.touch(tensor)
+            return _run(func, args, kwargs)
+        thread.in_handler = True
+        try:
+            return self._handle(func, types, args, kwargs)
+        finally:
+            thread.in_handler = False
+
+    def _handle(self, op: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
+        __tracebackhide__ = True
+        session = self.compmode_session
+        given = (*args, *kwargs.values())
+        operands = list(_tensors(given))
+        if types and any(map(_wraps_real_tensors, operands)):
+            return NotImplemented  # the subclass turns this into ops on plain tensors, which come back here
+        devices = [value for value in given if isinstance(value, torch.device)] + [t.device for t in operands]
+        device = self._chosen(devices)
+        if not isinstance(op, OpOverload):
+            reason = "ops inside a higher-order op cannot be seen"
+            call = Call(
+                f"higher_order.{op.name()}",
+                args,
+                kwargs,
+                lambda: op(*args, **kwargs),
+                (),
+                reason,
+                dispatched=True,
+            )
+            return call.run() if device is None and operands else session.execute(call)
+        if device is None and op.namespace != "aten" and goldens.for_overload(op) is not None:
+            device = devices[0] if devices else torch.device("cpu")
+        if device is None:
+            return self._pass_over(op, args, kwargs, devices)
+        if _is_composite(op, device.type) and not any(
+            t.is_nested or t.layout != torch.strided for t in operands
+        ):
+            return self._decompose(op, args, kwargs)
+        if _computes_nothing(op):
+            session.location.note_forward()
+            return _run_hidden(op, args, kwargs)
+        if session.skips_step(str(op)):
+            return _run_hidden(op, args, kwargs)
+        run = functools.partial(_run, op, args, kwargs)
+        return session.execute(aten_calls.describe(op, args, kwargs, run, device, self._draws))
+
+    def _chosen(self, devices: list[torch.device]) -> torch.device | None:
+        chosen = self.compmode_session.options.devices
+        if any(device.type == "meta" for device in devices):
+            return None
+        for device in devices:
+            if device.type != "cpu" and ("auto" in chosen or device.type in chosen):
+                return device
+        on_cpu = all(device.type == "cpu" for device in devices)
+        return torch.device("cpu") if on_cpu and "cpu" in chosen else None
+
+    def _pass_over(self, op: OpOverload, args: Args, kwargs: Kwargs, devices: list[torch.device]) -> Any:
+        session = self.compmode_session
+        session.location.note_forward()  # a wrapped op's backward may be checked
+        result = _run_hidden(op, args, kwargs) if op.namespace == "aten" else _run(op, args, kwargs)
+        if not _computes_nothing(op):
+            session.tally.other_devices[devices[0].type if devices else "cpu"] += 1
+            if len(session.shadows):
+                session.pass_over((args, kwargs), aten_calls.written_arguments(op, args, kwargs), result)
+        return result
+
+    def _decompose(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        """Under `inference_mode` composites arrive whole. Opened up, they have the names of the other modes."""
+        __tracebackhide__ = True
+        with torch.overrides.enable_reentrant_dispatch():
+            included, excluded = (
+                torch._C._dispatch_tls_local_include_set(),
+                torch._C._dispatch_tls_local_exclude_set(),
+            )
+        state.thread.in_handler = False
+        with torch._C._ForceDispatchKeyGuard(included, excluded | _keys_already_applied(op)):
+            self.push()
+            try:
+                return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+            finally:
+                self.pop()
+
+
+def _tensors(values: Any) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors(value)
+
+
+def _wraps_real_tensors(tensor: torch.Tensor) -> bool:
+    if not is_traceable_wrapper_subclass(tensor):
+        return False
+    inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return any(getattr(part, "device", None) == tensor.device for part in inner)
+
+
+def _run(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    """Runs the op as it would have run with no mode."""
+    __tracebackhide__ = True
+    excluded = torch._C._dispatch_tls_local_exclude_set() - _LAZY_VIEW_KEYS
+    if op.namespace != "aten":  # the ops inside it are autocast, unless it has a rule of its own
+        with torch.overrides.enable_reentrant_dispatch():
+            autocasting = state.AUTOCAST_KEYS - torch._C._dispatch_tls_local_exclude_set()
+        excluded = (excluded - autocasting) | (_keys_already_applied(op) & state.AUTOCAST_KEYS)
+    elif _is_composite(op, "cpu"):
+        return _run_composite(op, args, kwargs)
+    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded):
+        return op(*args, **kwargs)
+
+
+def _run_composite(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    """A composite op's inner ops still need autocast and view tracking."""
+    included = torch._C._dispatch_tls_local_include_set()
+    with torch.overrides.enable_reentrant_dispatch():
+        excluded = torch._C._dispatch_tls_local_exclude_set()
+    with torch._C._ForceDispatchKeyGuard(included, excluded | _keys_already_applied(op)):
+        return op(*args, **kwargs)
+
+
+def _run_hidden(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    __tracebackhide__ = True
+    state.thread.inside_op = True
+    try:
+        return _run(op, args, kwargs)
+    finally:
+        state.thread.inside_op = False
+
+
+@functools.cache
+def _keys_already_applied(op: OpOverload) -> Any:
+    """The keys above the mode at which this op has a kernel. That kernel has run, and switched its key off."""
+    keys = [
+        key
+        for name, key in DispatchKey.__members__.items()
+        if name.startswith("Autocast") or name == "ADInplaceOrView"
+    ]
+    return state.key_set(*(key for key in keys if schemas.has_kernel(op, key.name)))
+
+
+@functools.cache
+def _is_composite(op: OpOverload, device: str) -> bool:
+    if not schemas.has_kernel(op, "CompositeImplicitAutograd") or goldens.for_overload(op) is not None:
+        return False
+    own = (torch._C._dispatch_key_for_device(device), "CompositeExplicitAutograd")
+    return not any(schemas.has_kernel(op, key) for key in own)
+
+
+@functools.cache
+def _computes_nothing(op: OpOverload) -> bool:
+    if op.is_view or torch.Tag.inplace_view in op.tags or op.namespace == "profiler":
+        return True
+    return schemas.family(op) in kinds.COMPUTES_NOTHING

@@ -1,0 +1,76 @@
+"""The narrower arithmetic that PyTorch's own switches allow a backend."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from compmode import formats
+from compmode.formats import Format
+from compmode.judge.case import Arithmetic
+from compmode.rules import kinds
+
+_NAMED = {"tf32": formats.TF32, "bf16": formats.BFLOAT16}
+_backends: Any = torch.backends
+
+
+def _narrowest(*settings: str) -> Format | None:
+    return (
+        formats.narrowest(_NAMED[name] for name in settings if name in _NAMED)
+        if _NAMED.keys() & settings
+        else None
+    )
+
+
+def _matmul(device: str) -> Format | None:
+    cuda, onednn = _backends.cuda.matmul.fp32_precision, _backends.mkldnn.matmul.fp32_precision
+    return _narrowest(*{"cuda": [cuda], "cpu": [onednn]}.get(device, [cuda, onednn]))
+
+
+def _convolution(device: str) -> Format | None:
+    if device == "cuda":  # TF32 is on by default here, and only here
+        return _narrowest(_backends.cudnn.conv.fp32_precision) or _matmul(device)
+    if device == "xpu" and _backends.mkldnn.allow_tf32:
+        return formats.TF32
+    return _narrowest(_backends.mkldnn.conv.fp32_precision)
+
+
+def _sums(format: Format, device: str) -> Arithmetic:
+    if device != "cuda" or format not in (formats.FLOAT16, formats.BFLOAT16):
+        return Arithmetic(format)
+    flags, half = _backends.cuda.matmul, format is formats.FLOAT16
+    split = (
+        flags.allow_fp16_reduced_precision_reduction if half else flags.allow_bf16_reduced_precision_reduction
+    )
+    return Arithmetic(format, bool(split), half and bool(flags.allow_fp16_accumulation))
+
+
+def for_aten(family: str, device: str, format: Format) -> Arithmetic:
+    if family.startswith("_scaled_") and family.endswith(("_mm", "_mm_v2")) and device == "cuda":
+        # Float8 tensor cores keep about 14 bits of each partial sum.
+        return Arithmetic(formats.narrowest((format, formats.TF32)), narrow_partial_sums=True)
+    is_convolution = "convolution" in family
+    if not is_convolution and family not in kinds.MATMULS and "attention" not in family:
+        return Arithmetic(format)
+    if format is formats.FLOAT32:
+        return Arithmetic((_convolution(device) if is_convolution else _matmul(device)) or format)
+    return _sums(format, device)
+
+
+def for_kernel(device: str, autocast: Format | None, format: Format) -> Arithmetic:
+    """For a wrapped op, which may use any of the backend's ops inside."""
+    if autocast is not None and format is not formats.FLOAT64 and format is not formats.EXACT:
+        format = formats.narrowest((format, autocast))
+    if format is formats.FLOAT32:
+        # A kernel on CPU tensors may stand for any device's.
+        return Arithmetic(
+            format, matmul=_matmul("" if device == "cpu" else device), convolution=_convolution(device)
+        )
+    return _sums(format, device)
+
+
+def autocast_format(device: str) -> Format | None:
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        return formats.of_dtype(torch.get_autocast_dtype(device))
+    return None

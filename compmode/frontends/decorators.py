@@ -1,0 +1,180 @@
+"""`operation`, `register_golden`, `get_golden` and `check`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast, overload
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+
+from compmode.config import sources
+from compmode.engine import state
+from compmode.engine.session import Session
+from compmode.errors import ConfigError, unknown
+from compmode.frontends import autograd_functions, goldens, guard, operations, wrappers
+from compmode.frontends.goldens import Golden
+from compmode.frontends.operations import Operation
+
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+Arguments = str | int | Sequence[str | int]
+
+
+@overload
+def operation(function: F, /, **options: Any) -> F: ...
+@overload
+def operation(
+    *,
+    golden: Golden | None = None,
+    name: str | None = None,
+    checker: Any = None,
+    precision: Any = None,
+    mutates: Arguments | None = None,
+    consumes: Arguments = (),
+    repacks: Arguments = (),
+    preprocess: Callable[..., Any] | None = None,
+    postprocess: Callable[..., Any] | None = None,
+) -> Callable[[F], F]: ...
+def operation(
+    function: Any = None,
+    /,
+    *,
+    golden: Golden | None = None,
+    name: str | None = None,
+    checker: Any = None,
+    precision: Any = None,
+    mutates: Arguments | None = None,
+    consumes: Arguments = (),
+    repacks: Arguments = (),
+    preprocess: Callable[..., Any] | None = None,
+    postprocess: Callable[..., Any] | None = None,
+    **options: Any,
+) -> Any:
+    """Marks a function, a method or a `torch.autograd.Function` class as an op, to be compared with `golden`.
+
+    Args:
+        golden: Takes the op's arguments, with tensors as widened CPU torch copies.
+        name: For messages, patterns and `register_golden`; by default `module.function`.
+        checker: Replaces the rounding-aware checker for this op.
+        precision: The narrowest arithmetic that the op uses, or a function of its arguments that names it.
+        mutates: The arguments that it writes. By default one named `out`, and the first if the op's name
+            ends in an underscore.
+        consumes: The arguments that it frees.
+        repacks: The arguments that it converts to a layout of its own, in place or as an extra output.
+        preprocess: `(args, kwargs) -> (args, kwargs)` for the golden.
+        postprocess: `(output, args, kwargs) -> output`, from the golden's layout to the device's.
+    """
+    for unknown_option in options:
+        raise unknown("option of operation", unknown_option, operation.__kwdefaults__ or ())
+    if name is not None and not (isinstance(name, str) and name):
+        raise ConfigError(f"name must be a non-empty string, got {name!r}")
+
+    def decorate(target: Any) -> Any:
+        if not callable(getattr(target, "__func__", target)):
+            raise ConfigError(f"operation wraps a function, a method or an autograd Function, got {target!r}")
+        is_autograd = isinstance(target, type) and issubclass(target, torch.autograd.Function)
+        if isinstance(target, type) and not is_autograd:
+            raise ConfigError(
+                f"operation cannot wrap the class {target.__name__}: wrap its methods, or use instrument"
+            )
+        described = Operation(
+            name or operations.default_name(target),
+            autograd_functions.forward_parameters(target)
+            if is_autograd
+            else operations.parameters_of(target),
+            None if golden is None else goldens.registration(require_callable(golden)),
+            checker,
+            precision,
+            None if mutates is None else operations.argument_names(mutates, "mutates"),
+            operations.argument_names(consumes, "consumes"),
+            operations.argument_names(repacks, "repacks"),
+            preprocess,
+            postprocess,
+        )
+        if guard.leaves_ops_bare():
+            if described.registered is not None:  # so that get_golden still finds it
+                goldens.register(operations.default_name(target), described.registered.golden)
+            return target
+        if is_autograd:
+            autograd_functions.wrap(target, described)
+            return target
+        return wrappers.WrappedOp(target, described)
+
+    return decorate if function is None else decorate(function)
+
+
+def require_callable(golden: Any) -> Golden:
+    if not callable(golden):
+        raise ConfigError(f"a golden must be a function, got {golden!r} ({type(golden).__name__})")
+    return cast(Golden, golden)
+
+
+def _name_of(op: Any) -> str:
+    if isinstance(op, str) and op.strip():
+        return op.strip().removeprefix("torch.ops.").replace("::", ".")
+    if isinstance(op, OpOverload | OpOverloadPacket):
+        return str(op)
+    if isinstance(op, torch.library.CustomOpDef):
+        return str(op._opoverload)
+    if callable(op):  # it may be wrapped later, by `instrument`
+        return operations.default_name(op)
+    raise ConfigError(f"expected an op's name, a wrapped op or a torch.ops overload, got {op!r}")
+
+
+def register_golden(op: Any) -> Callable[[F], F]:
+    """Makes the decorated function the golden of `op`: a name, a wrapped op or a `torch.ops` overload.
+
+    The op need not exist yet. The latest registration wins.
+    """
+    described = wrappers.operation_of(op)
+    name = "" if described else _name_of(op)
+
+    def decorate(golden: F) -> F:
+        if described is None:
+            goldens.register(name, require_callable(golden))
+        else:
+            described.registered = goldens.registration(require_callable(golden))
+        return golden
+
+    return decorate
+
+
+def get_golden(op: Any) -> Golden | None:
+    """The golden registered for a name, a wrapped op or a `torch.ops` overload; None if there is none."""
+    if isinstance(op, OpOverload):
+        return goldens.for_overload(op)
+    described = wrappers.operation_of(op) or wrappers.by_name.get(_name_of(op))
+    return goldens.latest(_name_of(op)) if described is None else described.golden
+
+
+def check(kernel: Callable[..., T], golden: Golden, /, *args: Any, **kwargs: Any) -> T:
+    """Calls `kernel(*args, **kwargs)` once and returns its output, if that agrees with `golden`.
+
+    Raises:
+        MismatchError: if it does not.
+        UncheckedError: if the call could not be checked.
+    """
+    __tracebackhide__ = True
+    if not callable(kernel):
+        raise ConfigError(
+            f"check takes the kernel first, then its golden, then the arguments; got {kernel!r}"
+        )
+    described = wrappers.operation_of(kernel) or Operation(
+        operations.default_name(kernel), operations.signature(kernel)
+    )
+    run = getattr(kernel, "apply", kernel) if isinstance(kernel, type) else kernel
+    instance = getattr(kernel, "_self_instance", None) if wrappers.operation_of(kernel) else None
+    given = (
+        args if instance is None or described.positional[:1] not in (["self"], ["cls"]) else (instance, *args)
+    )
+    call = described.with_golden(require_callable(golden)).describe(
+        lambda: run(*args, **kwargs), given, kwargs, has_self=given is not args
+    )
+    session = state.watching()
+    if session is None or "local" not in session.options.levels:
+        settings = sources.resolve({})
+        guard.refuse_fast_dispatch(settings)
+        session = Session(dataclasses.replace(settings.options, levels=("local",)))
+    return cast(T, session.execute(call, insist=True))

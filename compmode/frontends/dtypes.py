@@ -1,0 +1,141 @@
+"""Whether an output has the right dtype. A widened golden cannot say, so this asks other ways."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from compmode import formats, tensors
+from compmode.engine.call import Args, Kwargs
+from compmode.engine.inputs import tensors_in
+from compmode.judge.metrics import dtype_name
+from compmode.judge.survey import survey
+from compmode.rules import schemas
+from compmode.rules.rule import Outputs
+
+Wrong = tuple[int, str] | None
+
+_cpu_dtypes: dict[Hashable, list[torch.dtype | None]] = {}
+
+
+def _bits(dtype: torch.dtype) -> int:
+    return formats.of_dtype(dtype).bits
+
+
+def _signature(leaf: Any) -> Hashable:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.dtype, leaf.dim() == 0
+    return leaf if isinstance(leaf, bool | torch.dtype) else type(leaf)
+
+
+def check_aten(op: OpOverload, args: Args, kwargs: Kwargs, actual: Outputs, golden: Outputs) -> Wrong:
+    if schemas.written(op):
+        return None
+    compared = [(place, a) for place, a in enumerate(actual) if a is not None and golden[place] is not None]
+    for place, output in compared:
+        if not tensors.is_inexact(output.dtype) and output.dtype != golden[place].dtype:
+            return place, f"PyTorch gives {dtype_name(golden[place].dtype)}"
+    floats = [(place, output) for place, output in compared if tensors.is_inexact(output.dtype)]
+    leaves = tree_leaves((args, kwargs))
+    given = {formats.of_dtype(x.dtype) for x in leaves if isinstance(x, torch.Tensor)} - {formats.EXACT}
+    given = {formats.of_dtype(x) for x in leaves if isinstance(x, torch.dtype)} or given
+    if not floats or {formats.of_dtype(output.dtype) for _, output in floats} == given == {
+        next(iter(given), None)
+    }:
+        return None
+    key = (op, torch.get_default_dtype(), *map(_signature, leaves))
+    if key not in _cpu_dtypes:
+        _cpu_dtypes[key] = _dtypes_on_cpu(op, args, kwargs)
+    for (place, output), expected in (
+        (entry, e) for entry in floats for e in _cpu_dtypes[key][entry[0] : entry[0] + 1]
+    ):
+        # Backends may keep saved statistics, which come after the first output, wider than the CPU does.
+        if (
+            expected is not None
+            and output.dtype != expected
+            and (place == 0 or _is_too_narrow(output, expected, given))
+        ):
+            return place, f"PyTorch gives {dtype_name(expected)}"
+    return None
+
+
+def _is_too_narrow(output: torch.Tensor, expected: torch.dtype, given: set[formats.Format]) -> bool:
+    return _bits(output.dtype) < min(_bits(expected), *(format.bits for format in given), 99)
+
+
+def _dtypes_on_cpu(op: OpOverload, args: Args, kwargs: Kwargs) -> list[torch.dtype | None]:
+    random = torch.Tag.nondeterministic_seeded in op.tags
+    args, kwargs = moved_to("meta" if random else "cpu", args, kwargs)
+    try:
+        return [getattr(leaf, "dtype", None) for leaf in tree_leaves(op(*args, **kwargs))]
+    except Exception:  # the CPU has no kernel for these dtypes, and so no opinion
+        return []
+
+
+def moved_to(device: str, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """Host arguments with every mention of a device replaced."""
+    kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"}
+    if "generator" in kwargs:
+        kwargs["generator"] = None
+    args, kwargs = tree_map_only(torch.device, lambda _: torch.device(device), (args, kwargs))
+    if device != "cpu":
+        args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), (args, kwargs))
+    return args, kwargs
+
+
+def check_wrapped(
+    golden_of: Callable[[Args, Kwargs], Any],
+    promotions: dict[Hashable, torch.dtype | None],
+    may_narrow: bool,
+    args: Args,
+    kwargs: Kwargs,
+    actual: Outputs,
+    golden: Outputs,
+) -> Wrong:
+    """A kernel picks its own dtypes, but one that narrows unasked would be judged too kindly."""
+    inputs = tensors_in((args, kwargs))
+    given = [x.dtype for x in inputs if _bits(x.dtype) > 4]
+    asks = may_narrow or any(isinstance(x, torch.dtype | type) for x in (*args, *kwargs.values()))
+    for place, (output, expected) in enumerate(zip(actual, golden, strict=True)):
+        if output is None or expected is None:
+            continue
+        if not tensors.is_inexact(output.dtype):
+            if (
+                output.element_size() < expected.element_size()
+                and inputs
+                and {x.dtype for x in inputs} == {expected.dtype}
+            ):
+                return place, f"the inputs and the golden are {dtype_name(expected.dtype)}"
+        elif _bits(expected.dtype) < formats.FLOAT32.bits:  # the golden cast it
+            if _bits(output.dtype) < _bits(expected.dtype):
+                return place, f"the golden gives {dtype_name(expected.dtype)}"
+        elif (
+            not asks and given and 4 < _bits(output.dtype) < min(formats.FLOAT32.bits, max(map(_bits, given)))
+        ):
+            if _bits(output.dtype) < min(map(_bits, given)):
+                return (
+                    place,
+                    "it is narrower than every input; if that is meant, cast in the golden or give precision=",
+                )
+            key = tuple(map(_signature, inputs))
+            if key not in promotions:
+                promotions[key] = _promoted(golden_of, args, kwargs)
+            promoted = promotions[key]
+            if promoted is not None and _bits(promoted) > _bits(output.dtype):
+                return place, f"type promotion gives {dtype_name(promoted)}"
+    return None
+
+
+def _promoted(golden_of: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwargs) -> torch.dtype | None:
+    """The result's dtype if the golden is one pointwise PyTorch op, whose promotion rule is then the promise."""
+    args, kwargs = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
+    try:
+        found, result = survey(lambda: golden_of(args, kwargs))
+    except Exception:  # it does not take mixed dtypes
+        return None
+    lone = len(found.roles) == 1 and found.pointwise and isinstance(result, torch.Tensor)
+    return result.dtype if lone else None

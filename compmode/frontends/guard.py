@@ -1,0 +1,113 @@
+"""Refuses comparison mode together with any way of running ops that it cannot see."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+
+from compmode.config import sources
+from compmode.engine import state
+from compmode.errors import FastDispatchError
+
+_GRAPH_FIX = "a graph's kernels run unseen. Run the model without graph capture while you compare, or capture and replay outside comparison mode"
+_COMPILE_FIX = (
+    "its fused kernels cannot be seen. Call the uncompiled model, run it under "
+    'torch.compiler.set_stance("force_eager"), or check the compiled function as one op with compmode.operation'
+)
+_left_bare = False
+
+
+def leaves_ops_bare() -> bool:
+    """Whether decorators are to hand back the bare function."""
+    global _left_bare
+    bare = sources.fast_dispatch_variable()
+    _left_bare = _left_bare or bare
+    return bare
+
+
+@contextlib.contextmanager
+def fast_dispatch() -> Iterator[None]:
+    """Marks code whose ops must run unwrapped. Comparison mode cannot be entered in it, nor it in the mode."""
+    if state.watching() is not None:
+        raise FastDispatchError(
+            "fast_dispatch() was entered in comparison mode, whose checks it would skip. Move it outside "
+            "comparison_mode(), or unset COMPMODE"
+        )
+    state.thread.fast_dispatch += 1
+    try:
+        yield
+    finally:
+        state.thread.fast_dispatch -= 1
+
+
+def refuse_fast_dispatch(settings: sources.Settings) -> None:
+    """For the start of a run."""
+    if settings.fast_dispatch or _left_bare:
+        raise FastDispatchError(
+            "comparison mode cannot run with fast dispatch on, because no op is wrapped. Unset "
+            "COMPMODE_FAST_DISPATCH, or set enable_fast_runtime_mode to false"
+        )
+    if state.thread.fast_dispatch:
+        raise FastDispatchError(
+            "comparison mode was entered inside fast_dispatch(), where ops skip their checks. Leave that block first"
+        )
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise FastDispatchError(f"comparison mode was entered during CUDA graph capture: {_GRAPH_FIX}")
+    if _is_in_compiled_region():
+        raise FastDispatchError(f"comparison mode was entered inside a torch.compile region: {_COMPILE_FIX}")
+
+
+def _is_in_compiled_region() -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if (
+            frame.f_code.co_name == "compile_wrapper"
+            and frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
+        ):
+            return bool(torch._dynamo.eval_frame._stance.stance != "force_eager")
+        frame = frame.f_back
+    return False
+
+
+def refusing_graphs(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a graph's `capture_begin` or `replay`."""
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        # A replay inside a wrapped op is checked with that op; a capture has no values to check.
+        session = state.watching() if original.__name__ == "replay" else state.current()
+        if session is not None:
+            raise FastDispatchError(f"{original.__qualname__} was called in comparison mode: {_GRAPH_FIX}")
+        return original(*args, **kwargs)
+
+    return guarded
+
+
+def refusing_compiled(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Wraps the function that Dynamo asks for its frame callback at each entry, warm or cold."""
+
+    def callback_from_stance(callback: Any) -> Any:
+        chosen = original(callback)
+        if chosen is None or state.watching() is None or sys._getframe(1).f_code.co_name != "compile_wrapper":
+            return chosen
+        if _is_pytorchs_own(sys._getframe(2)):
+            return chosen
+        # Raising here would skip Dynamo's clean-up. A new callback misses its cache, and so is called at once.
+        return _refuse_frame
+
+    return callback_from_stance
+
+
+def _is_pytorchs_own(caller: FrameType) -> bool:
+    """Eager `torch.cond` and flex attention use Dynamo only to capture their branches."""
+    return str(caller.f_globals.get("__name__")).startswith(("torch._higher_order_ops", "torch.nn.attention"))
+
+
+def _refuse_frame(*args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    raise FastDispatchError(f"a torch.compile region was called in comparison mode: {_COMPILE_FIX}")

@@ -1,0 +1,103 @@
+"""The process-wide hooks and patches that runs need. They are in place only while some run is."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.modules import module as modules
+from torch.optim import optimizer as optimizers
+
+from compmode.engine import state
+from compmode.engine.session import Session
+from compmode.frontends import guard
+
+_EXPORTS = ("numpy", "data_ptr", "untyped_storage", "__dlpack__")
+
+_lock = threading.Lock()
+_installed = contextlib.ExitStack()
+
+
+def join(session: Session) -> None:
+    with _lock:
+        if not state.live:
+            _install()
+        state.live.append(session)
+
+
+def leave(session: Session) -> None:
+    with _lock:
+        state.live.remove(session)
+        if not state.live:
+            _installed.close()
+
+
+def _install() -> None:
+    # Imported late because it is slow, but before any op: a dispatch mode would import it from its handler.
+    from torch._dynamo import eval_frame
+
+    for handle in (
+        modules.register_module_forward_pre_hook(_enter_module),
+        modules.register_module_forward_hook(_leave_module, always_call=True),
+        optimizers.register_optimizer_step_pre_hook(_enter_optimizer),
+        optimizers.register_optimizer_step_post_hook(_leave_optimizer),
+    ):
+        _installed.callback(handle.remove)
+    for name in _EXPORTS:
+        _patch(torch.Tensor, name, _exporting)
+    _patch(torch.utils.dlpack, "to_dlpack", _exporting)
+    _patch(eval_frame, "_callback_from_stance", guard.refusing_compiled)
+    for graph in filter(None, (torch.cuda.CUDAGraph, getattr(torch.xpu, "XPUGraph", None))):
+        _patch(graph, "capture_begin", guard.refusing_graphs)
+        _patch(graph, "replay", guard.refusing_graphs)
+
+
+def _patch(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
+    original = getattr(owner, name)
+    if name in vars(owner):
+        _installed.callback(setattr, owner, name, original)
+    else:
+        _installed.callback(delattr, owner, name)
+    setattr(owner, name, functools.wraps(original)(wrap(original)))
+
+
+def _exporting(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Once a tensor's memory is handed out, a change in it is no longer a sign of corruption."""
+
+    def export(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and not state.thread.inside_op:
+            for session in list(state.live):
+                with session.lock:
+                    session.shadows.export(tensor)
+        return original(tensor, *args, **kwargs)
+
+    return export
+
+
+def _watching() -> Session | None:
+    return None if torch.compiler.is_compiling() else state.watching()
+
+
+def _enter_module(module: torch.nn.Module, args: Any) -> None:
+    if (session := _watching()) is not None:
+        session.location.enter_module(module)
+
+
+def _leave_module(module: torch.nn.Module, args: Any, output: Any) -> None:
+    if (session := _watching()) is not None:
+        session.location.leave_module(module)
+
+
+def _enter_optimizer(*_: Any) -> None:
+    if (session := _watching()) is not None:
+        session.location.enter_optimizer(sys._getframe(1))
+
+
+def _leave_optimizer(*_: Any) -> None:
+    if (session := _watching()) is not None:
+        session.location.leave_optimizer()

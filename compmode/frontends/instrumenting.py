@@ -1,0 +1,122 @@
+"""Wraps the ops of a module or a class in place."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Mapping
+from types import ModuleType
+from typing import Any
+
+from compmode.errors import ConfigError, unknown
+from compmode.frontends import goldens as golden_registry
+from compmode.frontends import guard, operations, wrappers
+from compmode.frontends.decorators import require_callable
+from compmode.frontends.goldens import Golden, Registration
+from compmode.frontends.operations import OPERATOR_GOLDENS, Operation
+
+_INHERITED = object()
+
+
+class Instrumented:
+    """The ops that `instrument` wrapped. Leaving it as a context manager undoes that."""
+
+    def __init__(self) -> None:
+        self._originals: list[tuple[Any, str, Any, Any]] = []
+
+    def _replace(self, owner: Any, attribute: str, wrapper: Any) -> None:
+        original = vars(owner).get(attribute, _INHERITED)
+        try:
+            setattr(owner, attribute, wrapper)
+        except (AttributeError, TypeError) as error:
+            self.undo()
+            raise ConfigError(f"cannot instrument {owner.__name__}: {error}") from None
+        self._originals.append((owner, attribute, original, wrapper))
+
+    def undo(self) -> None:
+        while self._originals:
+            owner, attribute, original, wrapper = self._originals.pop()
+            if vars(owner).get(attribute) is not wrapper:
+                continue  # someone has replaced it since
+            if original is _INHERITED:
+                delattr(owner, attribute)
+            else:
+                setattr(owner, attribute, original)
+
+    def __enter__(self) -> Instrumented:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.undo()
+
+
+def instrument(target: ModuleType | type, goldens: Mapping[str, Golden] | None = None) -> Instrumented:
+    """Wraps a module's public functions and its classes' operators, or a class's public methods and operators.
+
+    `goldens` maps names such as "gelu" or "Tensor.__add__" to goldens; operators have theirs already.
+    Calls that involve no tensor are not ops, and are let through.
+    """
+    if not isinstance(target, ModuleType | type):
+        raise ConfigError(f"instrument takes a module or a class, got {target!r} ({type(target).__name__})")
+    given = {
+        name: golden_registry.registration(require_callable(golden))
+        for name, golden in (goldens or {}).items()
+    }
+    prefix = target.__name__ if isinstance(target, ModuleType) else operations.default_name(target)
+    found = dict(_module_ops(target) if isinstance(target, ModuleType) else _class_ops(target, methods=True))
+    for name in given.keys() - found.keys():
+        *path, attribute = name.split(".")
+        owner: Any = target
+        for part in path:
+            owner = getattr(owner, part, None)
+        if not callable(getattr(owner, attribute, None)):
+            raise unknown(f"op of {prefix}", name, found)
+        found[name] = owner
+
+    done = Instrumented()
+    for name, owner in found.items():
+        attribute = name.rpartition(".")[2]
+        op = inspect.getattr_static(owner, attribute, None) or getattr(owner, attribute)
+        described = wrappers.operation_of(op)
+        if described is not None:
+            described.registered = given.get(name, described.registered)
+        elif not guard.leaves_ops_bare():
+            default = Registration(-1, OPERATOR_GOLDENS[attribute]) if attribute in OPERATOR_GOLDENS else None
+            described = Operation(f"{prefix}.{name}", operations.parameters_of(op), given.get(name, default))
+            done._replace(owner, attribute, wrappers.WrappedOp(op, described))
+    return done
+
+
+def _module_ops(module: ModuleType) -> Iterator[tuple[str, Any]]:
+    package = module.__name__.partition(".")[0]
+    exported = getattr(module, "__all__", ())
+    for name, value in list(vars(module).items()):
+        home = getattr(value, "__module__", None) if callable(value) else None
+        ours = name in exported or (
+            isinstance(home, str) and home.partition(".")[0].lstrip("_") == package.lstrip("_")
+        )
+        if name.startswith("_") or not callable(value) or not ours:
+            continue
+        if not isinstance(value, type):
+            yield name, module
+        elif not value.__flags__ & _IMMUTABLE_TYPE and "__add__" in dir(value):
+            yield from ((f"{name}.{method}", value) for method, _ in _class_ops(value, methods=False))
+
+
+_IMMUTABLE_TYPE = 1 << 8
+
+
+def _class_ops(cls: type, methods: bool) -> Iterator[tuple[str, Any]]:
+    # What a class inherits from torch or Python, such as `Module.to`, is not among its ops.
+    bases = [
+        base
+        for base in cls.__mro__
+        if base is cls or base.__module__.partition(".")[0] not in ("builtins", "torch")
+    ]
+    for name in dict.fromkeys(name for base in bases for name in vars(base)):
+        wanted = name in OPERATOR_GOLDENS or (methods and not name.startswith("_"))
+        if (
+            wanted
+            and inspect.isroutine(inspect.getattr_static(cls, name))
+            and callable(getattr(cls, name, None))
+        ):
+            yield name, cls

@@ -1,0 +1,69 @@
+"""Starts and ends a run."""
+
+from __future__ import annotations
+
+import contextlib
+from types import ModuleType
+
+import torch
+import wrapt
+
+from compmode.config.sources import Settings
+from compmode.engine.session import Session
+from compmode.errors import ConfigError, UncheckedError, unknown
+from compmode.frontends import guard, hooks
+from compmode.frontends.instrumenting import instrument
+
+_DEVICE_TYPES = ("auto", "cpu", "cuda", "mps", "xpu", "xla", "hpu", "mtia", "sim")
+
+
+def new_session(settings: Settings) -> Session:
+    guard.refuse_fast_dispatch(settings)
+    return Session(settings.options)
+
+
+def require_known_devices(session: Session, may_come_later: bool) -> None:
+    """`may_come_later` allows for a plugin that has not been imported yet."""
+    for name in set(session.options.devices) - set(_DEVICE_TYPES):
+        try:
+            torch.device(name)
+        except RuntimeError:
+            is_typo = any(
+                sum(a != b for a, b in zip(sorted(name), sorted(known), strict=False)) <= 1
+                for known in _DEVICE_TYPES
+            )
+            if is_typo or not may_come_later or name == "gpu":
+                valid = (*_DEVICE_TYPES, torch._C._get_privateuse1_backend_name())
+                raise ConfigError(f"devices: {unknown('device type', name, valid)}") from None
+
+
+class Lifetime:
+    """The hooks and the instrumented modules of one run."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._undo = contextlib.ExitStack()
+        self._awaited = set(session.options.instrument)
+        hooks.join(session)
+        self._undo.callback(hooks.leave, session)
+
+    def instrument_on_import(self) -> None:
+        for name in self._session.options.instrument:
+            wrapt.register_post_import_hook(self.instrument, name)
+
+    def instrument(self, module: ModuleType) -> None:
+        if module.__name__ in self._awaited:
+            self._awaited.remove(module.__name__)
+            self._undo.enter_context(instrument(module))
+
+    def end(self, quiet: bool = False) -> UncheckedError | None:
+        """Logs the summary, and returns the error that `require` calls for."""
+        session = self._session
+        for name in sorted(self._awaited):
+            session.tally.notes[name] = f"the instrument option names {name!r}, which was never imported"
+        self._awaited.clear()
+        self._undo.close()
+        unmet = session.close()
+        if not quiet:
+            session.log.summary(session.summary(), session.tally.ok)
+        return unmet

@@ -1,0 +1,236 @@
+"""What is known of a wrapped op, and how one of its calls is described to the engine."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from compmode import formats
+from compmode.config import values
+from compmode.engine import state
+from compmode.engine.call import Args, Call, Kwargs
+from compmode.engine.inputs import tensors_in
+from compmode.errors import ConfigError, unknown
+from compmode.formats import Format
+from compmode.frontends import backend_flags, dtypes, goldens, user_goldens
+from compmode.frontends.goldens import Golden, Registration
+from compmode.judge import chosen
+
+_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
+_IN_PLACE_METHODS = frozenset((*(f"__i{name}__" for name in _OPERATORS), "__setitem__"))
+
+
+@functools.lru_cache(maxsize=4096)
+def _cached_signature(function: Any) -> inspect.Signature | None:
+    try:
+        return inspect.signature(function)
+    except (TypeError, ValueError):  # most C functions have none
+        return None
+
+
+def signature(function: Any) -> inspect.Signature | None:
+    return _cached_signature(function) if isinstance(function, Hashable) else None
+
+
+def parameters_of(op: Any) -> inspect.Signature | None:
+    """As the op is called once it is wrapped in its class: with `self` or `cls`, if it takes one."""
+    return signature(op.__func__ if isinstance(op, staticmethod | classmethod) else op)
+
+
+def default_name(function: Any) -> str:
+    function = getattr(function, "__func__", function)
+    if isinstance(function, functools.partial):
+        return default_name(function.func)
+    name = getattr(function, "__qualname__", type(function).__qualname__).rpartition("<locals>.")[2]
+    module = getattr(function, "__module__", None)
+    if inspect.isbuiltin(function):
+        name = function.__name__
+    return f"{module}.{name}" if module and module != "__main__" else name
+
+
+@dataclass(eq=False)
+class Operation:
+    name: str
+    parameters: inspect.Signature | None
+    registered: Registration | None = None
+    checker: Any = None
+    precision: Any = None
+    mutates: tuple[str | int, ...] | None = None  # None: go by the usual naming conventions
+    consumes: tuple[str | int, ...] = ()
+    repacks: tuple[str | int, ...] = ()
+    preprocess: Callable[[Args, Kwargs], tuple[Args, Kwargs]] | None = None
+    postprocess: Callable[[Any, Args, Kwargs], Any] | None = None
+    promotions: dict[Hashable, torch.dtype | None] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for what in ("preprocess", "postprocess"):
+            if getattr(self, what) is not None and not callable(getattr(self, what)):
+                raise ConfigError(f"{self.name}: {what} must be a function, got {getattr(self, what)!r}")
+        if self.precision is not None and not callable(self.precision):
+            self.precision = (
+                self.precision if isinstance(self.precision, Format) else formats.named(self.precision)
+            )
+        if self.checker is not None:
+            self.checker = chosen.resolve(values.checker(self.checker))
+        for argument in (*(self.mutates or ()), *self.consumes, *self.repacks):
+            self._require_parameter(argument)
+
+    def _require_parameter(self, argument: str | int) -> None:
+        if self.parameters is None or isinstance(argument, int):
+            return
+        parameters = self.parameters.parameters
+        if argument not in parameters and not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+            raise unknown(f"argument of {self.name}", argument, parameters)
+
+    @property
+    def golden(self) -> Golden | None:
+        return goldens.latest(self.name, self.registered)
+
+    def with_golden(self, golden: Golden) -> Operation:
+        return dataclasses.replace(self, registered=goldens.registration(golden), promotions={})
+
+    @property
+    def positional(self) -> list[str]:
+        parameters = self.parameters.parameters.values() if self.parameters else ()
+        return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+    @property
+    def written(self) -> tuple[str | int, ...]:
+        if self.mutates is not None:
+            return self.mutates
+        last = self.name.rpartition(".")[2]
+        in_place = last in _IN_PLACE_METHODS or (last.endswith("_") and not last.endswith("__"))
+        names = self.positional
+        first = 1 if names[:1] in (["self"], ["cls"]) and not last.startswith("__") and len(names) > 1 else 0
+        return ("out", *range(first + 1)) if in_place else ("out",)
+
+    def _pick(self, arguments: Iterable[str | int], args: Args, kwargs: Kwargs) -> list[Any]:
+        by_name = {**dict(zip(self.positional, args, strict=False)), **kwargs, **dict(enumerate(args))}
+        for parameter in self.parameters.parameters.values() if self.parameters else ():
+            if parameter.kind is parameter.VAR_POSITIONAL:
+                by_name[parameter.name] = args[len(self.positional) :]
+        by_name |= {place: kwargs[name] for place, name in enumerate(self.positional) if name in kwargs}
+        return [by_name[argument] for argument in arguments if argument in by_name]
+
+    def describe(self, run: Callable[[], Any], args: Args, kwargs: Kwargs, has_self: bool = False) -> Call:
+        """`args` start with the instance if the op is a method, which `has_self` says."""
+        writes = self._pick(self.written, args, kwargs)
+        if self.mutates is None and has_self and tensors_in(writes[:1]) and len(writes) > 1:
+            writes = writes[:1]  # `a.add_(b)` writes a, while `module.add_(a, b)` writes its first argument
+        call = Call(
+            self.name, args, kwargs, run, writes=writes, consumes=self._pick(self.consumes, args, kwargs)
+        )
+        golden = self.golden
+        if golden is None:
+            return dataclasses.replace(call, no_golden="it has no golden: give it one with register_golden")
+        try:
+            precision = self._precision(args, kwargs)
+        except Exception as error:
+            return dataclasses.replace(call, no_golden=f"its precision function raised {error!r}")
+        device = next((x.device.type for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)), "")
+        autocast = backend_flags.autocast_format(device) if device else None
+        golden_of = functools.partial(self.call_golden, golden, has_self)
+        may_narrow = precision is not None or autocast is not None
+        return dataclasses.replace(
+            call,
+            readings=user_goldens.readings(golden_of),
+            argument_names=self.positional,
+            repacks=self._pick(self.repacks, args, kwargs),
+            precision=precision,
+            checker=self.checker,
+            backend=functools.partial(backend_flags.for_kernel, device, autocast),
+            check_dtypes=functools.partial(dtypes.check_wrapped, golden_of, self.promotions, may_narrow),
+        )
+
+    def _precision(self, args: Args, kwargs: Kwargs) -> Format | None:
+        if not callable(self.precision):
+            return self.precision  # type: ignore[no-any-return]
+        with state.on_host():
+            name = self.precision(*args, **kwargs)
+        return None if name is None else formats.named(name)
+
+    def call_golden(self, golden: Golden, has_self: bool, args: Args, kwargs: Kwargs) -> Any:
+        if self.preprocess is None:
+            golden_args, golden_kwargs = self._fitted(golden, has_self, args, kwargs)
+        else:
+            golden_args, golden_kwargs = self.preprocess(tuple(args), dict(kwargs))
+        result = golden(*golden_args, **golden_kwargs)
+        return result if self.postprocess is None else self.postprocess(result, tuple(args), dict(kwargs))
+
+    def _fitted(self, golden: Golden, has_self: bool, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        """A golden need not take the op's `self` or output argument, nor use the op's parameter names."""
+        theirs = signature(golden)
+        named = list(zip([*self.positional, *[""] * len(args)], args, strict=False))
+        takes_self = theirs is not None and next(iter(theirs.parameters), "") in ("self", "cls")
+        skips_self = has_self and not takes_self and not isinstance(args[0], torch.Tensor)
+        starts = (1, 0) if skips_self else (0,)
+        if theirs is None:
+            return args[starts[0] :], kwargs
+        outputs = {name for name in self.written if name not in theirs.parameters}
+        for dropped in ((), outputs):
+            for start in starts:
+                kept = [
+                    value for place, (name, value) in enumerate(named) if not {name, place} & set(dropped)
+                ][start:]
+                rest = {name: value for name, value in kwargs.items() if name not in dropped}
+                following = [name for name in self.positional[len(args) :] if name not in dropped]
+                for by_place in range(len(following) + 1):
+                    if not set(following[:by_place]) <= rest.keys():
+                        break
+                    fitted = [*kept, *(rest[name] for name in following[:by_place])]
+                    keywords = {
+                        name: value for name, value in rest.items() if name not in following[:by_place]
+                    }
+                    try:
+                        bound = theirs.bind(*fitted, **keywords)
+                    except TypeError:
+                        continue
+                    return fitted, {**self._defaults(theirs, bound.arguments), **keywords}
+        return args, kwargs  # the golden's own TypeError will say what does not fit
+
+    def _defaults(self, theirs: inspect.Signature, given: Iterable[str]) -> dict[str, Any]:
+        """The op's default, such as its eps, is what it was called with. None leaves the choice to each."""
+        ours = self.parameters.parameters.values() if self.parameters else ()
+        by_keyword = {
+            name
+            for name, p in theirs.parameters.items()
+            if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
+        }
+        return {
+            p.name: p.default
+            for p in ours
+            if p.name in by_keyword - set(given) and p.default not in (p.empty, None)
+        }
+
+
+def argument_names(value: object, what: str) -> tuple[str | int, ...]:
+    listed = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(item, str | int) for item in listed):
+        raise ConfigError(f"{what} takes argument names or positions, got {value!r}")
+    return tuple(
+        name for item in listed for name in ((item,) if isinstance(item, int) else values.names(item))
+    )
+
+
+def _reflected(forward: Golden) -> Golden:
+    return lambda self, other: forward(other, self)
+
+
+# A tensor class's operators mean what torch's do.
+OPERATOR_GOLDENS: dict[str, Golden] = {
+    **{
+        f"__{name}__": getattr(operator, f"__{name}__")
+        for name in (*_OPERATORS, *"neg pos abs invert lt le gt ge eq ne".split())
+    },
+    **{f"__i{name}__": getattr(operator, f"__{name}__") for name in _OPERATORS},
+    **{f"__r{name}__": _reflected(getattr(operator, f"__{name}__")) for name in _OPERATORS},
+    "__getitem__": operator.getitem,
+    "__setitem__": operator.setitem,
+}

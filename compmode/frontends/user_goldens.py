@@ -1,0 +1,168 @@
+"""The readings of a user's golden. The later ones are only tried when the first does not pass."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from compmode import formats, tensors
+from compmode.engine.call import Args, Context, Kwargs, Reading
+from compmode.engine.inputs import tensors_in
+from compmode.judge.case import AtenCall, NoVerdict
+from compmode.judge.survey import Escapes, HostMode, role
+from compmode.rules import random_draws, schemas
+from compmode.rules.registry import rule_for
+from compmode.rules.rule import Outputs, Settled
+
+Golden = Callable[[Args, Kwargs], Any]
+
+
+def readings(golden: Golden) -> tuple[Reading, ...]:
+    def plain(args: Args, kwargs: Kwargs, context: Context | None = None) -> Any:
+        before = torch.get_rng_state()
+        try:
+            return golden(args, kwargs)
+        finally:
+            if not tensors.same_bits(before, torch.get_rng_state()):
+                torch.set_rng_state(before)
+
+    return (
+        Reading(plain),
+        Reading(functools.partial(_in_device_dtypes, plain), widen=False),
+        Reading(plain, settle=functools.partial(_by_inner_rules, plain)),
+        Reading(functools.partial(_with_device_mask, plain), settle=functools.partial(_mask_rate, plain)),
+    )
+
+
+class _WidensArithmetic(HostMode):
+    def __init__(self, width: torch.dtype) -> None:
+        super().__init__()
+        self._width = width
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if role(func, args, kwargs) != "rounds":
+            return func(*args, **kwargs)
+        named = schemas.bind(func, args, kwargs)
+        for target in tensors_in([named[name] for name in schemas.written(func)]):
+            if target.dtype != tensors.widened_dtype(target.dtype, self._width):
+                raise NoVerdict("its golden would accumulate in the device's dtype")
+        args, kwargs = tree_map_only(torch.Tensor, lambda x: tensors.widened(x, self._width), (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def _in_device_dtypes(golden: Golden, args: Args, kwargs: Kwargs, context: Context) -> Any:
+    """For a golden whose meaning depends on the dtype, as `x == 0.1` or `finfo(x.dtype).min` does.
+
+    It sees the device's dtypes, while each step of its arithmetic still runs wide.
+    """
+
+    def refuse(values: torch.Tensor) -> torch.Tensor:
+        if values.dtype != tensors.widened_dtype(values.dtype, context.width):
+            raise NoVerdict("its golden would compute in the device's dtype")
+        return values
+
+    with Escapes(refuse), _WidensArithmetic(context.width):
+        return golden(args, kwargs)
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return int(torch._C.TensorBase.untyped_storage(tensor)._cdata)
+
+
+def _identity(tensor: Any) -> Hashable:
+    if not isinstance(tensor, torch.Tensor):
+        return None
+    return _storage(tensor), tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+class _RuledCalls(HostMode):
+    """Records the calls that have a rule, for as long as their results stay as they were made."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[AtenCall, list[Any]]] = []
+
+    def spoil(self, tensor: torch.Tensor) -> torch.Tensor:
+        self.calls = [
+            entry for entry in self.calls if _storage(tensor) not in map(_storage, tensors_in(entry[1]))
+        ]
+        return tensor
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        named = schemas.bind(func, args, kwargs)
+        for target in tensors_in([named[name] for name in schemas.written(func)]):
+            self.spoil(target)
+        if rule_for(func).settle is not None:
+            self.calls.append((AtenCall(func, args, kwargs), tree_leaves(result)))
+        return result
+
+
+def _by_inner_rules(golden: Golden, args: Args, kwargs: Kwargs, actual: Outputs, goldens: Outputs) -> Settled:
+    """Where the golden returns what `topk`, `svd` or the like gave it, that op's rule applies."""
+    args, kwargs = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
+    recorder = _RuledCalls()
+    with Escapes(recorder.spoil), recorder:
+        result = golden(args, kwargs)
+    places = {_identity(leaf): place for place, leaf in enumerate(tree_leaves(result)) if place < len(actual)}
+    places.pop(None, None)
+    settled = {}
+    for call, results in recorder.calls:
+        mine = [places.get(_identity(leaf)) for leaf in results]
+        settle = rule_for(call.op).settle
+        if settle is not None and any(place is not None for place in mine):
+            seen = [None if place is None else actual[place] for place in mine]
+            for output, value in settle(schemas.bind(call.op, call.args, call.kwargs), seen, results).items():
+                if (place := mine[output]) is not None:
+                    settled[place] = value
+    if not settled:
+        raise NoVerdict("no rule applies")
+    return settled
+
+
+class _GivenMask(HostMode):
+    """Puts a given mask in place of dropout's draw."""
+
+    def __init__(self, mask: torch.Tensor) -> None:
+        super().__init__()
+        self._mask = mask
+        self.chances: list[Any] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.bernoulli_.float and args[0].shape == self._mask.shape:
+            self.chances.append(schemas.bind(func, args, kwargs or {})["p"])
+            return args[0].copy_(self._mask)
+        return func(*args, **(kwargs or {}))
+
+
+def _masked(golden: Golden, args: Args, kwargs: Kwargs, mask: torch.Tensor) -> tuple[Any, Any]:
+    with _GivenMask(mask) as mode:
+        result = golden(args, kwargs)
+    if len(mode.chances) != 1:
+        raise NoVerdict("its golden has no single dropout")
+    return result, mode.chances[0]
+
+
+def _with_device_mask(golden: Golden, args: Args, kwargs: Kwargs, context: Context) -> Any:
+    """For a golden that ends in dropout: the device's zeros say which values it dropped."""
+    return _masked(golden, args, kwargs, context.actual[0] != 0)[0]
+
+
+def _mask_rate(golden: Golden, args: Args, kwargs: Kwargs, actual: Outputs, goldens: Outputs) -> Settled:
+    kept, chance = _masked(
+        golden, *tree_map_only(torch.Tensor, torch.clone, (args, kwargs)), torch.ones_like(actual[0])
+    )
+    if bool((goldens[0][actual[0] == 0] != 0).any()) or not torch.equal(goldens[0] != 0, actual[0] != 0):
+        raise NoVerdict("its golden draws random numbers")
+    undropped = tree_leaves(kept)[0]
+    visible = undropped.abs() > formats.of_dtype(actual[0].dtype).tiny
+    if not torch.equal(undropped[actual[0] != 0], goldens[0][actual[0] != 0]):
+        raise NoVerdict("its golden draws random numbers")
+    random_draws.check_cells(random_draws.coin(chance, actual[0][visible] != 0), 0, formats.FLOAT32.eps)
+    return {}

@@ -1,0 +1,64 @@
+"""The wrapper around an op. To everything but a run it looks and behaves like the op itself."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from typing import Any
+
+import wrapt
+
+from compmode.engine import state
+from compmode.frontends.operations import Operation
+
+by_name: weakref.WeakValueDictionary[str, Operation] = weakref.WeakValueDictionary()
+
+
+class _BoundOp(wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
+    def __reduce_ex__(self, protocol: object) -> Any:
+        if self._self_instance is None:
+            return str(self.__qualname__)
+        return getattr, (self._self_instance, self.__name__)
+
+
+class WrappedOp(wrapt.FunctionWrapper):  # type: ignore[type-arg]
+    __bound_function_wrapper__ = _BoundOp
+
+    def __init__(self, function: Any, operation: Operation) -> None:
+        def call(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            session = state.watching() if state.live else None
+            if session is None:
+                return wrapped(*args, **kwargs)
+            has_self = instance is not None and not is_bound
+            given = (instance, *args) if has_self else args
+            return session.execute(
+                operation.describe(lambda: wrapped(*args, **kwargs), given, kwargs, has_self)
+            )
+
+        is_bound = getattr(function, "__self__", None) is not None
+        call.operation = operation  # type: ignore[attr-defined]
+        super().__init__(function, call)
+        by_name[operation.name] = operation
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        found: Any = sys.modules.get(getattr(self, "__module__", ""))
+        name = getattr(self, "__qualname__", "")
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        return name if found is self else (WrappedOp, (self.__wrapped__, operation_of(self)))
+
+    def __copy__(self) -> WrappedOp:
+        return self
+
+    def __deepcopy__(self, memo: object) -> WrappedOp:
+        return self
+
+
+def operation_of(candidate: Any) -> Operation | None:
+    if isinstance(candidate, staticmethod | classmethod) and not isinstance(candidate, WrappedOp):
+        candidate = candidate.__func__
+    if not isinstance(candidate, WrappedOp | _BoundOp):
+        return getattr(candidate, "__dict__", {}).get("_compmode_operation")  # type: ignore[no-any-return]
+    operation: Operation = candidate._self_wrapper.operation  # type: ignore[union-attr]
+    return operation

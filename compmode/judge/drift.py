@@ -1,0 +1,87 @@
+"""Measures how far a device tensor has drifted from its shadow."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from compmode import formats, tensors
+from compmode.formats import Format
+from compmode.judge import metrics
+from compmode.judge.case import Pair
+from compmode.judge.difference import Difference
+
+# Past this relative error, noise rivals the value and the shadow says nothing more about the device.
+RIVAL = 0.5
+_MASK_SIZE = 1e4
+_PROBE = 2.0**-10
+_CANCELLATION = 4.0
+
+
+def limit(format: Format) -> float:
+    """The relative error at which half of the format's significant bits are lost."""
+    return 0.0 if format is formats.EXACT else math.sqrt(format.eps / 2)
+
+
+def measure(pair: Pair) -> float:
+    """The relative L2 error; infinite if a NaN or an infinity stands in the wrong place."""
+    difference = Difference(pair)
+    if difference.misplaced is not None:
+        return math.inf
+    if not difference.is_float:
+        return math.inf if bool(difference.error.any()) else 0.0
+    scale = tensors.norm(difference.golden)
+    if scale >= _MASK_SIZE:
+        # Masks such as finfo.min would swamp the scale, and hide any error in the other values.
+        difference.forgive_range_ends()
+        masks = (difference.golden <= -_MASK_SIZE) & (difference.error.abs() <= difference.step)
+        if 0 < int(masks.sum()) < masks.numel() and _stands_apart(difference.golden, masks):
+            return metrics.relative(
+                tensors.norm(difference.error[~masks]), tensors.norm(difference.golden[~masks])
+            )
+    # Values too small for the format carry no relative precision.
+    scale = max(scale, pair.stored.tiny * math.sqrt(difference.golden.numel()))
+    return metrics.relative(tensors.norm(difference.error), scale)
+
+
+def within(pair: Pair, bound: float, worst_element: float) -> bool:
+    """Whether the relative error is at most `bound`, with no element more than `worst_element` bounds off."""
+    difference = Difference(pair)
+    if not difference.error.numel():
+        return True
+    worst = metrics.relative(float(difference.error.abs().max()), float(difference.golden.abs().max()))
+    overall = metrics.relative(tensors.norm(difference.error), tensors.norm(difference.golden))
+    return difference.misplaced is None and overall <= bound and worst <= worst_element * bound
+
+
+def _stands_apart(golden: torch.Tensor, masks: torch.Tensor) -> bool:
+    return float(golden[masks].abs().min()) > 30 * float(golden[~masks].abs().max())
+
+
+def cancellation(
+    run: Callable[[Sequence[torch.Tensor]], torch.Tensor],
+    inputs: Sequence[torch.Tensor],
+    result: torch.Tensor,
+) -> float:
+    """How many times larger than the result its terms are; 1 if the result does not come from cancellation.
+
+    A difference of large terms is sensitive to independent noise on them, but not to scaling them all alike.
+    An op that really amplifies, such as exp, is sensitive to both.
+    """
+    generator = torch.Generator().manual_seed(0)
+
+    def response(change: Callable[[torch.Tensor], torch.Tensor | float]) -> float:
+        moved = run([x * (1 + _PROBE * change(x)) if tensors.is_inexact(x.dtype) else x for x in inputs])
+        if moved.shape != result.shape:
+            return 0.0
+        return tensors.norm((moved.to(result.dtype) - result).nan_to_num(0.0, 0.0, 0.0)) / _PROBE
+
+    size = tensors.norm(result.nan_to_num(0.0, 0.0, 0.0))
+    terms = max(
+        response(lambda x: torch.randn(x.shape, generator=generator, dtype=x.dtype)) for _ in range(2)
+    )
+    if terms <= _CANCELLATION * max(size, response(lambda x: 1.0)):
+        return 1.0
+    return metrics.relative(terms, size)

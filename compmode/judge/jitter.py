@@ -1,0 +1,215 @@
+"""Runs a golden as if a device had rounded each of its steps."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves, tree_map
+
+from compmode import formats, tensors
+from compmode.formats import Format
+from compmode.judge import steps, stepwise, sums
+from compmode.judge.case import Arithmetic, AtenCall
+from compmode.judge.dither import Dither
+from compmode.judge.survey import HostMode, Survey, role
+from compmode.rules import schemas
+
+_BASIC = frozenset(("add", "sub", "rsub", "mul", "div"))
+_SUM_DRIFT = 0.25  # a running sum of n terms is off by about this many steps times sqrt(n)
+
+Kwargs = Mapping[str, Any]
+
+
+def _is_float(value: Any) -> bool:
+    return (
+        isinstance(value, torch.Tensor) and tensors.is_inexact(value.dtype) and value.layout == torch.strided
+    )
+
+
+def _floats(nested: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(nested) if _is_float(leaf)]
+
+
+def _on_floats(change: Callable[[torch.Tensor], torch.Tensor], nested: Any) -> Any:
+    return tree_map(lambda leaf: change(leaf) if _is_float(leaf) else leaf, nested)
+
+
+class Jitter(HostMode):
+    """One sample. Values are rounded in the op's format once they depend on its data.
+
+    Values that do not (positions, angles, constants, float32 parameters beside 16-bit data) are taken to be
+    worked out in float32, and are narrowed where they meet the data.
+    """
+
+    def __init__(
+        self,
+        arithmetic: Arithmetic,
+        dither: Dither,
+        survey: Survey,
+        wide_inputs: Sequence[torch.Tensor],
+        closed_forms: dict[Any, list[sums.Noise | None]],
+    ) -> None:
+        super().__init__()
+        self._arithmetic = arithmetic
+        self._fine = Arithmetic(max(arithmetic.format, formats.FLOAT32, key=lambda format: format.bits))
+        self._dither = dither
+        self._survey = survey
+        self._closed_forms = closed_forms  # shared between samples, whose terms have the same sizes
+        self._sums_seen = 0
+        self._not_data = weakref.WeakSet(tensor.untyped_storage() for tensor in wide_inputs)
+        self._opened: set[OpOverload] = set()
+        # Exact halves must reach a quantizer as they are, or a wrong rounding mode would be excused.
+        self._exact_so_far = "quantizes" in survey.roles
+
+    def escaping(self, values: torch.Tensor) -> torch.Tensor:
+        """What a golden hands to NumPy: all of its unseen arithmetic is modelled as noise on these values."""
+        with torch._C._DisableTorchDispatch():
+            format = self._arithmetic.format
+            return self._dither.rounded(self._dither.rounded(values.detach(), format), format)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace == "prims" and not func.is_view and hasattr(func, "impl_aten"):
+            with self:
+                return func.impl_aten(*args, **kwargs)
+        on_data = any(self._is_data(operand) for operand in _floats((args, kwargs)))
+        if func.namespace == "prims" or role(func, args, kwargs) != "rounds":
+            result = func(*args, **kwargs)
+        else:
+            result = self._compute(func, args, kwargs, self._arithmetic if on_data else self._fine)
+        if schemas.family(func) != "lift_fresh" or not self._survey.escapes:
+            for tensor in _floats(result):
+                (self._not_data.discard if on_data else self._not_data.add)(tensor.untyped_storage())
+        return result
+
+    def _is_data(self, tensor: torch.Tensor) -> bool:
+        return tensor.untyped_storage() not in self._not_data
+
+    def _compute(self, op: OpOverload, args: Any, kwargs: Kwargs, arithmetic: Arithmetic) -> Any:
+        pure = schemas.functional(op)
+        if pure is None:
+            return self._opaque(op, args, kwargs, arithmetic.format)
+        if pure is not op:
+            return self._through(pure, op, args, kwargs, arithmetic)
+        in_steps = stepwise.steps_of(op)
+        if in_steps is not None and op not in self._opened:
+            self._opened.add(op)
+            try:
+                with self:
+                    return in_steps(*args, **kwargs)
+            finally:
+                self._opened.discard(op)
+        if arithmetic.format is not self._fine.format:
+            args = _on_floats(lambda t: t if self._is_data(t) else self._narrowed(t, arithmetic.format), args)
+        if schemas.family(op) in _BASIC:
+            return self._basic(op, args, kwargs, arithmetic.format)
+        if sums.covers(AtenCall(op, args, kwargs)):
+            return self._sum(AtenCall(op, args, kwargs), arithmetic)
+        return self._opaque(op, args, kwargs, arithmetic.format)
+
+    def _narrowed(self, values: torch.Tensor, format: Format) -> torch.Tensor:
+        return values if _fits(values, format) else self._dither.rounded(values, format)
+
+    def _through(
+        self, pure: OpOverload, op: OpOverload, args: Any, kwargs: Kwargs, arithmetic: Arithmetic
+    ) -> Any:
+        """An in-place or `out=` op, by way of its functional twin."""
+        outs = schemas.out_arguments(op)
+        targets = tree_leaves([kwargs[name] for name in outs] if outs else args[0])
+        values = self._compute(pure, args, {k: v for k, v in kwargs.items() if k not in outs}, arithmetic)
+        for target, value in zip(targets, tree_leaves(values), strict=True):
+            (target if target.shape == value.shape else target.resize_(value.shape)).copy_(value)
+        if not op._schema.returns:
+            return None
+        return targets[0] if len(targets) == 1 else tuple(targets)
+
+    def _basic(self, op: OpOverload, args: Any, kwargs: Kwargs, format: Format) -> Any:
+        dither, name = self._dither, schemas.family(op)
+        if self._exact_so_far:
+            result = op(*args, **kwargs)
+            if _is_float(result) and not result.is_complex() and _is_exact(name, args, format):
+                fits = steps.representable(tensors.widened(result, torch.float64), format)
+                self._exact_so_far = bool(fits.all())
+                return torch.where(fits, result, dither.rounded(result, format))
+            self._exact_so_far = not _is_float(result)
+        operands = [dither.scalar(arg, format) if isinstance(arg, float) else arg for arg in args]
+        if name not in ("mul", "div") and (len(self._survey.calls) > 1 or self._opened or kwargs):
+            # A kernel may scale the terms before it adds them, so it rounds at their size.
+            operands = _on_floats(lambda values: dither.rounded(values, format), operands)
+        return _on_floats(lambda values: dither.rounded(values, format), op(*operands, **kwargs))
+
+    def _sum(self, call: AtenCall, arithmetic: Arithmetic) -> Any:
+        self._exact_so_far = False
+        result = call.op(*call.args, **call.kwargs)
+        results = list(result) if isinstance(result, tuple) else [result]
+        if not _floats(results):
+            return result
+        self._sums_seen += 1
+        key = (self._sums_seen, call.op, *(tensor.shape for tensor in _floats((call.args, results))))
+        if key not in self._closed_forms:
+            self._closed_forms[key] = sums.noise(call, results, arithmetic)
+        for place, noise in enumerate(self._closed_forms[key]):
+            if noise is not None:
+                values = results[place]
+                moved = values + values.sgn().nan_to_num() * noise.bias * self._dither.sign()
+                real = tensors.as_real(moved)
+                real += (
+                    noise.sigma.unsqueeze(-1) if moved.is_complex() else noise.sigma
+                ) * self._dither.signs(real)
+                results[place] = self._dither.rounded(moved, arithmetic.format)
+        return tuple(results) if isinstance(result, tuple) else results[0]
+
+    def _opaque(self, op: OpOverload, args: Any, kwargs: Kwargs, format: Format) -> Any:
+        """Any stable algorithm gives nearly the exact result of nearly the same inputs."""
+        self._exact_so_far = False
+        dither = self._dither
+        named = schemas.bind(op, args, kwargs)
+        pointwise = torch.Tag.pointwise in op.tags or _is_foreach_pointwise(op)
+        longest = 1 if pointwise else max((max(t.shape, default=1) for t in _floats(named)), default=1)
+        # Sums run in at least float32, so their length matters little to a 16-bit op.
+        unit = self._fine.format.eps / (format.eps * steps.library_steps(format))
+        times = math.hypot(1.0, _SUM_DRIFT * math.sqrt(longest) * unit)
+
+        def moved(values: torch.Tensor) -> torch.Tensor:
+            if pointwise:  # the factor stands for a rounded constant, as in exp2(x * log2(e))
+                return dither.rounded(values * dither.factor(format), format)
+            return dither.shaken(values, format, times)
+
+        def argument(name: str, value: Any) -> Any:
+            if name in schemas.written(op):
+                return _on_floats(lambda values: values.copy_(moved(values)), value)
+            return (
+                dither.scalar(value, self._fine.format)
+                if isinstance(value, float)
+                else _on_floats(moved, value)
+            )
+
+        positional = [argument(name, value) for name, value in zip(named, args, strict=False)]
+        result = op(*positional, **{name: argument(name, value) for name, value in kwargs.items()})
+        for values in _floats([named[name] for name in schemas.written(op)] or result):
+            values.copy_(
+                dither.rounded(values, format) if pointwise else dither.shaken(values, format, times)
+            )
+        return result
+
+
+def _is_foreach_pointwise(op: OpOverload) -> bool:
+    name = schemas.family(op)
+    return name.startswith("_foreach") and not name.endswith(("norm", "max", "powsum"))
+
+
+def _fits(value: Any, format: Format) -> bool:
+    return bool(steps.representable(tensors.as_real(tensors.widened(value, torch.float64)), format).all())
+
+
+def _is_exact(name: str, args: Any, format: Format) -> bool:
+    """Whether every way of doing this op gives the exact result wherever the format can hold it."""
+    operands = [torch.as_tensor(arg, dtype=torch.float64) for arg in args]
+    if name == "div":  # it may be done through the reciprocal
+        return bool(steps.is_power_of_two(operands[1]).all())
+    return all(_fits(operand, format) for operand in operands)

@@ -1,0 +1,181 @@
+"""The default checker: can rounding explain this error, element by element?"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+
+from compmode import formats, tensors
+from compmode.formats import Format
+from compmode.judge import metrics, steps, structure, trial
+from compmode.judge.case import Arithmetic, Experiment, Finding, NoVerdict, Pair, Verdict
+from compmode.judge.difference import Difference
+from compmode.judge.survey import Survey, survey
+
+_ONE_SIDED_SAMPLE = 2048
+_NARROWER = tuple(formats.named(name) for name in ("float32", "tf32", "bfloat16", "bfloat8_b"))
+
+
+def judge(pairs: Sequence[Pair], experiment: Experiment) -> Verdict:
+    verdict = _judge_as_given(pairs, experiment)
+    if verdict.finding is None:
+        return verdict
+    flushed = _with_subnormals_flushed(experiment)
+    if flushed is not None:
+        goldens = flushed.run(flushed.inputs)
+        retried = [
+            dataclasses.replace(pair, golden=golden) for pair, golden in zip(pairs, goldens, strict=True)
+        ]
+        if _judge_as_given(retried, flushed).finding is None:
+            return Verdict()
+    return verdict
+
+
+def passes_at(pairs: Sequence[Pair], experiment: Experiment, finding: Finding) -> Format | None:
+    """The widest of the common formats, narrower than the one assumed, at which a failed call would pass."""
+    assumed = formats.narrowest(pair.arithmetic.format for pair in pairs)
+    for format in _NARROWER:
+        # An error of many steps overall is not that format's rounding, so the trial is not worth its cost.
+        if format.bits < assumed.bits and (finding.stats.rel_l2 or 0.0) < 8 * format.eps:
+            relaxed = [
+                dataclasses.replace(pair, arithmetic=Arithmetic(format), exact=False) for pair in pairs
+            ]
+            if _judge_as_given(relaxed, experiment).finding is None:
+                in_half = format is formats.TF32 and all(_fits(p.actual, formats.FLOAT16) for p in pairs)
+                return formats.FLOAT16 if in_half else format
+    return None
+
+
+def _fits(values: torch.Tensor, format: Format) -> bool:
+    return bool(steps.representable(tensors.as_real(values).double(), format).all())
+
+
+def _judge_as_given(pairs: Sequence[Pair], experiment: Experiment) -> Verdict:
+    differing: dict[int, Difference] = {}
+    for place, pair in enumerate(pairs):
+        finding = structure.check_form(pair)
+        if finding is None and not tensors.same_bits(pair.actual, pair.golden):
+            differing[place] = Difference(pair)
+            finding = structure.check_specials(differing[place])
+        if finding is not None:
+            return Verdict(finding)
+
+    found: Survey | None = None
+    if experiment.aten is None and any(_may_only_move(d, experiment) for d in differing.values()):
+        found = _survey(pairs, experiment)
+        if found.only_moves:
+            differing = {
+                place: Difference(dataclasses.replace(d.pair, exact=True)) for place, d in differing.items()
+            }
+
+    doubtful: dict[Arithmetic, dict[int, Difference]] = {}
+    for place, difference in differing.items():
+        finding = _dropped_write(difference)
+        if finding is None and not _within_one_step(difference):
+            if difference.pair.exact or difference.pair.arithmetic.format is formats.EXACT:
+                finding = _not_exact(difference)
+            doubtful.setdefault(difference.pair.arithmetic, {})[place] = difference
+        if finding is not None:
+            return Verdict(finding)
+
+    for arithmetic, group in doubtful.items():
+        found = found or _survey(pairs, experiment)
+        finding = trial.examine(group, experiment, found, arithmetic)
+        if finding is not None:
+            return Verdict(finding)
+    return Verdict(one_sided=not doubtful and any(map(_is_one_sided, differing.values())))
+
+
+def _within_one_step(difference: Difference) -> bool:
+    """The screen. Most healthy outputs end here."""
+    if bool((difference.error.abs() <= difference.step).all()):
+        return True
+    difference.forgive_range_ends()
+    return bool((difference.error.abs() <= difference.step).all())
+
+
+def _not_exact(difference: Difference) -> Finding:
+    stats = metrics.describe(difference, difference.error != 0, difference.step)
+    return Finding(
+        "value", f"{stats.bad_count:,} of {stats.count:,} values differ, and this op is exact", stats
+    )
+
+
+def _may_only_move(difference: Difference, experiment: Experiment) -> bool:
+    """A cheap sign that the golden did no arithmetic: the device's format holds its values exactly."""
+    pair = difference.pair
+    if difference.discrete or pair.stored.block or pair.arithmetic.format is not pair.stored:
+        return False
+    if any(format.bits > pair.stored.bits for format in experiment.formats):
+        return False
+    return bool(difference.error.any()) and _fits(
+        difference.golden.reshape(-1)[:_ONE_SIDED_SAMPLE], pair.stored
+    )
+
+
+def _survey(pairs: Sequence[Pair], experiment: Experiment) -> Survey:
+    if experiment.aten is not None:
+        found = Survey()
+        found.add(experiment.aten.op, experiment.aten.args, experiment.aten.kwargs)
+        return found
+    found, again = survey(lambda: experiment.run(experiment.inputs))
+    # The spread of a golden that varies by itself would excuse any error.
+    if found.random:
+        raise NoVerdict("its golden draws random numbers")
+    for pair, result in zip(pairs, again, strict=True):
+        if not tensors.same_bits(result, pair.golden):
+            repeat = dataclasses.replace(pair, actual=result, exact=False)
+            if structure.check_form(repeat) or not _within_one_step(Difference(repeat)):
+                raise NoVerdict("its golden gives another result each time")
+    return found
+
+
+def _dropped_write(difference: Difference) -> Finding | None:
+    """An optimizer's step can be smaller than the allowance of the weight, so the change is judged too."""
+    pair = difference.pair
+    if pair.before is None or difference.discrete or not tensors.same_bits(pair.actual, pair.before):
+        return None
+    if pair.arithmetic.format is not pair.stored:
+        return None
+    difference.forgive_range_ends()
+    should_move = (difference.error.abs() > difference.grain) & (difference.real(pair.before) != 0)
+    if not bool(should_move.any()):
+        return None
+    stats = metrics.describe(difference, should_move, difference.grain)
+    detail = f"{stats.bad_count:,} of {stats.count:,} values should have changed"
+    return Finding("value", detail, stats, "the tensor was left exactly as it was: the write was dropped")
+
+
+def _is_one_sided(difference: Difference) -> bool:
+    if (
+        difference.discrete
+        or difference.error.numel() < 64
+        or difference.pair.arithmetic.format is not difference.pair.stored
+    ):
+        return False
+    error, golden, grain = (
+        values.reshape(-1)[:_ONE_SIDED_SAMPLE]
+        for values in (difference.error, difference.golden, difference.grain)
+    )
+    outward = error * golden.sign() / grain
+    low, high = torch.aminmax(outward)
+    return float(high) < 0.05 and -1 <= float(low) < -0.75 and outward.unique().numel() > 16
+
+
+def _with_subnormals_flushed(experiment: Experiment) -> Experiment | None:
+    """The experiment as a device that reads subnormal inputs as zero sees it; None if there are none."""
+    inputs = list(experiment.inputs)
+    for place, (values, format) in enumerate(zip(inputs, experiment.formats, strict=True)):
+        if values.is_floating_point() and not format.storage_only:
+            subnormal = (values.abs() < format.tiny) & (values != 0)
+            if bool(subnormal.any()):
+                inputs[place] = values * ~subnormal
+    if all(new is old for new, old in zip(inputs, experiment.inputs, strict=True)):
+        return None
+    swapped = {id(old): new for old, new in zip(experiment.inputs, inputs, strict=True)}
+    call = experiment.aten
+    if call is not None:
+        call = dataclasses.replace(call, args=[swapped.get(id(arg), arg) for arg in call.args])
+    return dataclasses.replace(experiment, inputs=inputs, aten=call)

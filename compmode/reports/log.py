@@ -1,0 +1,55 @@
+"""Log lines, with repeats folded. They go to loguru's logger as the host program has set it up."""
+
+from __future__ import annotations
+
+from loguru import logger
+
+from compmode.records import Mismatch
+
+_MOST_MESSAGES = 20
+
+
+class Log:
+    def __init__(self) -> None:
+        self._said: set[object] = set()
+        self._mismatches = 0
+        self._warnings = 0
+        self._said_downstream = False
+
+    def has_room_for(self, op: str, kind: str, level: str, line: object) -> bool:
+        return (op, kind, level, line) not in self._said and self._mismatches < _MOST_MESSAGES
+
+    def mismatch(self, mismatch: Mismatch) -> None:
+        if mismatch.level == "global" and mismatch.downstream:
+            self._downstream(mismatch)
+            return
+        stack = mismatch.forward_stack or mismatch.stack
+        key = (
+            mismatch.op,
+            mismatch.kind,
+            mismatch.level,
+            (stack[-1].filename, stack[-1].lineno) if stack else None,
+        )
+        if self.has_room_for(*key):
+            self._said.add(key)
+            self._mismatches += 1
+            logger.error("{}", mismatch)
+            if self._mismatches == _MOST_MESSAGES:
+                logger.warning("further mismatches are recorded and summed up at the end, but not logged")
+
+    def _downstream(self, mismatch: Mismatch) -> None:
+        if not self._said_downstream:
+            self._said_downstream = True
+            logger.warning(
+                "from {} (call {}) on, results downstream fail globally; they are recorded, not logged",
+                mismatch.op,
+                mismatch.call,
+            )
+
+    def warning(self, text: str) -> None:
+        self._warnings += 1
+        if self._warnings <= _MOST_MESSAGES:
+            logger.warning("{}", text)
+
+    def summary(self, text: str, ok: bool) -> None:
+        logger.log("INFO" if ok else "WARNING", "{}", text)

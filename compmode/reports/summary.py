@@ -1,0 +1,96 @@
+"""The text that sums up a run."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from compmode.reports.tally import Tally
+
+_MOST_ROWS = 10
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def summarise(tally: Tally, unmatched: Sequence[tuple[str, str]]) -> str:
+    lines = _culprits(tally)
+    if tally.totals["global"]:
+        lines.append(
+            f"{count(tally.totals['global'], 'global failure')}, {tally.downstream_failures:,} of them downstream"
+        )
+    lines += _capped(
+        [f"unchecked: {op} ({count(n, 'call')}): {why}" for (op, why), n in tally.unchecked.most_common()]
+    )
+    lines += [f"required, but {problem}" for problem in tally.unmet_requirements]
+    reasons: Counter[str] = Counter()
+    for (_, reason), number in tally.left_out.items():
+        reasons[reason] += number
+    lines += [f"{count(number, 'call')} {reason}" for reason, number in reasons.items()]
+    lines += [f"the {option} pattern {pattern!r} matched nothing" for option, pattern in unmatched]
+    lines += _known(tally)
+    lines += tally.notes.values()
+    if tally.reseeds:
+        lines.append(
+            "reseeded from the device: " + ", ".join(f"{n:,} {why}" for why, n in tally.reseeds.most_common())
+        )
+    if not tally.checked:
+        lines.insert(0, _likely_fix(tally))
+    return "\n  ".join([_headline(tally), *lines])
+
+
+def _headline(tally: Tally) -> str:
+    if tally.totals:
+        verdict = "MISMATCH"
+    elif not tally.checked:
+        verdict = "NOTHING WAS CHECKED"
+    else:
+        verdict = "ok" if tally.ok else "INCOMPLETE"
+    failed = f"{tally.totals['local']:,} failed locally, {tally.totals['global']:,} globally"
+    return f"compmode: {verdict}. {count(tally.checked, 'op call')} checked, {failed}, {tally.unchecked.total():,} unchecked"
+
+
+def _culprits(tally: Tally) -> list[str]:
+    first = {(m.op, m.module): m for m in reversed(tally.mismatches) if m.level == "local"}
+    rows = []
+    for (op, module), number in tally.culprit_groups.items():
+        row = f"culprit: {op}{f' in {module}' if module else ''} ({count(number, 'call')}"
+        if (op, module) in first:
+            mismatch = first[op, module]
+            row += f", first in step {mismatch.step}{', downstream' if mismatch.downstream else ''}"
+        rows.append(row + ")")
+    return _capped(rows)
+
+
+def _capped(rows: list[str]) -> list[str]:
+    return (
+        rows if len(rows) <= _MOST_ROWS else [*rows[:_MOST_ROWS], f"... and {len(rows) - _MOST_ROWS:,} more"]
+    )
+
+
+def _known(tally: Tally) -> list[str]:
+    lines = []
+    for entry, seen in tally.known_seen.items():
+        deviated = tally.known_deviated[entry]
+        outcome = f"seen in {deviated:,} of" if deviated else "looks fixed, so remove it: it was not seen in"
+        lines.append(f"known deviation {entry.pattern!r} ({entry.reason}) {outcome} {count(seen, 'call')}")
+    return lines
+
+
+def _likely_fix(tally: Tally) -> str:
+    if "disabled" in tally.notes:
+        return "switch comparison mode on"
+    if tally.unchecked:
+        return "every op went unchecked: see the reasons below"
+    if tally.left_out:
+        return "every op was left out: widen include, exclude or steps"
+    if tally.other_devices:
+        device, number = tally.other_devices.most_common(1)[0]
+        return (
+            f"{count(number, 'PyTorch op')} ran on {device}, which is not among the chosen devices: move the "
+            f'model to the accelerator, or set devices="{device}" (COMPMODE_DEVICES={device})'
+        )
+    return (
+        "no op ran here: run the model inside comparison mode, and wrap your kernels with @compmode.operation"
+    )

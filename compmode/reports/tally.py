@@ -1,0 +1,50 @@
+"""The totals of a run."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from compmode.config.values import Known
+from compmode.records import Mismatch
+
+# Culprits and global failures are capped apart, so that a flood of the second cannot crowd out the first.
+KEPT_PER_LEVEL = 1000
+_MOST_REASONS = 1000
+
+
+@dataclass
+class Tally:
+    checked: int = 0
+    mismatches: list[Mismatch] = field(default_factory=list)
+    totals: Counter[str] = field(default_factory=Counter)  # mismatches by level
+    culprit_groups: Counter[tuple[str, str]] = field(default_factory=Counter)  # by op and module
+    downstream_failures: int = 0
+    unchecked: Counter[tuple[str, str]] = field(default_factory=Counter)  # by op and reason
+    left_out: Counter[tuple[str, str]] = field(default_factory=Counter)  # by the user's choice
+    reseeds: Counter[str] = field(default_factory=Counter)
+    notes: dict[str, str] = field(default_factory=dict)  # one per topic
+    known_seen: Counter[Known] = field(default_factory=Counter)
+    known_deviated: Counter[Known] = field(default_factory=Counter)
+    unmet_requirements: list[str] = field(default_factory=list)
+    other_devices: Counter[str] = field(default_factory=Counter)  # ATen ops on devices that were not chosen
+
+    @property
+    def ok(self) -> bool:
+        return self.checked > 0 and not (self.totals or self.unchecked or self.unmet_requirements)
+
+    def add_mismatch(self, mismatch: Mismatch) -> None:
+        self.totals[mismatch.level] += 1
+        if mismatch.level == "local":
+            self.culprit_groups[mismatch.op, mismatch.module] += 1
+        elif mismatch.downstream:
+            self.downstream_failures += 1
+        if self.totals[mismatch.level] <= KEPT_PER_LEVEL:
+            self.mismatches.append(mismatch)
+
+    def add_unchecked(self, op: str, reason: str) -> bool:
+        """Returns whether this reason is new for the op."""
+        if (op, reason) not in self.unchecked and len(self.unchecked) >= _MOST_REASONS:
+            reason = "other reasons"  # a golden's error may quote values, and so never repeat
+        self.unchecked[op, reason] += 1
+        return self.unchecked[op, reason] == 1

@@ -1,0 +1,154 @@
+"""Factorizations are free in their signs, bases and pivots, so their defining properties are checked."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from compmode import formats, tensors
+from compmode.rules.rule import Named, Outputs, Rule, Settled, require
+
+# Backward-stable factorizations leave a residual of a small multiple of eps * sqrt(n), relative to the
+# matrix's norm. LAPACK's own tests accept 30 to 50 times eps * n.
+_RESIDUAL_STEPS = 50
+
+
+def _wide(values: torch.Tensor) -> torch.Tensor:
+    return tensors.widened(values, torch.float64)
+
+
+def _close(found: torch.Tensor, wanted: torch.Tensor, like: torch.Tensor, output: int, what: str) -> None:
+    if not wanted.numel():
+        return
+    scale = torch.linalg.matrix_norm(wanted).clamp(min=torch.finfo(torch.float64).tiny)
+    residual = float((torch.linalg.matrix_norm(found - wanted) / scale).max())
+    limit = _RESIDUAL_STEPS * formats.of_dtype(like.dtype).eps * math.sqrt(max(wanted.shape[-2:]))
+    require(residual <= limit, output, f"{what}: off by {residual:.3g}, and rounding explains {limit:.3g}")
+
+
+def _orthonormal(columns: torch.Tensor, output: int) -> None:
+    gram = _wide(columns).mH @ _wide(columns)
+    identity = torch.eye(gram.shape[-1], dtype=gram.dtype).expand_as(gram)
+    _close(gram, identity, columns, output, "the vectors are not orthonormal")
+
+
+def _spectrum(actual: torch.Tensor | None, golden: torch.Tensor, output: int) -> Settled:
+    """Small singular values and eigenvalues are only accurate relative to the largest."""
+    if actual is None:
+        return {}
+    _close(_wide(actual).unsqueeze(-1), _wide(golden).unsqueeze(-1), actual, output, "the values are wrong")
+    return {output: actual}
+
+
+def _usable(matrix: torch.Tensor, *factors: torch.Tensor | None) -> bool:
+    return all(factor is not None and factor.numel() for factor in factors) and bool(matrix.isfinite().all())
+
+
+def _svd(named: Named, actual: Outputs, golden: Outputs) -> Settled:
+    (u, s, vh), matrix = actual, named["A"]
+    if not _usable(matrix, u, s, vh):
+        return _spectrum(s, golden[1], 1) if _usable(matrix) else {}
+    _orthonormal(u, 0)
+    _orthonormal(vh.mH, 2)
+    rank = s.shape[-1]
+    product = (_wide(u)[..., :rank] * _wide(s).unsqueeze(-2)) @ _wide(vh)[..., :rank, :]
+    _close(product, _wide(matrix), u, 0, "U S Vh is not the input")
+    return {0: u, 2: vh, **_spectrum(s, golden[1], 1)}
+
+
+def _eigh(named: Named, actual: Outputs, golden: Outputs) -> Settled:
+    (values, vectors), matrix = actual, _wide(named["A"])
+    if not _usable(matrix, vectors):
+        return _spectrum(values, golden[0], 0) if _usable(matrix) else {}
+    half = matrix.tril(-1) if named["UPLO"].upper() == "L" else matrix.triu(1)
+    hermitian = half + half.mH + torch.diag_embed(matrix.diagonal(dim1=-2, dim2=-1).real)
+    _orthonormal(vectors, 1)
+    product = (_wide(vectors) * _wide(golden[0]).unsqueeze(-2)) @ _wide(vectors).mH
+    _close(product, hermitian, vectors, 1, "V L Vh is not the input")
+    return {1: vectors, **_spectrum(values, golden[0], 0)}
+
+
+def _eig(named: Named, actual: Outputs, golden: Outputs) -> Settled:
+    values, matrix = actual[0], named["self"].to(torch.complex128)
+    if not _usable(matrix, *actual):
+        return {}
+    wide = _wide(values)
+    # The values come in any order. Their power sums fix them as a set, and are well conditioned.
+    scale = torch.linalg.matrix_norm(matrix).clamp(min=torch.finfo(torch.float64).tiny).unsqueeze(-1)
+    for power in range(1, min(values.shape[-1], 8) + 1):
+        gap = ((wide / scale) ** power - (_wide(golden[0]) / scale) ** power).sum(-1).abs()
+        limit = _RESIDUAL_STEPS * power * formats.of_dtype(values.dtype).eps * math.sqrt(values.shape[-1])
+        require(gap <= limit, 0, "these are not the eigenvalues, in any order")
+    if len(actual) == 1:
+        return {0: values}
+    vectors = _wide(actual[1])
+    lengths = torch.linalg.vector_norm(vectors, dim=-2, keepdim=True)
+    _close(lengths, torch.ones_like(lengths), values, 1, "the eigenvectors are not of unit length")
+    residual = matrix @ vectors - vectors * wide.unsqueeze(-2)
+    _close(matrix + residual, matrix, values, 1, "A V is not V L")
+    return {0: values, 1: actual[1]}
+
+
+def _qr(named: Named, actual: Outputs, golden: Outputs) -> Settled:
+    (q, r), matrix = actual, _wide(named["A"])
+    if not _usable(matrix, r):
+        return {}
+    require(r.tril(-1) == 0, 1, "R is not upper triangular")
+    if not _usable(matrix, q):
+        _close(_wide(r).mH @ _wide(r), matrix.mH @ matrix, r, 1, "Rh R is not Ah A")
+        return {1: r}
+    _orthonormal(q, 0)
+    _close(_wide(q) @ _wide(r), matrix, q, 0, "Q R is not the input")
+    return {0: q, 1: r}
+
+
+def _pivoted(p: torch.Tensor, lower: torch.Tensor, upper: torch.Tensor, matrix: torch.Tensor) -> None:
+    require(lower.abs() <= 1.5, 0, "a larger pivot was passed over")  # complex pivots go by |re| + |im|
+    _close(_wide(p) @ _wide(lower) @ _wide(upper), _wide(matrix), lower, 0, "P L U is not the input")
+
+
+def _lu(named: Named, actual: Outputs, golden: Outputs) -> Settled:
+    if not _usable(named["A"], *actual):
+        return {}
+    p, lower, upper = actual
+    require(((p == 0) | (p == 1)).all() & (p.sum(-1) == 1) & (p.sum(-2) == 1), 0, "P is not a permutation")
+    require((lower.triu(1) == 0).all() & (upper.tril(-1) == 0).all(), 1, "L or U is not triangular")
+    require(lower.diagonal(dim1=-2, dim2=-1) == 1, 1, "L does not have a unit diagonal")
+    _pivoted(p, lower, upper, named["A"])
+    return dict(enumerate(actual))
+
+
+def _packed_lu(first: int) -> Rule:
+    """For ops whose outputs hold a packed LU and its pivots, starting at `first`."""
+
+    def settle(named: Named, actual: Outputs, golden: Outputs) -> Settled:
+        packed, pivots = actual[first : first + 2]
+        if not _usable(named["A"], packed, pivots) or named.get("pivot") is False:
+            return {}
+        require((pivots >= 1) & (pivots <= packed.shape[-2]), first + 1, "a pivot is out of range")
+        p, lower, upper = torch.lu_unpack(packed, pivots.int())
+        _pivoted(p, lower, upper, named["A"])
+        settled = {first: packed, first + 1: pivots}
+        # Whether a pivot is exactly zero is a matter of rounding, so `info` must only agree with the factors.
+        if len(actual) > first + 2 and actual[first + 2] is not None:
+            singular = (upper.diagonal(dim1=-2, dim2=-1) == 0).any(-1)
+            require((actual[first + 2] != 0) == singular, first + 2, "info does not agree with the factors")
+            settled[first + 2] = actual[first + 2]
+        return settled
+
+    return Rule(settle=settle)
+
+
+RULES = {
+    "_linalg_svd": Rule(settle=_svd),
+    "_linalg_eigh": Rule(settle=_eigh),
+    **dict.fromkeys(("linalg_eig", "_linalg_eigvals"), Rule(settle=_eig)),
+    "linalg_qr": Rule(settle=_qr),
+    "linalg_lu": Rule(settle=_lu),
+    "linalg_lu_factor_ex": _packed_lu(0),
+    # These return their LU only for their own backward, and some backends factor the transpose.
+    "_linalg_det": Rule(private=lambda named: (1, 2)),
+    "_linalg_slogdet": Rule(private=lambda named: (2, 3)),
+    "_linalg_solve_ex": Rule(private=lambda named: (1, 2)),
+}

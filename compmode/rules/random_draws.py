@@ -1,0 +1,222 @@
+"""Random ops: any stream is right, so the draw is tested against its distribution."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from compmode import formats, tensors
+from compmode.rules.rule import Named, Outputs, Rule, Settled, require
+
+# Each test wrongly rejects a healthy draw about once in 10**12 calls.
+_KS_LIMIT = math.sqrt(math.log(2e12) / 2)
+_MOMENT_SIGMAS = 7.2
+_IMPOSSIBLE = 1e-18
+_TELLING_BITS = 48
+
+Cdf = Callable[[torch.Tensor], torch.Tensor]
+Cell = tuple[torch.Tensor, torch.Tensor]  # the CDF just below and just above each drawn value
+Model = Callable[[Named, torch.Tensor], Cell]
+
+
+def _number(value: Any) -> torch.Tensor:
+    return torch.as_tensor(value, dtype=torch.float64)
+
+
+def _continuous(cdf: Cdf, drawn: torch.Tensor) -> Cell:
+    format, values = formats.of_dtype(drawn.dtype), tensors.as_real(drawn).double()
+    step = values.abs() * format.eps + format.tiny
+    return cdf(values - step), cdf(values + step)
+
+
+def _discrete(cdf: Cdf, drawn: torch.Tensor) -> Cell:
+    values = drawn.double()
+    require(values == values.floor(), 0, "a drawn value is not a whole number")
+    # A large whole number may have been rounded, to the output's dtype or to float64.
+    slack = (values.abs() * (formats.of_dtype(drawn.dtype).eps or 2.0**-51)).floor()
+    return cdf(values - slack - 1), cdf(values + slack)
+
+
+def _gaussian(mean: Any, std: Any) -> Cdf:
+    return lambda x: torch.special.erfc((mean - x) / (std * math.sqrt(2))).nan_to_num(0.0) / 2
+
+
+def _uniform(named: Named, drawn: torch.Tensor) -> Cell:
+    low, high = named.get("from", 0.0), named.get("to", 1.0)
+    # A sum such as low + u * (high - low) is rounded at the scale of the bounds.
+    step = max(abs(low), abs(high)) * formats.of_dtype(drawn.dtype).eps
+    values = tensors.as_real(drawn).double()
+    below, above = (
+        ((values + side * step - low) / (high - low)).nan_to_num(0.5).clamp(0, 1) for side in (-1, 1)
+    )
+    return (below, above) if high > low else ((values != low).double(), torch.ones_like(values))
+
+
+def _normal(named: Named, drawn: torch.Tensor) -> Cell:
+    mean, std = named.get("mean", 0.0), _number(named.get("std", 1.0))
+    if not drawn.is_complex():
+        return _continuous(_gaussian(_number(mean), std), drawn)
+    centre = torch.view_as_real(mean).double() if isinstance(mean, torch.Tensor) else mean
+    return _continuous(_gaussian(centre, std.unsqueeze(-1) / math.sqrt(2)), drawn)
+
+
+def _log_normal(named: Named, drawn: torch.Tensor) -> Cell:
+    return _continuous(lambda x: _gaussian(named["mean"], named["std"])(x.clamp(min=0).log()), drawn)
+
+
+def _exponential(named: Named, drawn: torch.Tensor) -> Cell:
+    return _continuous(lambda x: -torch.expm1(-named["lambd"] * x.clamp(min=0)).nan_to_num(0.0), drawn)
+
+
+def _cauchy(named: Named, drawn: torch.Tensor) -> Cell:
+    finite = drawn.nan_to_num(math.nan)  # its tails overflow float16
+    return _continuous(lambda x: torch.atan((x - named["median"]) / named["sigma"]) / math.pi + 0.5, finite)
+
+
+def _gamma(named: Named, drawn: torch.Tensor) -> Cell:
+    return _continuous(lambda x: torch.special.gammainc(named["self"].double(), x.clamp(min=0)), drawn)
+
+
+def coin(chance: Any, drawn: torch.Tensor) -> Cell:
+    return _discrete(lambda x: torch.where(x < 0, 0.0, torch.where(x < 1, 1 - _number(chance), 1.0)), drawn)
+
+
+def _bernoulli(named: Named, drawn: torch.Tensor) -> Cell:
+    return coin(named.get("p", named["self"]), drawn)
+
+
+def _integers(named: Named, drawn: torch.Tensor) -> Cell:
+    low, high = named.get("low", named.get("from", 0)), named.get("high", named.get("to"))
+    if high is None:  # up to the largest whole number that the dtype holds
+        format = formats.of_dtype(drawn.dtype)
+        top = (
+            1
+            if drawn.dtype == torch.bool
+            else 2**format.bits
+            if format.bits
+            else torch.iinfo(drawn.dtype).max
+        )
+        high = top + 1
+    return _discrete(lambda x: ((x + 1 - float(low)) / (float(high) - float(low))).clamp(0, 1), drawn)
+
+
+def _geometric(named: Named, drawn: torch.Tensor) -> Cell:
+    return _discrete(lambda x: 1 - (1 - named["p"]) ** x.clamp(min=0), drawn)
+
+
+def _poisson(named: Named, drawn: torch.Tensor) -> Cell:
+    rate = named["self"].double()
+    return _discrete(lambda x: torch.special.gammaincc(x.clamp(min=0) + 1, rate) * (x >= 0), drawn)
+
+
+def _permutation(named: Named, drawn: torch.Tensor) -> Cell:
+    count = drawn.numel()
+    require(drawn.sort().values == torch.arange(count).to(drawn.dtype), 0, "it is not a permutation")
+    return _discrete(lambda x: ((x + 1) / count).clamp(0, 1), drawn[: (count + 1) // 2])
+
+
+def _multinomial(named: Named, drawn: torch.Tensor) -> Cell:
+    weights, drawn = named["self"].double(), drawn.long()
+    require((drawn >= 0) & (drawn < weights.shape[-1]), 0, "a drawn class is out of range")
+    if not named["replacement"]:
+        require(drawn.sort().values.diff() != 0, 0, "a class was drawn twice without replacement")
+    forced = (weights > 0).sum(-1, keepdim=True) < (1 if named["replacement"] else drawn.shape[-1])
+    require((weights.gather(-1, drawn) > 0) | forced, 0, "a class of probability zero was drawn")
+    independent = drawn if named["replacement"] else drawn[..., :1]
+    shares = weights / weights.sum(-1, keepdim=True)
+    above = shares.cumsum(-1).gather(-1, independent)
+    return above - shares.gather(-1, independent).clamp(min=1e-12), above
+
+
+MODELS: dict[str, Model] = {
+    **dict.fromkeys(("rand", "rand_like", "uniform"), _uniform),
+    **dict.fromkeys(("randn", "randn_like", "normal", "normal_functional"), _normal),
+    **dict.fromkeys(("randint", "randint_like", "random"), _integers),
+    "log_normal": _log_normal,
+    "exponential": _exponential,
+    "cauchy": _cauchy,
+    "_standard_gamma": _gamma,
+    "bernoulli": _bernoulli,
+    "geometric": _geometric,
+    "poisson": _poisson,
+    "randperm": _permutation,
+    "multinomial": _multinomial,
+}
+
+
+def check_cells(cell: Cell, output: int, resolution: float, blurred: bool = False) -> None:
+    """A value's place in its own CDF is uniform, whatever the distribution.
+
+    `resolution` is the coarseness of the uniform numbers that the device may have started from.
+    """
+    below, above = (side.flatten() for side in torch.broadcast_tensors(*cell))
+    count = below.numel()
+    if not count:
+        return
+    outside = (above <= _IMPOSSIBLE) | (below >= 1) | below.isnan() | above.isnan()
+    require(
+        ~outside, output, f"{int(outside.sum()):,} of {count:,} drawn values are outside the distribution"
+    )
+    mass = above - below
+    within = torch.rand(count, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    places = (below + within * mass).sort().values
+    slack = resolution + (float(mass.mean()) if blurred else 0.0)
+    root = math.sqrt(count)
+    distance = float((places - (torch.arange(count) + 0.5) / count).abs().max())
+    mean, spread = float(places.mean()) - 0.5, float((places - 0.5).square().mean()) - 1 / 12
+    require(abs(mean) <= _MOMENT_SIGMAS / math.sqrt(12) / root + slack, output, "the draw is off centre")
+    require(
+        abs(spread) <= _MOMENT_SIGMAS / math.sqrt(180) / root + slack, output, "the draw has the wrong spread"
+    )
+    require(distance <= _KS_LIMIT / root + 0.5 / count + slack, output, "the draw has the wrong distribution")
+
+
+def cannot_recur(family: str, named: Named, drawn: torch.Tensor) -> bool:
+    if not drawn.numel():
+        return False
+    return _is_telling(
+        coin(1 - named["p"], drawn) if family == "native_dropout" else MODELS[family](named, drawn)
+    )
+
+
+def _is_telling(cell: Cell) -> bool:
+    """Whether this very draw is too unlikely to come twice by chance."""
+    return float(-(cell[1] - cell[0]).clamp(min=1e-30).log2().sum()) > _TELLING_BITS
+
+
+def _drawn_from(model: Model) -> Rule:
+    def settle(named: Named, actual: Outputs, golden: Outputs) -> Settled:
+        drawn = actual[0]
+        if drawn.numel():
+            below, above = model(named, drawn)
+            given = [value for value in named.values() if isinstance(value, torch.Tensor)]
+            resolution = max(formats.of_dtype(tensor.dtype).eps for tensor in (drawn, *given))
+            smooth = model not in (_bernoulli, _integers, _geometric, _poisson, _permutation, _multinomial)
+            check_cells((below, above), 0, resolution, blurred=smooth)
+            rest = (below.flatten()[1:], above.flatten()[1:])
+            constant = bool((drawn == drawn.flatten()[0]).all()) and _is_telling(rest)
+            require(not constant, 0, "every value is the same: nothing was drawn")
+        return {0: drawn}
+
+    return Rule(settle=settle)
+
+
+def _dropout(named: Named, actual: Outputs) -> tuple[torch.Tensor, torch.Tensor]:
+    values, rate, mask = named["input"], named["p"], actual[1]
+    return values * mask * (0.0 if rate == 1 else 1 / (1 - rate)), mask
+
+
+def _dropout_mask(named: Named, actual: Outputs, golden: Outputs) -> Settled:
+    if actual[1] is None:
+        return {}
+    check_cells(coin(1 - named["p"], actual[1]), 1, formats.FLOAT32.eps)
+    return {1: actual[1]}
+
+
+RULES = {
+    **{name: _drawn_from(model) for name, model in MODELS.items()},
+    "native_dropout": Rule(settle=_dropout_mask, golden=_dropout),
+}

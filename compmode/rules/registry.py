@@ -1,0 +1,17 @@
+"""The one registry of per-op rules."""
+
+from __future__ import annotations
+
+from torch._ops import OpOverload
+
+from compmode.rules import device_only, factorizations, random_draws, schemas, ties, undefined
+from compmode.rules.rule import Rule
+
+_RULES = {**ties.RULES, **factorizations.RULES, **random_draws.RULES, **undefined.RULES}
+_NO_RULE = Rule()
+
+
+def rule_for(op: OpOverload) -> Rule:
+    if str(op) in device_only.LOGSUMEXP_OUTPUTS:
+        return undefined.ATTENTION
+    return _RULES.get(schemas.family(op), _NO_RULE)

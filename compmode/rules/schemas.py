@@ -1,0 +1,74 @@
+"""Facts read from an op's schema."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+
+@functools.cache
+def family(op: OpOverload) -> str:
+    """The name that an ATen op shares with its overloads and in-place form: "add" for `add_.Tensor`."""
+    namespace, _, name = op._schema.name.partition("::")
+    if namespace != "aten":
+        return f"{namespace}::{name}"
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
+def _is_written(argument: Any) -> bool:
+    return bool(argument.alias_info and argument.alias_info.is_write)
+
+
+@functools.cache
+def written(op: OpOverload) -> tuple[str, ...]:
+    return tuple(argument.name for argument in op._schema.arguments if _is_written(argument))
+
+
+@functools.cache
+def out_arguments(op: OpOverload) -> tuple[str, ...]:
+    return tuple(a.name for a in op._schema.arguments if a.kwarg_only and _is_written(a))
+
+
+def bind(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Every argument by name, with the defaults filled in."""
+    return {
+        argument.name: args[place] if place < len(args) else kwargs.get(argument.name, argument.default_value)
+        for place, argument in enumerate(op._schema.arguments)
+    }
+
+
+@functools.cache
+def functional(op: OpOverload) -> OpOverload | None:
+    """The overload that returns what an in-place or `out=` op writes, if there is one."""
+    if not written(op):
+        return op
+    if op.namespace != "aten" or not (out_arguments(op) or written(op) == ("self",)):
+        return None
+    wanted = [(a.name, str(a.type)) for a in op._schema.arguments if a.name not in out_arguments(op)]
+    packet = getattr(torch.ops.aten, family(op), None)
+    for name in packet.overloads() if packet else ():
+        candidate: OpOverload = getattr(packet, name)
+        if not written(candidate) and [(a.name, str(a.type)) for a in candidate._schema.arguments] == wanted:
+            return candidate
+    return None
+
+
+def has_kernel(op: OpOverload, dispatch_key: str) -> bool:
+    try:
+        return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), dispatch_key))
+    except RuntimeError:  # an op or a key that the dispatcher does not know
+        return False
+
+
+def draws_random(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Attention and RNN ops are tagged as random, yet draw nothing unless they drop out."""
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    named = bind(op, args, kwargs)
+    if any(named.get(switch) is False for switch in ("train", "training")):
+        return False
+    return all(named.get(rate) != 0 for rate in ("dropout_p", "dropout"))

@@ -1,0 +1,84 @@
+"""Results that PyTorch leaves undefined, or to each backend."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from compmode import tensors
+from compmode.rules.rule import Named, Outputs, Rule, Settled
+
+
+def _cast(named: Named, actual: Outputs, golden: Outputs) -> Settled:
+    """A float that the integer type cannot hold may become anything."""
+    source, result = named.get("src", named["self"]), actual[0]
+    if not source.is_floating_point() or tensors.is_inexact(result.dtype) or result.dtype == torch.bool:
+        return {}
+    limits, values = torch.iinfo(result.dtype), source.double()
+    defined = (values.trunc() >= float(limits.min)) & (values < float(limits.max) + 1)
+    return {} if bool(defined.all()) else {0: torch.where(defined, golden[0], result)}
+
+
+def _uninitialised(named: Named, actual: Outputs, golden: Outputs) -> Settled:
+    return {0: actual[0]}
+
+
+def _is_training(named: Named) -> bool:
+    return bool(named.get("training", "running_mean" in named))
+
+
+def _running_statistics(named: Named) -> Sequence[str]:
+    return ("running_mean", "running_var") if _is_training(named) else ()
+
+
+def _saved_statistics(named: Named) -> Sequence[int]:
+    """Outside training, backends return nothing or the running statistics. A fourth output is scratch."""
+    return (3,) if _is_training(named) else (1, 2, 3)
+
+
+def _reads_storage(named: Named) -> str:
+    source = named["self"]
+    storage = torch._C.TensorBase.untyped_storage(source)
+    whole = source.is_contiguous() and storage.nbytes() == source.numel() * source.element_size()
+    return "" if whole else "it reads storage outside the view that it is given"
+
+
+def _masked_logsumexp(named: Named, actual: Outputs, golden: Outputs) -> Settled:
+    """Backends disagree on the logsumexp of a row whose keys are all masked."""
+    if actual[1] is None or golden[1] is None:
+        return {}
+    unattended = (golden[0] == 0).all(-1).reshape(golden[1].shape) & ((golden[1] == 0) | golden[1].isinf())
+    return {1: torch.where(unattended, actual[1].to(golden[1].dtype), golden[1])} if unattended.any() else {}
+
+
+ATTENTION = Rule(settle=_masked_logsumexp)
+
+RULES = {
+    **dict.fromkeys(("_to_copy", "copy"), Rule(settle=_cast)),
+    **dict.fromkeys(("empty", "empty_like", "empty_strided", "new_empty"), Rule(settle=_uninitialised)),
+    **dict.fromkeys(
+        (
+            "native_batch_norm",
+            "_native_batch_norm_legit",
+            "_batch_norm_with_update",
+            "cudnn_batch_norm",
+            "miopen_batch_norm",
+        ),
+        Rule(private=_saved_statistics, also_writes=_running_statistics),
+    ),
+    **dict.fromkeys(
+        ("_native_batch_norm_legit_no_training", "_batch_norm_no_update"),
+        Rule(private=lambda named: (1, 2, 3)),
+    ),
+    "batch_norm_update_stats": Rule(also_writes=_running_statistics),
+    **dict.fromkeys(("_embedding_bag", "_embedding_bag_forward_only"), Rule(private=lambda named: (1, 2, 3))),
+    **dict.fromkeys(("log_sigmoid_forward", "_ctc_loss"), Rule(private=lambda named: (1,))),
+    # The total weight is only needed, and only defined, for a reduced loss.
+    **dict.fromkeys(
+        ("nll_loss_forward", "nll_loss2d_forward"),
+        Rule(private=lambda named: () if named["reduction"] else (1,)),
+    ),
+    "mkldnn_rnn_layer": Rule(private=lambda named: (3,)),
+    **dict.fromkeys(("as_strided_copy", "as_strided_scatter"), Rule(unchecked=_reads_storage)),
+}

@@ -1,0 +1,53 @@
+"""Turns the mode on for the whole process when `COMPMODE` says so. It does not import torch: it waits for it."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from compmode.config import sources
+
+if TYPE_CHECKING:
+    from compmode.frontends.process import ProcessRun
+
+_PARENT_VARIABLE = "_COMPMODE_PARENT"
+
+_run: ProcessRun | None = None
+
+
+def activate() -> None:
+    if not sources.process_enabled():
+        return
+    import wrapt
+
+    settings = sources.resolve({})
+
+    def start(torch: ModuleType) -> None:
+        global _run
+        from compmode.frontends.process import ProcessRun
+
+        _run = _run or ProcessRun(settings)
+
+    def instrument(module: ModuleType) -> None:
+        __import__("torch")
+        assert _run is not None
+        _run.lifetime.instrument(module)
+
+    if _PARENT_VARIABLE not in os.environ:  # helper processes are many, and seldom meant to run ops
+        os.environ[_PARENT_VARIABLE] = str(os.getpid())
+        atexit.register(_say_if_never_started)
+    wrapt.register_post_import_hook(start, "torch")
+    for name in settings.options.instrument:
+        wrapt.register_post_import_hook(instrument, name)
+
+
+def _say_if_never_started() -> None:
+    if _run is None and os.environ.get(_PARENT_VARIABLE) == str(os.getpid()):
+        print(
+            "compmode: NOTHING WAS CHECKED in this process, which never imported torch. To check another "
+            "library's ops, name it in COMPMODE_INSTRUMENT",
+            file=sys.stderr,
+        )

@@ -1,0 +1,67 @@
+"""Walks nested arguments and outputs.
+
+torch's pytrees take dataclasses and unregistered list or dict subclasses for leaves, which would hide
+the tensors inside them.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+Path = tuple[Any, ...]
+IsLeaf = Callable[[Any], bool]
+
+
+def children(node: Any) -> Iterable[tuple[Any, Any]] | None:
+    """The (key, child) pairs of a container, or None for a leaf."""
+    if isinstance(node, list | tuple):
+        return enumerate(node)
+    if isinstance(node, Mapping):
+        return node.items()
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return [(f.name, getattr(node, f.name, None)) for f in dataclasses.fields(node)]
+    return None
+
+
+def leaves(node: Any, is_leaf: IsLeaf, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    below = None if is_leaf(node) else children(node)
+    if below is None:
+        yield path, node
+    else:
+        for key, child in below:
+            yield from leaves(child, is_leaf, (*path, key))
+
+
+def replace(node: Any, is_leaf: IsLeaf, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
+    """The same structure with each leaf changed. Containers with nothing changed are kept, not copied."""
+    below = None if is_leaf(node) else children(node)
+    if below is None:
+        return change(path, node)
+    old = dict(below)
+    new = {key: replace(child, is_leaf, change, (*path, key)) for key, child in old.items()}
+    if all(new[key] is child for key, child in old.items()):
+        return node
+    return _rebuilt(node, new)
+
+
+def _rebuilt(node: Any, new: dict[Any, Any]) -> Any:
+    if isinstance(node, list):
+        return list(new.values())
+    if isinstance(node, tuple):
+        return type(node)(*new.values()) if hasattr(node, "_make") else tuple(new.values())
+    if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
+        return new
+    rebuilt = copy.copy(node)
+    for key, child in new.items():
+        if isinstance(rebuilt, MutableMapping):
+            rebuilt[key] = child
+        else:
+            object.__setattr__(rebuilt, key, child)  # the dataclass may be frozen
+    return rebuilt
+
+
+def show(root: str, path: Path) -> str:
+    return root + "".join(f"[{key!r}]" for key in path)
