@@ -27,6 +27,17 @@ class Stats:
 
 
 @dataclass(frozen=True)
+class HeatMap:
+    """Where the error is. The output is seen as rows by its last axis, and pooled into at most 64 x 64 cells."""
+
+    rows: int
+    columns: int
+    cells: tuple[
+        tuple[float, ...], ...
+    ]  # the largest error in each, over the golden's RMS; inf for a stray NaN
+
+
+@dataclass(frozen=True)
 class Mismatch:
     """One op call that failed at one level."""
 
@@ -43,6 +54,9 @@ class Mismatch:
     stack: StackSummary = field(repr=False)
     forward_stack: StackSummary | None = field(default=None, repr=False)  # of a backward op
 
+    reproducer: str = ""  # the path of its pytest file, if one was written
+    heat_map: HeatMap | None = field(default=None, repr=False)
+
     def __str__(self) -> str:
         from compmode.reports.messages import describe  # that module needs this one
 
@@ -55,3 +69,17 @@ class Unchecked(NamedTuple):
     op: str
     reason: str
     count: int  # type: ignore[assignment]  # hides tuple.count, which nobody wants of a record
+
+
+class CallRecord(NamedTuple):
+    """One op call that the run looked at, as a report keeps it."""
+
+    call: int
+    op: str
+    module: str
+    step: int
+    status: str  # "ok", "known", "culprit", "drifted" (a global failure), "unchecked" or "fallback"
+    local_error: float | None = None  # the largest relative L2 error among its outputs; inf for a stray NaN
+    drift: float | None = None  # the same against the shadows
+    step_size: float | None = None  # one rounding step of its arithmetic, relative: the scale for both
+    reason: str = ""  # why it is unchecked

@@ -1,4 +1,4 @@
-"""Turns the mode on for the whole process when `COMPMODE` says so. It does not import torch: it waits for it."""
+"""Turns the mode on for the whole process when `COMPMODE` says so, once something imports torch."""
 
 from __future__ import annotations
 

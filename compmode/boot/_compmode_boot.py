@@ -1,4 +1,4 @@
-"""Installed as a top-level module, which `compmode.pth` imports at start-up if a variable asks for the mode."""
+"""A top-level module once installed. `compmode.pth` imports it if a variable asks for the mode."""
 
 import sys
 from typing import Any

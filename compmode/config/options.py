@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from compmode import formats
@@ -28,6 +29,10 @@ class Options:
     steps: tuple[range, ...] = ()
     require: tuple[str, ...] = ()
     known: tuple[values.Known, ...] = ()
+    repair: bool = False
+    fallback: tuple[str, ...] = ()
+    report: Path | None = None
+    report_budget: int = 256_000_000  # bytes of tensors that one run may save
 
 
 def _levels(value: object) -> tuple[str, ...]:
@@ -56,4 +61,8 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "steps": values.steps,
     "require": values.names,
     "known": values.known,
+    "repair": values.boolean,
+    "fallback": values.names,
+    "report": values.folder,
+    "report_budget": values.size,
 }

@@ -34,7 +34,7 @@ def read(path: Path, if_it_mentions: str = "compmode") -> dict[str, Any]:
         tools = tomllib.loads(text).get("tool", {})
     except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
         raise ConfigError(f"cannot read {path}: {error}") from None
-    table = next((value for name, value in tools.items() if name.lower() == "compmode"), {})
+    table: object = next((value for name, value in tools.items() if name.lower() == "compmode"), {})
     if not isinstance(table, dict):
         raise ConfigError(f"{path}: [tool.compmode] must be a table, not a {type(table).__name__}")
     return table

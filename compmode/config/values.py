@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -55,6 +57,21 @@ def positive(value: Any) -> float:
     if not 0 < number < math.inf:
         raise ConfigError(f"expected a positive number such as 0.05, got {value!r}")
     return number
+
+
+def folder(value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike) or not bare(os.fspath(value)):
+        raise ConfigError(f"expected the path of a folder, got {value!r}")
+    return Path(bare(os.fspath(value))).expanduser().absolute()
+
+
+def size(value: object) -> int:
+    """A number of bytes: 5000, "200 MB" or "1.5GiB"."""
+    found = re.fullmatch(r"(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?", bare(value).lower())
+    if found is None:
+        raise ConfigError(f'expected a size such as "200MB" or "2GiB", got {value!r}')
+    power = "kmgt".index(found[2]) + 1 if found[2] else 0
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** power)
 
 
 def _from_json(text: str) -> Any:

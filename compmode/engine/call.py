@@ -32,7 +32,7 @@ class Reading:
     golden: Callable[[Args, Kwargs, Context], Any]
     widen: bool = True
     exact: bool = False
-    op: OpOverload | None = None  # set if the golden is this op and nothing else
+    op: OpOverload | None = None  # set if the golden stands for this op and nothing else
     # Given the golden's arguments, the device's outputs and the golden's: see `Rule.settle`.
     settle: Callable[[Args, Kwargs, Outputs, Outputs], Settled] | None = None
     pure: bool = False  # it writes only what the call declares, so it can share its inputs
@@ -65,5 +65,7 @@ class Call:
     # Given the host inputs by way of the golden's arguments, the outputs and the goldens: what is wrong
     # with the outputs' dtypes, as (output, message).
     check_dtypes: Callable[[Args, Kwargs, Outputs, Outputs], tuple[int, str] | None] | None = None
+    # Takes over a mismatch error where raising it from the op would bring the process down.
+    raise_later: Callable[[Exception], None] | None = None
     # Turns the device's result into what is compared, where the two differ.
     comparable: Callable[[Any], Any] | None = None

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import torch
 
 from compmode import formats, tensors
-from compmode.checkers import Checker
 from compmode.engine.evaluation import Evaluation, Goldens
 from compmode.engine.history import History
 from compmode.judge import chosen, drift, metrics, structure
 from compmode.judge.case import Finding, Pair
+from compmode.judge.checkers import Checker
 from compmode.judge.difference import Difference
 from compmode.judge.survey import survey
 
@@ -75,20 +75,27 @@ class GlobalLevel:
         return self._past_limit(place, pair, history, limit)
 
     def _past_limit(self, place: int, pair: Pair, history: History, limit: float) -> Outcome:
+        if self.past.culprit or (self.past.unjudged and not self.locally_right()):
+            return Outcome(pair.golden, history, _finding(pair, history, self._allowed(history, limit)))
+        limit = drift.accumulated_limit(history.format)
         bound = min(limit, self.max_drift or math.inf)
-        excuse = "" if self.past.culprit else self._excuse(place, history.drift, bound)
+        if history.drift <= bound:
+            return Outcome(pair.golden, history)
+        excuse = self._excuse(place, history.drift, bound)
         if excuse:
             return Outcome(None, self.past.reseeded(), reseeded=excuse)
-        if self.past.culprit or self.past.unjudged:
-            allowed = (
-                f"{history.format.name} allows {limit:.2g}" if bound == limit else f"max_drift is {bound:g}"
-            )
-            return Outcome(pair.golden, history, _finding(pair, history, allowed))
+        if self.past.unjudged:
+            return Outcome(pair.golden, history, _finding(pair, history, self._allowed(history, limit)))
         if self.max_drift is not None and history.drift > self.max_drift:
             return Outcome(pair.golden, history, _finding(pair, history, f"max_drift is {self.max_drift:g}"))
         if self.max_drift is None and history.drift > drift.RIVAL:
             return Outcome(None, self.past.reseeded(), reseeded=NOISE, drifted=history)
         return Outcome(pair.golden, history, drifted=history)
+
+    def _allowed(self, history: History, limit: float) -> str:
+        if self.max_drift is not None and self.max_drift < limit:
+            return f"max_drift is {self.max_drift:g}"
+        return f"{history.format.name} allows {limit:.2g}"
 
     def _discrete(self, pair: Pair) -> Outcome:
         """Integers, and shapes that depend on values, have no small errors: the run has forked."""
@@ -118,14 +125,12 @@ class GlobalLevel:
         if self.past.drift > bound or math.isinf(measured):
             return ""
         reading, given = self.goldens.reading, self.goldens.given
-        terms = drift.cancellation(
-            lambda x: self.evaluation.run(reading, x).results[place], given, self.goldens.results[place]
-        )
-        if measured / terms <= bound:
-            return CANCELLATION if self.locally_right() else ""
+        result = self.goldens.results[place]
+        if drift.is_cancellation(lambda x: self.evaluation.run(reading, x).results[place], given, result):
+            return CANCELLATION
         if reading.op is None and self.past.drift:
             roles = survey(lambda: self.evaluation.run(reading, given))[0].roles
-            if {"steps", "quantizes"} & set(roles) and self.locally_right():
+            if {"steps", "quantizes"} & set(roles):
                 return FORK
         return ""
 

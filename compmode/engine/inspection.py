@@ -100,17 +100,15 @@ class Inspection:
         return self._judged_globally(local)
 
     def _global_goldens(self, local: Goldens | None) -> Goldens:
-        if local is not None and all(operand.shadow is None for operand in self._inputs.operands):
-            return local
-        return self._evaluation.global_(self.call.readings[0])
+        reading = self.call.readings[0]
+        if any(operand.shadow is not None for operand in self._inputs.operands):
+            return self._evaluation.global_(reading)
+        return local or self._evaluation.local(reading)
 
     def _judged_globally(self, local: Local | None) -> dict[int, Outcome]:
         session = self._session
         try:
-            if local is None and all(operand.shadow is None for operand in self._inputs.operands):
-                goldens = self._evaluation.local(self.call.readings[0])
-            else:
-                goldens = self._global_goldens(local and local.goldens)
+            goldens = self._global_goldens(local.goldens if local else None)
             if local is None and (
                 not goldens.results or local_level.check_structure(self._evaluation, goldens)
             ):
@@ -240,17 +238,16 @@ class Inspection:
         if narrower_fit is not None and self._session.tally.totals["local"] < _MOST_PRECISION_HINTS:
             format = narrower_fit()
             if format is not None:
-                hints.append(
-                    f'it would pass at {format.name}: if the device may use that, set precision="{format.name}"'
-                )
+                hints.append(f'it would pass at precision="{format.name}", if the device may use that')
         return dataclasses.replace(finding, diagnosis="; ".join(hints))
 
     def _warn_of_drift(self, drifted: History) -> None:
         size = f"is {drifted.drift:.2g}" if drifted.drift < float("inf") else "has made NaN or infinity"
+        limit = drift.accumulated_limit(drifted.format)
         self._session.note(
             "drift",
-            f"drift from accumulated rounding {size} at {self._name}, past the {drift.limit(drifted.format):.2g} "
-            f"usual for {drifted.format.name}, though no op is wrong; {global_level.amplified_by(drifted)}",
+            f"drift from accumulated rounding {size} at {self._name}, past the {limit:.2g} usual for "
+            f"{drifted.format.name}, though no op is wrong; {global_level.amplified_by(drifted)}",
         )
 
     def _corrupted(self, corruption: Corruption) -> None:

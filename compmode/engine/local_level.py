@@ -10,13 +10,13 @@ import torch
 
 from compmode import formats, tensors
 from compmode.adapters import registry
-from compmode.checkers import Checker
 from compmode.engine.evaluation import Evaluation, Goldens, GoldenThrew
 from compmode.engine.outputs import WrongStructure
 from compmode.engine.values import Value
 from compmode.formats import Format
 from compmode.judge import chosen, metrics, rounding, structure
 from compmode.judge.case import Arithmetic, Finding, NoVerdict, Pair, Verdict
+from compmode.judge.checkers import Checker
 from compmode.judge.difference import Difference
 from compmode.records import Stats
 from compmode.rules.rule import Violation

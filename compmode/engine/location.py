@@ -112,7 +112,7 @@ class Location:
 
     def note_forward(self) -> None:
         """Remembers where the autograd node of the current op, if it has one, was made."""
-        node = torch.autograd._get_sequence_nr() - 1
+        node = torch._C._autograd._get_sequence_nr() - 1
         if node != self._thread.last_node:
             self._thread.last_node = node
             if not _in_backward():

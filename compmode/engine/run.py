@@ -18,7 +18,7 @@ class Run:
 
     @property
     def ok(self) -> bool:
-        """Something was checked, nothing mismatched, and nothing went unchecked unless the user chose that."""
+        """Something was checked, nothing mismatched, and nothing went unchecked except by choice."""
         return self._tally.ok
 
     @property

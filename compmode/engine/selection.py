@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from compmode.checkers import Checker
 from compmode.config import patterns
 from compmode.config.options import Options
 from compmode.config.values import Known
 from compmode.formats import Format
 from compmode.judge import chosen
+from compmode.judge.checkers import Checker
 
 EXCLUDED = "left out by exclude"
 NOT_INCLUDED = "left out by include"

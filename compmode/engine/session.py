@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from compmode.adapters import registry
 from compmode import tree
+from compmode.adapters import registry
 from compmode.config.options import Options
 from compmode.engine import history, selection, state
 from compmode.engine.call import Call
-from compmode.engine.inspection import Inspection
 from compmode.engine.inputs import tensors_in
+from compmode.engine.inspection import Inspection
 from compmode.engine.location import Location
 from compmode.engine.run import Run
 from compmode.engine.selection import Choice, Selection
@@ -102,7 +102,9 @@ class Session:
         with self.lock:
             self._record(inspection, failure, insist)
         if inspection.mismatches and (insist or self.options.on_mismatch == "raise"):
-            raise MismatchError(inspection.mismatches[0])
+            if call.raise_later is None:
+                raise MismatchError(inspection.mismatches[0])
+            call.raise_later(MismatchError(inspection.mismatches[0]))
         return result
 
     def _attempt(self, phase: Any, *args: Any) -> NoVerdict | None:

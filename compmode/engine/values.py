@@ -52,7 +52,7 @@ def _region(tensor: Any, adapter: TensorAdapter, host: torch.Tensor) -> Region |
         strides, offset = adapter.geometry(tensor) or (torch.empty(host.shape, device="meta").stride(), 0)
     except LookupError:
         return None
-    return Region((type(adapter), key), tuple(host.shape), tuple(strides), offset)
+    return Region((id(type(adapter)), key), tuple(host.shape), tuple(strides), offset)
 
 
 def storage_of(tensor: Any) -> Hashable | None:
@@ -61,7 +61,7 @@ def storage_of(tensor: Any) -> Hashable | None:
         key = None if adapter is None else adapter.storage_key(tensor)
     except Exception:  # an op may have freed it, and then it has no shadow to find
         return None
-    return None if key is None else (type(adapter), key)
+    return None if key is None else (id(type(adapter)), key)
 
 
 def unknown_type(value: Any) -> NoVerdict:

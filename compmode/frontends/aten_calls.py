@@ -67,6 +67,7 @@ def describe(
         writes=written_arguments(op, args, kwargs),
         unread=unread,
         dispatched=True,
+        raise_later=_raise_when_backward_ends if _cannot_raise(device) else None,
         elementwise_lists=family.startswith(("_foreach", *_OPTIMIZERS)),
         casts=family in kinds.CASTS or kwargs.get("dtype") is not None,
         jumps=aten_goldens.jumps(op, kwargs),
@@ -77,6 +78,18 @@ def describe(
         if name in device_only.LOGSUMEXP_OUTPUTS
         else None,
     )
+
+
+def _cannot_raise(device: torch.device) -> bool:
+    """On a backend written in Python, an error that leaves a dispatch mode in backward aborts the process."""
+    return device.type == torch._C._get_privateuse1_backend_name() and torch._C._current_graph_task_id() != -1
+
+
+def _raise_when_backward_ends(error: Exception) -> None:
+    def raise_it() -> None:
+        raise error
+
+    torch.autograd.Variable._execution_engine.queue_callback(raise_it)
 
 
 @functools.cache

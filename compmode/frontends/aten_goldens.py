@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +16,7 @@ from compmode.engine.call import Args, Context, Kwargs, Reading
 from compmode.frontends.dtypes import moved_to
 from compmode.judge.case import NoVerdict
 from compmode.rules import device_only, kinds, random_draws, schemas
-from compmode.rules.registry import rule_for
+from compmode.rules.registry import is_written_out, rule_for
 from compmode.rules.rule import Outputs, Settled
 
 # Step functions with a division or a scaling inside, which a backend may do in the op's dtype or wider.
@@ -46,6 +47,8 @@ def why_no_golden(op: OpOverload, args: Args, kwargs: Kwargs) -> str:
 def _runs_on_cpu(op: OpOverload) -> bool:
     keys = (
         "CPU",
+        "SparseCPU",
+        "SparseCsrCPU",
         "CompositeExplicitAutograd",
         "CompositeExplicitAutogradNonFunctional",
         "CompositeImplicitAutograd",
@@ -79,10 +82,9 @@ def _converts(op: OpOverload, args: Args, kwargs: Kwargs) -> bool:
 
 @functools.cache
 def _readings(op: OpOverload, style: str) -> tuple[Reading, ...]:
-    written_out = str(op) in device_only.GOLDENS or rule_for(op).golden is not None
     wide = Reading(
         functools.partial(_golden, op, True),
-        op=None if written_out else op,
+        op=op,
         settle=_settler(op),
         pure=op.namespace == "aten",
     )
@@ -91,14 +93,10 @@ def _readings(op: OpOverload, style: str) -> tuple[Reading, ...]:
     )
     if style == "exact":
         # The CPU lacks some kernels in narrow dtypes; widening keeps a move exact.
-        return _replace(native, exact=True), _replace(wide, last_resort=True)
+        return dataclasses.replace(native, exact=True), dataclasses.replace(wide, last_resort=True)
     if style == "native, wide":
         return native, wide
-    return (wide,) if written_out else (wide, _replace(native, last_resort=True))
-
-
-def _replace(reading: Reading, **changes: Any) -> Reading:
-    return Reading(**{**vars(reading), **changes})
+    return (wide,) if is_written_out(op) else (wide, dataclasses.replace(native, last_resort=True))
 
 
 def _settler(op: OpOverload) -> Callable[[Args, Kwargs, Outputs, Outputs], Settled] | None:
@@ -139,9 +137,9 @@ def host_arguments(
     named = schemas.bind(op, args, kwargs)
     if "half_to_float" in named:
         args = [False if name == "half_to_float" else value for name, value in zip(named, args, strict=False)]
-    if "dtype" in named and named["dtype"] is None and "layout" in named and actual and actual[0] is not None:
-        if not any(isinstance(value, torch.Tensor) for value in args) and tensors.is_inexact(actual[0].dtype):
-            kwargs = {**kwargs, "dtype": actual[0].dtype}  # a factory that would use the default dtype
+    is_factory = "layout" in named and not any(isinstance(value, torch.Tensor) for value in args)
+    if is_factory and named.get("dtype") is None and tensors.is_inexact(actual[0].dtype):
+        kwargs = {**kwargs, "dtype": actual[0].dtype}  # it would use the default dtype
     if any(isinstance(value, torch.dtype) for value in named.values()) or "dtype" in kwargs:
         args, kwargs = tree_map_only(
             torch.dtype, lambda dtype: tensors.widened_dtype(dtype, width), (args, kwargs)

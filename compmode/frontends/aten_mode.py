@@ -25,7 +25,7 @@ class AtenMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, session: Session) -> None:
-        super().__init__()
+        TorchDispatchMode.__init__(self)
         self.compmode_session = session
         self._draws = repeats.Draws()
 
@@ -122,7 +122,7 @@ class AtenMode(TorchDispatchMode):
         return result
 
     def _decompose(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-        """Under `inference_mode` composites arrive whole. Opened up, they have the names of the other modes."""
+        """Under `inference_mode` composites arrive whole. Opened up, they give the names of other modes."""
         __tracebackhide__ = True
         with torch.overrides.enable_reentrant_dispatch():
             included, excluded = (
@@ -187,7 +187,7 @@ def _run_hidden(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 
 @functools.cache
 def _keys_already_applied(op: OpOverload) -> Any:
-    """The keys above the mode at which this op has a kernel. That kernel has run, and switched its key off."""
+    """The keys above the mode at which this op has a kernel, which has run and switched its key off."""
     keys = [
         key
         for name, key in DispatchKey.__members__.items()

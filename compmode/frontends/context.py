@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-import torch
+from torch._compile import _disable_dynamo
 
 from compmode.config import sources
 from compmode.engine import state
@@ -36,7 +36,7 @@ class comparison_mode:
         sources.resolve(self._keywords)  # so that a bad option is reported at its own line
         self._entered: dict[int, list[tuple[AtenMode, lifetime.Lifetime] | None]] = {}
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def __enter__(self) -> Run:
         settings = sources.resolve(self._keywords)
         entered = self._entered.setdefault(threading.get_ident(), [])
@@ -65,7 +65,7 @@ class comparison_mode:
         entered.append((mode, life))
         return session.run
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         __tracebackhide__ = True
         entry = self._entered[threading.get_ident()].pop()

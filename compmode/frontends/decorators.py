@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast, overload
 
 import torch
+from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 
 from compmode.config import sources
@@ -116,7 +117,7 @@ def _name_of(op: Any) -> str:
         return op.strip().removeprefix("torch.ops.").replace("::", ".")
     if isinstance(op, OpOverload | OpOverloadPacket):
         return str(op)
-    if isinstance(op, torch.library.CustomOpDef):
+    if isinstance(op, CustomOpDef):
         return str(op._opoverload)
     if callable(op):  # it may be wrapped later, by `instrument`
         return operations.default_name(op)

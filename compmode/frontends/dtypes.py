@@ -19,14 +19,14 @@ from compmode.rules.rule import Outputs
 
 Wrong = tuple[int, str] | None
 
-_cpu_dtypes: dict[Hashable, list[torch.dtype | None]] = {}
+_cpu_dtypes: dict[Hashable, dict[int, torch.dtype | None]] = {}
 
 
 def _bits(dtype: torch.dtype) -> int:
     return formats.of_dtype(dtype).bits
 
 
-def _signature(leaf: Any) -> Hashable:
+def _signature(leaf: Any) -> object:
     if isinstance(leaf, torch.Tensor):
         return leaf.dtype, leaf.dim() == 0
     return leaf if isinstance(leaf, bool | torch.dtype) else type(leaf)
@@ -43,28 +43,18 @@ def check_aten(op: OpOverload, args: Args, kwargs: Kwargs, actual: Outputs, gold
     leaves = tree_leaves((args, kwargs))
     given = {formats.of_dtype(x.dtype) for x in leaves if isinstance(x, torch.Tensor)} - {formats.EXACT}
     given = {formats.of_dtype(x) for x in leaves if isinstance(x, torch.dtype)} or given
-    if not floats or {formats.of_dtype(output.dtype) for _, output in floats} == given == {
-        next(iter(given), None)
-    }:
+    if not floats or (len(given) == 1 and given == {formats.of_dtype(output.dtype) for _, output in floats}):
         return None
     key = (op, torch.get_default_dtype(), *map(_signature, leaves))
     if key not in _cpu_dtypes:
-        _cpu_dtypes[key] = _dtypes_on_cpu(op, args, kwargs)
-    for (place, output), expected in (
-        (entry, e) for entry in floats for e in _cpu_dtypes[key][entry[0] : entry[0] + 1]
-    ):
-        # Backends may keep saved statistics, which come after the first output, wider than the CPU does.
-        if (
-            expected is not None
-            and output.dtype != expected
-            and (place == 0 or _is_too_narrow(output, expected, given))
-        ):
+        _cpu_dtypes[key] = dict(enumerate(_dtypes_on_cpu(op, args, kwargs)))
+    for place, output in floats:
+        expected = _cpu_dtypes[key].get(place) or output.dtype
+        # Backends differ in the statistics that they save after the first output, but never narrow them.
+        narrowed = _bits(output.dtype) < min([_bits(expected), *(format.bits for format in given)])
+        if output.dtype != expected and (place == 0 or narrowed):
             return place, f"PyTorch gives {dtype_name(expected)}"
     return None
-
-
-def _is_too_narrow(output: torch.Tensor, expected: torch.dtype, given: set[formats.Format]) -> bool:
-    return _bits(output.dtype) < min(_bits(expected), *(format.bits for format in given), 99)
 
 
 def _dtypes_on_cpu(op: OpOverload, args: Args, kwargs: Kwargs) -> list[torch.dtype | None]:
@@ -119,7 +109,7 @@ def check_wrapped(
             if _bits(output.dtype) < min(map(_bits, given)):
                 return (
                     place,
-                    "it is narrower than every input; if that is meant, cast in the golden or give precision=",
+                    "narrower than every input; if it is meant, cast in the golden or give precision=",
                 )
             key = tuple(map(_signature, inputs))
             if key not in promotions:
@@ -131,7 +121,7 @@ def check_wrapped(
 
 
 def _promoted(golden_of: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwargs) -> torch.dtype | None:
-    """The result's dtype if the golden is one pointwise PyTorch op, whose promotion rule is then the promise."""
+    """The result's dtype if the golden is one pointwise op, whose promotion rule is then the promise."""
     args, kwargs = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
     try:
         found, result = survey(lambda: golden_of(args, kwargs))

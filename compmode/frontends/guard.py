@@ -14,10 +14,14 @@ from compmode.config import sources
 from compmode.engine import state
 from compmode.errors import FastDispatchError
 
-_GRAPH_FIX = "a graph's kernels run unseen. Run the model without graph capture while you compare, or capture and replay outside comparison mode"
+_GRAPH_FIX = (
+    "a graph's kernels run unseen. Run the model without graph capture while you compare, "
+    "or capture and replay outside comparison mode"
+)
 _COMPILE_FIX = (
     "its fused kernels cannot be seen. Call the uncompiled model, run it under "
-    'torch.compiler.set_stance("force_eager"), or check the compiled function as one op with compmode.operation'
+    'torch.compiler.set_stance("force_eager"), or check the compiled function as one op with '
+    "compmode.operation"
 )
 _left_bare = False
 
@@ -32,7 +36,7 @@ def leaves_ops_bare() -> bool:
 
 @contextlib.contextmanager
 def fast_dispatch() -> Iterator[None]:
-    """Marks code whose ops must run unwrapped. Comparison mode cannot be entered in it, nor it in the mode."""
+    """Marks code whose ops must run unwrapped. It and comparison mode refuse each other."""
     if state.watching() is not None:
         raise FastDispatchError(
             "fast_dispatch() was entered in comparison mode, whose checks it would skip. Move it outside "
@@ -54,7 +58,8 @@ def refuse_fast_dispatch(settings: sources.Settings) -> None:
         )
     if state.thread.fast_dispatch:
         raise FastDispatchError(
-            "comparison mode was entered inside fast_dispatch(), where ops skip their checks. Leave that block first"
+            "comparison mode was entered inside fast_dispatch(), where ops skip their checks. "
+            "Leave that block first"
         )
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise FastDispatchError(f"comparison mode was entered during CUDA graph capture: {_GRAPH_FIX}")
@@ -97,7 +102,7 @@ def refusing_compiled(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
             return chosen
         if _is_pytorchs_own(sys._getframe(2)):
             return chosen
-        # Raising here would skip Dynamo's clean-up. A new callback misses its cache, and so is called at once.
+        # Raising here would skip Dynamo's clean-up. A new callback misses its cache, so it is called at once.
         return _refuse_frame
 
     return callback_from_stance

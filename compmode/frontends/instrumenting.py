@@ -50,7 +50,7 @@ class Instrumented:
 
 
 def instrument(target: ModuleType | type, goldens: Mapping[str, Golden] | None = None) -> Instrumented:
-    """Wraps a module's public functions and its classes' operators, or a class's public methods and operators.
+    """Wraps a module's public functions and tensor operators, or a class's public methods and operators.
 
     `goldens` maps names such as "gelu" or "Tensor.__add__" to goldens; operators have theirs already.
     Calls that involve no tensor are not ops, and are let through.

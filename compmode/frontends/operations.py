@@ -23,7 +23,10 @@ from compmode.frontends import backend_flags, dtypes, goldens, user_goldens
 from compmode.frontends.goldens import Golden, Registration
 from compmode.judge import chosen
 
-_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
+_OPERATORS = (
+    *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"),
+    *("and", "or", "xor", "lshift", "rshift"),
+)
 _IN_PLACE_METHODS = frozenset((*(f"__i{name}__" for name in _OPERATORS), "__setitem__"))
 
 
@@ -112,7 +115,9 @@ class Operation:
         return ("out", *range(first + 1)) if in_place else ("out",)
 
     def _pick(self, arguments: Iterable[str | int], args: Args, kwargs: Kwargs) -> list[Any]:
-        by_name = {**dict(zip(self.positional, args, strict=False)), **kwargs, **dict(enumerate(args))}
+        by_name: dict[str | int, Any] = dict(enumerate(args))
+        by_name.update(zip(self.positional, args, strict=False))
+        by_name.update(kwargs.items())
         for parameter in self.parameters.parameters.values() if self.parameters else ():
             if parameter.kind is parameter.VAR_POSITIONAL:
                 by_name[parameter.name] = args[len(self.positional) :]
@@ -227,7 +232,7 @@ def _reflected(forward: Golden) -> Golden:
 OPERATOR_GOLDENS: dict[str, Golden] = {
     **{
         f"__{name}__": getattr(operator, f"__{name}__")
-        for name in (*_OPERATORS, *"neg pos abs invert lt le gt ge eq ne".split())
+        for name in (*_OPERATORS, *["neg", "pos", "abs", "invert", "lt", "le", "gt", "ge", "eq", "ne"])
     },
     **{f"__i{name}__": getattr(operator, f"__{name}__") for name in _OPERATORS},
     **{f"__r{name}__": _reflected(getattr(operator, f"__{name}__")) for name in _OPERATORS},

@@ -32,8 +32,9 @@ class ProcessRun:
             )
         self._cover_later_threads()
         atexit.register(self._end)
-        os.register_at_fork(after_in_child=session.start_over) if hasattr(os, "register_at_fork") else None
-        # A multiprocessing child leaves through os._exit, past atexit, and drops the finalizers it was born with.
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=session.start_over)
+        # A multiprocessing child skips atexit, and drops the finalizers that it was born with.
         multiprocessing.util.register_after_fork(self, ProcessRun._end_with_child)
         self._end_with_child()
 

@@ -39,13 +39,17 @@ def readings(golden: Golden) -> tuple[Reading, ...]:
 
 
 class _WidensArithmetic(HostMode):
-    def __init__(self, width: torch.dtype) -> None:
+    def __init__(self, width: torch.dtype, device_dtype: torch.dtype) -> None:
         super().__init__()
+        self._device_dtype = device_dtype
         self._width = width
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if role(func, args, kwargs) != "rounds":
+        kind = role(func, args, kwargs)
+        if kind == "steps" and not schemas.written(func):  # on the device it meets a rounded value
+            args = [x.to(self._device_dtype) if getattr(x, "dtype", None) == self._width else x for x in args]
+        if kind != "rounds":
             return func(*args, **kwargs)
         named = schemas.bind(func, args, kwargs)
         for target in tensors_in([named[name] for name in schemas.written(func)]):
@@ -66,7 +70,8 @@ def _in_device_dtypes(golden: Golden, args: Args, kwargs: Kwargs, context: Conte
             raise NoVerdict("its golden would compute in the device's dtype")
         return values
 
-    with Escapes(refuse), _WidensArithmetic(context.width):
+    floats = (x.dtype for x in tensors_in((args, kwargs)) if x.is_floating_point() and x.element_size() > 1)
+    with Escapes(refuse), _WidensArithmetic(context.width, next(floats, context.width)):
         return golden(args, kwargs)
 
 
@@ -155,14 +160,11 @@ def _with_device_mask(golden: Golden, args: Args, kwargs: Kwargs, context: Conte
 
 
 def _mask_rate(golden: Golden, args: Args, kwargs: Kwargs, actual: Outputs, goldens: Outputs) -> Settled:
-    kept, chance = _masked(
-        golden, *tree_map_only(torch.Tensor, torch.clone, (args, kwargs)), torch.ones_like(actual[0])
-    )
-    if bool((goldens[0][actual[0] == 0] != 0).any()) or not torch.equal(goldens[0] != 0, actual[0] != 0):
+    args, kwargs = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
+    result, chance = _masked(golden, args, kwargs, torch.ones_like(actual[0]))
+    undropped, kept = tree_leaves(result)[0], actual[0] != 0
+    if not torch.equal(undropped * kept, goldens[0]):  # the dropout is not the golden's last step
         raise NoVerdict("its golden draws random numbers")
-    undropped = tree_leaves(kept)[0]
     visible = undropped.abs() > formats.of_dtype(actual[0].dtype).tiny
-    if not torch.equal(undropped[actual[0] != 0], goldens[0][actual[0] != 0]):
-        raise NoVerdict("its golden draws random numbers")
-    random_draws.check_cells(random_draws.coin(chance, actual[0][visible] != 0), 0, formats.FLOAT32.eps)
+    random_draws.check_cells(random_draws.coin(chance, kept[visible]), 0, formats.FLOAT32.eps)
     return {}

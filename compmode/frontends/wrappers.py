@@ -59,6 +59,6 @@ def operation_of(candidate: Any) -> Operation | None:
     if isinstance(candidate, staticmethod | classmethod) and not isinstance(candidate, WrappedOp):
         candidate = candidate.__func__
     if not isinstance(candidate, WrappedOp | _BoundOp):
-        return getattr(candidate, "__dict__", {}).get("_compmode_operation")  # type: ignore[no-any-return]
-    operation: Operation = candidate._self_wrapper.operation  # type: ignore[union-attr]
+        return getattr(candidate, "__dict__", {}).get("_compmode_operation")
+    operation: Operation = vars(candidate._self_wrapper)["operation"]
     return operation

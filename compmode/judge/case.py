@@ -61,7 +61,7 @@ class Experiment:
     inputs: Sequence[torch.Tensor]  # as the golden got them
     formats: Sequence[Format]  # of the same inputs on the device
     run: Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]  # one tensor for each pair, in order
-    aten: AtenCall | None = None  # set if the golden is that one call and nothing else
+    aten: AtenCall | None = None  # set if the golden stands for that one call
 
 
 @dataclass(frozen=True)

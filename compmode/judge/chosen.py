@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from compmode import checkers
 from compmode.errors import ConfigError
-from compmode.judge import metrics, structure
+from compmode.judge import checkers, metrics, structure
 from compmode.judge.case import Finding, NoVerdict, Pair
 from compmode.judge.difference import Difference
 

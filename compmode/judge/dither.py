@@ -16,15 +16,18 @@ class Dither:
 
     def __init__(self, seed: int, gain: float) -> None:
         self.gain = gain
+        self.roundings = 0
+        self._seed = seed
         self._random = random.Random(seed)
         self._generator = torch.Generator().manual_seed(seed)
 
     def _gaps(self, values: torch.Tensor, format: Format) -> torch.Tensor:
+        self.roundings += 1
         size = values.abs().unsqueeze(-1) if values.is_complex() else values
         return steps.step(size, format) * (self.gain * steps.library_steps(format))
 
     def rounded(self, values: torch.Tensor, format: Format) -> torch.Tensor:
-        """Rounds on a randomly stretched grid. As in real rounding, equal values stay equal and zero stays."""
+        """Rounds on a randomly stretched grid. As in real rounding, equal values and zeros stay so."""
         wide = _workable(values)
         stretch = 2.0 ** -self._random.random()
         stretched = wide * stretch
@@ -41,10 +44,9 @@ class Dither:
 
     def stored(self, values: torch.Tensor, format: Format) -> torch.Tensor:
         """An input converted to `format`. MX blocks follow the summed axis, which may be either."""
-        result = self.rounded(values, format)
-        if format.name.startswith("mx") and values.dim() > 1 and not values.is_complex():
-            result = self.rounded(result.mT, format).mT
-        return result
+        if format.name.startswith("mx") and values.dim() > 1 and self._seed % 2:
+            return self.rounded(values.mT, format).mT
+        return self.rounded(values, format)
 
     def factor(self, format: Format) -> float:
         """1, off by as much as rounding a constant can put it."""

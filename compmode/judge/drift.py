@@ -15,6 +15,7 @@ from compmode.judge.difference import Difference
 
 # Past this relative error, noise rivals the value and the shadow says nothing more about the device.
 RIVAL = 0.5
+_ACCUMULATED_STEPS = 24
 _MASK_SIZE = 1e4
 _PROBE = 2.0**-10
 _CANCELLATION = 4.0
@@ -23,6 +24,11 @@ _CANCELLATION = 4.0
 def limit(format: Format) -> float:
     """The relative error at which half of the format's significant bits are lost."""
     return 0.0 if format is formats.EXACT else math.sqrt(format.eps / 2)
+
+
+def accumulated_limit(format: Format) -> float:
+    """For drift that right ops built up. Half of bfloat16's bits are only 8 steps, which deep models pass."""
+    return max(limit(format), min(_ACCUMULATED_STEPS * format.eps, RIVAL))
 
 
 def measure(pair: Pair) -> float:
@@ -60,12 +66,12 @@ def _stands_apart(golden: torch.Tensor, masks: torch.Tensor) -> bool:
     return float(golden[masks].abs().min()) > 30 * float(golden[~masks].abs().max())
 
 
-def cancellation(
+def is_cancellation(
     run: Callable[[Sequence[torch.Tensor]], torch.Tensor],
     inputs: Sequence[torch.Tensor],
     result: torch.Tensor,
-) -> float:
-    """How many times larger than the result its terms are; 1 if the result does not come from cancellation.
+) -> bool:
+    """Whether the result is what is left of much larger terms, and so is no scale for its own error.
 
     A difference of large terms is sensitive to independent noise on them, but not to scaling them all alike.
     An op that really amplifies, such as exp, is sensitive to both.
@@ -82,6 +88,4 @@ def cancellation(
     terms = max(
         response(lambda x: torch.randn(x.shape, generator=generator, dtype=x.dtype)) for _ in range(2)
     )
-    if terms <= _CANCELLATION * max(size, response(lambda x: 1.0)):
-        return 1.0
-    return metrics.relative(terms, size)
+    return terms > _CANCELLATION * max(size, response(lambda x: 1.0))

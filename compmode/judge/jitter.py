@@ -14,12 +14,13 @@ from torch.utils._pytree import tree_leaves, tree_map
 from compmode import formats, tensors
 from compmode.formats import Format
 from compmode.judge import steps, stepwise, sums
-from compmode.judge.case import Arithmetic, AtenCall
+from compmode.judge.case import Arithmetic, AtenCall, Experiment
 from compmode.judge.dither import Dither
-from compmode.judge.survey import HostMode, Survey, role
+from compmode.judge.survey import Escapes, HostMode, Survey, role
 from compmode.rules import schemas
 
 _BASIC = frozenset(("add", "sub", "rsub", "mul", "div"))
+_FEWEST_ARITHMETIC_BITS = 7
 _SUM_DRIFT = 0.25  # a running sum of n terms is off by about this many steps times sqrt(n)
 
 Kwargs = Mapping[str, Any]
@@ -51,22 +52,40 @@ class Jitter(HostMode):
         arithmetic: Arithmetic,
         dither: Dither,
         survey: Survey,
-        wide_inputs: Sequence[torch.Tensor],
         closed_forms: dict[Any, list[sums.Noise | None]],
     ) -> None:
         super().__init__()
-        self._arithmetic = arithmetic
+        self._format = arithmetic.format
+        # No device does arithmetic in so few bits: they only hold inputs, and the operands of products.
+        self._holds_only = arithmetic.format.bits < _FEWEST_ARITHMETIC_BITS
+        self._arithmetic = Arithmetic(formats.BFLOAT16) if self._holds_only else arithmetic
         self._fine = Arithmetic(max(arithmetic.format, formats.FLOAT32, key=lambda format: format.bits))
         self._dither = dither
         self._survey = survey
         self._closed_forms = closed_forms  # shared between samples, whose terms have the same sizes
         self._sums_seen = 0
-        self._not_data = weakref.WeakSet(tensor.untyped_storage() for tensor in wide_inputs)
+        self._all_is_data = False
+        self._not_data: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._opened: set[OpOverload] = set()
+        self._is_first_step = True
         # Exact halves must reach a quantizer as they are, or a wrong rounding mode would be excused.
         self._exact_so_far = "quantizes" in survey.roles
 
-    def escaping(self, values: torch.Tensor) -> torch.Tensor:
+    def run(self, experiment: Experiment) -> Sequence[torch.Tensor]:
+        format, inputs = self._format, list(experiment.inputs)
+        floats = {place: experiment.formats[place] for place, x in enumerate(inputs) if _is_float(x)}
+        if not format.block and any(stored.bits <= format.bits for stored in floats.values()):
+            wider = (inputs[place] for place, stored in floats.items() if stored.bits > format.bits)
+            self._not_data.update(tensor.untyped_storage() for tensor in wider)
+        else:
+            for place in (place for place, stored in floats.items() if stored is not format):
+                inputs[place] = self._dither.stored(inputs[place], format)
+        # All that a factory such as linspace computes is its data.
+        self._all_is_data = experiment.aten is not None and not any(x.dim() for x in inputs)
+        with Escapes(self._escaping), self:
+            return experiment.run(inputs)
+
+    def _escaping(self, values: torch.Tensor) -> torch.Tensor:
         """What a golden hands to NumPy: all of its unseen arithmetic is modelled as noise on these values."""
         with torch._C._DisableTorchDispatch():
             format = self._arithmetic.format
@@ -77,11 +96,12 @@ class Jitter(HostMode):
         if func.namespace == "prims" and not func.is_view and hasattr(func, "impl_aten"):
             with self:
                 return func.impl_aten(*args, **kwargs)
-        on_data = any(self._is_data(operand) for operand in _floats((args, kwargs)))
+        on_data = self._all_is_data or any(self._is_data(operand) for operand in _floats((args, kwargs)))
         if func.namespace == "prims" or role(func, args, kwargs) != "rounds":
             result = func(*args, **kwargs)
         else:
             result = self._compute(func, args, kwargs, self._arithmetic if on_data else self._fine)
+            self._is_first_step = False
         if schemas.family(func) != "lift_fresh" or not self._survey.escapes:
             for tensor in _floats(result):
                 (self._not_data.discard if on_data else self._not_data.add)(tensor.untyped_storage())
@@ -92,25 +112,32 @@ class Jitter(HostMode):
 
     def _compute(self, op: OpOverload, args: Any, kwargs: Kwargs, arithmetic: Arithmetic) -> Any:
         pure = schemas.functional(op)
-        if pure is None:
-            return self._opaque(op, args, kwargs, arithmetic.format)
-        if pure is not op:
+        if pure is not None and pure is not op:
             return self._through(pure, op, args, kwargs, arithmetic)
-        in_steps = stepwise.steps_of(op)
+        in_steps = stepwise.steps_of(op) if pure else None
         if in_steps is not None and op not in self._opened:
-            self._opened.add(op)
-            try:
-                with self:
-                    return in_steps(*args, **kwargs)
-            finally:
-                self._opened.discard(op)
-        if arithmetic.format is not self._fine.format:
+            return self._open(op, in_steps, args, kwargs)
+        if arithmetic.format is not self._fine.format and pure is op:
             args = _on_floats(lambda t: t if self._is_data(t) else self._narrowed(t, arithmetic.format), args)
-        if schemas.family(op) in _BASIC:
+        if schemas.family(op) in _BASIC and pure is op:
             return self._basic(op, args, kwargs, arithmetic.format)
         if sums.covers(AtenCall(op, args, kwargs)):
             return self._sum(AtenCall(op, args, kwargs), arithmetic)
+        kernel = stepwise.own_kernel(op)
+        if kernel is not None and pure is op and op not in self._opened:
+            roundings = self._dither.roundings
+            result = self._open(op, kernel, args, kwargs)
+            if self._dither.roundings > roundings:
+                return result
         return self._opaque(op, args, kwargs, arithmetic.format)
+
+    def _open(self, op: OpOverload, in_steps: Callable[..., Any], args: Any, kwargs: Kwargs) -> Any:
+        self._opened.add(op)
+        try:
+            with self:
+                return in_steps(*args, **kwargs)
+        finally:
+            self._opened.discard(op)
 
     def _narrowed(self, values: torch.Tensor, format: Format) -> torch.Tensor:
         return values if _fits(values, format) else self._dither.rounded(values, format)
@@ -145,6 +172,10 @@ class Jitter(HostMode):
 
     def _sum(self, call: AtenCall, arithmetic: Arithmetic) -> Any:
         self._exact_so_far = False
+        if self._holds_only and not self._is_first_step and sums.multiplies(call.op):
+            call = AtenCall(
+                call.op, _on_floats(lambda x: self._dither.stored(x, self._format), call.args), call.kwargs
+            )
         result = call.op(*call.args, **call.kwargs)
         results = list(result) if isinstance(result, tuple) else [result]
         if not _floats(results):
@@ -170,10 +201,12 @@ class Jitter(HostMode):
         dither = self._dither
         named = schemas.bind(op, args, kwargs)
         pointwise = torch.Tag.pointwise in op.tags or _is_foreach_pointwise(op)
-        longest = 1 if pointwise else max((max(t.shape, default=1) for t in _floats(named)), default=1)
+        longest = 1 if pointwise else _longest_sum(named)
         # Sums run in at least float32, so their length matters little to a 16-bit op.
         unit = self._fine.format.eps / (format.eps * steps.library_steps(format))
-        times = math.hypot(1.0, _SUM_DRIFT * math.sqrt(longest) * unit)
+        # A sampling position is rounded at the scale of the image's size, and that error becomes a weight's.
+        resamples = "sample" in schemas.family(op)
+        times = math.hypot(1.0, unit * (longest if resamples else _SUM_DRIFT * math.sqrt(longest)))
 
         def moved(values: torch.Tensor) -> torch.Tensor:
             if pointwise:  # the factor stands for a rounded constant, as in exp2(x * log2(e))
@@ -181,6 +214,8 @@ class Jitter(HostMode):
             return dither.shaken(values, format, times)
 
         def argument(name: str, value: Any) -> Any:
+            if name == "grid":  # 1 is added to it, and the sum is scaled to the image and shifted
+                return dither.shaken(value + 1, format, math.sqrt(3)) - 1
             if name in schemas.written(op):
                 return _on_floats(lambda values: values.copy_(moved(values)), value)
             return (
@@ -196,6 +231,17 @@ class Jitter(HostMode):
                 dither.rounded(values, format) if pointwise else dither.shaken(values, format, times)
             )
         return result
+
+
+def _longest_sum(named: Kwargs) -> int:
+    """A guess: the reduced axes of a reduction, or else the longest axis of any operand."""
+    source, dims = named.get("self"), named.get("dim")
+    if isinstance(source, torch.Tensor) and source.dim() and "keepdim" in named:
+        listed = [dims] if isinstance(dims, int) else dims or range(source.dim())
+        return math.prod(source.shape[dim] for dim in listed)
+    if named.get("reduction"):
+        return max(tensor.numel() for tensor in _floats(named))
+    return max((max(tensor.shape, default=1) for tensor in _floats(named)), default=1)
 
 
 def _is_foreach_pointwise(op: OpOverload) -> bool:

@@ -18,6 +18,7 @@ TAIL_SHARE = 0.01
 RMS_LIMIT = 1.5
 _SMALL_SAMPLE_SIGMAS = 3.0
 _SLOPE_SIGMAS = 4.0
+_SIGNAL_SIGMAS = 2.0
 _SLOPE_SAMPLE_MARGIN = 1.5
 _KEPT_ELEMENTS = 1 << 15
 
@@ -100,7 +101,8 @@ def _slope(difference: Difference, unit: torch.Tensor, spread: Spread) -> str | 
     if difference.discrete:
         unit = torch.hypot(unit, difference.grain / math.sqrt(12))
         systematic = difference.arithmetic_step
-    unit = torch.where(unit > 0, unit, math.inf)
+    # What cancellation leaves may be the very rounding error that the device lacks, so it has no scale.
+    unit = torch.where((unit > 0) & (difference.golden.abs() > _SIGNAL_SIGMAS * unit), unit, math.inf)
     golden = difference.golden / unit
 
     def slope(error: torch.Tensor, golden: torch.Tensor, unit: torch.Tensor) -> float:

@@ -13,6 +13,7 @@ from compmode.judge import metrics, steps, structure, trial
 from compmode.judge.case import Arithmetic, Experiment, Finding, NoVerdict, Pair, Verdict
 from compmode.judge.difference import Difference
 from compmode.judge.survey import Survey, survey
+from compmode.rules.registry import is_written_out
 
 _ONE_SIDED_SAMPLE = 2048
 _NARROWER = tuple(formats.named(name) for name in ("float32", "tf32", "bfloat16", "bfloat8_b"))
@@ -116,6 +117,8 @@ def _may_only_move(difference: Difference, experiment: Experiment) -> bool:
 
 
 def _survey(pairs: Sequence[Pair], experiment: Experiment) -> Survey:
+    if experiment.aten is not None and is_written_out(experiment.aten.op):
+        return Survey(["rounds"], [experiment.aten, experiment.aten])  # smooth, and more than one step
     if experiment.aten is not None:
         found = Survey()
         found.add(experiment.aten.op, experiment.aten.args, experiment.aten.kwargs)
@@ -161,7 +164,7 @@ def _is_one_sided(difference: Difference) -> bool:
     )
     outward = error * golden.sign() / grain
     low, high = torch.aminmax(outward)
-    return float(high) < 0.05 and -1 <= float(low) < -0.75 and outward.unique().numel() > 16
+    return float(high) < 0.02 and -1 <= float(low) < -0.9 and outward.unique().numel() > 48
 
 
 def _with_subnormals_flushed(experiment: Experiment) -> Experiment | None:

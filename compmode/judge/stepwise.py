@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -13,15 +15,11 @@ from torch._ops import OpOverload
 from compmode.rules import device_only, schemas
 
 # Jitter on an op's inputs and outputs models a stable algorithm. These have steps whose rounding it misses:
-# a mean that is subtracted, 1 + erf(x), a long sum, or a sampling position.
-_DECOMPOSED = frozenset(
-    """
-    _softmax_backward_data _log_softmax_backward_data logsumexp native_layer_norm native_layer_norm_backward
-    native_group_norm native_group_norm_backward native_batch_norm native_batch_norm_backward
-    _native_batch_norm_legit _native_batch_norm_legit_no_training gelu_backward nll_loss_forward
-    nll_loss2d_forward mse_loss upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
-    affine_grid_generator linspace logspace
-    """.split()
+# a mean that is subtracted, a sum with 1, a difference of logarithms, a long sum, or a sampling position.
+_DECOMPOSED = re.compile(
+    r"_(log_)?softmax_backward_data|_?native_(layer|group|batch)_norm.*|gelu_backward|mish|hardswish|hardsigmoid"
+    r"|(nll|mse|huber|smooth_l1)_loss(2d)?(_forward)?|binary_cross_entropy|(lin|log)space|linalg_vector_norm"
+    r"|upsample_(linear1d|bilinear2d|trilinear3d|bicubic2d)"
 )
 
 
@@ -64,11 +62,21 @@ _WRITTEN_OUT: dict[str, Callable[..., Any]] = {
 }
 
 
+@functools.cache
 def steps_of(op: OpOverload) -> Callable[..., Any] | None:
     """A function with the op's signature that calls simpler ops, or None if the op is one step."""
     name = schemas.family(op)
-    if name in _DECOMPOSED:
+    if _DECOMPOSED.fullmatch(name):
         return decomposition_table.get(op)
-    if "attention" in name:
-        return device_only.GOLDENS.get(str(op))
+    if "attention" in name and str(op) in device_only.GOLDENS:
+        return device_only.GOLDENS[str(op)]
     return _WRITTEN_OUT.get(name)
+
+
+@functools.cache
+def own_kernel(op: OpOverload) -> Callable[..., Any] | None:
+    """The op's implementation, if that may be made of other ops, as a custom op's or a foreach op's is."""
+    key = next((key for key in ("CPU", "CompositeExplicitAutograd") if schemas.has_kernel(op, key)), None)
+    if key is None or (key == "CPU" and op.namespace == "aten"):
+        return None
+    return functools.partial(op._op_dk, getattr(torch._C.DispatchKey, key))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 
 from compmode import formats, tensors
 from compmode.judge import steps
@@ -16,7 +17,9 @@ from compmode.rules import kinds, schemas
 
 # Standard deviation of one rounding, in steps relative to the value, averaged over a binade (0.21),
 # with a margin for values that sit low in theirs.
-_ROUNDING = 0.25
+ROUNDING = 0.25
+# In the worst order partial sums peak at (sum of sizes + |total|) / 2, and their RMS is 1/sqrt(3) of that.
+_PER_TERM = ROUNDING / 2 / math.sqrt(3)
 # Past this many terms, a kernel that adds all the positive ones first, one by one, is not plausible.
 _LONGEST_WORST_ORDER = 4096
 # Up to 16 partial sums added in the narrow format.
@@ -94,6 +97,15 @@ def covers(call: AtenCall) -> bool:
     return schemas.family(call.op) in _FORMS and not schemas.written(call.op)
 
 
+def multiplies(op: OpOverload) -> bool:
+    return schemas.family(op) in kinds.MATMULS or "convolution" in schemas.family(op)
+
+
+def worst_order(terms: Any, accumulator: formats.Format) -> Any:
+    """The noise of adding that many terms one by one in the worst order, relative to their summed sizes."""
+    return torch.as_tensor(terms).clamp(max=_LONGEST_WORST_ORDER).sqrt() * (_PER_TERM * accumulator.eps)
+
+
 def noise(
     call: AtenCall, results: Sequence[torch.Tensor | None], arithmetic: Arithmetic, converts: bool = False
 ) -> list[Noise | None]:
@@ -130,16 +142,14 @@ def noise(
         size = sizes[place].to(total.dtype).nan_to_num(0.0, 0.0)
         terms = torch.as_tensor(counts[place] if counts else form.terms(named, place, result))  # type: ignore[misc]
         terms = terms.to(total.dtype).clamp(min=1)
-        # Partial sums peak at (size + total) / 2 in the worst order, and average 1/sqrt(3) of their peak.
-        chain = terms.clamp(max=_LONGEST_WORST_ORDER).sqrt() * accumulator.eps * size
-        sigma = (chain + terms.sqrt() * accumulator.eps * total) * (_ROUNDING / 2 / math.sqrt(3))
+        sigma = worst_order(terms, accumulator) * size + terms.sqrt() * (_PER_TERM * accumulator.eps) * total
         sigma = sigma * (math.sqrt(2) if accumulator is formats.FLOAT64 else 1.0)  # the golden's own error
         if squares:
             spread = (squares[place] / terms if form.averages else squares[place]).sqrt().to(total.dtype)
             spread = torch.minimum(spread.nan_to_num(0.0), size)
-            sigma = torch.hypot(sigma, spread * (_ROUNDING * format.eps * math.sqrt(roundings)))
+            sigma = torch.hypot(sigma, spread * (ROUNDING * format.eps * math.sqrt(roundings)))
             if not form.averages:  # terms that underflow are rounded on an absolute grid
-                sigma = torch.hypot(sigma, terms.sqrt() * (size > 0) * (_ROUNDING * format.eps * format.tiny))
+                sigma = torch.hypot(sigma, terms.sqrt() * (size > 0) * (ROUNDING * format.eps * format.tiny))
         # Equal terms round the same way each time, so their errors add up instead of cancelling.
         bias = size * ((terms - 1) * (repeats * accumulator.eps / 4))
         if converts:  # tensor cores truncate their operands, which shrinks every term alike

@@ -54,6 +54,9 @@ def _overwrites(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) 
 class HostMode(TorchDispatchMode):
     """A mode for running goldens, where nothing is ever compiled."""
 
+    def __init__(self) -> None:
+        TorchDispatchMode.__init__(self)
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
@@ -104,6 +107,8 @@ class Survey:
         self.random = self.random or schemas.draws_random(op, args, kwargs)
         if self.roles[-1] == "rounds":
             self.calls.append(AtenCall(op, args, kwargs))
+        if "grid_sampler" in schemas.family(op):  # it picks pixels by rounded positions
+            self.roles.append("selects")
 
 
 class _Watcher(HostMode):

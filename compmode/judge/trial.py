@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
 
 import torch
 
-from compmode import formats, tensors
-from compmode.judge import limits, sums
+from compmode import formats
+from compmode.judge import attention, limits, sums
 from compmode.judge.case import Arithmetic, AtenCall, Experiment, Finding
 from compmode.judge.difference import Difference
 from compmode.judge.dither import Dither
 from compmode.judge.jitter import Jitter
 from compmode.judge.limits import Spread
-from compmode.judge.survey import Escapes, Survey
+from compmode.judge.survey import Survey
 from compmode.rules import schemas
+from compmode.rules.registry import is_written_out
 
 # A pass may come early, but a failure only from a good estimate, unless the error is gross.
 _SAMPLES = (4, 8, 24)
@@ -37,6 +37,9 @@ def examine(
     if spreads is not None:
         return next(filter(None, (limits.examine(differences[p], spreads[p]) for p in differences)), None)
 
+    if _passes_as_attention(differences, experiment, arithmetic):
+        return None
+
     sampler = _Sampler(dict(differences), experiment, survey, arithmetic)
     for count in _SAMPLES:
         sampler.draw_up_to(count)
@@ -51,7 +54,7 @@ def _closed_form(
     differences: dict[int, Difference], experiment: Experiment, arithmetic: Arithmetic
 ) -> dict[int, Spread] | None:
     call, format = experiment.aten, arithmetic.format
-    pure = call and schemas.functional(call.op)
+    pure = None if call is None else schemas.functional(call.op)
     if call is None or pure is None:
         return None
     kwargs = {
@@ -59,7 +62,13 @@ def _closed_form(
     }
     call = AtenCall(pure, call.args, kwargs)
     converts = any(given.bits > format.bits for given in experiment.formats)
-    if not sums.covers(call) or format.block or (converts and format.tiny > formats.FLOAT32.tiny):
+    if (
+        not sums.covers(call)
+        or is_written_out(pure)
+        or format.block
+        or format.storage_only
+        or (converts and format.tiny > formats.FLOAT32.tiny)
+    ):
         return None
     if not all(difference.is_float for difference in differences.values()):
         return None
@@ -83,6 +92,19 @@ def _closed_form(
         # A sum may be rounded once before its bias is added, and once after.
         spreads[place] = Spread(torch.hypot(sigma, difference.arithmetic_step / math.sqrt(12)), bias)
     return spreads
+
+
+def _passes_as_attention(
+    differences: dict[int, Difference], experiment: Experiment, arithmetic: Arithmetic
+) -> bool:
+    call = experiment.aten
+    if call is None or not attention.covers(call) or arithmetic.format.block:
+        return False
+    output = differences[0].golden if 0 in differences else experiment.run(experiment.inputs)[0]
+    sigmas = attention.sigmas(call, output, arithmetic.format)
+    return not any(
+        limits.examine(d, Spread(sigmas[p].reshape(d.golden.shape))) for p, d in differences.items()
+    )
 
 
 def _floored(sigma: torch.Tensor, pointwise: bool) -> torch.Tensor:
@@ -159,11 +181,8 @@ class _Sampler:
         return dataclasses.replace(spread, sigma=_floored(sigma, self._survey.pointwise))
 
     def _draw(self, seed: int, gain: float) -> dict[int, torch.Tensor]:
-        dither = Dither(seed, gain)
-        inputs, wide_inputs = self._inputs(dither)
-        jitter = Jitter(self._arithmetic, dither, self._survey, wide_inputs, self._closed_forms)
-        with Escapes(jitter.escaping), jitter:
-            results = self._experiment.run(inputs)
+        jitter = Jitter(self._arithmetic, Dither(seed, gain), self._survey, self._closed_forms)
+        results = jitter.run(self._experiment)
         deviations = {}
         for place, difference in self._pending.items():
             if results[place].shape != difference.pair.golden.shape:  # its shape depends on the values
@@ -172,15 +191,3 @@ class _Sampler:
             deviation = difference.real(results[place]) - difference.real(difference.pair.golden)
             deviations[place] = deviation.nan_to_num(0.0, 0.0, 0.0)
         return deviations
-
-    def _inputs(self, dither: Dither) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
-        """The inputs, and those of them that are wider than the data."""
-        format, experiment = self._arithmetic.format, self._experiment
-        given = list(zip(experiment.inputs, experiment.formats, strict=True))
-        floats = [(values, stored) for values, stored in given if tensors.is_inexact(values.dtype)]
-        if not format.block and any(stored.bits <= format.bits for _, stored in floats):
-            return experiment.inputs, [values for values, stored in floats if stored.bits > format.bits]
-        converted = (tensors.is_inexact(values.dtype) and stored is not format for values, stored in given)
-        return [
-            dither.stored(v, format) if c else v for v, c in zip(experiment.inputs, converted, strict=True)
-        ], []

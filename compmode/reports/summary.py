@@ -17,9 +17,8 @@ def count(number: int, noun: str) -> str:
 def summarise(tally: Tally, unmatched: Sequence[tuple[str, str]]) -> str:
     lines = _culprits(tally)
     if tally.totals["global"]:
-        lines.append(
-            f"{count(tally.totals['global'], 'global failure')}, {tally.downstream_failures:,} of them downstream"
-        )
+        failures = count(tally.totals["global"], "global failure")
+        lines.append(f"{failures}, {tally.downstream_failures:,} of them downstream")
     lines += _capped(
         [f"unchecked: {op} ({count(n, 'call')}): {why}" for (op, why), n in tally.unchecked.most_common()]
     )
@@ -48,7 +47,8 @@ def _headline(tally: Tally) -> str:
     else:
         verdict = "ok" if tally.ok else "INCOMPLETE"
     failed = f"{tally.totals['local']:,} failed locally, {tally.totals['global']:,} globally"
-    return f"compmode: {verdict}. {count(tally.checked, 'op call')} checked, {failed}, {tally.unchecked.total():,} unchecked"
+    checked = f"{count(tally.checked, 'op call')} checked"
+    return f"compmode: {verdict}. {checked}, {failed}, {tally.unchecked.total():,} unchecked"
 
 
 def _culprits(tally: Tally) -> list[str]:

@@ -89,7 +89,7 @@ def _bernoulli(named: Named, drawn: torch.Tensor) -> Cell:
 
 
 def _integers(named: Named, drawn: torch.Tensor) -> Cell:
-    low, high = named.get("low", named.get("from", 0)), named.get("high", named.get("to"))
+    low, high = named.get("low") or named.get("from") or 0, named.get("high", named.get("to"))
     if high is None:  # up to the largest whole number that the dtype holds
         format = formats.of_dtype(drawn.dtype)
         top = (

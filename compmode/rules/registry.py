@@ -15,3 +15,8 @@ def rule_for(op: OpOverload) -> Rule:
     if str(op) in device_only.LOGSUMEXP_OUTPUTS:
         return undefined.ATTENTION
     return _RULES.get(schemas.family(op), _NO_RULE)
+
+
+def is_written_out(op: OpOverload) -> bool:
+    """Whether the op's golden is a function of several ops, in place of its CPU kernel."""
+    return str(op) in device_only.GOLDENS or rule_for(op).golden is not None

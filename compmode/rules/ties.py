@@ -72,8 +72,9 @@ def _in_window(coordinate: torch.Tensor, named: Named, axis: int, rank: int, len
         (list(named[name] or named["kernel_size"]) * rank)[axis]
         for name in ("kernel_size", "stride", "padding", "dilation")
     )
-    offset: torch.Tensor = coordinate - (window * stride - padding)
-    return (offset >= 0) & (offset < kernel * dilation) & (offset % dilation == 0)
+    offset = coordinate - (window * stride - padding)
+    inside: torch.Tensor = (offset >= 0) & (offset < kernel * dilation) & (offset % dilation == 0)
+    return inside
 
 
 Writes = Callable[[Named, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]

@@ -12,7 +12,7 @@ from compmode.rules.rule import Named, Outputs, Rule, Settled
 
 def _cast(named: Named, actual: Outputs, golden: Outputs) -> Settled:
     """A float that the integer type cannot hold may become anything."""
-    source, result = named.get("src", named["self"]), actual[0]
+    source, result = named["src" if "src" in named else "self"], actual[0]
     if not source.is_floating_point() or tensors.is_inexact(result.dtype) or result.dtype == torch.bool:
         return {}
     limits, values = torch.iinfo(result.dtype), source.double()

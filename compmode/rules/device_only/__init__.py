@@ -9,8 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from . import attention, layers, matmul, norm
+from ._attention_math import Attention
 
-__all__ = ["GOLDENS", "LOGSUMEXP_OUTPUTS"]
+__all__ = ["GOLDENS", "LOGSUMEXP_OUTPUTS", "operands_of"]
 
 _SDPA = "aten._scaled_dot_product"
 
@@ -55,3 +56,17 @@ LOGSUMEXP_OUTPUTS: frozenset[str] = frozenset(
         f"{_SDPA}_fused_attention_overrideable.default",
     }
 )
+
+
+def operands_of(op: str, named: dict[str, Any]) -> Attention:
+    """The operands of one of those ops, from its arguments by name."""
+    return Attention(
+        named["query"],
+        named["key"],
+        named["value"],
+        named.get("attn_mask", named.get("attn_bias")),
+        named["dropout_p"],
+        named["is_causal"],
+        named["scale"],
+        bottom_right=GOLDENS[op] is attention.flash,
+    )

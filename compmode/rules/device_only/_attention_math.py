@@ -32,12 +32,12 @@ class Attention:
 
     def forward(self, blind_logsumexp: float = 0.0) -> tuple[Tensor, Tensor]:
         """The output and the logsumexp. A query that sees no key gets zeros and `blind_logsumexp`."""
-        scores = self._scores()
+        scores = self.scores()
         blind = scores.isneginf().all(-1, keepdim=True)
         scores = scores.masked_fill(blind, 0.0)
         weights = scores.softmax(-1).masked_fill(blind, 0.0)
         logsumexp = scores.logsumexp(-1).masked_fill(blind.squeeze(-1), blind_logsumexp)
-        return weights @ self._per_query_head(self.value), logsumexp
+        return weights @ self.per_query_head(self.value), logsumexp
 
     def backward(
         self, grad_out: Tensor, out: Tensor, logsumexp: Tensor
@@ -50,23 +50,23 @@ class Attention:
         rows = self.query.shape[:-1]
         # Drops cuDNN's trailing axis and efficient attention's padding.
         logsumexp = logsumexp.flatten(2)[..., : rows[-1]].reshape(*rows, 1)
-        scores = self._scores()
+        scores = self.scores()
         # The fill keeps a hidden key at zero whatever a backend saves for a row that sees none.
         weights = (scores - logsumexp).exp().masked_fill(scores.isneginf(), 0.0)
-        grad_weights = grad_out @ self._per_query_head(self.value).mT
+        grad_weights = grad_out @ self.per_query_head(self.value).mT
         grad_scores = weights * (grad_weights - (grad_out * out).sum(-1, keepdim=True))
         return (
-            grad_scores @ self._per_query_head(self.key) * self._scale(),
-            _sum_groups(grad_scores.mT @ self.query * self._scale(), self.key),
+            grad_scores @ self.per_query_head(self.key) * self.score_scale(),
+            _sum_groups(grad_scores.mT @ self.query * self.score_scale(), self.key),
             _sum_groups(weights.mT @ grad_out, self.value),
             None if self.bias is None else grad_scores.sum_to_size(self.bias.shape),
         )
 
-    def _scale(self) -> float:
+    def score_scale(self) -> float:
         return 1 / math.sqrt(self.query.shape[-1]) if self.scale is None else self.scale
 
-    def _scores(self) -> Tensor:
-        scores = self.query @ self._per_query_head(self.key).mT * self._scale()
+    def scores(self) -> Tensor:
+        scores = self.query @ self.per_query_head(self.key).mT * self.score_scale()
         if self.bias is not None:
             is_mask = self.bias.dtype == torch.bool
             scores = scores.masked_fill(~self.bias, -math.inf) if is_mask else scores + self.bias
@@ -77,7 +77,7 @@ class Attention:
             scores = scores.masked_fill(later, -math.inf)
         return scores
 
-    def _per_query_head(self, shared: Tensor) -> Tensor:
+    def per_query_head(self, shared: Tensor) -> Tensor:
         if min(self.query.dim(), shared.dim()) < 3 or self.query.shape[-3] <= shared.shape[-3]:
             return shared
         return shared.repeat_interleave(self.query.shape[-3] // shared.shape[-3], -3)

@@ -1,0 +1,5 @@
+import sys
+
+from compmode.cli import main
+
+sys.exit(main())

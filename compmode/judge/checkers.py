@@ -1,0 +1,153 @@
+"""The checker protocol and the fixed-threshold checkers.
+
+A checker sees one output at a time, after its shape and kind of dtype have been found right.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from compmode import formats, tensors
+from compmode.errors import ConfigError
+from compmode.judge import metrics, steps
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """What a checker is given. More fields may come."""
+
+    actual: torch.Tensor  # on the CPU, in the device's dtype
+    golden: torch.Tensor  # of the same shape, usually wider
+    op: str = ""
+    module: str = ""
+    level: str = "local"
+    output: str = "output"
+
+
+@dataclass(frozen=True)
+class Result:
+    """A checker's answer, with a message for the report."""
+
+    ok: bool
+    message: str = ""
+
+    def __bool__(self) -> bool:
+        return bool(self.ok)
+
+
+class Checker(Protocol):
+    """Any callable that answers with a `Result` or a bool, or fails by raising `AssertionError`."""
+
+    def __call__(self, comparison: Comparison, /) -> Result | bool: ...
+
+
+@dataclass(frozen=True)
+class Exact:
+    """Equal to the golden rounded to the device's dtype. NaN equals NaN."""
+
+    def __call__(self, comparison: Comparison, /) -> Result:
+        actual, golden = comparison.actual, comparison.golden
+        if tensors.is_inexact(actual.dtype):
+            actual, golden = _wide(actual), _wide(golden.to(actual.dtype))
+            differs = (actual != golden) & ~(actual.isnan() & golden.isnan())
+        else:
+            differs = actual.to(torch.int64) != golden.to(torch.int64)
+        return _count(differs, "differ")
+
+
+@dataclass(frozen=True)
+class AllClose:
+    """Within `atol + rtol * |golden|`. Integers and booleans must be equal."""
+
+    rtol: float = 1e-5
+    atol: float = 1e-8
+
+    def __post_init__(self) -> None:
+        _require("rtol", self.rtol, 0)
+        _require("atol", self.atol, 0)
+
+    def __call__(self, comparison: Comparison, /) -> Result:
+        finite = _finite_values(comparison)
+        if isinstance(finite, Result):
+            return finite
+        actual, golden = finite
+        beyond = (actual - golden).abs() > self.atol + self.rtol * golden.abs()
+        return _count(beyond, f"are beyond rtol={self.rtol:g}, atol={self.atol:g}")
+
+
+@dataclass(frozen=True)
+class ULP:
+    """Within `ulps` steps of the device's dtype. Integers and booleans must be equal."""
+
+    ulps: float = 1.0
+
+    def __post_init__(self) -> None:
+        _require("ulps", self.ulps, 0)
+
+    def __call__(self, comparison: Comparison, /) -> Result:
+        finite = _finite_values(comparison)
+        if isinstance(finite, Result):
+            return finite
+        actual, golden = finite
+        step = steps.step(golden, formats.of_dtype(comparison.actual.dtype))
+        return _count((actual - golden).abs() > self.ulps * step, f"are more than {self.ulps:g} ULP off")
+
+
+@dataclass(frozen=True)
+class PCC:
+    """Pearson correlation of at least `minimum`, which is blind to a wrong scale or offset.
+
+    NaN and infinities must stand where the golden's do, and integers must be equal. Where correlation
+    means nothing (a constant, fewer than three values) the relative error that `minimum` implies is used.
+    """
+
+    minimum: float = 0.9999
+
+    def __post_init__(self) -> None:
+        _require("minimum", self.minimum, 0, 1)
+
+    def __call__(self, comparison: Comparison, /) -> Result:
+        finite = _finite_values(comparison)
+        if isinstance(finite, Result):
+            return finite
+        actual, golden = finite
+        eps = formats.of_dtype(comparison.actual.dtype).eps
+        varies = golden.numel() > 2 and float(golden.max() - golden.min()) > eps * float(golden.abs().max())
+        if varies:
+            found = metrics.pcc(actual, golden) or 0.0
+            return Result(found >= self.minimum - 1e-12, f"PCC {found:.6f}, and {self.minimum:g} is required")
+        error = metrics.relative(tensors.norm(actual - golden), tensors.norm(golden))
+        bound = max((2 * (1 - self.minimum)) ** 0.5, eps)
+        return Result(
+            error <= bound, f"PCC is undefined here; relative error {error:.3g}, allowed {bound:.3g}"
+        )
+
+
+def _wide(values: torch.Tensor) -> torch.Tensor:
+    return tensors.as_real(values).double()
+
+
+def _finite_values(comparison: Comparison) -> tuple[torch.Tensor, torch.Tensor] | Result:
+    """The finite floats of both sides, or the answer if it does not depend on them."""
+    if not tensors.is_inexact(comparison.actual.dtype):
+        return Exact()(comparison)
+    actual, golden = _wide(comparison.actual), _wide(comparison.golden)
+    narrowed = _wide(comparison.golden.to(comparison.actual.dtype))  # it may overflow, as the device does
+    finite = actual.isfinite() & golden.isfinite()
+    misplaced = ~finite & (actual != narrowed) & ~(actual.isnan() & narrowed.isnan())
+    if bool(misplaced.any()):
+        return _count(misplaced, "differ in being NaN or infinite")
+    return actual[finite], golden[finite]
+
+
+def _count(bad: torch.Tensor, what: str) -> Result:
+    count = int(bad.sum())
+    return Result(count == 0, f"{count:,} of {bad.numel():,} values {what}")
+
+
+def _require(name: str, value: object, low: float, high: float = float("inf")) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
+        raise ConfigError(f"{name} must be a number from {low:g} to {high:g}, got {value!r}")

@@ -1,0 +1,51 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import settings
+from loguru import logger
+
+# Autograd starts its device threads once, so the simulator must be there before the first backward.
+import compmode.sim  # noqa: F401
+from compmode.frontends import goldens
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(monkeypatch):
+    torch.manual_seed(0)
+    for name in [name for name in os.environ if name.startswith("COMPMODE")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setattr(goldens, "_by_name", {})
+
+
+@pytest.fixture
+def logged():
+    messages = []
+    sink = logger.add(lambda message: messages.append(message.record["message"]))
+    yield messages
+    logger.remove(sink)
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs a script in a new process, in an empty folder."""
+
+    def run(source, **variables):
+        script = tmp_path / "script.py"
+        script.write_text(source)
+        environment = {**os.environ, **variables}
+        return subprocess.run(
+            [sys.executable, script],
+            cwd=tmp_path,
+            env=environment,
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+
+    return run

@@ -1,0 +1,150 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+import compmode
+from benchmarks import zoo
+from compmode import formats
+from compmode.judge import steps
+
+DTYPES = st.sampled_from([torch.float64, torch.float32, torch.float16, torch.bfloat16])
+SHAPES = st.tuples(st.integers(1, 40), st.integers(2, 90))
+GOLDENS = st.sampled_from(
+    [
+        lambda x: x @ x.T,
+        lambda x: x.sum(-1),
+        lambda x: x.softmax(-1),
+        lambda x: F.layer_norm(x, x.shape[-1:]),
+        lambda x: F.gelu(x) * x.sigmoid(),
+        lambda x: torch.from_numpy(x.double().numpy().cumsum(-1)).to(x.dtype),
+    ]
+)
+
+
+def mismatch(kernel, reference, *args):
+    try:
+        compmode.check(kernel, reference, *args)
+    except compmode.MismatchError as error:
+        return error.mismatch
+    return None
+
+
+def sample(shape, dtype, seed):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64).to(dtype)
+
+
+@given(GOLDENS, SHAPES, DTYPES, st.integers(0, 999))
+def test_pytorchs_own_and_correctly_rounded_results_pass(reference, shape, dtype, seed):
+    x = sample(shape, dtype, seed)
+    assert mismatch(reference, reference, x) is None
+    assert mismatch(lambda x: reference(x.double()).to(dtype), reference, x) is None
+
+
+@given(GOLDENS, SHAPES, DTYPES, st.integers(0, 999), st.sampled_from([torch.nan, torch.inf, 1000.0]))
+def test_one_bad_element_is_found_wherever_it_is(reference, shape, dtype, seed, junk):
+    x = sample(shape, dtype, seed)
+    output = reference(x).contiguous()
+    output.view(-1)[seed % output.numel()] = junk
+    found = mismatch(lambda x: output, reference, x)
+    assert found.stats.bad_count == 1
+    assert found.stats.worst_index == tuple(
+        map(int, torch.unravel_index(torch.tensor(seed % output.numel()), output.shape))
+    )
+
+
+@given(st.integers(-50, 50), st.sampled_from([torch.float32, torch.bfloat16]), st.sampled_from([1, 1.03]))
+def test_verdict_does_not_depend_on_overall_scale(power, dtype, factor):
+    a, b = (sample((24, 200), dtype, seed) * 2.0**power for seed in (1, 2))
+    found = mismatch(lambda a, b: (a.unsqueeze(1) * b).sum(-1) * factor, lambda a, b: a @ b.T, a, b)
+    assert (found is None) == (factor == 1)
+
+
+@pytest.mark.parametrize("size", [16, 1_000_000])
+def test_verdict_does_not_depend_on_size(size):
+    x = sample((size,), torch.float16, 0)
+    bump = torch.ones_like(x).index_fill(0, x.argmax(), 1.02)
+    assert mismatch(lambda x: x * (1 / (1 + (-x).exp())), F.silu, x) is None
+    assert mismatch(lambda x: F.silu(x) * bump, F.silu, x).stats.bad_count == 1
+
+
+def test_deterministic_and_leaves_the_random_state_alone():
+    x, before = sample((16, 64), torch.bfloat16, 0), torch.get_rng_state()
+    first, second = (mismatch(lambda x: x.softmax(-1) * 1.1, lambda x: x.softmax(-1), x) for _ in range(2))
+    assert first.stats == second.stats
+    assert torch.equal(before, torch.get_rng_state())
+
+
+def test_moves_must_be_exact():
+    x = sample((8, 8), torch.bfloat16, 0)
+    assert "exact" in mismatch(lambda x: torch.nextafter(x.T, x.T * 2), lambda x: x.T, x).detail
+
+
+def test_truncation_passes_with_one_note(logged):
+    @compmode.operation(golden=torch.exp)
+    def truncating(x):
+        return (x.float().exp().view(torch.int32) & -65536).view(torch.float32).bfloat16()
+
+    with compmode.comparison_mode() as run:
+        truncating(truncating(sample((500,), torch.bfloat16, 0) / 4))
+    assert run.ok
+    assert sum("one-sided" in message for message in logged[:-1]) == 1
+
+
+@pytest.mark.parametrize(("value", "ok"), [(257.0, True), (1000.0, False)])
+def test_saturation_only_where_the_golden_just_overflows(value, ok):
+    x = torch.tensor([value], dtype=torch.float16)
+    assert (mismatch(lambda x: (x * x).clamp(max=65504), torch.square, x) is None) is ok
+    assert mismatch(torch.square, torch.square, x) is None
+
+
+def test_complex_errors_are_relative_to_the_modulus():
+    z = torch.randn(16, 16, dtype=torch.complex64)
+    assert mismatch(lambda z: (z.unsqueeze(-1) * z).sum(1), lambda z: z @ z, z) is None
+    assert mismatch(lambda z: z @ z.conj(), lambda z: z @ z, z).stats.bad_count > 200
+
+
+def test_angles_are_not_taken_to_be_as_coarse_as_the_data():
+    def rotate(x, dtype=torch.float32):
+        return x * (torch.arange(2000, 2064).to(dtype).unsqueeze(1) * 0.37).cos().to(x.dtype)
+
+    x = sample((64, 16), torch.bfloat16, 0)
+    assert mismatch(rotate, rotate, x) is None
+    assert mismatch(lambda x: rotate(x, torch.bfloat16), rotate, x) is not None
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        torch.float32,
+        torch.float16,
+        torch.bfloat16,
+        torch.float8_e4m3fn,
+        torch.float8_e5m2,
+        torch.float8_e4m3fnuz,
+        torch.float8_e5m2fnuz,
+    ],
+)
+def test_format_table_agrees_with_torch(dtype):
+    format, limits = formats.of_dtype(dtype), torch.finfo(dtype)
+    assert (format.tiny, format.largest) == (limits.tiny, limits.max)
+    one = torch.ones(1).to(dtype)
+    after = (one.view({1: torch.int8, 2: torch.int16, 4: torch.int32}[dtype.itemsize]) + 1).view(dtype)
+    assert steps.step(torch.ones(1).double(), format).item() == after.double().item() - 1
+
+
+@pytest.mark.parametrize("name", ["bfloat8_b", "bfloat4_b", "mxfp8", "mxfp4"])
+def test_block_steps_agree_with_the_simulator(name):
+    x = torch.randn(50, 70) * torch.randn(50, 70).exp()
+    in_steps = (compmode.sim.quantize(x, name) - x).abs() / steps.step(x, formats.named(name))
+    assert 0.15 < in_steps.mean() < 0.3
+    assert in_steps.max() <= 2  # the largest value of a block may saturate
+
+
+def test_slice_of_the_zoo():
+    trials = list(zoo.trials(seed=0, kernels=zoo.KERNELS[::2]))
+    assert not [str(t) for t in trials if not t.kernel.faulty and zoo.flagged_by_compmode(t)]
+    faulty = [t for t in trials if t.kernel.faulty]
+    missed = [str(t) for t in faulty if not zoo.flagged_by_compmode(t)]
+    assert len(missed) <= 0.01 * len(faulty), missed
