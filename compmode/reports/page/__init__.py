@@ -1,0 +1,98 @@
+"""The offline HTML page."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import hashlib
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+# Imported up front: a page is often written from an exit handler, where imports are not safe.
+import jinja2
+
+from compmode.reports import files, plain
+from compmode.reports.findings import Findings
+from compmode.reports.store import reading
+from compmode.reports.summary import count
+
+_MOST_CALLS = 200_000
+_MOST_CARDS = 50
+_MOST_ROWS = 200
+
+
+def name(found: Findings) -> str:
+    return f"invocation-{found.invocation}.html" if len(found.runs) > 1 else f"run-{found.runs[0].id}.html"
+
+
+def write(found: Findings, path: Path | None = None) -> Path:
+    path = path or found.path.parent / name(found)
+    files.write_whole(path, render(found))
+    return path
+
+
+def render(found: Findings) -> str:
+    # With no culprit, as when only the global level is on, the first global failure is the lead.
+    failures = found.culprits or found.drifted[:1]
+    cards = [failure for failure in failures if failure.first][:_MOST_CARDS]
+    data = _data(found)
+    data["heatMaps"] = [card.first and card.first["heat_map"] for card in cards]
+    return _template().render(
+        found=found,
+        cards=cards,
+        stride=data["stride"],
+        most_rows=_MOST_ROWS,
+        data=plain.to_json(data).replace("<", "\\u003c"),  # so that no name can close the script element
+    )
+
+
+def _data(found: Findings) -> dict[str, Any]:
+    rows, stride = reading.calls(found, _MOST_CALLS)
+    index = {site.id: number for number, site in enumerate(found.sites)}
+    site, call, step, *figures = zip(*rows, strict=True) if rows else [()] * 6
+    local, drift, step_size = ([value and float(f"{value:.3g}") for value in column] for column in figures)
+    return {
+        "stride": stride,
+        "runs": {run.id: plain.one_line(run.name) for run in found.runs},
+        "sites": [
+            {
+                key: plain.one_line(item) if isinstance(item, str) else item
+                for key, item in s._asdict().items()
+            }
+            for s in found.sites
+        ],
+        "calls": {
+            "site": [index[number] for number in site],
+            "call": call,
+            "step": step,
+            "local": local,
+            "drift": drift,
+            "stepSize": step_size,
+        },
+    }
+
+
+def _as_text(value: Any) -> Any:
+    return plain.printable(value) if type(value) is str else value
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    def read(file: str) -> str:
+        return Path(__file__).with_name(file).read_text(encoding="utf-8")
+
+    script = "\n".join(map(read, ("common.js", "plots.js", "heat_maps.js", "calls.js", "modules.js")))
+    environment = jinja2.Environment(autoescape=True, finalize=_as_text, trim_blocks=True, lstrip_blocks=True)
+    environment.filters.update(
+        figure=plain.figure,
+        count=count,
+        shell_path=plain.shell_path,
+        basename=os.path.basename,
+        number="{:,}".format,
+        date=lambda seconds: time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(seconds)),
+    )
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    assets = {"script": script, "script_digest": digest, "style": read("page.css")}
+    return environment.from_string(read("page.html"), globals=assets)

@@ -1,0 +1,178 @@
+"""Writes one run into a report folder, as it goes."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from compmode.records import CallRecord, Mismatch
+from compmode.reports import findings, invocation, page
+from compmode.reports.plain import one_line, to_json
+from compmode.reports.store import connection, reading, schema, writing
+from compmode.reports.store.last_op import LastOpFile
+from compmode.reports.tally import Tally
+
+_BATCH_SECONDS = 0.5
+_BATCH_CALLS = 10_000
+
+
+class Recorder:
+    """Never raises: the first failure goes to `on_error`, and nothing is written after it.
+
+    Any thread may call it. In a forked child, the parent's recorder does nothing.
+    """
+
+    def __init__(self, folder: Path, options: Mapping[str, str], on_error: Callable[[str], None]) -> None:
+        self.failed = False
+        self._folder = Path(folder).absolute()
+        self._path = self._folder / schema.FILE_NAME
+        self._options = dict(options)
+        self._on_error = on_error
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._busy = self._closed = False
+        self._started = time.time()
+        self._run = 0
+        self._last_op_file: LastOpFile | None = None
+        self._last_op: tuple[int, str, str, int] | None = None
+        self._pending: list[CallRecord] = []
+        self._due = 0.0
+        self._statuses: Counter[str] = Counter()
+        self._levels: Counter[str] = Counter()
+        # Pools end their idle workers with a signal, which must not look like a crashed run.
+        if not invocation.is_worker():
+            self._guarded(self._open)
+
+    def begin(self, call: int, op: str, module: str, step: int) -> None:
+        """Says which op is about to run."""
+        self._guarded(self._begin, call, op, module, step)
+
+    def end(self, record: CallRecord) -> None:
+        self._guarded(self._end, record)
+
+    def mismatch(self, m: Mismatch) -> None:
+        """It is on disk when this returns."""
+        self._guarded(self._write, m)
+
+    def close(self, tally: Tally, summary: str, keep: bool = True) -> Path | None:
+        """Ends the run, and returns the path of its HTML page. Without `keep`, no trace of it stays."""
+        path: Path | None = self._guarded(self._finish, tally, summary) if keep else self._guarded(self._drop)
+        return path
+
+    def _guarded(self, action: Callable[..., Any], *args: Any) -> Any:
+        if self._pid != os.getpid():
+            return None
+        with self._lock:
+            # Busy, with the lock in hand: a signal handler or a finalizer ran an op in mid-write.
+            if self.failed or self._closed or self._busy:
+                return None
+            try:
+                self._busy = True
+                return action(*args)
+            except Exception as error:
+                self._fail(error)
+                return None
+            finally:
+                self._busy = False
+
+    def _fail(self, error: Exception) -> None:
+        self.failed = True
+        self._pending.clear()
+        if self._last_op_file is not None:
+            self._last_op_file.remove()
+        why = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        with contextlib.suppress(Exception):
+            self._on_error(one_line(f"cannot write the report in {self._folder}: {why}"))
+
+    def _open(self) -> LastOpFile:
+        if self._last_op_file is None:
+            if self._folder.is_file():
+                raise connection.ReportError("that is a file, not a folder")
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with connection.writing(self._path, create=True) as db:
+                self._run = writing.add_run(db, self._options, self._started)
+            self._last_op_file = LastOpFile(self._folder, self._run)
+        return self._last_op_file
+
+    def _begin(self, call: int, op: str, module: str, step: int) -> None:
+        self._last_op = (call, op, module, step)
+        self._open().write(call, op, module, step)
+        # Batches are timed from here alone, so that the stored op is never far behind the last one begun.
+        if time.monotonic() >= self._due:
+            self._write()
+            self._due = time.monotonic() + _BATCH_SECONDS
+
+    def _end(self, record: CallRecord) -> None:
+        self._pending.append(record)
+        self._statuses[record.status] += 1
+        if len(self._pending) >= _BATCH_CALLS:
+            self._write()
+
+    def _write(self, mismatch: Mismatch | None = None) -> None:
+        self._open()
+        if mismatch is not None:
+            self._levels[mismatch.level] += 1
+        local = max(self._levels["local"], self._statuses["culprit"])
+        drifted = max(self._levels["global"], self._statuses["drifted"])
+        with connection.writing(self._path) as db:
+            writing.update_run(
+                db,
+                self._run,
+                self._started,
+                verdict=findings.MISMATCH if local or drifted else findings.UNFINISHED,
+                checked=sum(self._statuses[status] for status in findings.CHECKED_STATUSES),
+                unchecked=self._statuses["unchecked"],
+                local_failures=local,
+                global_failures=drifted,
+                last_op=self._last_op and to_json(self._last_op),
+            )
+            writing.add_calls(db, self._run, self._pending)
+            if mismatch is not None:
+                writing.add_mismatch(db, self._run, mismatch, self._folder)
+        self._pending.clear()
+
+    def _finish(self, tally: Tally, summary: str) -> Path:
+        self._closed = True
+        last_op_file = self._open()
+        with connection.writing(self._path) as db:
+            writing.update_run(
+                db,
+                self._run,
+                self._started,
+                ended=time.time(),
+                verdict=_verdict(tally),
+                checked=tally.checked,
+                unchecked=tally.unchecked.total(),
+                local_failures=tally.totals["local"],
+                global_failures=tally.totals["global"],
+                last_op=self._last_op and to_json(self._last_op),
+                summary=summary,
+            )
+            writing.add_calls(db, self._run, self._pending)
+            writing.add_ending(db, self._run, tally, summary)
+        self._pending.clear()
+        last_op_file.remove()
+        # A page per run: a later run cannot make it stale, and many runs cost no more each than one.
+        return page.write(reading.load(self._path, run=self._run, trusted=True))
+
+    def _drop(self) -> None:
+        self._closed = True
+        if self._last_op_file is not None:
+            with connection.writing(self._path) as db:
+                writing.update_run(db, self._run, self._started, ended=time.time())  # is it still ours?
+                writing.remove_run(db, self._run)
+            self._last_op_file.remove()
+
+
+def _verdict(tally: Tally) -> str:
+    if tally.totals.total():
+        return findings.MISMATCH
+    if tally.unchecked or tally.unmet_requirements:
+        return findings.INCOMPLETE
+    return findings.OK if tally.checked else findings.EMPTY

@@ -1,0 +1,94 @@
+"""Format 1 of the report file. Files in it must stay readable for good: docs/reports.md has the rules."""
+
+FILE_NAME = "report.sqlite"
+APPLICATION_ID = 0x434D504D  # "CMPM"
+FORMAT = 1
+
+TABLES = (
+    """CREATE TABLE invocations (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        token TEXT NOT NULL UNIQUE,  -- what its processes know it by
+        started REAL NOT NULL,       -- seconds since 1970, UTC
+        command TEXT NOT NULL
+    )""",
+    """CREATE TABLE runs (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        invocation INTEGER NOT NULL REFERENCES invocations,
+        label TEXT NOT NULL,         -- the test's id under pytest
+        host TEXT NOT NULL,
+        pid INTEGER NOT NULL,
+        rank INTEGER,                -- in a distributed job
+        options TEXT NOT NULL,       -- JSON object
+        versions TEXT NOT NULL,      -- JSON object
+        started REAL NOT NULL,
+        ended REAL,
+        verdict TEXT NOT NULL DEFAULT 'unfinished',
+        calls INTEGER NOT NULL DEFAULT 0,  -- its rows in the calls table
+        checked INTEGER NOT NULL DEFAULT 0,
+        unchecked INTEGER NOT NULL DEFAULT 0,
+        local_failures INTEGER NOT NULL DEFAULT 0,
+        global_failures INTEGER NOT NULL DEFAULT 0,
+        last_op TEXT,                -- JSON: [call, op, module, step] of the last op begun
+        summary TEXT NOT NULL DEFAULT ''
+    )""",
+    "CREATE INDEX runs_by_invocation ON runs (invocation, verdict)",
+    """CREATE TABLE sites (          -- the calls of one op in one module that had one outcome
+        id INTEGER PRIMARY KEY,
+        run INTEGER NOT NULL REFERENCES runs,
+        op TEXT NOT NULL,
+        module TEXT NOT NULL,
+        status TEXT NOT NULL,
+        reason TEXT NOT NULL,
+        calls INTEGER NOT NULL,
+        first_call INTEGER NOT NULL,
+        local_error REAL,            -- this and the next two: the largest among its calls
+        drift REAL,
+        step_size REAL,
+        UNIQUE (run, op, module, status, reason)
+    )""",
+    """CREATE TABLE calls (
+        run INTEGER NOT NULL REFERENCES runs,
+        position INTEGER NOT NULL,   -- from 0, in the order that they ended
+        site INTEGER NOT NULL REFERENCES sites,
+        call INTEGER NOT NULL,
+        step INTEGER NOT NULL,
+        local_error REAL,
+        drift REAL,
+        step_size REAL,
+        PRIMARY KEY (run, position)
+    ) WITHOUT ROWID""",
+    """CREATE TABLE mismatches (
+        id INTEGER PRIMARY KEY,
+        run INTEGER NOT NULL REFERENCES runs,
+        call INTEGER NOT NULL,
+        op TEXT NOT NULL,
+        module TEXT NOT NULL,
+        step INTEGER NOT NULL,
+        level TEXT NOT NULL,
+        kind TEXT NOT NULL,
+        downstream INTEGER NOT NULL,
+        detail TEXT NOT NULL,
+        diagnosis TEXT NOT NULL,
+        message TEXT NOT NULL,
+        reproducer TEXT NOT NULL,    -- relative to the folder, if it lies inside
+        stats TEXT NOT NULL,         -- JSON object
+        stack TEXT NOT NULL,         -- JSON: [{file, line, function, source, library}], outermost first
+        forward_stack TEXT NOT NULL,
+        heat_map TEXT                -- JSON: {rows, columns, cells}
+    )""",
+    "CREATE INDEX mismatches_by_run ON mismatches (run, level, op, module)",
+    """CREATE TABLE unchecked (      -- written when the run ends
+        run INTEGER NOT NULL REFERENCES runs,
+        op TEXT NOT NULL,
+        reason TEXT NOT NULL,
+        calls INTEGER NOT NULL,
+        left_out INTEGER NOT NULL    -- 1 if the options chose that
+    )""",
+    "CREATE INDEX unchecked_by_run ON unchecked (run)",
+    """CREATE TABLE notes (
+        run INTEGER NOT NULL REFERENCES runs,
+        kind TEXT NOT NULL,          -- note, known or unmet
+        text TEXT NOT NULL
+    )""",
+    "CREATE INDEX notes_by_run ON notes (run)",
+)
