@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from compmode.reports.plain import shell_path
 from compmode.reports.store.last_op import LastOp
 from compmode.reports.summary import count
 
@@ -80,6 +82,16 @@ class Failure:
     runs: list[int]
     first: dict[str, Any] | None  # a row of the mismatches table; None if it came past the cap
 
+    @property
+    def message(self) -> str:
+        if self.first is None:
+            return f"{place(self.op, self.module)} failed {self.level}ly in {count(self.calls, 'call')}"
+        # The folder may have moved since the message was written.
+        lines = [line for line in self.first["message"].split("\n") if not line.startswith("  reproduce: ")]
+        if self.first["reproducer"]:
+            lines.append(f"  reproduce: pytest {shell_path(self.first['reproducer'])}")
+        return "\n".join(lines)
+
 
 class Site(NamedTuple):
     id: int
@@ -142,6 +154,13 @@ class Findings:
             f"{count(checked, 'op call')} checked, {local:,} failed locally, {drifted:,} globally, "
             f"{unchecked:,} unchecked"
         )
+
+    @property
+    def left_out_by_reason(self) -> Counter[str]:
+        reasons: Counter[str] = Counter()
+        for gap in self.left_out:
+            reasons[gap.reason] += gap.calls
+        return reasons
 
     @property
     def scope(self) -> str:

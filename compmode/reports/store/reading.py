@@ -112,7 +112,7 @@ def _choose(db: sqlite3.Connection, path: Path, invocation: int | None, run: int
     ).fetchone()
     if row is None:
         names = " in ".join(f"{name.removesuffix('s.id')} {n}" for name, n in wanted.items())
-        raise ReportError(f"{path} holds no {names}: see --list" if wanted else f"{path} holds no run")
+        raise ReportError(f"{path} holds no {names}" if wanted else f"{path} holds no run")
     return row[0], row[1]
 
 

@@ -1,0 +1,82 @@
+"""The `compmode` command."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from compmode.cli import diff, run, show, targets
+from compmode.config import values
+from compmode.errors import CompmodeError, ConfigError
+from compmode.reports.plain import one_line
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        status = int(arguments.action(arguments))
+        sys.stdout.flush()
+    except CompmodeError as error:
+        print(f"compmode: {one_line(str(error))}", file=sys.stderr)
+        return 2
+    except BrokenPipeError:  # such as `| head`; without this, Python would complain again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="compmode", description="Find the op that makes a model wrong.")
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("compmode"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, purpose, configure in (
+        ("demo", "find a fault planted in a simulated device", _configure_demo),
+        ("run", "run a command with every op checked, and show what was found", run.configure),
+        ("show", "show a report", show.configure),
+        ("diff", "list the ops that got worse or better between two reports", diff.configure),
+        ("shrink", "make a reproducer smaller, and state what triggers it", _configure_shrink),
+    ):
+        # An abbreviation that works today would break when a flag is added.
+        configure(commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False))
+    return parser
+
+
+def _configure_demo(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--report", metavar="FOLDER", type=Path, default=targets.DEFAULT_FOLDER, help="default: %(default)s"
+    )
+    parser.set_defaults(action=_demo)
+
+
+def _demo(arguments: argparse.Namespace) -> int:
+    from loguru import logger
+
+    from compmode import demo
+
+    # This command is the host program, so the logger is its own to set up.
+    logger.remove()
+    logger.add(sys.stdout, format="<level>{message}</level>", level="INFO")
+    return 0 if demo.run(arguments.report) else 1
+
+
+def _configure_shrink(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("reproducer", metavar="REPRODUCER", type=Path, help="a test file under repro/")
+    parser.add_argument("--seconds", metavar="N", default="60", help="time to spend (default: %(default)s)")
+    parser.set_defaults(action=_shrink)
+
+
+def _shrink(arguments: argparse.Namespace) -> int:
+    try:
+        seconds = values.positive(arguments.seconds)
+    except ConfigError:
+        raise ConfigError(f"--seconds: expected a positive number, got {arguments.seconds!r}") from None
+    from compmode.repro.shrinking import shrink_file
+
+    print(shrink_file(arguments.reproducer, seconds))
+    return 0

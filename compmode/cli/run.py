@@ -1,0 +1,169 @@
+"""`compmode run`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from compmode.cli import show, targets
+from compmode.cli.status_line import StatusLine
+from compmode.config import sources
+from compmode.config.options import PARSERS
+from compmode.errors import CompmodeError, ConfigError
+from compmode.reports import invocation, terminal
+from compmode.reports.plain import one_line, shell_path
+from compmode.reports.store import reading, schema
+from compmode.reports.store.connection import ReportError, writing
+from compmode.reports.summary import count
+
+_POLL_SECONDS = 0.5
+
+# An option -> what its flag takes, and its help. One that is not here still gets a flag.
+_HELP = {
+    "on_mismatch": ("log|raise", "raise stops at the first failure"),
+    "levels": ("LEVELS", "local, global or both"),
+    "devices": ("TYPES", "whose PyTorch ops are checked: auto, cpu, cuda, none, ..."),
+    "instrument": ("MODULES", "modules whose functions are wrapped as ops"),
+    "precision": ("[PATTERN=]FORMAT", "the narrowest arithmetic that the device may use"),
+    "checker": ("[PATTERN=]CHECKER", "such as pcc:0.99, instead of the rounding-aware one"),
+    "max_drift": ("ERROR", "the relative error past which accumulated rounding fails"),
+    "include": ("PATTERNS", "check only these ops and modules"),
+    "exclude": ("PATTERNS", "leave these out"),
+    "steps": ("STEPS", "check only these, such as 295:305"),
+    "require": ("PATTERNS", "fail unless these get verdicts"),
+    "known": ("JSON", "accepted deviations"),
+    "fallback": ("PATTERNS", "run these on the CPU"),
+    "report": ("FOLDER", f"default: {targets.DEFAULT_FOLDER}"),
+    "report_budget": ("SIZE", "the most that saved tensors may take, such as 200MB"),
+}
+_SWITCHES = {"repair": "hand on the golden in place of a culprit's output"}
+_LISTS = (
+    "levels",
+    "devices",
+    "instrument",
+    "precision",
+    "checker",
+    "include",
+    "exclude",
+    "steps",
+    "require",
+    "fallback",
+)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [flags] -- COMMAND ..."
+    parser.epilog = "Exit status: the command's if it failed, or else that of `compmode show`."
+    for name in PARSERS:
+        if name in _SWITCHES:
+            parser.add_argument(_flag(name), action="append_const", const="true", help=_SWITCHES[name])
+        else:
+            metavar, purpose = _HELP.get(name, ("VALUE", None))
+            parser.add_argument(_flag(name), action="append", metavar=metavar, help=purpose)
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    parser.set_defaults(action=_run)
+
+
+def _flag(option: str) -> str:
+    return f"--{option.replace('_', '-')}"
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if not command:
+        raise ConfigError("name a command to run, as in: compmode run -- python model.py")
+    given = _options(arguments)
+    options = sources.resolve(given).options
+    folder = options.report or targets.DEFAULT_FOLDER.absolute()
+    file = _prepare(folder)
+    token, variables = invocation.new(command)
+    variables |= {f"COMPMODE_{name.upper()}": text for name, text in given.items()}
+    variables |= {"COMPMODE": options.on_mismatch, "COMPMODE_REPORT": str(folder)}
+
+    status = _execute(command, {**os.environ, **variables}, file, token)
+    try:
+        verdict = _show(file, token)
+    except CompmodeError as error:
+        print(f"compmode: {one_line(str(error))}", file=sys.stderr)
+        verdict = 2
+    if status:
+        how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
+        print(f"compmode: the command {how}", file=sys.stderr)
+    return 128 - status if status < 0 else status or verdict
+
+
+def _options(arguments: argparse.Namespace) -> dict[str, str]:
+    given = {}
+    for name, parse in PARSERS.items():
+        if texts := getattr(arguments, name):
+            given[name] = ",".join(texts) if name in _LISTS else texts[-1]
+            try:
+                parse(given[name])
+            except ConfigError as error:
+                raise ConfigError(f"{_flag(name)}: {error}") from None
+    return given
+
+
+def _prepare(folder: Path) -> Path:
+    """The verdict comes from the report, so a folder that cannot take one is refused before a long run."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ReportError(f"cannot make the folder {folder}: {error.strerror}") from None
+    with writing(folder / schema.FILE_NAME, create=True):
+        return folder / schema.FILE_NAME
+
+
+def _execute(command: list[str], environment: dict[str, str], file: Path, token: str) -> int:
+    try:
+        # Descriptors stay open, for `<(...)` and the like.
+        child = subprocess.Popen(command, env=environment, close_fds=False)
+    except OSError as error:
+        raise ConfigError(f"cannot run {command[0]}: {error.strerror}") from None
+    line = StatusLine()
+    with _outliving(child), contextlib.ExitStack() as stack:
+        stack.callback(line.clear)
+        while line.is_live and child.poll() is None:
+            with contextlib.suppress(ReportError):
+                _, checked, failed = reading.progress(file, token)
+                line.show(f"compmode: {count(checked, 'op call')} checked, {failed:,} failed locally")
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(_POLL_SECONDS)
+        return child.wait()
+
+
+@contextlib.contextmanager
+def _outliving(child: subprocess.Popen[bytes]) -> Iterator[None]:
+    """Leaves Ctrl-C to the child, which gets it from the terminal too, and passes a termination on."""
+    before = {
+        signal.SIGINT: signal.signal(signal.SIGINT, lambda *_: None),
+        signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: child.terminate()),
+    }
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _show(file: Path, token: str) -> int:
+    number, _, _ = reading.progress(file, token)
+    if number is None:
+        raise ReportError(
+            "NOTHING WAS CHECKED: the command left no run in the report. It must import torch, in a Python "
+            "that has compmode installed"
+        )
+    found = reading.load(file, number)
+    print()
+    terminal.show(found)
+    try:
+        print(f"\nreport: {shell_path(show.write_page(found))}")
+    except ReportError as error:  # the verdict stands without its page
+        print(f"compmode: {one_line(str(error))}", file=sys.stderr)
+    return found.exit_status

@@ -1,0 +1,124 @@
+"""Which ops got worse or better between two reports. An op is known by its name and its module."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from compmode.reports import findings
+from compmode.reports.findings import Findings, Site
+
+# From best to worst. A status from a later version counts as unchecked.
+_RANKS = {"ok": 0, "known": 1, "fallback": 2, "unchecked": 3, "drifted": 4, "culprit": 5}
+_FACTOR = 2.0  # an error must change by this much to count
+_NOISE = 0.5  # rounding steps: errors below this are all alike
+_SMALLEST_STEP = 2.0**-53
+
+
+class State(NamedTuple):
+    """The worst of an op's calls."""
+
+    status: str
+    error: float | None
+    step_size: float | None
+
+    @property
+    def rank(self) -> int:
+        return _RANKS.get(self.status, _RANKS["unchecked"])
+
+
+class Change(NamedTuple):
+    op: str
+    module: str
+    before: State | None
+    after: State | None
+
+
+@dataclass
+class Diff:
+    before: Findings
+    after: Findings
+    worse: list[Change] = field(default_factory=list)
+    better: list[Change] = field(default_factory=list)
+    gone: list[Change] = field(default_factory=list)
+    new: list[Change] = field(default_factory=list)
+    same: int = 0
+    shared: int = 0  # ops that got a verdict in both
+
+    @property
+    def newly_mismatches(self) -> bool:
+        return self.after.verdict == findings.MISMATCH != self.before.verdict
+
+    @property
+    def caveat(self) -> str:
+        """Why finding no op worse would not be good news."""
+        if self.newly_mismatches and not self.worse:
+            return "B fails where A did not, through drift alone: see `compmode show`"
+        if not self.shared:
+            return "no op was checked in both, so nothing was compared"
+        cut = [letter for letter, found in (("A", self.before), ("B", self.after)) if found.unfinished]
+        return f"{' and '.join(cut)} did not finish, so the comparison is partial" if cut else ""
+
+    @property
+    def exit_status(self) -> int:
+        return 1 if self.worse or self.newly_mismatches else 2 if self.caveat else 0
+
+
+def compare(before: Findings, after: Findings) -> Diff:
+    diff = Diff(before, after)
+    old, new = _states(before), _states(after)
+    for key in {**new, **old}:
+        a, b = old.get(key), new.get(key)
+        change = Change(*key, a, b)
+        if b is None:
+            diff.gone.append(change)
+        elif a is None:
+            (diff.worse if b.rank >= _RANKS["unchecked"] else diff.new).append(change)
+        else:
+            diff.shared += {a.status, b.status} <= set(findings.CHECKED_STATUSES)
+            direction = _direction(a, b)
+            if direction > 0:
+                diff.worse.append(change)
+            elif direction < 0:
+                diff.better.append(change)
+            else:
+                diff.same += 1
+    diff.worse.sort(key=lambda change: -change.after.rank if change.after else 0)
+    return diff
+
+
+def _direction(a: State, b: State) -> int:
+    """Positive if it got worse."""
+    if b.status == "unchecked" != a.status:
+        return 1  # a culprit that is no longer checked is not mended
+    if a.rank != b.rank:
+        return b.rank - a.rank
+    if a.error is None or b.error is None or a.error == b.error:
+        return 0
+    floor = _NOISE * min((s.step_size for s in (a, b) if s.step_size), default=_SMALLEST_STEP)
+    ratio = max(b.error, floor) / max(a.error, floor)
+    return (ratio >= _FACTOR) - (ratio <= 1 / _FACTOR)
+
+
+def _states(found: Findings) -> dict[tuple[str, str], State]:
+    seen = [((site.op, site.module), _state(site)) for site in found.sites]
+    # A run that died may hold a mismatch whose call was never written.
+    seen += [
+        ((failure.op, failure.module), State("culprit", failure.error, None)) for failure in found.culprits
+    ]
+    states: dict[tuple[str, str], State] = {}
+    for key, state in seen:
+        states[key] = max(states.get(key, state), state, key=_badness)
+    return states
+
+
+def _state(site: Site) -> State:
+    if site.local_error is None:
+        return State(site.status, site.drift, site.step_size)
+    # An op that passed locally is not to blame for the drift that reached it.
+    return State("ok" if site.status == "drifted" else site.status, site.local_error, site.step_size)
+
+
+def _badness(state: State) -> tuple[int, float]:
+    return state.rank, -math.inf if state.error is None else state.error

@@ -1,0 +1,95 @@
+"""A report for other programs: JSON and JUnit XML."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+from xml.etree import ElementTree
+
+from compmode.reports import findings, plain
+from compmode.reports.findings import Failure, Findings, StoredRun
+from compmode.reports.summary import count
+
+_JSON_FORMAT = 1
+
+
+def as_json(found: Findings) -> str:
+    document = {
+        "format": _JSON_FORMAT,
+        "verdict": found.verdict,
+        "ok": found.verdict == findings.OK,
+        "invocation": found.invocation,
+        "command": found.command,
+        "totals": found.totals,
+        "culprits": [_failure(failure) for failure in found.culprits],
+        "global_failures": [_failure(failure) for failure in found.drifted],
+        "unchecked": [gap._asdict() for gap in found.unchecked],
+        "left_out": [gap._asdict() for gap in found.left_out],
+        "notes": found.remarks,
+        "runs": [_run(run) for run in found.runs],
+    }
+    return plain.to_json(document, indent=2) + "\n"
+
+
+def _failure(failure: Failure) -> dict[str, Any]:
+    first = failure.first and {name: value for name, value in failure.first.items() if name != "heat_map"}
+    return {**vars(failure), "first": first}
+
+
+def _run(run: StoredRun) -> dict[str, Any]:
+    return {**dataclasses.asdict(run), "last_op": run.last_op and run.last_op._asdict()}
+
+
+def as_junit(found: Findings) -> str:
+    """A test case for each op and module. Whatever keeps the verdict from ok is a failure or an error."""
+    cases = _Cases()
+    for site in found.sites:
+        if site.status in findings.CHECKED_STATUSES:
+            cases.add(site.op, site.module)
+    for failure in found.culprits:
+        cases.add(failure.op, failure.module, "failure", failure.message)
+    for failure in found.drifted:
+        if not found.culprits or (failure.first and not failure.first["downstream"]):
+            cases.add(failure.op, failure.module, "failure", failure.message)
+    for gap in found.unchecked:
+        text = f"{gap.op} was not checked in {count(gap.calls, 'call')}: {gap.reason}"
+        cases.add(gap.op, "(unchecked)", "error", text)
+    for gap in found.left_out:
+        cases.add(gap.op, "(left out)", "skipped", f"{count(gap.calls, 'call')} {gap.reason}")
+    for run in found.runs:
+        if run.ended is None or run.verdict == findings.INCOMPLETE:
+            cases.add(run.name, "(runs)", "error", run.summary or run.fate)
+    if found.exit_status and not cases.number("failure") + cases.number("error"):
+        outcome = "failure" if found.verdict == findings.MISMATCH else "error"
+        cases.add("verdict", "(runs)", outcome, "\n".join([found.verdict, *found.remarks]))
+    return cases.text()
+
+
+class _Cases:
+    def __init__(self) -> None:
+        self._suite = ElementTree.Element("testsuite", name="compmode")
+        self._by_name: dict[tuple[str, str], ElementTree.Element] = {}
+
+    def add(self, op: str, module: str, outcome: str = "", text: str = "") -> None:
+        if (op, module) not in self._by_name:
+            names = {"classname": plain.one_line(module or "compmode"), "name": plain.one_line(op)}
+            self._by_name[op, module] = ElementTree.SubElement(self._suite, "testcase", names)
+        if outcome:
+            case, text = self._by_name[op, module], plain.printable(text)
+            if len(case):  # readers take one outcome for each case
+                case[0].text = f"{case[0].text}\n{text}"
+            else:
+                ElementTree.SubElement(case, outcome, message=text.partition("\n")[0]).text = text
+
+    def number(self, outcome: str) -> int:
+        return len(self._suite.findall(f"testcase/{outcome}"))
+
+    def text(self) -> str:
+        self._suite.set("tests", str(len(self._by_name)))
+        for attribute, outcome in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+            self._suite.set(attribute, str(self.number(outcome)))
+        root = ElementTree.Element("testsuites")
+        root.append(self._suite)
+        ElementTree.indent(root)
+        # ASCII, with character references, is right whatever encoding the output has.
+        return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root).decode()}\n'

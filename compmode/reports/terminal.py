@@ -1,0 +1,155 @@
+"""Tables for a terminal. Everything reaches rich as `Text`, so no name is taken for markup."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from compmode.reports import findings
+from compmode.reports.diff import Change, Diff
+from compmode.reports.findings import Failure, Findings
+from compmode.reports.plain import figure, one_line, printable
+from compmode.reports.store.reading import Listed
+from compmode.reports.summary import count
+
+_MOST_ROWS = 30
+_STYLES = {findings.OK: "bold green", findings.MISMATCH: "bold red"}
+
+Cell = str | int
+
+
+class Terminal:
+    def __init__(self) -> None:
+        # In a pipe or a log, a name that is folded over two lines cannot be searched for.
+        self._console = Console(width=None if sys.stdout.isatty() else 1000, highlight=False)
+
+    def line(self, text: str = "", style: str = "") -> None:
+        self._console.print(Text(self._encodable(printable(text)), style), soft_wrap=True)
+
+    def table(
+        self, title: str, heads: Sequence[str], rows: Sequence[Sequence[Cell]], cap: bool = True
+    ) -> None:
+        """A column that is empty throughout is left out."""
+        if not rows:
+            return
+        shown = rows[:_MOST_ROWS] if cap else rows
+        used = [n for n in range(len(heads)) if any(row[n] != "" for row in shown)]
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+        for n in used:
+            is_number = any(isinstance(row[n], int) for row in shown)
+            table.add_column(heads[n], overflow="fold", justify="right" if is_number else "left")
+        for row in shown:
+            table.add_row(*(self._cell(row[n]) for n in used))
+        self.line()
+        self.line(title, "bold")
+        self._console.print(table)
+        if len(rows) > len(shown):
+            self.line(f"... and {len(rows) - len(shown):,} more, which `compmode show --json` lists")
+
+    def _cell(self, value: Cell) -> Text:
+        return Text(f"{value:,}" if isinstance(value, int) else self._encodable(one_line(value)))
+
+    def _encodable(self, text: str) -> str:
+        encoding = self._console.encoding
+        return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def show(found: Findings) -> None:
+    out = Terminal()
+    verdict = found.verdict if found.verdict == findings.OK else found.verdict.upper()
+    out.line(f"compmode: {verdict}. {found.totals_text}", _STYLES.get(found.verdict, "bold yellow"))
+    out.line(one_line(f"{found.scope}: {_short(found.command)}"), "dim")
+    for run in found.unfinished[:_MOST_ROWS]:
+        out.line(one_line(run.fate), "yellow")
+
+    heads = ("op", "module", "calls", "worst error", "first")
+    out.table("Culprits", heads, [_failure_row(failure, found) for failure in found.culprits])
+    # Drift after a culprit is no news, and there is a lot of it.
+    drifted = [f for f in found.drifted if not found.culprits or (f.first and not f.first["downstream"])]
+    out.table("Global failures", heads, [_failure_row(failure, found) for failure in drifted])
+    first = next((failure for failure in (*found.culprits, *drifted) if failure.first), None)
+    if first is not None:
+        out.line()
+        out.line(first.message)
+    out.table("Unchecked", ("op", "calls", "reason"), [(g.op, g.calls, g.reason) for g in found.unchecked])
+    if len(found.runs) > 1:
+        bad = [(run.name, run.verdict, run.checked) for run in found.runs if not run.is_fine]
+        out.table("Runs that are not ok", ("run", "verdict", "checked"), bad)
+
+    remarks = [
+        f"{count(n, 'call')} {reason}" for reason, n in found.left_out_by_reason.items()
+    ] + found.remarks
+    if remarks:
+        out.line()
+    for remark in remarks[:_MOST_ROWS]:
+        out.line(one_line(remark))
+
+
+def _failure_row(failure: Failure, found: Findings) -> list[Cell]:
+    facts = []
+    if failure.first:
+        facts += [f"run {failure.first['run']}"] if len(found.runs) > 1 else []
+        facts += [f"call {failure.first['call']}", f"step {failure.first['step']}"]
+        facts += ["downstream"] if failure.first["downstream"] else []
+    return [failure.op, failure.module, failure.calls, figure(failure.error), ", ".join(facts)]
+
+
+def list_invocations(invocations: Sequence[Listed]) -> None:
+    rows: list[Sequence[Cell]] = [
+        (
+            f"@{item.id}",
+            _date(item.started),
+            findings.overall(run.verdict for run in item.runs),
+            len(item.runs),
+            sum(run.checked for run in item.runs),
+            _short(item.command),
+        )
+        for item in invocations
+    ]
+    Terminal().table("Invocations", ("", "started", "verdict", "runs", "checked", "command"), rows, cap=False)
+
+
+def list_runs(item: Listed) -> None:
+    rows: list[Sequence[Cell]] = [
+        (r.name, _date(r.started), r.verdict, r.checked, str(r.pid)) for r in item.runs
+    ]
+    heads = ("", "started", "verdict", "checked", "process")
+    Terminal().table(f"Runs of invocation {item.id}", heads, rows, cap=False)
+
+
+def _date(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+
+
+def changes(diff: Diff) -> None:
+    out = Terminal()
+    for letter, found in (("A", diff.before), ("B", diff.after)):
+        out.line(
+            one_line(f"{letter}: {found.path.parent}, {found.scope}: {found.verdict}. {found.totals_text}")
+        )
+    groups = {"Worse": diff.worse, "Better": diff.better, "Only in A": diff.gone, "Only in B": diff.new}
+    for title, group in groups.items():
+        out.table(title, ("op", "module", "A", "B"), [_change_row(change) for change in group], cap=False)
+    out.line()
+    out.line(
+        f"{len(diff.worse):,} worse, {len(diff.better):,} better, {diff.same:,} the same, "
+        f"{len(diff.gone):,} only in A, {len(diff.new):,} only in B",
+        "bold",
+    )
+    if diff.caveat:
+        out.line(diff.caveat, "yellow")
+
+
+def _change_row(change: Change) -> list[Cell]:
+    sides = [f"{s.status} {figure(s.error)}".rstrip() if s else "" for s in (change.before, change.after)]
+    return [change.op, change.module, *sides]
+
+
+def _short(command: str) -> str:
+    return command if len(command) <= 120 else f"{command[:117]}..."
