@@ -46,7 +46,7 @@ def call(entry, arguments):
 
 
 def same(first, second):
-    first, second = (x.detach().to_dense().resolve_conj().resolve_neg() for x in (first, second))
+    first, second = (x.detach().to_dense().resolve_conj().resolve_neg().clone() for x in (first, second))
     return tensors.same_bits(first, second)
 
 

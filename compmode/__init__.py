@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from compmode.adapters.base import TensorAdapter
     from compmode.adapters.registry import register_adapter, register_snapshot
     from compmode.engine.run import Run
+    from compmode.frontends.blaming import blame
     from compmode.frontends.context import comparison_mode
     from compmode.frontends.decorators import check, get_golden, operation, register_golden
     from compmode.frontends.guard import fast_dispatch
@@ -26,6 +27,7 @@ __all__ = [  # noqa: RUF022  (grouped by topic)
     "Run",
     "Mismatch",
     "checkers",
+    "blame",
     # Ops and goldens
     "operation",
     "register_golden",
@@ -48,6 +50,7 @@ __all__ = [  # noqa: RUF022  (grouped by topic)
 _HOMES = {
     "TensorAdapter": "adapters.base",
     "Run": "engine.run",
+    "blame": "frontends.blaming",
     "comparison_mode": "frontends.context",
     "fast_dispatch": "frontends.guard",
     "instrument": "frontends.instrumenting",

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+from pathlib import Path
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import compmode
 from compmode import shipped_goldens, sim
+from compmode.reports.messages import shown_path
 
 WIDTH, HIDDEN, HEADS = 64, 200, 4
 
@@ -48,21 +52,41 @@ class Model(nn.Module):
         return logits
 
 
-def run() -> bool:
+# The reproducer needs the faulty kernel, and pytest and `compmode shrink` both load this file.
+_PLANTS_THE_FAULT = """\
+\"\"\"Stands for the broken kernel. Delete this file, and the reproducer passes.\"\"\"
+
+from compmode import sim
+
+fault = sim.fault("tail_tile", "addmm")
+fault.__enter__()
+"""
+
+
+def run(report: Path) -> bool:
     """Returns whether the healthy run passed and the faulty call was the only culprit."""
     torch.manual_seed(0)
     model = Model().to("sim", torch.bfloat16).requires_grad_(False)
     images = torch.randn(2, 3, 32, 32).to("sim", torch.bfloat16)
 
     print("1. A conv stem and two transformer blocks in bfloat16, on a simulated accelerator.\n")
-    with compmode.comparison_mode("log", devices="sim") as healthy:
+    with compmode.comparison_mode("log", devices="sim", report=False) as healthy:
         model(images)
 
     print("\n2. Again, while one matmul call leaves its last, partial tile unwritten.\n")
-    with compmode.comparison_mode("log", devices="sim") as faulty, sim.fault("tail_tile", "addmm", calls=7):
+    fault = sim.fault("tail_tile", "addmm", calls=7)
+    with compmode.comparison_mode("log", devices="sim", report=report) as faulty, fault:
         model(images)
 
     for culprit in faulty.culprits:
         print(f"\nThe op that did it: {culprit.op} in {culprit.module}")
-    print("To check your own model:  COMPMODE=log python model.py")
+        if culprit.reproducer:
+            with (
+                contextlib.suppress(FileExistsError),
+                open(report / "repro" / "conftest.py", "x") as conftest,
+            ):
+                conftest.write(_PLANTS_THE_FAULT)
+            print(f"The report:      compmode show {shown_path(report)}")
+            print(f"The reproducer:  pytest {shown_path(culprit.reproducer)}")
+            print(f"Make it small:   compmode shrink {shown_path(culprit.reproducer)}")
     return healthy.ok and len(faulty.culprits) == 1

@@ -54,6 +54,7 @@ class Mismatch:
     stack: StackSummary = field(repr=False)
     forward_stack: StackSummary | None = field(default=None, repr=False)  # of a backward op
 
+    causes: tuple[str, ...] = ()  # short names of what the diagnosis states
     reproducer: str = ""  # the path of its pytest file, if one was written
     heat_map: HeatMap | None = field(default=None, repr=False)
 

@@ -56,9 +56,9 @@ def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
         return False
     if first.numel() == 0:
         return True
-    if first.stride() == second.stride() and is_dense(first):
+    address = torch._C.TensorBase.data_ptr
+    if first.stride() == second.stride() and is_dense(first) and address(first) and address(second):
         # This runs on every input of every op, and torch.equal is several times slower.
-        address = torch._C.TensorBase.data_ptr
         return bool(_memcmp(address(first), address(second), first.numel() * first.element_size()) == 0)
     return torch.equal(bits(first), bits(second))
 

@@ -8,11 +8,22 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 Path = tuple[Any, ...]
 IsLeaf = Callable[[Any], bool]
+
+
+class Slot:
+    """Stands for a tensor in a template of arguments."""
+
+    def __init__(self, place: int) -> None:
+        self.place = place
+
+
+def filled(template: Any, tensors: Sequence[Any], is_leaf: IsLeaf = lambda _: False) -> Any:
+    return replace(template, is_leaf, lambda _, leaf: tensors[leaf.place] if isinstance(leaf, Slot) else leaf)
 
 
 def children(node: Any) -> Iterable[tuple[Any, Any]] | None:

@@ -18,8 +18,15 @@ class TensorAdapter:
         raise NotImplementedError(f"{type(self).__name__} must define to_host")
 
     def from_host(self, values: Any, like: Any) -> Any:
-        """A device tensor with the values of a CPU torch tensor, in the format and layout of `like`."""
+        """A device tensor with the values of a CPU torch tensor, in the format and layout of `like`.
+
+        Repair and fallback need it. A reproducer calls it with None for `like`.
+        """
         raise NotImplementedError(f"{type(self).__name__} does not define from_host")
+
+    def write(self, tensor: Any, values: Any) -> None:
+        """Overwrites the tensor with a CPU torch tensor's values. Repair needs it for in-place ops."""
+        raise NotImplementedError(f"{type(self).__name__} does not define write")
 
     def number_format(self, tensor: Any) -> str | None:
         """A name such as "bfloat8_b" if the device keeps values more coarsely than `to_host` shows."""

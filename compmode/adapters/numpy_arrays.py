@@ -38,7 +38,12 @@ class NumpyAdapter(TensorAdapter):
 
     def from_host(self, values: torch.Tensor, like: Any) -> Any:
         readable = values.double() if values.is_floating_point() else values
+        if (like.dtype.kind in "biu") == values.is_floating_point():  # integers beside floats keep their kind
+            return values.numpy()
         return readable.numpy().astype(like.dtype)
+
+    def write(self, tensor: Any, values: torch.Tensor) -> None:
+        tensor[...] = self.from_host(values, tensor)
 
     def storage_key(self, tensor: Any) -> Hashable | None:
         return id(_owner(tensor)) if isinstance(tensor, np.ndarray) else None

@@ -43,7 +43,14 @@ class TorchAdapter(TensorAdapter):
         return host.resolve_conj().resolve_neg()
 
     def from_host(self, values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-        return torch.empty_like(like).copy_(values)
+        if values.shape != like.shape:
+            return values.to(like.device)
+        return torch.empty_like(like, dtype=values.dtype).copy_(values)
+
+    def write(self, tensor: torch.Tensor, values: torch.Tensor) -> None:
+        # Through `.data`, so that autograd does not take it for a change to a tensor that it saved.
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            tensor.data.copy_(values)
 
     def storage_key(self, tensor: torch.Tensor) -> Hashable | None:
         # An adapter is not a user: go round the patched method that marks a storage as exported.
@@ -69,6 +76,14 @@ class TorchAdapter(TensorAdapter):
             if not storage.resizable() or storage.is_shared():
                 return None
         return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def read_as(tensor: torch.Tensor, strides: Sequence[int], offset: int) -> torch.Tensor | None:
+    """What the tensor's storage holds under other strides and another offset, if it reaches that far."""
+    try:
+        return TorchAdapter().to_host(tensor.detach().as_strided(tensor.shape, strides, offset))
+    except RuntimeError:
+        return None
 
 
 def _download(tensor: torch.Tensor) -> torch.Tensor:

@@ -59,7 +59,9 @@ def positive(value: Any) -> float:
     return number
 
 
-def folder(value: Any) -> Path:
+def folder(value: Any) -> Path | None:
+    if value is False:  # overrides a folder that is set elsewhere
+        return None
     if not isinstance(value, str | os.PathLike) or not bare(os.fspath(value)):
         raise ConfigError(f"expected the path of a folder, got {value!r}")
     return Path(bare(os.fspath(value))).expanduser().absolute()

@@ -11,6 +11,7 @@ from torch._ops import OpOverload
 
 from compmode.formats import Format
 from compmode.judge.case import Arithmetic
+from compmode.repro.case import Target
 from compmode.rules.rule import Outputs, Settled
 
 Args = Sequence[Any]
@@ -36,6 +37,7 @@ class Reading:
     # Given the golden's arguments, the device's outputs and the golden's: see `Rule.settle`.
     settle: Callable[[Args, Kwargs, Outputs, Outputs], Settled] | None = None
     pure: bool = False  # it writes only what the call declares, so it can share its inputs
+    gives_values: bool = True  # false if it gives only the form of the outputs
     last_resort: bool = False  # tried only if every earlier reading threw
 
 
@@ -63,8 +65,12 @@ class Call:
     # What the backend's flags allow, given the format that the dtypes imply.
     backend: Callable[[Format], Arithmetic] = Arithmetic
     # Given the host inputs by way of the golden's arguments, the outputs and the goldens: what is wrong
-    # with the outputs' dtypes, as (output, message).
-    check_dtypes: Callable[[Args, Kwargs, Outputs, Outputs], tuple[int, str] | None] | None = None
+    # with the outputs' dtypes, as (output, why, the right dtype).
+    check_dtypes: Callable[[Args, Kwargs, Outputs, Outputs], tuple[int, str, torch.dtype] | None] | None = (
+        None
+    )
+    on_cpu: Callable[[], Any] | None = None  # does what `run` does, without the device's kernel
+    target: Callable[[], Target] | None = None  # for a reproducer
     # Takes over a mismatch error where raising it from the op would bring the process down.
     raise_later: Callable[[Exception], None] | None = None
     # Turns the device's result into what is compared, where the two differ.

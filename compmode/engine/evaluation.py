@@ -11,7 +11,7 @@ import torch
 from compmode import formats, tensors
 from compmode.engine import outputs as outputs_module
 from compmode.engine import precision
-from compmode.engine.call import Call, Context, Reading
+from compmode.engine.call import Call, Context, Kwargs, Reading
 from compmode.engine.inputs import Inputs
 from compmode.engine.outputs import Output, Repacked, WrongStructure
 from compmode.engine.values import first_line
@@ -39,6 +39,7 @@ class Evaluation:
     ) -> None:
         self.call = call
         self.inputs = inputs
+        self.declared = declared
         self.outputs = outputs
         self.values = {
             place: output.value for place, output in enumerate(outputs) if output.value is not None
@@ -65,13 +66,22 @@ class Evaluation:
     def _widened(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensors.widened(tensor, self.context.width)
 
-    def run(self, reading: Reading, given: Sequence[torch.Tensor]) -> Goldens:
+    def place_of(self, label: str) -> int | None:
+        return next((place for place, output in enumerate(self.outputs) if output.label == label), None)
+
+    def run(self, reading: Reading, given: Sequence[torch.Tensor], settings: Kwargs | None = None) -> Goldens:
+        """`settings` replace arguments that are not tensors, by name."""
         own = [
             tensor.clone() if operand.written or not reading.pure else tensor
             for operand, tensor in zip(self.inputs.operands, given, strict=True)
         ]
+        args, kwargs = self.inputs.arguments(own)
+        if settings:
+            names = dict(enumerate(self.call.argument_names))
+            args = [settings.get(names.get(place, ""), value) for place, value in enumerate(args)]
+            kwargs = {name: settings.get(name, value) for name, value in kwargs.items()}
         try:
-            result = reading.golden(*self.inputs.arguments(own), self.context)
+            result = reading.golden(args, kwargs, self.context)
         except NoVerdict:
             raise
         except Exception as error:

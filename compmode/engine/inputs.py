@@ -28,13 +28,8 @@ class Operand:
     history: History = field(default=CLEAN)
 
 
-class _Slot:
-    def __init__(self, place: int) -> None:
-        self.place = place
-
-
 def _is_leaf(node: Any) -> bool:
-    return isinstance(node, _Slot) or registry.is_registered(node) or stand_ins.is_known(node)
+    return isinstance(node, tree.Slot) or registry.is_registered(node) or stand_ins.is_known(node)
 
 
 def tensors_in(nested: Any) -> list[Any]:
@@ -60,15 +55,18 @@ class Inputs:
         for operand in self.among(call.unread):
             operand.read = operand.value.label in self._repeated
 
+    def untouchable(self) -> list[Operand]:
+        """The device tensors that the op must leave as they are."""
+        changing = [op for op in self.operands if op.written or op.consumed or op.repacked]
+        return [op for op in self.operands if op.value.adapter and not any(op is other for other in changing)]
+
     def among(self, objects: Any) -> list[Operand]:
         found = (self._places.get(id(leaf)) for _, leaf in tree.leaves(objects, _is_leaf))
         return [self.operands[place] for place in found if place is not None]
 
-    def arguments(self, tensors: Sequence[torch.Tensor]) -> tuple[Args, Kwargs]:
+    def arguments(self, tensors: Sequence[Any]) -> tuple[Args, Kwargs]:
         """The call's arguments, with these tensors in the operands' places."""
-        args, kwargs = tree.replace(
-            self._template, _is_leaf, lambda _, leaf: tensors[leaf.place] if isinstance(leaf, _Slot) else leaf
-        )
+        args, kwargs = tree.filled(self._template, tensors, _is_leaf)
         return args, kwargs
 
     def _capture(self, path: tree.Path, leaf: Any) -> Any:
@@ -76,7 +74,7 @@ class Inputs:
             return leaf
         if id(leaf) in self._places:
             self._repeated |= {self.operands[self._places[id(leaf)]].value.label}
-            return _Slot(self._places[id(leaf)])
+            return tree.Slot(self._places[id(leaf)])
         to_plain = registry.snapshot_for(leaf)
         if to_plain is not None:
             return self._snapshot(path, leaf, to_plain)
@@ -92,7 +90,7 @@ class Inputs:
             return leaf
         self._places[id(leaf)] = len(self.operands)
         self.operands.append(Operand(value))
-        return _Slot(len(self.operands) - 1)
+        return tree.Slot(len(self.operands) - 1)
 
     def _snapshot(self, path: tree.Path, leaf: Any, to_plain: Any) -> Any:
         try:

@@ -7,9 +7,10 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from compmode import tensors
-from compmode.engine import global_level, history, local_level, location, outputs, stand_ins
+from compmode.engine import global_level, history, local_level, outputs, repairing, stand_ins
 from compmode.engine.call import Call
 from compmode.engine.evaluation import Evaluation, Goldens
+from compmode.engine.failures import Failures
 from compmode.engine.global_level import GlobalLevel, Outcome
 from compmode.engine.history import History
 from compmode.engine.inputs import Inputs
@@ -19,8 +20,8 @@ from compmode.engine.outputs import WrongStructure
 from compmode.engine.selection import Choice
 from compmode.engine.shadows import Corruption
 from compmode.judge import drift
-from compmode.judge.case import Finding, NoVerdict
-from compmode.records import Mismatch
+from compmode.judge.case import Finding, NoVerdict, Verdict
+from compmode.records import CallRecord, Mismatch
 from compmode.reports.messages import call_name
 
 if TYPE_CHECKING:
@@ -28,8 +29,6 @@ if TYPE_CHECKING:
 
 # Under a known deviation, one element may be this many bounds off, relative to the tensor's largest.
 _KNOWN_WORST_ELEMENT = 5.0
-# Finding a format at which a failed call would pass costs several trials, so only the first few get one.
-_MOST_PRECISION_HINTS = 20
 
 
 class Inspection:
@@ -39,7 +38,11 @@ class Inspection:
         self.mismatches: list[Mismatch] = []
         self._session = session
         self._site = site
-        self._number = number
+        self.number = number
+        self.result: Any = None  # what to hand on: the device's result, unless it is repaired
+        self._failures = Failures(session, call.name, site, number)
+        self._accepted = False
+        self._figures: dict[str, float] = {}
         self._name = call_name(call.name, site.module, number)
         self._checker = choice.checker if choice.has_checker and call.checker is None else call.checker
 
@@ -55,21 +58,37 @@ class Inspection:
     def finish(self, result: Any) -> None:
         """After it has run."""
         call, session = self.call, self._session
-        found = outputs.collect(call.comparable(result) if call.comparable else result, self._inputs)
-        self._evaluation = evaluation = Evaluation(
-            call, self._inputs, found, self.choice.precision or call.precision
-        )
+        self._look_at(result)
         restarts = call.restarts_drift or session.location.in_optimizer()
-        damage = local_level.damaged_input(evaluation)
+        damage = local_level.damaged_input(self._evaluation)
+        self._damaged = damage is not None
         if damage is not None:
-            self._fail(damage, "local")
-            outcomes = self._as_culprit(None)
+            outcomes = self._culprit(damage, self._local_if_any(), "local")
         elif "local" in session.options.levels or restarts or call.readings[0].settle:
             outcomes = self._judged_locally(restarts)
         else:
             self._past = dataclasses.replace(self._past, unjudged=True)
             outcomes = self._judged_globally(None)
-        self._store(outcomes, damaged=damage is not None)
+        self._store(outcomes)
+
+    def _look_at(self, result: Any) -> None:
+        call, self.result = self.call, result
+        found = outputs.collect(call.comparable(result) if call.comparable else result, self._inputs)
+        self._evaluation = Evaluation(call, self._inputs, found, self.choice.precision or call.precision)
+
+    def record(self, failure: NoVerdict | None) -> CallRecord:
+        levels = {mismatch.level for mismatch in self.mismatches}
+        passed = "unchecked" if failure else "known" if self._accepted else "ok"
+        status = "culprit" if "local" in levels else "drifted" if levels else passed
+        where = (self.number, self.call.name, self._site.module, self._session.location.step)
+        figures = (self._figures.get(name) for name in ("local", "drift", "step"))
+        return CallRecord(*where, status, *figures, reason=str(failure or ""))  # type: ignore[arg-type,misc]
+
+    def _local_if_any(self) -> Local:
+        try:
+            return self._local
+        except NoVerdict:
+            return Local(Verdict())
 
     @functools.cached_property
     def _local(self) -> Local:
@@ -79,11 +98,13 @@ class Inspection:
         local, session = self._local, self._session
         finding = local.verdict.finding
         self._remember_repacked(local.goldens)
+        if session.reporting.is_on and local.pairs:
+            self._figures["local"] = max(drift.measure(pair) for pair in local.pairs)
+            self._figures["step"] = max(pair.arithmetic.narrowest.eps for pair in local.pairs)
         if self._accepts(finding):
             return self._reseeded("after a known deviation")
         if finding is not None:
-            self._fail(self._with_hints(finding), "local" if "local" in session.options.levels else "global")
-            return self._as_culprit(local.goldens)
+            return self._culprit(finding, local, "local" if "local" in session.options.levels else "global")
         if local.verdict.one_sided:
             session.note(
                 "one-sided",
@@ -133,11 +154,12 @@ class Inspection:
         )
         followed = local.followed if local else frozenset()
         outcomes = {place: level.outcome(place) for place in goldens.results if place not in followed}
+        self._figures["drift"] = max(((o.drifted or o.history).drift for o in outcomes.values()), default=0.0)
         finding = next(filter(None, (outcome.finding for outcome in outcomes.values())), None)
         if local is None and self._accepts(finding):
             return self._reseeded("after a known deviation")
         if finding is not None:
-            self._fail(finding, "global")
+            self.mismatches.append(self._failures.plain(finding, "global", self._is_downstream()))
             return {
                 place: dataclasses.replace(o, history=self._blamed(o.history))
                 for place, o in outcomes.items()
@@ -147,7 +169,29 @@ class Inspection:
                 self._warn_of_drift(outcome.drifted)
         return outcomes
 
-    def _as_culprit(self, local: Goldens | None) -> dict[int, Outcome]:
+    def _culprit(self, finding: Finding, local: Local, level: str) -> dict[int, Outcome]:
+        known = self.choice.known
+        if known is not None and finding.kind == "value":
+            finding = dataclasses.replace(
+                finding, detail=f"{finding.detail}, worse than the known {known.bound:g}"
+            )
+        self.mismatches.append(
+            self._failures.examined(self._evaluation, local, finding, level, self._is_downstream())
+        )
+        if self._session.options.repair:
+            try:
+                self._look_at(repairing.repair(self._evaluation, local.goldens, finding, self.result))
+            except repairing.CannotRepair as reason:
+                self._session.note(
+                    f"repair: {self.call.name}", f"{self._name} could not be repaired: {reason}"
+                )
+            else:
+                self._damaged = False
+                self._session.tally.notes["repair"] = "each culprit's output was replaced by its golden"
+                return self._carried_on(local.goldens, blamed=False)
+        return self._carried_on(local.goldens, blamed=True)
+
+    def _carried_on(self, local: Goldens | None, blamed: bool) -> dict[int, Outcome]:
         """The shadows carry on from the golden, so that the damage can be followed downstream."""
         results = {}
         if "global" in self._session.options.levels and not self.call.readings[0].settle:
@@ -163,10 +207,8 @@ class Inspection:
                 and golden.shape == value.host.shape
                 and tensors.is_inexact(value.host.dtype)
             )
-            rounded = History(self._evaluation.arithmetic[place].narrowest)
-            outcomes[place] = Outcome(
-                golden if fits else None, self._blamed(history.merge((self._past, rounded)))
-            )
+            past = history.merge((self._past, History(self._evaluation.arithmetic[place].narrowest)))
+            outcomes[place] = Outcome(golden if fits else None, self._blamed(past) if blamed else past)
         return outcomes
 
     def _blamed(self, past: History) -> History:
@@ -177,8 +219,8 @@ class Inspection:
             place: Outcome(None, self._past.reseeded(), reseeded=why) for place in self._evaluation.values
         }
 
-    def _store(self, outcomes: dict[int, Outcome], damaged: bool) -> None:
-        shadows = self._session.shadows
+    def _store(self, outcomes: dict[int, Outcome]) -> None:
+        shadows, damaged = self._session.shadows, self._damaged
         for operand in self._inputs.operands:
             if operand.repacked and operand.value.adapter is not None:
                 stand_ins.remember(operand.value.device, operand.value)
@@ -224,22 +266,8 @@ class Inspection:
         pairs = (
             self._evaluation.pair(p, g) for p, g in goldens.results.items() if p not in self._local.followed
         )
-        return all(drift.within(pair, known.bound, _KNOWN_WORST_ELEMENT) for pair in pairs)
-
-    def _with_hints(self, finding: Finding) -> Finding:
-        hints = [finding.diagnosis] if finding.diagnosis else []
-        if not hints and finding.stats.rel_l2 is not None:
-            hints.append(f"relative error {finding.stats.rel_l2:.2g}")
-        if self.choice.known is not None:
-            hints.append(
-                f"worse than the known deviation of {self.choice.known.bound:g} ({self.choice.known.reason})"
-            )
-        narrower_fit = self._local.narrower_fit
-        if narrower_fit is not None and self._session.tally.totals["local"] < _MOST_PRECISION_HINTS:
-            format = narrower_fit()
-            if format is not None:
-                hints.append(f'it would pass at precision="{format.name}", if the device may use that')
-        return dataclasses.replace(finding, diagnosis="; ".join(hints))
+        self._accepted = all(drift.within(pair, known.bound, _KNOWN_WORST_ELEMENT) for pair in pairs)
+        return self._accepted
 
     def _warn_of_drift(self, drifted: History) -> None:
         size = f"is {drifted.drift:.2g}" if drifted.drift < float("inf") else "has made NaN or infinity"
@@ -254,7 +282,8 @@ class Inspection:
         value = corruption.value
         what = f"it changed between {corruption.last_call} and this call, and no op wrote it"
         if corruption.certain:
-            self._fail(local_level.changed(value, value.host.clone(), corruption.expected, what), "local")
+            finding = local_level.changed(value, value.host.clone(), corruption.expected, what)
+            self.mismatches.append(self._failures.plain(finding, "local", self._is_downstream()))
         else:
             self._session.note(
                 "unseen write",
@@ -262,21 +291,5 @@ class Inspection:
                 "wrap the extension's kernels with compmode.operation to have them checked",
             )
 
-    def _fail(self, finding: Finding, level: str) -> None:
-        forward = self._site.forward_frames
-        self.mismatches.append(
-            Mismatch(
-                op=self.call.name,
-                level=level,
-                kind=finding.kind,
-                module=self._site.module,
-                step=self._session.location.step,
-                call=self._number,
-                downstream=any(op.history.culprit not in ("", self._name) for op in self._inputs.operands),
-                detail=finding.detail,
-                diagnosis=finding.diagnosis,
-                stats=finding.stats,
-                stack=self._session.location.stack(),
-                forward_stack=None if forward is None else location.summarised(forward),
-            )
-        )
+    def _is_downstream(self) -> bool:
+        return any(operand.history.culprit not in ("", self._name) for operand in self._inputs.operands)

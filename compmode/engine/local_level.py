@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 
 from compmode import formats, tensors
 from compmode.adapters import registry
+from compmode.engine import mirror
 from compmode.engine.evaluation import Evaluation, Goldens, GoldenThrew
 from compmode.engine.outputs import WrongStructure
 from compmode.engine.values import Value
-from compmode.formats import Format
 from compmode.judge import chosen, metrics, rounding, structure
-from compmode.judge.case import Arithmetic, Finding, NoVerdict, Pair, Verdict
+from compmode.judge.case import Arithmetic, Experiment, Finding, NoVerdict, Pair, Verdict
 from compmode.judge.checkers import Checker
 from compmode.judge.difference import Difference
 from compmode.records import Stats
@@ -27,7 +27,9 @@ class Local:
     verdict: Verdict
     goldens: Goldens | None = None
     followed: frozenset[int] = field(default_factory=frozenset)  # outputs where a rule took the device's word
-    narrower_fit: Callable[[], Format | None] | None = None
+    pairs: Sequence[Pair] = ()
+    experiment: Experiment | None = None
+    by_chosen_checker: bool = False
 
 
 def judge(evaluation: Evaluation, checker: Checker | None, module: str) -> Local:
@@ -43,7 +45,11 @@ def judge(evaluation: Evaluation, checker: Checker | None, module: str) -> Local
                 continue
             local = _judge_reading(evaluation, goldens, checker, module)
         except WrongStructure as error:
-            local = Local(Verdict(Finding("structure", str(error), Stats())))
+            local = Local(
+                Verdict(
+                    Finding("structure", "its outputs are not the golden's", Stats(), str(error), "shape")
+                )
+            )
         except NoVerdict as reason:
             reasons.append(reason)
             continue
@@ -80,7 +86,9 @@ def _judge_reading(evaluation: Evaluation, goldens: Goldens, checker: Checker | 
         settled = _settle(evaluation, goldens)
     except Violation as violation:
         value = evaluation.values[violation.output]
-        broken = structure.wrong(value.label, value.host, str(violation))
+        broken = structure.wrong(
+            value.label, value.host, "it breaks a rule of this op", str(violation), "rule"
+        )
         return Local(Verdict(dataclasses.replace(broken, kind="value")), goldens)
 
     exact = goldens.reading.exact
@@ -89,13 +97,9 @@ def _judge_reading(evaluation: Evaluation, goldens: Goldens, checker: Checker | 
     ]
     if checker is not None:
         finding = chosen.judge(pairs, checker, evaluation.call.name, module, "local")
-        return Local(Verdict(finding), goldens, frozenset(settled))
+        return Local(Verdict(finding), goldens, frozenset(settled), by_chosen_checker=True)
     experiment = evaluation.experiment(goldens, settled)
-    verdict = rounding.judge(pairs, experiment)
-    if verdict.finding is None or verdict.finding.kind != "value":
-        return Local(verdict, goldens, frozenset(settled))
-    failed = verdict.finding
-    return Local(verdict, goldens, frozenset(settled), lambda: rounding.passes_at(pairs, experiment, failed))
+    return Local(rounding.judge(pairs, experiment), goldens, frozenset(settled), pairs, experiment)
 
 
 def check_structure(evaluation: Evaluation, goldens: Goldens) -> Finding | None:
@@ -112,7 +116,7 @@ def check_structure(evaluation: Evaluation, goldens: Goldens) -> Finding | None:
     if wrong is None:
         return None
     value = evaluation.values[wrong[0]]
-    return structure.wrong(value.label, value.host, f"wrong dtype: {wrong[1]}")
+    return structure.wrong_dtype(value.label, value.host, *wrong[1:])
 
 
 def _in_order(evaluation: Evaluation, goldens: Goldens) -> list[torch.Tensor | None]:
@@ -128,13 +132,11 @@ def _settle(evaluation: Evaluation, goldens: Goldens) -> dict[int, torch.Tensor]
 
 def damaged_input(evaluation: Evaluation) -> Finding | None:
     """An argument that the op changed though it may not."""
-    operands = evaluation.inputs.operands
-    spared = {op.value.region.key for op in operands if op.value.region and (op.written or op.consumed)}
-    for operand in operands:
+    freed = {op.value.region.key for op in evaluation.inputs.operands if op.value.region and op.consumed}
+    for operand in evaluation.inputs.untouchable():
         value = operand.value
-        if operand.written or operand.consumed or operand.repacked or value.adapter is None:
-            continue
-        if value.region is not None and value.region.key in spared:
+        assert value.adapter is not None
+        if value.region is not None and value.region.key in freed:
             continue
         try:
             now = registry.read(value.adapter, value.device)
@@ -143,9 +145,24 @@ def damaged_input(evaluation: Evaluation) -> Finding | None:
                 f"{value.label} cannot be read after the call: if the op frees it, say so with consumes="
             ) from error
         if not tensors.same_bits(now, value.host):
+            now = _outside_writes(evaluation, value, now)
+        if not tensors.same_bits(now, value.host):
             advice = "" if evaluation.call.dispatched else "; if it is meant to, say so with mutates="
             return changed(value, now, value.host, f"the op wrote to an input{advice}")
     return None
+
+
+def _outside_writes(evaluation: Evaluation, value: Value, now: torch.Tensor) -> torch.Tensor:
+    """The input's values now, but as they were wherever it overlaps a tensor that the op may write."""
+    region = value.region
+    others = [op.value for op in evaluation.inputs.operands if op.written and op.value.region]
+    shared = [other for other in others if region and other.region and other.region.key == region.key]
+    if region is None or not shared or now.shape != value.host.shape:
+        return now
+    if any(other.host.dtype != now.dtype for other in shared):
+        return value.host
+    written = mirror.overlap(region, [other.region for other in shared if other.region])
+    return torch.where(written, value.host, now)
 
 
 def changed(value: Value, now: torch.Tensor, expected: torch.Tensor, diagnosis: str) -> Finding:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
 from compmode import formats, tensors
@@ -71,8 +73,8 @@ class Mirror:
                 torch.empty_like(self._seen, dtype=dtype) if whole else self._seen.to(dtype, copy=True)
             )
         if self._golden is not None:
-            _assign(self._view(self._golden, region), device if golden is None else golden)
-        _assign(self.seen(region), device)
+            assign(self._view(self._golden, region), device if golden is None else golden)
+        assign(self.seen(region), device)
         if whole:
             self._known = None
         elif self._known is not None:
@@ -97,8 +99,18 @@ class Mirror:
         self._start -= before
 
 
-def _assign(view: torch.Tensor, values: torch.Tensor) -> None:
+def assign(view: torch.Tensor, values: torch.Tensor) -> None:
     if 0 in view.stride():  # a broadcast view has one place for many values
         first = tuple(slice(None) if stride else slice(1) for stride in view.stride())
         view, values = view[first], values[first]
     view.copy_(values)
+
+
+def overlap(region: Region, others: Sequence[Region]) -> torch.Tensor:
+    """Which elements of a view lie in any of some other views of its storage."""
+    start = min(view.offset for view in (region, *others))
+    stop = max(view.offset + span(view.shape, view.strides) for view in (region, *others))
+    marks = torch.zeros(stop - start, dtype=torch.bool)
+    for view in others:
+        marks.as_strided(view.shape, view.strides, view.offset - start).fill_(True)
+    return marks.as_strided(region.shape, region.strides, region.offset - start)

@@ -13,12 +13,14 @@ from compmode.judge.checkers import Checker
 
 EXCLUDED = "left out by exclude"
 NOT_INCLUDED = "left out by include"
+ON_CPU = "run on the CPU by fallback"
 OUTSIDE_STEPS = "left out by steps"
 
 
 @dataclass(frozen=True)
 class Choice:
     left_out: str
+    falls_back: bool
     precision: Format | None
     checker: Checker | None
     has_checker: bool  # it may be the rounding-aware one, chosen for this pattern
@@ -39,6 +41,7 @@ class Selection:
             "checker": tuple(self._checkers),
             "known": tuple(self._known),
             "require": options.require,
+            "fallback": options.fallback,
         }
         self._matched: set[tuple[str, str]] = set()
         self._choices: dict[tuple[str, str], Choice] = {}
@@ -58,6 +61,7 @@ class Selection:
         not_included = NOT_INCLUDED if self._options.include and not hits["include"] else ""
         return Choice(
             left_out=EXCLUDED if hits["exclude"] else not_included,
+            falls_back=bool(hits["fallback"]),
             precision=self._precisions.get(first["precision"]),
             checker=self._checkers.get(first["checker"]),
             has_checker=bool(hits["checker"]),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import threading
 from collections import Counter
 from collections.abc import Sequence
@@ -15,15 +16,17 @@ from compmode.engine.call import Call
 from compmode.engine.inputs import tensors_in
 from compmode.engine.inspection import Inspection
 from compmode.engine.location import Location
+from compmode.engine.reporting import Reporting
 from compmode.engine.run import Run
 from compmode.engine.selection import Choice, Selection
 from compmode.engine.shadows import Shadows
 from compmode.engine.values import first_line
 from compmode.errors import MismatchError, UncheckedError
 from compmode.judge.case import NoVerdict
+from compmode.records import CallRecord
 from compmode.reports import summary
 from compmode.reports.log import Log
-from compmode.reports.tally import Tally
+from compmode.reports.tally import KEPT_PER_LEVEL, Tally
 
 
 class Session:
@@ -34,6 +37,9 @@ class Session:
         self.tally = Tally()
         self.shadows = Shadows(self.tally.reseeds if "global" in options.levels else Counter())
         self.log = Log()
+        self.explains = True
+        self.spared: tuple[str, str] | None = None  # an op and module that `blame` wants left wrong
+        self.reporting = Reporting(options, self.note)
         self.run = Run(self.tally, self.location.next_step, self.summary)
         self.lock = threading.RLock()
         self._calls = 0
@@ -50,6 +56,7 @@ class Session:
         vars(self.tally).update(vars(Tally()))
         self.shadows.clear()
         self.shadows.reseeds = self.tally.reseeds
+        self.reporting = Reporting(self.options, self.note)
 
     def note(self, topic: str, text: str) -> None:
         """Warns once per topic, and repeats it in the summary."""
@@ -60,6 +67,8 @@ class Session:
     def skips_step(self, op: str) -> bool:
         """Whether `steps` leaves this call out; if so it is counted, and the caller just runs it."""
         if self.selection.checks_step(self.location.step):
+            return False
+        if self.options.fallback and self.selection.choose(op, self.location.site().module).falls_back:
             return False
         self.tally.left_out[op, selection.OUTSIDE_STEPS] += 1
         if self._mirroring:  # writes go unrecorded from here on
@@ -76,18 +85,22 @@ class Session:
         self.location.note_forward()
         site = self.location.site()
         choice = self.selection.choose(call.name, site.module)
-        if choice.left_out and not insist:
-            self.tally.left_out[call.name, choice.left_out] += 1
-            return self._run_unchecked(call, hide_inner_ops=choice.left_out == selection.EXCLUDED)
+        if choice.falls_back and call.on_cpu is not None and not insist:
+            self.tally.left_out[call.name, selection.ON_CPU] += 1
+            self.reporting.end(
+                CallRecord(self._next_call(), call.name, site.module, self.location.step, "fallback")
+            )
+            return self._run_unchecked(dataclasses.replace(call, run=call.on_cpu), hide_inner_ops=True)
+        left_out = choice.left_out or (selection.EXCLUDED if (call.name, site.module) == self.spared else "")
+        if left_out and not insist:
+            self.tally.left_out[call.name, left_out] += 1
+            return self._run_unchecked(call, hide_inner_ops=left_out == selection.EXCLUDED)
         if not call.readings:
-            result = self._run_unchecked(call, hide_inner_ops=False)
-            if call.dispatched or _holds_tensor((call.args, call.kwargs, result)):
-                self._unchecked(call, choice, NoVerdict(call.no_golden), insist)
-            return result
+            return self._without_golden(call, choice, site.module, insist)
 
         with self.lock:
-            self._calls += 1
-            inspection = Inspection(self, call, choice, site, self._calls)
+            inspection = Inspection(self, call, choice, site, self._next_call())
+            self.reporting.begin(inspection.number, call.name, site.module, self.location.step)
             failure = self._attempt(inspection.prepare)
         if failure is not None:
             result = self._run_unchecked(call, hide_inner_ops=True)
@@ -99,12 +112,36 @@ class Session:
                 failure = self._attempt(inspection.finish, result)
             if failure is not None:
                 self._after_unchecked(call, result)
+            else:
+                result = inspection.result
         with self.lock:
             self._record(inspection, failure, insist)
         if inspection.mismatches and (insist or self.options.on_mismatch == "raise"):
             if call.raise_later is None:
                 raise MismatchError(inspection.mismatches[0])
             call.raise_later(MismatchError(inspection.mismatches[0]))
+        return result
+
+    def _next_call(self) -> int:
+        with self.lock:
+            self._calls += 1
+            return self._calls
+
+    def _without_golden(self, call: Call, choice: Choice, module: str, insist: bool) -> Any:
+        __tracebackhide__ = True
+        takes_tensors = call.dispatched or _holds_tensor((call.args, call.kwargs))
+        number = self._next_call() if takes_tensors else 0
+        if takes_tensors:
+            self.reporting.begin(number, call.name, module, self.location.step)
+        result = self._run_unchecked(call, hide_inner_ops=False)
+        if takes_tensors or _holds_tensor(result):
+            step = self.location.step
+            self.reporting.end(
+                CallRecord(
+                    number or self._next_call(), call.name, module, step, "unchecked", reason=call.no_golden
+                )
+            )
+            self._unchecked(call, choice, NoVerdict(call.no_golden), insist)
         return result
 
     def _attempt(self, phase: Any, *args: Any) -> NoVerdict | None:
@@ -120,8 +157,12 @@ class Session:
         return None
 
     def _record(self, inspection: Inspection, failure: NoVerdict | None, insist: bool) -> None:
+        if self.reporting.is_on:
+            self.reporting.end(inspection.record(failure))
         for mismatch in inspection.mismatches:
             self.tally.add_mismatch(mismatch)
+            if self.tally.totals[mismatch.level] <= KEPT_PER_LEVEL:
+                self.reporting.mismatch(mismatch)
             if not insist and self.options.on_mismatch == "log":
                 self.log.mismatch(mismatch)
         if failure is None:

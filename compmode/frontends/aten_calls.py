@@ -8,11 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._library.custom_ops import OPDEFS
 from torch._ops import OpOverload
 
 from compmode.engine import state
 from compmode.engine.call import Args, Call, Kwargs, Reading
-from compmode.frontends import aten_goldens, backend_flags, dtypes, goldens, repeats, user_goldens
+from compmode.frontends import aten_goldens, backend_flags, dtypes, fallback, goldens, repeats, user_goldens
+from compmode.repro.case import Target, source_of
 from compmode.rules import device_only, kinds, random_draws, schemas
 from compmode.rules.registry import rule_for
 from compmode.rules.rule import Outputs, Settled
@@ -56,6 +58,7 @@ def describe(
     unread = [kwargs[out] for out in schemas.out_arguments(op)]
     if family.startswith(_SHAPE_ONLY) or (family in _OVERWRITES_SELF and "self" in schemas.written(op)):
         unread.append(args[0])
+    writes = written_arguments(op, args, kwargs)
     return Call(
         name,
         args,
@@ -64,7 +67,11 @@ def describe(
         readings,
         no_golden,
         argument_names=_argument_names(op),
-        writes=written_arguments(op, args, kwargs),
+        writes=writes,
+        on_cpu=functools.partial(fallback.aten, op, args, kwargs, device, writes, readings[0])
+        if readings
+        else None,
+        target=functools.partial(_target, op),
         unread=unread,
         dispatched=True,
         raise_later=_raise_when_backward_ends if _cannot_raise(device) else None,
@@ -78,6 +85,11 @@ def describe(
         if name in device_only.LOGSUMEXP_OUTPUTS
         else None,
     )
+
+
+def _target(op: OpOverload) -> Target:
+    definition = source_of(getattr(OPDEFS.get(op._schema.name), "_init_fn", None))
+    return Target(str(op), overload=True, source=definition and definition._replace(name=""))
 
 
 def _cannot_raise(device: torch.device) -> bool:

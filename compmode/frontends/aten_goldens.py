@@ -59,7 +59,15 @@ def _runs_on_cpu(op: OpOverload) -> bool:
 def readings(op: OpOverload, args: Args, kwargs: Kwargs) -> tuple[Reading, ...]:
     name = schemas.family(op)
     if name in random_draws.MODELS:
-        return (Reading(functools.partial(_blank_draw, op), widen=False, settle=_settler(op), pure=True),)
+        return (
+            Reading(
+                functools.partial(_blank_draw, op),
+                widen=False,
+                settle=_settler(op),
+                pure=True,
+                gives_values=False,
+            ),
+        )
     if jumps(op, kwargs):
         rounds = name.startswith(_ROUNDS_FIRST) or "decimals" in kwargs
         return _readings(op, "native, wide" if rounds else "exact")

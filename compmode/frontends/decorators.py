@@ -80,7 +80,7 @@ def operation(
             raise ConfigError(
                 f"operation cannot wrap the class {target.__name__}: wrap its methods, or use instrument"
             )
-        described = Operation(
+        known = Operation(
             name or operations.default_name(target),
             autograd_functions.forward_parameters(target)
             if is_autograd
@@ -93,15 +93,16 @@ def operation(
             operations.argument_names(repacks, "repacks"),
             preprocess,
             postprocess,
+            target,
         )
         if guard.leaves_ops_bare():
-            if described.registered is not None:  # so that get_golden still finds it
-                goldens.register(operations.default_name(target), described.registered.golden)
+            if known.registered is not None:  # so that get_golden still finds it
+                goldens.register(operations.default_name(target), known.registered.golden)
             return target
         if is_autograd:
-            autograd_functions.wrap(target, described)
+            autograd_functions.wrap(target, known)
             return target
-        return wrappers.WrappedOp(target, described)
+        return wrappers.WrappedOp(target, known)
 
     return decorate if function is None else decorate(function)
 
@@ -129,14 +130,14 @@ def register_golden(op: Any) -> Callable[[F], F]:
 
     The op need not exist yet. The latest registration wins.
     """
-    described = wrappers.operation_of(op)
-    name = "" if described else _name_of(op)
+    known = wrappers.operation_of(op)
+    name = "" if known else _name_of(op)
 
     def decorate(golden: F) -> F:
-        if described is None:
+        if known is None:
             goldens.register(name, require_callable(golden))
         else:
-            described.registered = goldens.registration(require_callable(golden))
+            known.registered = goldens.registration(require_callable(golden))
         return golden
 
     return decorate
@@ -146,8 +147,14 @@ def get_golden(op: Any) -> Golden | None:
     """The golden registered for a name, a wrapped op or a `torch.ops` overload; None if there is none."""
     if isinstance(op, OpOverload):
         return goldens.for_overload(op)
-    described = wrappers.operation_of(op) or wrappers.by_name.get(_name_of(op))
-    return goldens.latest(_name_of(op)) if described is None else described.golden
+    known = wrappers.operation_of(op) or wrappers.by_name.get(_name_of(op))
+    return goldens.latest(_name_of(op)) if known is None else known.golden
+
+
+def described(kernel: Any) -> Operation:
+    """What is known of a kernel, wrapped or not."""
+    known = wrappers.operation_of(kernel)
+    return known or Operation(operations.default_name(kernel), operations.signature(kernel), function=kernel)
 
 
 def check(kernel: Callable[..., T], golden: Golden, /, *args: Any, **kwargs: Any) -> T:
@@ -162,20 +169,20 @@ def check(kernel: Callable[..., T], golden: Golden, /, *args: Any, **kwargs: Any
         raise ConfigError(
             f"check takes the kernel first, then its golden, then the arguments; got {kernel!r}"
         )
-    described = wrappers.operation_of(kernel) or Operation(
-        operations.default_name(kernel), operations.signature(kernel)
-    )
+    described_op = described(kernel)
     run = getattr(kernel, "apply", kernel) if isinstance(kernel, type) else kernel
     instance = getattr(kernel, "_self_instance", None) if wrappers.operation_of(kernel) else None
     given = (
-        args if instance is None or described.positional[:1] not in (["self"], ["cls"]) else (instance, *args)
+        args
+        if instance is None or described_op.positional[:1] not in (["self"], ["cls"])
+        else (instance, *args)
     )
-    call = described.with_golden(require_callable(golden)).describe(
+    call = described_op.with_golden(require_callable(golden)).describe(
         lambda: run(*args, **kwargs), given, kwargs, has_self=given is not args
     )
     session = state.watching()
     if session is None or "local" not in session.options.levels:
         settings = sources.resolve({})
         guard.refuse_fast_dispatch(settings)
-        session = Session(dataclasses.replace(settings.options, levels=("local",)))
+        session = Session(dataclasses.replace(settings.options, levels=("local",), report=None))
     return cast(T, session.execute(call, insist=True))

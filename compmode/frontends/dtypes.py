@@ -17,7 +17,7 @@ from compmode.judge.survey import survey
 from compmode.rules import schemas
 from compmode.rules.rule import Outputs
 
-Wrong = tuple[int, str] | None
+Wrong = tuple[int, str, torch.dtype] | None
 
 _cpu_dtypes: dict[Hashable, dict[int, torch.dtype | None]] = {}
 
@@ -38,7 +38,7 @@ def check_aten(op: OpOverload, args: Args, kwargs: Kwargs, actual: Outputs, gold
     compared = [(place, a) for place, a in enumerate(actual) if a is not None and golden[place] is not None]
     for place, output in compared:
         if not tensors.is_inexact(output.dtype) and output.dtype != golden[place].dtype:
-            return place, f"PyTorch gives {dtype_name(golden[place].dtype)}"
+            return place, f"PyTorch gives {dtype_name(golden[place].dtype)}", golden[place].dtype
     floats = [(place, output) for place, output in compared if tensors.is_inexact(output.dtype)]
     leaves = tree_leaves((args, kwargs))
     given = {formats.of_dtype(x.dtype) for x in leaves if isinstance(x, torch.Tensor)} - {formats.EXACT}
@@ -53,7 +53,7 @@ def check_aten(op: OpOverload, args: Args, kwargs: Kwargs, actual: Outputs, gold
         # Backends differ in the statistics that they save after the first output, but never narrow them.
         narrowed = _bits(output.dtype) < min([_bits(expected), *(format.bits for format in given)])
         if output.dtype != expected and (place == 0 or narrowed):
-            return place, f"PyTorch gives {dtype_name(expected)}"
+            return place, f"PyTorch gives {dtype_name(expected)}", expected
     return None
 
 
@@ -99,24 +99,25 @@ def check_wrapped(
                 and inputs
                 and {x.dtype for x in inputs} == {expected.dtype}
             ):
-                return place, f"the inputs and the golden are {dtype_name(expected.dtype)}"
+                return place, f"the inputs and the golden are {dtype_name(expected.dtype)}", expected.dtype
         elif _bits(expected.dtype) < formats.FLOAT32.bits:  # the golden cast it
             if _bits(output.dtype) < _bits(expected.dtype):
-                return place, f"the golden gives {dtype_name(expected.dtype)}"
+                return place, f"the golden gives {dtype_name(expected.dtype)}", expected.dtype
         elif (
             not asks and given and 4 < _bits(output.dtype) < min(formats.FLOAT32.bits, max(map(_bits, given)))
         ):
             if _bits(output.dtype) < min(map(_bits, given)):
                 return (
                     place,
-                    "narrower than every input; if it is meant, cast in the golden or give precision=",
+                    "every input is wider; if that is meant, cast in the golden or give precision=",
+                    min(given, key=_bits),
                 )
             key = tuple(map(_signature, inputs))
             if key not in promotions:
                 promotions[key] = _promoted(golden_of, args, kwargs)
             promoted = promotions[key]
             if promoted is not None and _bits(promoted) > _bits(output.dtype):
-                return place, f"type promotion gives {dtype_name(promoted)}"
+                return place, f"type promotion gives {dtype_name(promoted)}", promoted
     return None
 
 

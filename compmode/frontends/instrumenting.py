@@ -81,7 +81,9 @@ def instrument(target: ModuleType | type, goldens: Mapping[str, Golden] | None =
             described.registered = given.get(name, described.registered)
         elif not guard.leaves_ops_bare():
             default = Registration(-1, OPERATOR_GOLDENS[attribute]) if attribute in OPERATOR_GOLDENS else None
-            described = Operation(f"{prefix}.{name}", operations.parameters_of(op), given.get(name, default))
+            described = Operation(
+                f"{prefix}.{name}", operations.parameters_of(op), given.get(name, default), function=op
+            )
             done._replace(owner, attribute, wrappers.WrappedOp(op, described))
     return done
 

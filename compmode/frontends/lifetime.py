@@ -13,6 +13,7 @@ from compmode.engine.session import Session
 from compmode.errors import ConfigError, UncheckedError, unknown
 from compmode.frontends import guard, hooks
 from compmode.frontends.instrumenting import instrument
+from compmode.reports.messages import shown_path
 
 _DEVICE_TYPES = ("auto", "cpu", "cuda", "mps", "xpu", "xla", "hpu", "mtia", "sim")
 
@@ -64,6 +65,8 @@ class Lifetime:
         self._awaited.clear()
         self._undo.close()
         unmet = session.close()
+        page = session.reporting.close(session.tally, session.summary(), keep=not quiet)
         if not quiet:
-            session.log.summary(session.summary(), session.tally.ok)
+            report = f"\n  report: {shown_path(page)}" if page else ""
+            session.log.summary(session.summary() + report, session.tally.ok)
         return unmet

@@ -19,9 +19,10 @@ from compmode.engine.call import Args, Call, Kwargs
 from compmode.engine.inputs import tensors_in
 from compmode.errors import ConfigError, unknown
 from compmode.formats import Format
-from compmode.frontends import backend_flags, dtypes, goldens, user_goldens
+from compmode.frontends import backend_flags, dtypes, fallback, goldens, user_goldens
 from compmode.frontends.goldens import Golden, Registration
 from compmode.judge import chosen
+from compmode.repro.case import Target, source_of
 
 _OPERATORS = (
     *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"),
@@ -70,6 +71,7 @@ class Operation:
     repacks: tuple[str | int, ...] = ()
     preprocess: Callable[[Args, Kwargs], tuple[Args, Kwargs]] | None = None
     postprocess: Callable[[Any, Args, Kwargs], Any] | None = None
+    function: Any = None  # the op itself, for a reproducer
     promotions: dict[Hashable, torch.dtype | None] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -147,6 +149,8 @@ class Operation:
             call,
             readings=user_goldens.readings(golden_of),
             argument_names=self.positional,
+            on_cpu=functools.partial(fallback.wrapped, golden_of, args, kwargs, writes),
+            target=lambda: Target(self.name, source=source_of(self.function), golden=source_of(golden)),
             repacks=self._pick(self.repacks, args, kwargs),
             precision=precision,
             checker=self.checker,

@@ -72,6 +72,11 @@ class Finding:
     detail: str
     stats: Stats
     diagnosis: str = ""
+    cause: str = ""  # a short name for that diagnosis
+    test: str = "worst"  # or "tail", "rms", "slope" or "change"
+    bad: torch.Tensor | None = None
+    allowance: torch.Tensor | None = None
+    dtype: torch.dtype | None = None  # the right one, if it is the dtype that is wrong
 
 
 @dataclass(frozen=True)

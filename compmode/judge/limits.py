@@ -41,17 +41,23 @@ def thinned(values: torch.Tensor) -> torch.Tensor:
     )
 
 
+def _sigma(spread: Spread) -> torch.Tensor:
+    return spread.sigma if spread.reach is None else torch.maximum(spread.sigma, spread.reach / WORST_SIGMAS)
+
+
+def allowance_of(difference: Difference, spread: Spread) -> torch.Tensor:
+    allowance = difference.step + spread.bias + WORST_SIGMAS * _sigma(spread)
+    return allowance if spread.reach is None else torch.maximum(allowance, spread.reach)
+
+
 def examine(difference: Difference, spread: Spread) -> Finding | None:
-    size = difference.error.abs()
-    slack = difference.step + spread.bias
-    sigma = spread.sigma if spread.reach is None else torch.maximum(spread.sigma, spread.reach / WORST_SIGMAS)
-    allowance = slack + WORST_SIGMAS * sigma
-    if spread.reach is not None:
-        allowance = torch.maximum(allowance, spread.reach)
+    size, slack, sigma = difference.error.abs(), difference.step + spread.bias, _sigma(spread)
+    allowance = allowance_of(difference, spread)
     bad = size > allowance
     if bool(bad.any()):
         stats = metrics.describe(difference, bad, allowance)
-        return Finding("value", f"{stats.bad_count:,} of {stats.count:,} values beyond rounding", stats)
+        detail = f"{stats.bad_count:,} of {stats.count:,} values beyond rounding"
+        return Finding("value", detail, stats, bad=bad, allowance=allowance)
 
     # Truncation errs evenly between nothing and one step, which has this RMS.
     unit = torch.hypot(sigma, slack / math.sqrt(3))
@@ -59,11 +65,18 @@ def examine(difference: Difference, spread: Spread) -> Finding | None:
     if not bool(live.any()):
         return None
     far = slack + TAIL_SIGMAS * sigma
-    problem = _rms(difference, unit, live, spread) or _tail(difference, far, live, spread)
-    problem = problem or _slope(difference, unit, spread)
-    if problem is None:
-        return None
-    return Finding("value", problem, metrics.describe(difference, size > slack, far))
+    tests = {
+        "rms": lambda: _rms(difference, unit, live, spread),
+        "tail": lambda: _tail(difference, far, live, spread),
+        "slope": lambda: _slope(difference, unit, spread),
+    }
+    for test, problem in ((test, run()) for test, run in tests.items()):
+        if problem is not None:
+            bad = size > slack
+            return Finding(
+                "value", problem, metrics.describe(difference, bad, far), "", "", test, bad, allowance
+            )
+    return None
 
 
 def _distinct(difference: Difference, live: torch.Tensor) -> int:

@@ -9,7 +9,7 @@ import torch
 
 from compmode import formats, tensors
 from compmode.formats import Format
-from compmode.judge import metrics, steps, structure, trial
+from compmode.judge import limits, metrics, steps, structure, trial
 from compmode.judge.case import Arithmetic, Experiment, Finding, NoVerdict, Pair, Verdict
 from compmode.judge.difference import Difference
 from compmode.judge.survey import Survey, survey
@@ -40,13 +40,36 @@ def passes_at(pairs: Sequence[Pair], experiment: Experiment, finding: Finding) -
     for format in _NARROWER:
         # An error of many steps overall is not that format's rounding, so the trial is not worth its cost.
         if format.bits < assumed.bits and (finding.stats.rel_l2 or 0.0) < 8 * format.eps:
-            relaxed = [
-                dataclasses.replace(pair, arithmetic=Arithmetic(format), exact=False) for pair in pairs
-            ]
-            if _judge_as_given(relaxed, experiment).finding is None:
+            if passes_with(pairs, experiment, Arithmetic(format)):
                 in_half = format is formats.TF32 and all(_fits(p.actual, formats.FLOAT16) for p in pairs)
                 return formats.FLOAT16 if in_half else format
     return None
+
+
+def passes_with(pairs: Sequence[Pair], experiment: Experiment, arithmetic: Arithmetic) -> bool:
+    relaxed = [dataclasses.replace(pair, arithmetic=arithmetic, exact=False) for pair in pairs]
+    return _judge_as_given(relaxed, experiment).finding is None
+
+
+def allowances(pairs: Sequence[Pair], experiment: Experiment) -> list[torch.Tensor]:
+    """How far each element of a right answer can be from the golden, whatever the device gave this time."""
+    differences = [
+        Difference(dataclasses.replace(pair, actual=pair.golden.to(pair.actual.dtype))) for pair in pairs
+    ]
+    found = _survey(pairs, experiment)
+    allowed = [torch.zeros_like(difference.golden) for difference in differences]
+    groups: dict[Arithmetic, dict[int, Difference]] = {}
+    for place, difference in enumerate(differences):
+        pair = difference.pair
+        exact = pair.exact or (
+            experiment.aten is None and found.only_moves and _may_be_exact(pair, experiment)
+        )
+        if not exact and pair.arithmetic.format is not formats.EXACT and pair.golden.numel():
+            groups.setdefault(pair.arithmetic, {})[place] = difference
+    for arithmetic, group in groups.items():
+        for place, spread in trial.spreads(group, experiment, found, arithmetic).items():
+            allowed[place] = limits.allowance_of(group[place], spread)
+    return allowed
 
 
 def _fits(values: torch.Tensor, format: Format) -> bool:
@@ -98,21 +121,23 @@ def _within_one_step(difference: Difference) -> bool:
 
 
 def _not_exact(difference: Difference) -> Finding:
-    stats = metrics.describe(difference, difference.error != 0, difference.step)
-    return Finding(
-        "value", f"{stats.bad_count:,} of {stats.count:,} values differ, and this op is exact", stats
-    )
+    bad = difference.error != 0
+    stats = metrics.describe(difference, bad, difference.step)
+    detail = f"{stats.bad_count:,} of {stats.count:,} values differ, and this op is exact"
+    return Finding("value", detail, stats, bad=bad, allowance=difference.step)
+
+
+def _may_be_exact(pair: Pair, experiment: Experiment) -> bool:
+    converts = any(format.bits > pair.stored.bits for format in experiment.formats)
+    return not converts and not pair.stored.block and pair.arithmetic.format is pair.stored
 
 
 def _may_only_move(difference: Difference, experiment: Experiment) -> bool:
     """A cheap sign that the golden did no arithmetic: the device's format holds its values exactly."""
-    pair = difference.pair
-    if difference.discrete or pair.stored.block or pair.arithmetic.format is not pair.stored:
+    if difference.discrete or not _may_be_exact(difference.pair, experiment):
         return False
-    if any(format.bits > pair.stored.bits for format in experiment.formats):
-        return False
-    return bool(difference.error.any()) and _fits(
-        difference.golden.reshape(-1)[:_ONE_SIDED_SAMPLE], pair.stored
+    return _fits(difference.golden.reshape(-1)[:_ONE_SIDED_SAMPLE], difference.pair.stored) and bool(
+        difference.error.any()
     )
 
 
@@ -148,7 +173,8 @@ def _dropped_write(difference: Difference) -> Finding | None:
         return None
     stats = metrics.describe(difference, should_move, difference.grain)
     detail = f"{stats.bad_count:,} of {stats.count:,} values should have changed"
-    return Finding("value", detail, stats, "the tensor was left exactly as it was: the write was dropped")
+    diagnosis = "the tensor was left exactly as it was: the write was dropped"
+    return Finding("value", detail, stats, diagnosis, "unwritten", "change", should_move, difference.grain)
 
 
 def _is_one_sided(difference: Difference) -> bool:

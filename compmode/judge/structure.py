@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import torch
 
 from compmode.judge import metrics
@@ -16,19 +18,34 @@ def _number_kind(dtype: torch.dtype) -> str:
     return "float" if dtype.is_floating_point else "bool" if dtype == torch.bool else "integer"
 
 
-def wrong(label: str, actual: torch.Tensor, detail: str, diagnosis: str = "") -> Finding:
+def wrong(label: str, actual: torch.Tensor, detail: str, diagnosis: str = "", cause: str = "") -> Finding:
     stats = Stats(label, metrics.dtype_name(actual.dtype), tuple(actual.shape), count=actual.numel())
-    return Finding("structure", detail, stats, diagnosis)
+    return Finding("structure", detail, stats, diagnosis, cause)
+
+
+def wrong_dtype(label: str, actual: torch.Tensor, why: str, dtype: torch.dtype | None) -> Finding:
+    finding = wrong(
+        label, actual, "wrong dtype", f"it is {metrics.dtype_name(actual.dtype)}, but {why}", "dtype"
+    )
+    return dataclasses.replace(finding, dtype=dtype)
 
 
 def check_form(pair: Pair) -> Finding | None:
     actual, golden = pair.actual, pair.golden
     if actual.shape != golden.shape:
-        same_size = "the same number of elements in another shape" if actual.numel() == golden.numel() else ""
-        return wrong(pair.label, actual, f"wrong shape: the golden's is {list(golden.shape)}", same_size)
+        detail = f"wrong shape: the golden's is {list(golden.shape)}"
+        return wrong(pair.label, actual, detail, _other_shape(actual.shape, golden.shape), "shape")
     if _number_kind(actual.dtype) != _number_kind(golden.dtype):
-        return wrong(pair.label, actual, f"wrong dtype: the golden gives {_number_kind(golden.dtype)} values")
+        return wrong_dtype(pair.label, actual, f"the golden gives {_number_kind(golden.dtype)} values", None)
     return None
+
+
+def _other_shape(actual: torch.Size, golden: torch.Size) -> str:
+    if [size for size in actual if size != 1] == [size for size in golden if size != 1]:
+        return "the shapes differ only in dimensions of size 1"
+    if sorted(actual) == sorted(golden):
+        return "the shape is the golden's with its dimensions transposed"
+    return f"the shape holds {actual.numel():,} elements, and the golden's {golden.numel():,}"
 
 
 def check_specials(difference: Difference) -> Finding | None:
@@ -46,4 +63,4 @@ def check_specials(difference: Difference) -> Finding | None:
     diagnosis = ", ".join(f"{what} in {int(at.sum()):,} places" for what, at in counts.items() if at.any())
     stats = metrics.describe(difference, misplaced)
     detail = f"{stats.bad_count:,} of {stats.count:,} values differ in being NaN or infinite"
-    return Finding("structure", detail, stats, diagnosis)
+    return Finding("structure", detail, stats, diagnosis, "nan", bad=misplaced)

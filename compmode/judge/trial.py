@@ -33,9 +33,9 @@ def examine(
     differences: dict[int, Difference], experiment: Experiment, survey: Survey, arithmetic: Arithmetic
 ) -> Finding | None:
     """Tries the outputs that the screen left; the keys are their places among the experiment's results."""
-    spreads = _closed_form(differences, experiment, arithmetic)
-    if spreads is not None:
-        return next(filter(None, (limits.examine(differences[p], spreads[p]) for p in differences)), None)
+    known = _closed_form(differences, experiment, arithmetic)
+    if known is not None:
+        return next(filter(None, (limits.examine(differences[p], known[p]) for p in differences)), None)
 
     if _passes_as_attention(differences, experiment, arithmetic):
         return None
@@ -48,6 +48,20 @@ def examine(
             return finding
     sampler.draw_amplified()
     return sampler.retest()
+
+
+def spreads(
+    differences: dict[int, Difference], experiment: Experiment, survey: Survey, arithmetic: Arithmetic
+) -> dict[int, Spread]:
+    """The best estimate for each output, with no early stop."""
+    known = _closed_form(differences, experiment, arithmetic)
+    if known is not None:
+        return known
+    sampler = _Sampler(dict(differences), experiment, survey, arithmetic)
+    sampler.draw_up_to(_SAMPLES[-1])
+    if not survey.smooth:
+        sampler.draw_amplified()
+    return {place: sampler.spread(place) for place in differences}
 
 
 def _closed_form(
@@ -80,7 +94,7 @@ def _closed_form(
         results[places[place]] = difference.pair.golden
     noises = sums.noise(call, results, arithmetic, converts)
 
-    spreads = {}
+    found = {}
     for place, difference in differences.items():
         noise = noises[places[place]]
         assert noise is not None
@@ -90,8 +104,8 @@ def _closed_form(
         if difference.pair.golden.is_complex():
             sigma, bias = (part.unsqueeze(-1).expand_as(difference.golden) for part in (sigma, bias))
         # A sum may be rounded once before its bias is added, and once after.
-        spreads[place] = Spread(torch.hypot(sigma, difference.arithmetic_step / math.sqrt(12)), bias)
-    return spreads
+        found[place] = Spread(torch.hypot(sigma, difference.arithmetic_step / math.sqrt(12)), bias)
+    return found
 
 
 def _passes_as_attention(
@@ -159,7 +173,7 @@ class _Sampler:
     def retest(self) -> Finding | None:
         """Drops the outputs that pass, and returns the finding on the first that does not."""
         for place, difference in list(self._pending.items()):
-            finding = limits.examine(difference, self._spread(place))
+            finding = limits.examine(difference, self.spread(place))
             if finding is not None:
                 return finding
             del self._pending[place]
@@ -167,10 +181,10 @@ class _Sampler:
 
     def is_gross(self) -> bool:
         place, difference = next(iter(self._pending.items()))
-        sigma = self._spread(place).sigma
+        sigma = self.spread(place).sigma
         return bool(((difference.error.abs() > difference.step + _GROSS_SIGMAS * sigma) & (sigma > 0)).any())
 
-    def _spread(self, place: int) -> Spread:
+    def spread(self, place: int) -> Spread:
         sigma = self._root_sum_square[place] / math.sqrt(self._count)
         spread = Spread(sigma, reach=self._reach.get(place), samples=self._samples[place])
         if self._pending[place].discrete:

@@ -11,15 +11,15 @@ _MOST_MESSAGES = 20
 
 class Log:
     def __init__(self) -> None:
+        self.silent = False
         self._said: set[object] = set()
         self._mismatches = 0
         self._warnings = 0
         self._said_downstream = False
 
-    def has_room_for(self, op: str, kind: str, level: str, line: object) -> bool:
-        return (op, kind, level, line) not in self._said and self._mismatches < _MOST_MESSAGES
-
     def mismatch(self, mismatch: Mismatch) -> None:
+        if self.silent:
+            return
         if mismatch.level == "global" and mismatch.downstream:
             self._downstream(mismatch)
             return
@@ -30,7 +30,7 @@ class Log:
             mismatch.level,
             (stack[-1].filename, stack[-1].lineno) if stack else None,
         )
-        if self.has_room_for(*key):
+        if key not in self._said and self._mismatches < _MOST_MESSAGES:
             self._said.add(key)
             self._mismatches += 1
             logger.error("{}", mismatch)
@@ -48,8 +48,9 @@ class Log:
 
     def warning(self, text: str) -> None:
         self._warnings += 1
-        if self._warnings <= _MOST_MESSAGES:
+        if self._warnings <= _MOST_MESSAGES and not self.silent:
             logger.warning("{}", text)
 
     def summary(self, text: str, ok: bool) -> None:
-        logger.log("INFO" if ok else "WARNING", "{}", text)
+        if not self.silent:
+            logger.log("INFO" if ok else "WARNING", "{}", text)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import shlex
 import sysconfig
+from pathlib import Path
 from traceback import FrameSummary, StackSummary
 
 from compmode.records import Mismatch, Stats
@@ -29,7 +31,16 @@ def describe(mismatch: Mismatch) -> str:
     lines += _source(mismatch.forward_stack, "forward: ")
     lines.append(_figures(mismatch.stats, mismatch.detail))
     lines += [mismatch.diagnosis] if mismatch.diagnosis else []
+    lines += [f"reproduce: pytest {shown_path(mismatch.reproducer)}"] if mismatch.reproducer else []
     return "\n  ".join(lines)
+
+
+def shown_path(path: str | Path) -> str:
+    """Relative if it is below the working folder, and quoted for a shell."""
+    try:
+        return shlex.quote(str(Path(path).relative_to(Path.cwd())))
+    except (ValueError, OSError):
+        return shlex.quote(str(path))
 
 
 def _source(stack: StackSummary | None, prefix: str) -> list[str]:

@@ -41,6 +41,16 @@ def bind(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict
     }
 
 
+def call(op: OpOverload, named: Mapping[str, Any], /, **changes: Any) -> Any:
+    """The inverse of `bind`."""
+    values = {**named, **changes}
+    arguments = op._schema.arguments
+    return op(
+        *(values[a.name] for a in arguments if not a.kwarg_only),
+        **{a.name: values[a.name] for a in arguments if a.kwarg_only},
+    )
+
+
 @functools.cache
 def functional(op: OpOverload) -> OpOverload | None:
     """The overload that returns what an in-place or `out=` op writes, if there is one."""

@@ -45,7 +45,7 @@ def test_numpy_values_cross_without_loss(dtype):
 
 def test_torch_values_go_back_to_their_device():
     like = torch.zeros(2, 3, device="sim", dtype=torch.float16)
-    back = registry.adapter_for(like).from_host(torch.ones(2, 3, dtype=torch.float64), like)
+    back = registry.adapter_for(like).from_host(torch.ones(2, 3, dtype=torch.float16), like)
     assert (back.device, back.dtype, back.sum().item()) == (like.device, like.dtype, 6)
 
 

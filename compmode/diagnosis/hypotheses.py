@@ -1,0 +1,78 @@
+"""Tries the hypotheses, the more specific first, and words the diagnosis."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+
+from compmode.diagnosis import arguments, patterns, places, rivals, steps
+from compmode.diagnosis.evidence import Cause, Evidence, OutOfRuns
+from compmode.diagnosis.places import Region
+from compmode.judge.case import Finding
+
+NO_PATTERN = "no pattern was found in the error"
+
+Hypothesis = Callable[[], Iterator[Cause]]
+
+
+def of_finding(finding: Finding) -> list[Cause]:
+    """What the judge saw by itself."""
+    return [Cause(finding.cause or finding.kind, finding.diagnosis)] if finding.diagnosis else []
+
+
+def diagnose(evidence: Evidence) -> list[Cause]:
+    """At most one explanation, then where the error is."""
+    causes = of_finding(evidence.finding)
+    if not bool(evidence.bad.any()) or evidence.finding.cause == "unwritten":
+        return causes
+    found = places.region(evidence)
+    explanation = next(filter(None, map(_first, _hypotheses(evidence, found))), None)
+    where = places.location(evidence, found)
+    if explanation is not None and found is not None and found.text in explanation.text:
+        where = None
+    # "There, ..." refers to the place, and so comes after it.
+    ordered = (
+        (where, explanation) if explanation and explanation.text.startswith("there") else (explanation, where)
+    )
+    return [*causes, *filter(None, ordered)]
+
+
+def _first(hypothesis: Hypothesis) -> Cause | None:
+    try:
+        return next(hypothesis(), None)
+    except (OutOfRuns, RuntimeError):  # it could not be tested on tensors like these, so it is not stated
+        return None
+
+
+def _hypotheses(evidence: Evidence, found: Region | None) -> list[Hypothesis]:
+    inner = functools.cache(lambda: steps.steps_of(evidence))
+
+    def overflow() -> Iterator[Cause]:
+        return steps.overflow(evidence, inner())
+
+    def unwritten() -> Iterator[Cause]:
+        return places.unwritten(evidence, found)
+
+    # Zeros in a tile are plain to read. Elsewhere they may be what an overflow leaves.
+    zeros: list[Hypothesis] = [unwritten] if found and found.tile else [overflow, unwritten]
+    return [
+        *zeros,
+        lambda: arguments.layout(evidence),
+        lambda: patterns.rearranged(evidence),
+        lambda: arguments.ignored(evidence, found),
+        lambda: steps.rival_steps(evidence, inner(), found, rivals.rivals_of),
+        lambda: patterns.scale_or_offset(evidence, found),
+        lambda: arguments.narrowed_integers(evidence),
+        lambda: arguments.narrowed_floats(evidence),
+        lambda: arguments.other_value(evidence),
+        lambda: patterns.clipped(evidence),
+        lambda: steps.rival_steps(evidence, inner(), found, rivals.left_out),
+        lambda: steps.narrow_step(evidence, inner()),
+        lambda: steps.other_constant(evidence, inner()),
+        lambda: patterns.permuted(evidence),
+        lambda: patterns.one_sided(evidence),
+        lambda: patterns.per_line(evidence),
+        lambda: patterns.approximation(evidence),
+        lambda: places.conditions(evidence),
+        lambda: steps.narrow_accumulator(evidence, inner()),
+    ]

@@ -1,0 +1,205 @@
+"""Hypotheses that need only the output and its golden."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+
+from compmode import tensors
+from compmode.diagnosis.evidence import Cause, Evidence
+from compmode.diagnosis.places import Region
+
+_FEWEST_TO_FIT = 8
+_MOST_SHIFT = 2
+_ROUGHNESS = 0.25
+
+
+def _is_plain(evidence: Evidence) -> bool:
+    return evidence.difference.misplaced is None and not evidence.pair.actual.is_complex()
+
+
+def rearranged(evidence: Evidence) -> Iterator[Cause]:
+    golden, rank = evidence.pair.golden, evidence.pair.golden.dim()
+    if golden.numel() < 4 or not _is_plain(evidence) or len(evidence.golden.flatten()[:4096].unique()) < 3:
+        return
+    if rank >= 2 and evidence.is_explained_by(golden.mT.reshape(golden.shape)):
+        yield Cause("transposed", "the output is the golden transposed")
+    if rank >= 3 and evidence.is_explained_by(golden.movedim(1, -1).reshape(golden.shape)):
+        yield Cause("layout", "the output is written channels last")
+    long_axes = [axis for axis in range(rank) if golden.shape[axis] > 1]
+    for axis in long_axes:
+        if evidence.is_explained_by(golden.flip(axis)):
+            yield Cause("reordered", f"the output is the golden reversed along dimension {axis}")
+    for axes in [*((axis,) for axis in long_axes), tuple(long_axes[-2:])]:
+        for shift in (s for s in range(-_MOST_SHIFT, _MOST_SHIFT + 1) if s):
+            # What moves in at the edge could be anything.
+            inner = torch.zeros_like(evidence.bad)
+            kept = slice(shift, None) if shift > 0 else slice(None, shift)
+            inner[tuple(kept if axis in axes else slice(None) for axis in range(rank))] = True
+            moved = torch.where(inner, evidence.golden.roll([shift] * len(axes), axes), evidence.actual)
+            if int((evidence.bad & inner).sum()) >= 0.5 * int(
+                evidence.bad.sum()
+            ) > 1 and evidence.is_explained_by(moved):
+                along = " and ".join(map(str, axes))
+                yield Cause("shifted", f"the output is the golden shifted by {shift} along dimension {along}")
+    yield from _wrapped_around(evidence, long_axes)
+
+
+def _wrapped_around(evidence: Evidence, axes: list[int]) -> Iterator[Cause]:
+    for axis, bits in itertools.product(axes, range(3, 32)):
+        length = evidence.golden.shape[axis]
+        if 2**bits < length and evidence.is_explained_by(
+            evidence.golden.index_select(axis, torch.arange(length) % 2**bits)
+        ):
+            yield Cause(
+                "index limit", f"from index {2**bits} of dimension {axis} on, the output repeats its start"
+            )
+
+
+def permuted(evidence: Evidence) -> Iterator[Cause]:
+    if not _is_plain(evidence) or int(evidence.bad.sum()) < 2:
+        return
+    golden, order = evidence.golden.flatten().sort()
+    gaps = (evidence.actual.flatten().sort().values - golden).abs()
+    # Sorted samples of one distribution are close anyway, so only the last rounding is allowed for.
+    if bool((gaps <= evidence.difference.step.flatten()[order]).all()) and tensors.norm(
+        gaps
+    ) < 0.01 * tensors.norm(evidence.difference.error):
+        yield Cause("reordered", "the output has the right values in the wrong places")
+
+
+def _fit(error: torch.Tensor, basis: torch.Tensor, weight: torch.Tensor, dims: list[int]) -> torch.Tensor:
+    """Weighted least squares of the error against one basis, over these dimensions."""
+    scaled = basis.double() * weight
+    return (
+        (error.double() * weight * scaled).sum(dims, keepdim=True) / scaled.square().sum(dims, keepdim=True)
+    ).nan_to_num(0.0)
+
+
+def _weights(evidence: Evidence, where: torch.Tensor | None) -> torch.Tensor:
+    unit = (evidence.allowance + evidence.difference.grain).double()
+    return (unit.min() / unit) * (1 if where is None else where)
+
+
+def _has_variety(evidence: Evidence, where: torch.Tensor | None) -> bool:
+    """Any one number is some multiple of any other, so a fit needs several."""
+    values = evidence.golden.flatten() if where is None else evidence.golden[where]
+    return len(values[values != 0][:4096].unique()) >= 3
+
+
+def scale_or_offset(evidence: Evidence, found: Region | None) -> Iterator[Cause]:
+    if not _is_plain(evidence):
+        return
+    golden, error, everywhere = (
+        evidence.difference.golden,
+        evidence.difference.error,
+        list(range(evidence.golden.dim())),
+    )
+    for where in (None, *([found.mask] if found else [])):
+        if not _has_variety(evidence, where):
+            continue
+        weight, subject = (
+            _weights(evidence, where),
+            "the output is" if where is None else "there, the output is",
+        )
+        slope = float(_fit(error, golden, weight, everywhere))
+        if abs(1 + slope) > 1e-12 and evidence.is_explained_by(golden * (1 + slope), where):
+            yield Cause("scale", f"{subject} the golden times {_factor(1 + slope)}")
+        offset = float(_fit(error, torch.ones_like(golden), weight, everywhere))
+        if evidence.is_explained_by(golden + offset, where):
+            yield Cause("offset", f"{subject} the golden plus {offset:.4g}")
+    before = evidence.pair.before
+    if before is not None and before.shape == golden.shape and _has_variety(evidence, None):
+        change = golden - evidence.difference.real(before)
+        slope = float(_fit(error, change, _weights(evidence, None), everywhere))
+        if evidence.is_explained_by(golden + change * slope):
+            yield Cause("scale", f"the change to the tensor is {_factor(1 + slope)} times what it should be")
+
+
+def _factor(value: float) -> str:
+    digits = next((n for n in range(2, 12) if float(f"{value:.{n}g}") != 1), 12) + 2
+    return f"{value:.{digits}g}"
+
+
+def per_line(evidence: Evidence) -> Iterator[Cause]:
+    """A factor or an offset of its own for each row, column or channel."""
+    golden, rank = evidence.difference.golden, evidence.golden.dim()
+    if rank < 2 or not _is_plain(evidence) or not evidence.difference.is_float:
+        return
+    lines = {"row": [rank - 1], "column": list(range(rank - 1))}
+    if rank > 2:
+        lines["channel"] = [dim for dim in range(rank) if dim != 1]
+    for line, dims in lines.items():
+        varies = golden.amax(dims) > golden.amin(dims)
+        if golden.numel() < _FEWEST_TO_FIT * varies.numel() or not bool(varies.any()):
+            continue
+        for name, basis in (("scale", golden), ("offset", torch.ones_like(golden))):
+            fitted = _fit(evidence.difference.error, basis, _weights(evidence, None), dims)
+            if evidence.is_explained_by(golden + basis * fitted):
+                low, high = (float(bound) for bound in torch.aminmax(fitted))
+                span = (
+                    f"factor, from {_factor(1 + low)} to {_factor(1 + high)}"
+                    if name == "scale"
+                    else f"offset, from {low:.3g} to {high:.3g}"
+                )
+                yield Cause(f"{line} {name}", f"each {line} is the golden's with its own {span}")
+
+
+def clipped(evidence: Evidence) -> Iterator[Cause]:
+    if not _is_plain(evidence):
+        return
+    wrong, golden = evidence.actual[evidence.bad], evidence.difference.golden
+    bound = float(wrong.abs().max())
+    reaches_it = bool((wrong.abs() == bound).all()) and len(golden[evidence.bad].unique()) > 1
+    if (
+        bound
+        and reaches_it
+        and not bool(evidence.bad.all())
+        and evidence.is_explained_by(golden.clamp(-bound, bound))
+    ):
+        yield Cause("clipped", f"the output is clipped at {bound:g}")
+
+
+def one_sided(evidence: Evidence) -> Iterator[Cause]:
+    difference = evidence.difference
+    moved = difference.error != 0
+    error, golden = difference.error[moved], difference.golden[moved]
+    if (
+        not difference.discrete
+        or len(error) < 20
+        or float((error.abs() <= 2 * difference.grain[moved]).float().mean()) < 0.9
+    ):
+        return
+    for way, along in (
+        ("toward zero", -golden.sign()),
+        ("away from zero", golden.sign()),
+        ("down", -1),
+        ("up", 1),
+    ):
+        if float((error * along > 0).float().mean()) >= 0.95:
+            yield Cause(
+                "rounding mode", f"the errors are of one step and go {way}: the rounding is one-sided"
+            )
+
+
+def approximation(evidence: Evidence) -> Iterator[Cause]:
+    """Rounding errors are noise. The error of another formula follows its input."""
+    difference = evidence.difference
+    if not _is_plain(evidence) or difference.discrete:
+        return
+    error, golden = difference.error.flatten().double(), difference.golden.flatten().double()
+    for entry in evidence.inputs:
+        if entry.values.shape != evidence.golden.shape or not entry.values.is_floating_point():
+            continue
+        inputs, order = entry.values.flatten().sort()
+        order = order[torch.cat([inputs.diff() != 0, torch.tensor([True])])]
+        for curve in (error[order], (error / golden).nan_to_num(0.0, 0.0, 0.0)[order]):
+            if len(order) >= 32 and tensors.norm(curve.diff()) < _ROUGHNESS**0.5 * tensors.norm(curve):
+                worst = entry.values.flatten()[error.abs().argmax()].item()
+                yield Cause(
+                    "approximation",
+                    f"the error is a smooth function of {entry.label}, largest ({float(error.abs().max()):.2g}) "
+                    f"at {worst:.3g}: an approximation or another formula",
+                )

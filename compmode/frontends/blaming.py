@@ -1,0 +1,121 @@
+"""`blame`: ranks the culprits by how much of the final error each causes."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from compmode import tensors
+from compmode.adapters import registry
+from compmode.engine import state
+from compmode.engine.inputs import tensors_in
+from compmode.engine.run import Run
+from compmode.errors import ConfigError, UncheckedError
+from compmode.frontends.context import comparison_mode
+from compmode.judge import metrics
+from compmode.records import Mismatch
+
+
+@dataclass(frozen=True)
+class Blame:
+    """The calls of one op in one module, and what they do to the result."""
+
+    op: str
+    module: str
+    error: float  # the result's relative L2 error when only these calls are wrong
+    share: float  # of the sum of all the suspects' errors
+    culprit: Mismatch  # the first of the calls
+
+    def __str__(self) -> str:
+        return f"{self.share:.0%}  {self.op}{f' in {self.module}' if self.module else ''} (error {self.error:.2g})"
+
+
+def blame(function: Callable[[], Any], /, **options: Any) -> list[Blame]:
+    """Ranks the culprits of `function()`, the most harmful first, by the error in the tensors that it returns.
+
+    It runs once with every culprit repaired, and then once per suspect with all the others repaired. So it
+    must do the same thing each time; the random state is put back for it. `options` are `comparison_mode`'s.
+    """
+    if not callable(function):
+        raise ConfigError(
+            f"blame takes a function of no arguments, such as `lambda: model(x)`; got {function!r}"
+        )
+    options = {**options, "on_mismatch": "log", "levels": "local", "repair": True}
+    run, healthy = _rerun(function, options, None)
+    if not run.checked:
+        raise UncheckedError(run.summary())
+    suspects = {(culprit.op, culprit.module): culprit for culprit in reversed(run.culprits)}
+    narrowed = {**options, "include": [glob.escape(op) for op, _ in suspects], "report": False, "require": ()}
+    errors = {key: _error(_rerun(function, narrowed, key)[1], healthy) for key in suspects}
+    # A NaN or another shape outweighs any finite error.
+    weights = (
+        {key: float(math.isinf(e)) for key, e in errors.items()} if math.inf in errors.values() else errors
+    )
+    total = sum(weights.values()) or 1.0
+    ranked = sorted(suspects, key=lambda key: (-errors[key], suspects[key].call))
+    return [Blame(*key, errors[key], weights[key] / total, suspects[key]) for key in ranked]
+
+
+def _rerun(
+    function: Callable[[], Any], options: dict[str, Any], spared: tuple[str, str] | None
+) -> tuple[Run, list[torch.Tensor]]:
+    with _same_random_state(), comparison_mode(**options) as run:
+        session = state.current()
+        if spared is not None and session is not None:
+            session.spared, session.log.silent, session.explains = spared, True, False
+        result = function()
+    return run, _values(result)
+
+
+@contextlib.contextmanager
+def _same_random_state() -> Iterator[None]:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    module = None if accelerator is None else torch.get_device_module(accelerator)
+    if accelerator is None or not hasattr(module, "get_rng_state"):
+        forked = torch.random.fork_rng([])
+    else:
+        forked = torch.random.fork_rng(
+            [getattr(module, "current_device", int)()], device_type=accelerator.type
+        )
+    with forked:
+        yield
+
+
+def _values(result: Any) -> list[torch.Tensor]:
+    found = (
+        [torch.tensor(result, dtype=torch.float64)] if isinstance(result, int | float) else tensors_in(result)
+    )
+    if not found:
+        raise ConfigError(
+            f"blame needs the function to return its final tensors, and it gave {type(result).__name__}"
+        )
+    with state.on_host():
+        return [
+            registry.read(adapter, tensor).clone()
+            for tensor in found
+            if (adapter := registry.adapter_for(tensor))
+        ]
+
+
+def _error(found: list[torch.Tensor], healthy: list[torch.Tensor]) -> float:
+    if [x.shape for x in found] != [x.shape for x in healthy]:
+        return math.inf
+    errors = []
+    with state.on_host():
+        for actual, expected in zip(found, healthy, strict=True):
+            if not tensors.is_inexact(expected.dtype):  # tokens and classes are right or wrong
+                errors.append(float((actual != expected).double().mean()) if actual.numel() else 0.0)
+                continue
+            actual, expected = (tensors.as_real(x).double() for x in (actual, expected))
+            same = (actual == expected) | (actual.isnan() & expected.isnan())
+            gap = (actual - expected).masked_fill(same, 0.0).nan_to_num(math.inf, math.inf, math.inf)
+            errors.append(
+                metrics.relative(tensors.norm(gap), tensors.norm(expected.nan_to_num(0.0, 0.0, 0.0)))
+            )
+    return math.hypot(*errors) / math.sqrt(len(errors))

@@ -1,0 +1,120 @@
+"""Runs an op on the CPU in the device's place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from compmode import formats, tensors, tree
+from compmode.adapters import registry
+from compmode.adapters.numpy_arrays import to_torch
+from compmode.engine.call import Args, Context, Kwargs, Reading
+from compmode.engine.inputs import tensors_in
+from compmode.frontends.dtypes import moved_to
+from compmode.rules import device_only
+
+
+def aten(
+    op: OpOverload, args: Args, kwargs: Kwargs, device: torch.device, writes: Args, reading: Reading
+) -> Any:
+    copies: dict[int, torch.Tensor] = {}
+
+    def on_cpu(tensor: torch.Tensor) -> torch.Tensor:
+        return copies.setdefault(id(tensor), tensor.cpu() if tensor.device.type != "cpu" else tensor)
+
+    host_args, host_kwargs = moved_to("cpu", *tree_map_only(torch.Tensor, on_cpu, (args, kwargs)))
+    if not reading.gives_values or (reading.op is not None and str(op) not in device_only.GOLDENS):
+        result = op(*host_args, **host_kwargs)
+    else:
+        result = _by_golden(op, host_args, host_kwargs, reading)
+    written = {id(copies[id(tensor)]): tensor for tensor in tensors_in(writes)}
+    for tensor in written.values():
+        values = copies[id(tensor)]
+        (tensor if tensor.shape == values.shape else tensor.resize_(values.shape)).copy_(values)
+    target = kwargs.get("device") or device
+    return tree_map_only(
+        torch.Tensor,
+        lambda tensor: written[id(tensor)] if id(tensor) in written else tensor.to(target),
+        result,
+    )
+
+
+def _by_golden(op: OpOverload, args: Args, kwargs: Kwargs, reading: Reading) -> Any:
+    """For an op with no CPU kernel. Its meta kernel gives the outputs' form, and the golden their values."""
+    meta_args, meta_kwargs = moved_to("meta", args, kwargs)
+    form = tree_map_only(
+        torch.Tensor, lambda x: torch.zeros_like(x, device="cpu"), op(*meta_args, **meta_kwargs)
+    )
+    wide_args, wide_kwargs = tree_map_only(
+        torch.Tensor, lambda x: tensors.widened(x, torch.float64), (args, kwargs)
+    )
+    golden = reading.golden(wide_args, wide_kwargs, Context(torch.float64, tree_leaves(form)))
+    for given, wide in zip(tensors_in((args, kwargs)), tensors_in((wide_args, wide_kwargs)), strict=True):
+        if not given.is_inference() and wide is not given and wide._version:
+            given.copy_(wide)
+    for blank, values in zip(tree_leaves(form), tree_leaves(golden), strict=False):
+        if isinstance(blank, torch.Tensor) and values is not None:
+            values = torch.as_tensor(values)
+            (blank if blank.shape == values.shape else blank.flatten(2)[..., : values.shape[-1]]).copy_(
+                values
+            )
+    return form
+
+
+def wrapped(golden: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwargs, writes: Args) -> Any:
+    """The golden's result, in the type and float dtype of the op's first tensors. Autograd runs through it."""
+    given = tensors_in((args, kwargs))
+    hosts = {id(tensor): _download(tensor) for tensor in given}
+    floats = [tensor for tensor in given if tensors.is_inexact(hosts[id(tensor)].dtype)]
+    like = next(iter(floats or given), None)
+    dtype = hosts[id(like)].dtype if floats else torch.get_default_dtype()
+    width = torch.float32 if formats.of_dtype(dtype).bits < formats.FLOAT32.bits else torch.float64
+    copies = {key: tensors.widened(host, width, copy=True) for key, host in hosts.items()}
+
+    def for_golden(path: tree.Path, leaf: Any) -> Any:
+        to_plain = registry.snapshot_for(leaf)
+        return copies.get(id(leaf), leaf) if to_plain is None else to_plain(leaf)
+
+    result = golden(*tree.replace((tuple(args), dict(kwargs)), registry.is_registered, for_golden))
+    targets, values = tensors_in(writes), tensors_in(result)
+    if targets:
+        returned = len(values) == len(targets)
+        for place, target in enumerate(targets):
+            _write(
+                target, _as_torch(values[place]) if returned else copies[id(target)], hosts[id(target)].dtype
+            )
+        if returned or not values:
+            return targets[0] if len(targets) == 1 else tuple(targets)
+
+    def upload(leaf: Any) -> Any:
+        adapter = registry.adapter_for(like)
+        if adapter is None or registry.adapter_for(leaf) is None:
+            return leaf
+        host = _as_torch(leaf)
+        host = host.to(dtype) if host.dtype == width and not dtype.is_complex else host
+        return host.to(like.device) if isinstance(like, torch.Tensor) else adapter.from_host(host, like)
+
+    return tree_map(upload, result)
+
+
+def _as_torch(values: Any) -> torch.Tensor:
+    return values if isinstance(values, torch.Tensor) else to_torch(values)
+
+
+def _download(tensor: Any) -> torch.Tensor:
+    adapter = registry.adapter_for(tensor)
+    assert adapter is not None
+    return tensor.cpu() if isinstance(tensor, torch.Tensor) else registry.read(adapter, tensor)
+
+
+def _write(target: Any, values: torch.Tensor, dtype: torch.dtype) -> None:
+    adapter = registry.adapter_for(target)
+    assert adapter is not None
+    if isinstance(target, torch.Tensor):
+        target.copy_(values.to(dtype))
+    else:
+        adapter.write(target, values.to(dtype))

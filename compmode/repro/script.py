@@ -1,0 +1,168 @@
+"""The source text of a reproducer. Whatever came from the user enters it only through `repr`."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from compmode.repro import encoding, runtime
+from compmode.repro.case import Case, NoReproducer, Source
+from compmode.tree import Slot
+
+_REPEATS = 10
+
+
+def source(case: Case, data_file: str, message: str) -> str:
+    body = _test(case)
+    used = [helper for helper in _HELPERS if f"{helper.__name__}(" in "\n".join(body + _set_up(case))]
+    modules = ["importlib", "os", "sys"] if runtime.find in used else []
+    blocks = [
+        "\n".join(
+            f"# {ascii(line)[1:-1] if not line.isprintable() else line}"
+            for line in ["Found by compmode:", *message.split("\n")]
+        ),
+        "\n".join(
+            [*(f"import {name}" for name in modules), "from pathlib import Path", "from typing import Any"]
+        ),
+        "import torch\nfrom safetensors.torch import load_file"
+        + ("\n\nimport compmode" if case.expectations is None else ""),
+        f"DATA = Path(__file__).with_name({data_file!r})\nREPEATS = {_REPEATS}  # a race may not show every time\n",
+        "\n".join(["def test_op():", *(f"    {line}" for line in (*_set_up(case), *body))]) + "\n",
+        *(inspect.getsource(helper) for helper in used),
+    ]
+    return "\n\n".join(blocks)
+
+
+_HELPERS: tuple[Callable[..., Any], ...] = (
+    runtime.assert_within,
+    runtime.overall_error,
+    runtime.assert_unchanged,
+    runtime.on_host,
+    runtime.part_of,
+    runtime.find,
+)
+
+
+def _find(found: Source | None, what: str) -> str:
+    if found is None:
+        raise NoReproducer(f"its {what} cannot be imported: define it at the top level of a module")
+    return f"find{tuple(found)!r}"
+
+
+def _set_up(case: Case) -> list[str]:
+    target, lines = case.target, []
+    for device, found in dict.fromkeys((argument.device, argument.source) for argument in case.arguments):
+        if device == "adapter":
+            lines.append(f"adapter = {_find(found, 'tensor adapter')}()")
+        elif found is not None:
+            lines.append(f"{_find(found, '')}  # it provides the device")
+    if not target.overload:
+        lines.append(f"op = {_find(target.source, 'op')}")
+        return [*lines, "op = op.apply if isinstance(op, type) else op"]
+    if target.source is not None:
+        lines.append(f"{_find(target.source, '')}  # it defines the op")
+    parts = target.name.split(".")
+    if not all(part.isidentifier() for part in parts):
+        raise NoReproducer("its name is not that of a torch op")
+    return [
+        *lines,
+        f"op = torch.ops.{target.name}"
+        if "from" not in parts
+        else f"op = getattr(torch.ops.{'.'.join(parts[:-1])}, 'from')",
+    ]
+
+
+def _test(case: Case) -> list[str]:
+    call = ", ".join(
+        [*map(_literal, case.args), *([f"**{_literal(dict(case.kwargs))}"] if case.kwargs else [])]
+    )
+    each = [*_tensors(case), *_verdict(case, call)]
+    return ["data = load_file(DATA)", "for _ in range(REPEATS):", *(f"    {line}" for line in each)]
+
+
+def _view(storage: str, values: torch.Tensor) -> str:
+    return f"{storage}.as_strided({tuple(values.shape)}, {values.stride()}, {values.storage_offset()})"
+
+
+def _tensors(case: Case) -> list[str]:
+    lines: list[str] = []
+    for place, (name, argument) in enumerate(
+        zip(encoding.storage_names(case.arguments), case.arguments, strict=True)
+    ):
+        foreign = argument.device in ("numpy", "adapter")
+        load = f"{name} = data[{name!r}].view({argument.values.dtype}).to({'cpu' if foreign else argument.device!r}, copy=True)"
+        view = _view(name, argument.values)
+        wrapped = {"numpy": f"{view}.numpy()", "adapter": f"adapter.from_host({view}, None)"}.get(
+            argument.device, view
+        )
+        lines += [*([] if load in lines else [load]), f"x{place} = {wrapped}"]
+    return lines
+
+
+def _verdict(case: Case, call: str) -> list[str]:
+    if case.expectations is None:
+        if not case.target.overload:
+            golden = _find(case.target.golden, "golden") if case.target.golden else "compmode.get_golden(op)"
+            return [f"compmode.check(op, {golden}, {call})"]
+        devices = sorted({torch.device(a.device).type for a in case.arguments} | _devices(case))
+        # Twice, since a draw that repeats shows only then.
+        return [
+            f"with compmode.comparison_mode('raise', devices={devices!r}, require={case.target.name!r}):",
+            *[f"    op({call})"] * 2,
+        ]
+    adapter = ", adapter" if any(argument.device == "adapter" for argument in case.arguments) else ""
+    lines = [f"result = op({call})"]
+    for place, expected in enumerate(case.expectations):
+        if expected.path is None:
+            found = f"x{expected.argument}"
+        else:
+            found = f"part_of(result, {_literal(expected.path)})" if expected.path else "result"
+        stored = f"data['golden{place}'], data['allowance{place}']"
+        lines.append(f"output = on_host({found}{adapter})")
+        if expected.golden.dim() == 3 and "attention" in case.target.name and expected.path == (1,):
+            lines.append(f"output = output.flatten(2)[..., :{expected.golden.shape[-1]}]  # it may be padded")
+        lines += [f"assert output.dtype == {expected.dtype}"] if expected.dtype else []
+        lines.append(f"assert_within(output, {stored})")
+        if expected.overall:
+            lines.append(
+                f"assert overall_error({expected.overall[0]!r}, output, {stored}) < {expected.overall[1]:.3g}"
+            )
+    names = encoding.storage_names(case.arguments)
+    changing = {name for name, argument in zip(names, case.arguments, strict=True) if argument.may_change}
+    for place, (name, argument) in enumerate(zip(names, case.arguments, strict=True)):
+        if name not in changing:
+            before = _view(f"data[{name!r}].view({argument.values.dtype})", argument.values)
+            lines.append(f"assert_unchanged(on_host(x{place}{adapter}), {before})")
+    return lines
+
+
+def _devices(case: Case) -> set[str]:
+    return {value.type for value in case.kwargs.values() if isinstance(value, torch.device)}
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, Slot):
+        return f"x{value.place}"
+    if isinstance(value, float | complex):
+        finite = isinstance(value, float) and math.isfinite(value)
+        return (
+            repr(float(value))
+            if finite
+            else f"{'float' if isinstance(value, float) else 'complex'}({str(value)!r})"
+        )  # type: ignore[arg-type]
+    if isinstance(value, torch.device):
+        return f"torch.device({str(value)!r})"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        items: Sequence[str] = [_literal(item) for item in value]
+        return (
+            f"[{', '.join(items)}]"
+            if isinstance(value, list)
+            else f"({', '.join(items)}{',' * (len(items) == 1)})"
+        )
+    return repr(encoding.decode(encoding.encode(value)))
