@@ -17,7 +17,8 @@ from compmode.config import sources
 from compmode.config.options import PARSERS
 from compmode.errors import CompmodeError, ConfigError
 from compmode.reports import invocation, terminal
-from compmode.reports.plain import one_line, shell_path
+from compmode.reports.messages import shown_path
+from compmode.reports.plain import one_line
 from compmode.reports.store import reading, schema
 from compmode.reports.store.connection import ReportError, writing
 from compmode.reports.summary import count
@@ -163,7 +164,7 @@ def _show(file: Path, token: str) -> int:
     print()
     terminal.show(found)
     try:
-        print(f"\nreport: {shell_path(show.write_page(found))}")
+        print(f"\nreport: {shown_path(show.write_page(found))}")
     except ReportError as error:  # the verdict stands without its page
         print(f"compmode: {one_line(str(error))}", file=sys.stderr)
     return found.exit_status

@@ -11,7 +11,7 @@ from compmode.cli import targets
 from compmode.errors import ConfigError
 from compmode.reports import exports, files, terminal
 from compmode.reports.findings import Findings
-from compmode.reports.plain import shell_path
+from compmode.reports.messages import shown_path
 from compmode.reports.store import reading
 from compmode.reports.store.connection import ReportError
 
@@ -67,7 +67,7 @@ def _show(arguments: argparse.Namespace) -> int:
         terminal.show(found)
     if "html" in outputs:
         path = write_page(found, None if outputs["html"] == _NO_FILE else Path(outputs["html"]))
-        print(f"\nreport: {shell_path(path)}", file=sys.stderr if printed else sys.stdout)
+        print(f"\nreport: {shown_path(path)}", file=sys.stderr if printed else sys.stdout)
     return found.exit_status
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from compmode.reports.plain import shell_path
+from compmode.reports.messages import shown_path
 from compmode.reports.store.last_op import LastOp
 from compmode.reports.summary import count
 
@@ -89,7 +89,7 @@ class Failure:
         # The folder may have moved since the message was written.
         lines = [line for line in self.first["message"].split("\n") if not line.startswith("  reproduce: ")]
         if self.first["reproducer"]:
-            lines.append(f"  reproduce: pytest {shell_path(self.first['reproducer'])}")
+            lines.append(f"  reproduce: pytest {shown_path(self.first['reproducer'])}")
         return "\n".join(lines)
 
 

@@ -43,7 +43,7 @@ def current() -> Invocation:
     if token:
         return Invocation(token, command)
     token = _identity(_root_process()) or _random_token
-    return Invocation(token, shlex.join(sys.orig_argv), os.environ.setdefault(_OFFERED, token))
+    return Invocation(token, _command(), os.environ.setdefault(_OFFERED, token))
 
 
 def share() -> None:
@@ -67,6 +67,14 @@ def rank() -> int | None:
 
 def test_id() -> str:
     return re.sub(r" \((setup|call|teardown)\)$", "", os.environ.get("PYTEST_CURRENT_TEST", ""))
+
+
+def _command() -> str:
+    """Much as it was typed: without the interpreter's folder, or the interpreter of an installed script."""
+    words = sys.orig_argv or sys.argv
+    if len(words) > 1 and os.path.isabs(words[1]) and Path(words[1]).parent == Path(words[0]).parent:
+        words = words[1:]
+    return shlex.join([*map(os.path.basename, words[:1]), *words[1:]])
 
 
 def _root_process() -> int:

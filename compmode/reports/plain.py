@@ -5,9 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
-import shlex
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 # Control characters but newline and tab, those that reorder text, and those that UTF-8 or XML cannot hold.
@@ -49,11 +47,3 @@ def _strict(value: Any) -> Any:
 def figure(value: float | str | None) -> str:
     """An error, in two digits."""
     return "" if value is None else f"{float(value):.2g}"
-
-
-def shell_path(path: str | Path) -> str:
-    """The path as one would type it here."""
-    try:
-        return shlex.quote(str(Path(path).relative_to(Path.cwd())))
-    except (OSError, ValueError):
-        return shlex.quote(str(path))

@@ -15,6 +15,7 @@ import jinja2
 
 from compmode.reports import files, plain
 from compmode.reports.findings import Findings
+from compmode.reports.messages import shown_path
 from compmode.reports.store import reading
 from compmode.reports.summary import count
 
@@ -88,7 +89,7 @@ def _template() -> jinja2.Template:
     environment.filters.update(
         figure=plain.figure,
         count=count,
-        shell_path=plain.shell_path,
+        shown_path=shown_path,
         basename=os.path.basename,
         number="{:,}".format,
         date=lambda seconds: time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(seconds)),
