@@ -1,8 +1,8 @@
 """Scores the diagnoses of the zoo's caught faults. Exits 1 under 80% right, or at 2% wrong.
 
-A diagnosis is right if it names a cause listed for the kernel's kind of fault, or for that kernel. It is wrong
-if it states any other mechanism. What it says of the error's place or shape is neither, unless it is listed.
-The lists are model-labelled from what each kernel's code does.
+A diagnosis is right if it names a cause listed for the kernel's kind of fault, or for that kernel. It is
+wrong if it states any other mechanism. What it says of the error's place or shape is neither, unless it is
+listed. The lists are model-labelled from what each kernel's code does.
 """
 
 import argparse
@@ -18,9 +18,10 @@ from benchmarks.zoo.kernel import Kind
 
 PER_LINE = {f"{line} {what}" for line in ("row", "column", "channel") for what in ("scale", "offset")}
 DESCRIPTIONS = {"tile", "region", "isolated", "nan", "rule", "edge value", "large values", *PER_LINE}
+DESCRIPTIONS |= {"part scaled", "part offset", "permuted"}
 
 BY_KIND = {
-    Kind.LAYOUT: {"layout", "transposed", "reordered"},
+    Kind.LAYOUT: {"layout", "transposed", "reordered", "permuted"},
     Kind.WRITE_DROPPED: {"unwritten"},
     Kind.UNCOMPUTED: {"unwritten", "tile", "terms"},
     Kind.PADDING: {"padding", "terms"},
@@ -38,11 +39,12 @@ BY_KIND = {
     Kind.DAMAGE: {"corruption"},
     Kind.BACKWARD: set(),  # the kind says where the fault is, not what
     Kind.STRUCTURE: {"shape", "dtype"},
-    Kind.ORDER_BROKEN: {"ties", "rule", "reordered"},
+    Kind.ORDER_BROKEN: {"ties", "rule", "reordered", "permuted"},
 }
 BY_KERNEL = {
     "adamw_step_count_off_by_one": {"argument"},
     "adamw_without_decay": {"argument"},
+    "attention_nan_in_empty_rows": {"step missing"},
     "attention_scaled_by_padded_width": {"argument"},
     "avg_pool_counts_padding": {"argument"},
     "bce_clips_probabilities": {"clipped"},
@@ -78,7 +80,7 @@ def score(trial):
 def main(argv=None):
     parser = argparse.ArgumentParser(prog="python -m benchmarks.diagnoses", description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--first-seed", type=int, default=1, help="the hypotheses were developed on 0")
     parser.add_argument("--only", default="*", metavar="GLOB")
     options = parser.parse_args(argv)
     logger.disable("compmode")

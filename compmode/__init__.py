@@ -1,4 +1,7 @@
-"""compmode: find the op that makes a model wrong on an accelerator."""
+"""compmode: find the op that makes a model wrong on an accelerator.
+
+PYTEST_DONT_REWRITE: the start-up hook may import this before pytest can.
+"""
 
 from __future__ import annotations
 

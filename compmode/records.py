@@ -28,7 +28,7 @@ class Stats:
 
 @dataclass(frozen=True)
 class HeatMap:
-    """Where the error is. The output is seen as rows by its last axis, and pooled into at most 64 x 64 cells."""
+    """Where the error is: the output as rows along its last axis, pooled into at most 64 x 64 cells."""
 
     rows: int
     columns: int

@@ -44,6 +44,11 @@ def activate() -> None:
         wrapt.register_post_import_hook(instrument, name)
 
 
+def expect_no_ops() -> None:
+    """For a process, such as the `compmode` command, that is not meant to run any."""
+    atexit.unregister(_say_if_never_started)
+
+
 def _say_if_never_started() -> None:
     if _run is None and os.environ.get(_PARENT_VARIABLE) == str(os.getpid()):
         print(

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -47,13 +48,13 @@ def leaves(node: Any, is_leaf: IsLeaf, path: Path = ()) -> Iterator[tuple[Path, 
 
 
 def replace(node: Any, is_leaf: IsLeaf, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
-    """The same structure with each leaf changed. Containers with nothing changed are kept, not copied."""
+    """The same structure with each leaf changed. It shares no mutable container with the original."""
     below = None if is_leaf(node) else children(node)
     if below is None:
         return change(path, node)
     old = dict(below)
     new = {key: replace(child, is_leaf, change, (*path, key)) for key, child in old.items()}
-    if all(new[key] is child for key, child in old.items()):
+    if isinstance(node, tuple) and all(new[key] is child for key, child in old.items()):
         return node
     return _rebuilt(node, new)
 
@@ -63,8 +64,8 @@ def _rebuilt(node: Any, new: dict[Any, Any]) -> Any:
         return list(new.values())
     if isinstance(node, tuple):
         return type(node)(*new.values()) if hasattr(node, "_make") else tuple(new.values())
-    if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
-        return new
+    if isinstance(node, Mapping) and not isinstance(node, dict | UserDict):
+        return new  # a copy of it might share its contents
     rebuilt = copy.copy(node)
     for key, child in new.items():
         if isinstance(rebuilt, MutableMapping):

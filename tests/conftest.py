@@ -18,7 +18,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _isolated(monkeypatch):
     torch.manual_seed(0)
-    for name in [name for name in os.environ if name.startswith("COMPMODE")]:
+    for name in [name for name in os.environ if name.lstrip("_").startswith("COMPMODE")]:
         monkeypatch.delenv(name)
     monkeypatch.setattr(goldens, "_by_name", {})
 

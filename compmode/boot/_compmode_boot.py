@@ -1,4 +1,7 @@
-"""A top-level module once installed. `compmode.pth` imports it if a variable asks for the mode."""
+"""A top-level module once installed. `compmode.pth` imports it if a variable asks for the mode.
+
+PYTEST_DONT_REWRITE: it is imported before pytest is.
+"""
 
 import sys
 from typing import Any

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from compmode import startup
 from compmode.cli import diff, run, show, targets
 from compmode.config import values
 from compmode.errors import CompmodeError, ConfigError
@@ -16,6 +17,7 @@ from compmode.reports.plain import one_line
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    startup.expect_no_ops()
     arguments = _parser().parse_args(argv)
     try:
         status = int(arguments.action(arguments))

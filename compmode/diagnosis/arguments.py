@@ -25,7 +25,8 @@ _NARROW_INTEGERS = (
     torch.int8,
     torch.uint8,
 )
-_FIT_STEPS = 5
+_FIT_STEPS = 8
+_USUAL_CONSTANTS = (1e-2, 1e-3, 1e-5, 1e-6, 1e-8, 1e-12)
 _INDEX_BITS_TRIED = 6
 
 
@@ -74,6 +75,35 @@ def layout(evidence: Evidence) -> Iterator[Cause]:
         square = entry.values.dim() >= 2 and entry.values.shape[-1] == entry.values.shape[-2] > 1
         if square and evidence.is_explained_by(evidence.rerun({place: entry.values.mT})):
             yield Cause("layout", f"{entry.label} is read transposed")
+    width = evidence.pair.golden.shape[-1] if evidence.pair.golden.dim() else 0
+    if width > 2 and width % 2 == 0 and evidence.inputs and evidence.inputs[0].values.shape[-1:] == (width,):
+        halves = torch.arange(width).view(-1, 2).T.flatten()
+        for order, text in (
+            (halves, "interleaved, not as two halves"),
+            (halves.argsort(), "as two halves, not interleaved"),
+        ):
+            result = evidence.rerun({0: evidence.inputs[0].values[..., order]})
+            if result is not None and evidence.is_explained_by(result[..., order.argsort()]):
+                yield Cause("layout", f"the pairs of the last dimension are taken {text}")
+
+
+def wrapped_tables(evidence: Evidence) -> Iterator[Cause]:
+    """Where the error starts at a power of two, a table's rows may start over there."""
+    bad = evidence.bad
+    for axis, length in enumerate(bad.shape):
+        first = int(bad.movedim(axis, 0).reshape(length, -1).any(1).int().argmax())
+        tables = {
+            place: e.values
+            for place, e in enumerate(evidence.inputs)
+            if place and e.values.shape[:1] == (length,)
+        }
+        if first >= 8 and first & (first - 1) == 0 and tables:
+            rows = torch.arange(length) % first
+            if evidence.is_explained_by(
+                evidence.rerun({place: table[rows] for place, table in tables.items()})
+            ):
+                names = " and ".join(evidence.inputs[place].label for place in tables)
+                yield Cause("index limit", f"the rows of {names} start over at {first}")
 
 
 def ignored(evidence: Evidence, found: Region | None) -> Iterator[Cause]:
@@ -87,7 +117,7 @@ def ignored(evidence: Evidence, found: Region | None) -> Iterator[Cause]:
 
     for name, value in evidence.settings.items():
         for other in _neutral(value):
-            if (where := holds(evidence.rerun(**{name: other}))) is not None:
+            if (where := holds(evidence.rerun(settings={name: other}))) is not None:
                 yield Cause(
                     "argument",
                     f"argument {name!r} is ignored{where}: the golden with {other!r} for {value!r} matches",
@@ -122,11 +152,21 @@ def other_value(evidence: Evidence) -> Iterator[Cause]:
         found: float | None = None
         if type(value) is int:
             found = next(
-                (n for n in (value - 1, value + 1) if evidence.is_explained_by(evidence.rerun(**{name: n}))),
+                (
+                    n
+                    for n in (value - 1, value + 1)
+                    if evidence.is_explained_by(evidence.rerun(settings={name: n}))
+                ),
                 None,
             )
         elif type(value) is float:
-            found = fit(evidence, lambda number, name=name: evidence.rerun(**{name: number}), value)  # type: ignore[misc]
+            found = next(
+                (n for n in _USUAL_CONSTANTS if evidence.is_explained_by(evidence.rerun(settings={name: n}))),
+                None,
+            )
+            found = found or fit(
+                evidence, lambda number, name=name: evidence.rerun(settings={name: number}), value
+            )  # type: ignore[misc]
         if found is not None:
             yield Cause("argument", f"argument {name!r} acts as {found:.4g}, not as {value:.4g}")
 
@@ -165,13 +205,15 @@ def narrowed_floats(evidence: Evidence) -> Iterator[Cause]:
             continue
         # TF32 has float16's bits with float32's range.
         grid = formats.TF32 if format is formats.FLOAT16 else format
-        for places in (wider, *([place] for place in wider if len(wider) > 1)):
+        subsets = (wider, wider[1:], wider[:-1], *([place] for place in wider))
+        for places in dict.fromkeys(map(tuple, filter(None, subsets))):
             for truncate in (False, True) if format.bits > 4 else (False,):
                 inputs = {
                     place: evidence.rounded(evidence.inputs[place].values, grid, truncate) for place in places
                 }
                 if evidence.is_explained_by(evidence.rerun(inputs)):
-                    what = evidence.inputs[places[0]].label + " is" if len(places) == 1 else "the inputs are"
+                    what = " and ".join(evidence.inputs[place].label for place in places)
+                    what += " is" if len(places) == 1 else " are"
                     name = "tf32 or float16" if grid is formats.TF32 else format.name
                     yield Cause("precision", f"{what} {'truncated' if truncate else 'rounded'} to {name}")
 

@@ -80,14 +80,16 @@ class Evidence:
             return self.finding.bad
         return self.difference.error.abs() > self.allowance
 
-    def rerun(self, inputs: Mapping[int, torch.Tensor] | None = None, **settings: Any) -> torch.Tensor | None:
+    def rerun(
+        self, inputs: Mapping[int, torch.Tensor] | None = None, settings: Mapping[str, Any] | None = None
+    ) -> torch.Tensor | None:
         """The golden with some inputs, by place, or some settings changed. None if it refuses them."""
         if self.runs_left <= 0:
             raise OutOfRuns
         self.runs_left -= 1
         given = [(inputs or {}).get(place, entry.values) for place, entry in enumerate(self.inputs)]
         try:
-            result = self.golden_of(given, settings)
+            result = self.golden_of(given, settings or {})
         except Exception:
             return None
         return result if result.shape == self.pair.golden.shape else None
@@ -131,10 +133,13 @@ class Evidence:
             return False
         if self.difference.misplaced is not None or (not self.difference.is_float and self._is_exact):
             return True
-        left = (self.actual - values).nan_to_num(0.0, 0.0, 0.0)[self.bad]
+        left = (self.actual - values).nan_to_num(0.0, 0.0, 0.0).abs()
+        if not self.difference.discrete:  # the output's own rounding needs no explaining
+            left = (left - self.difference.grain / 2).clamp(min=0)
+        left = left[self.bad]
         return tensors.norm(left) <= _UNEXPLAINED * tensors.norm(self.difference.error[self.bad])
 
     def rounded(self, values: torch.Tensor, format: Format, truncate: bool = False) -> torch.Tensor:
-        gaps = steps.step(values, format)
+        gaps = steps.step(values.double(), format).to(values.dtype)
         in_steps = values / gaps
         return (in_steps.trunc() if truncate else in_steps.round()) * gaps

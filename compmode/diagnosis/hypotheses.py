@@ -11,6 +11,7 @@ from compmode.diagnosis.places import Region
 from compmode.judge.case import Finding
 
 NO_PATTERN = "no pattern was found in the error"
+_FEWEST_IN_A_PART = 8
 
 Hypothesis = Callable[[], Iterator[Cause]]
 
@@ -25,6 +26,8 @@ def diagnose(evidence: Evidence) -> list[Cause]:
     causes = of_finding(evidence.finding)
     if not bool(evidence.bad.any()) or evidence.finding.cause == "unwritten":
         return causes
+    if evidence.finding.cause == "rule":  # the golden is only one of the right answers
+        return [*causes, *filter(None, [_first(lambda: patterns.out_of_bits(evidence))])]
     found = places.region(evidence)
     explanation = next(filter(None, map(_first, _hypotheses(evidence, found))), None)
     where = places.location(evidence, found)
@@ -40,7 +43,11 @@ def diagnose(evidence: Evidence) -> list[Cause]:
 def _first(hypothesis: Hypothesis) -> Cause | None:
     try:
         return next(hypothesis(), None)
-    except (OutOfRuns, RuntimeError):  # it could not be tested on tensors like these, so it is not stated
+    except (
+        OutOfRuns,
+        RuntimeError,
+        TypeError,
+    ):  # it could not be tested on tensors like these, so it is not stated
         return None
 
 
@@ -53,26 +60,31 @@ def _hypotheses(evidence: Evidence, found: Region | None) -> list[Hypothesis]:
     def unwritten() -> Iterator[Cause]:
         return places.unwritten(evidence, found)
 
-    # Zeros in a tile are plain to read. Elsewhere they may be what an overflow leaves.
-    zeros: list[Hypothesis] = [unwritten] if found and found.tile else [overflow, unwritten]
+    # Zeros in whole tiles are plain to read. Elsewhere they may be what another fault leaves.
+    in_tiles = found is not None and found.tile and " and " not in found.text
+    part = found if found and found.is_block and int(evidence.bad.sum()) >= _FEWEST_IN_A_PART else None
     return [
-        *zeros,
+        *([unwritten] if in_tiles else []),
+        overflow,
         lambda: arguments.layout(evidence),
+        lambda: steps.rival_steps(evidence, inner(), part, rivals.rivals_of),
         lambda: patterns.rearranged(evidence),
-        lambda: arguments.ignored(evidence, found),
-        lambda: steps.rival_steps(evidence, inner(), found, rivals.rivals_of),
-        lambda: patterns.scale_or_offset(evidence, found),
+        unwritten,
+        lambda: arguments.ignored(evidence, part),
+        lambda: arguments.wrapped_tables(evidence),
+        lambda: patterns.out_of_bits(evidence),
+        lambda: steps.rival_steps(evidence, inner(), part, rivals.left_out),
+        lambda: patterns.scale_or_offset(evidence, part),
         lambda: arguments.narrowed_integers(evidence),
         lambda: arguments.narrowed_floats(evidence),
         lambda: arguments.other_value(evidence),
         lambda: patterns.clipped(evidence),
-        lambda: steps.rival_steps(evidence, inner(), found, rivals.left_out),
         lambda: steps.narrow_step(evidence, inner()),
         lambda: steps.other_constant(evidence, inner()),
         lambda: patterns.permuted(evidence),
         lambda: patterns.one_sided(evidence),
         lambda: patterns.per_line(evidence),
-        lambda: patterns.approximation(evidence),
+        lambda: patterns.approximation(evidence) if steps.are_pointwise(inner()) else iter(()),
         lambda: places.conditions(evidence),
-        lambda: steps.narrow_accumulator(evidence, inner()),
+        lambda: iter(()) if found else steps.narrow_accumulator(evidence, inner()),
     ]

@@ -12,6 +12,7 @@ from compmode.diagnosis.evidence import Cause, Evidence
 from compmode.diagnosis.places import Region
 
 _FEWEST_TO_FIT = 8
+_SMALLEST_FACTOR = 1e-6  # below it the output is as good as zero, which any golden fits
 _MOST_SHIFT = 2
 _ROUGHNESS = 0.25
 
@@ -67,7 +68,7 @@ def permuted(evidence: Evidence) -> Iterator[Cause]:
     if bool((gaps <= evidence.difference.step.flatten()[order]).all()) and tensors.norm(
         gaps
     ) < 0.01 * tensors.norm(evidence.difference.error):
-        yield Cause("reordered", "the output has the right values in the wrong places")
+        yield Cause("permuted", "the output has the right values in the wrong places")
 
 
 def _fit(error: torch.Tensor, basis: torch.Tensor, weight: torch.Tensor, dims: list[int]) -> torch.Tensor:
@@ -105,11 +106,21 @@ def scale_or_offset(evidence: Evidence, found: Region | None) -> Iterator[Cause]
             "the output is" if where is None else "there, the output is",
         )
         slope = float(_fit(error, golden, weight, everywhere))
-        if abs(1 + slope) > 1e-12 and evidence.is_explained_by(golden * (1 + slope), where):
-            yield Cause("scale", f"{subject} the golden times {_factor(1 + slope)}")
+        if abs(1 + slope) > _SMALLEST_FACTOR and evidence.is_explained_by(golden * (1 + slope), where):
+            yield Cause(
+                "scale" if where is None else "part scaled",
+                f"{subject} the golden times {_factor(1 + slope)}",
+            )
         offset = float(_fit(error, torch.ones_like(golden), weight, everywhere))
         if evidence.is_explained_by(golden + offset, where):
-            yield Cause("offset", f"{subject} the golden plus {offset:.4g}")
+            yield Cause(
+                "offset" if where is None else "part offset", f"{subject} the golden plus {offset:.4g}"
+            )
+    if not _has_variety(evidence, None):  # with so little to go on, only a telling factor counts
+        for size in sorted({size for entry in evidence.inputs for size in entry.values.shape if size > 1}):
+            for factor, word in ((size, "times"), (1 / size, "divided by")):
+                if evidence.is_explained_by(golden * factor):
+                    yield Cause("scale", f"the output is the golden {word} {size}, the size of a dimension")
     before = evidence.pair.before
     if before is not None and before.shape == golden.shape and _has_variety(evidence, None):
         change = golden - evidence.difference.real(before)
@@ -137,7 +148,8 @@ def per_line(evidence: Evidence) -> Iterator[Cause]:
             continue
         for name, basis in (("scale", golden), ("offset", torch.ones_like(golden))):
             fitted = _fit(evidence.difference.error, basis, _weights(evidence, None), dims)
-            if evidence.is_explained_by(golden + basis * fitted):
+            vanishes = name == "scale" and float((1 + fitted).abs().max()) < _SMALLEST_FACTOR
+            if not vanishes and evidence.is_explained_by(golden + basis * fitted):
                 low, high = (float(bound) for bound in torch.aminmax(fitted))
                 span = (
                     f"factor, from {_factor(1 + low)} to {_factor(1 + high)}"
@@ -152,7 +164,7 @@ def clipped(evidence: Evidence) -> Iterator[Cause]:
         return
     wrong, golden = evidence.actual[evidence.bad], evidence.difference.golden
     bound = float(wrong.abs().max())
-    reaches_it = bool((wrong.abs() == bound).all()) and len(golden[evidence.bad].unique()) > 1
+    reaches_it = bool((wrong.abs() == bound).all()) and len(golden[evidence.bad].unique()) > 3
     if (
         bound
         and reaches_it
@@ -160,6 +172,21 @@ def clipped(evidence: Evidence) -> Iterator[Cause]:
         and evidence.is_explained_by(golden.clamp(-bound, bound))
     ):
         yield Cause("clipped", f"the output is clipped at {bound:g}")
+
+
+def out_of_bits(evidence: Evidence) -> Iterator[Cause]:
+    actual, golden = evidence.pair.actual, evidence.pair.golden
+    if evidence.difference.is_float or actual.dtype == torch.bool:
+        return
+    top, wanted = int(actual.long().max()), int(golden.long().max())
+    bits, limits = top.bit_length(), torch.iinfo(actual.dtype)
+    if bits in (7, 8, 15, 16, 31, 32) and wanted >= 2 ** (bits + 1) and int(actual.long().min()) >= 0:
+        yield Cause("integers", f"no value needs more than {bits} bits, though the golden reaches {wanted:,}")
+    wrapped = (actual == limits.min) & (golden.long() >= limits.max - 1)
+    if limits.min and bool(wrapped.any()):
+        yield Cause(
+            "integers", f"{int(wrapped.sum()):,} values wrap around from {limits.max} to {limits.min}"
+        )
 
 
 def one_sided(evidence: Evidence) -> Iterator[Cause]:
@@ -200,6 +227,6 @@ def approximation(evidence: Evidence) -> Iterator[Cause]:
                 worst = entry.values.flatten()[error.abs().argmax()].item()
                 yield Cause(
                     "approximation",
-                    f"the error is a smooth function of {entry.label}, largest ({float(error.abs().max()):.2g}) "
-                    f"at {worst:.3g}: an approximation or another formula",
+                    f"the error is a smooth function of {entry.label}, largest "
+                    f"({float(error.abs().max()):.2g}) at {worst:.3g}: an approximation or another formula",
                 )

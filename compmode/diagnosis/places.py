@@ -15,6 +15,7 @@ _TILES = (32, 128, 64, 16, 8)
 _MOSTLY = 0.5
 _MOST_SPANS = 4
 _MOST_ISOLATED = 3
+_SMALL_BLOCK = 0.05
 _HEAT_CELLS = 64
 
 
@@ -100,10 +101,9 @@ def location(evidence: Evidence, found: Region | None) -> Cause | None:
         return Cause("isolated", f"the only wrong {'value is' if count == 1 else 'values are'} at {where}")
     if found is None:
         return None
-    return Cause(
-        "tile" if found.tile else "region",
-        f"only {found.text} are wrong" + (f": {found.tile}" if found.tile else ""),
-    )
+    small = found.is_block and int(found.mask.sum()) <= _SMALL_BLOCK * total
+    name = "tile" if found.tile else "isolated" if small else "region"
+    return Cause(name, f"only {found.text} are wrong" + (f": {found.tile}" if found.tile else ""))
 
 
 def unwritten(evidence: Evidence, found: Region | None) -> Iterator[Cause]:
@@ -119,9 +119,15 @@ def unwritten(evidence: Evidence, found: Region | None) -> Iterator[Cause]:
     subject = "the values" if found is None else found.text
     what = (found.tile if found else "") or ("that part" if found else "the output")
     verb = "were" if what.endswith("tiles") else "was"
-    if before is not None and before.shape == evidence.pair.actual.shape:
-        if bool((evidence.difference.real(before) == actual)[inside].all()):
-            yield Cause("unwritten", f"{subject} are as they were before the call: {what} {verb} not written")
+    if before is not None and before.shape == actual.shape and bool((before == actual)[inside].all()):
+        yield Cause("unwritten", f"{subject} are as they were before the call: {what} {verb} not written")
+    for entry in evidence.inputs if found and int(inside.sum()) > 1 else ():
+        if (
+            entry.values.shape == actual.shape
+            and bool((entry.values == actual)[inside].all())
+            and actual[inside].any()
+        ):
+            yield Cause("unwritten", f"{subject} are those of {entry.label}: they were copied, not computed")
     if not bool(actual[inside].any()) and (found is None or found.is_block) and int(inside.sum()) > 1:
         yield Cause("unwritten", f"{subject} are all zero: {what} {verb} not written")
 

@@ -135,6 +135,7 @@ def rivals_of(family: str, named: Named) -> Iterator[Rival]:
     if named.get("rounding_mode") == "floor":
         yield _with("rounding mode", "the division truncates toward zero", rounding_mode="trunc")
     yield from _arguments(family, named)
+    yield from _addressing(family, named)
     yield from _reductions(family, named)
     yield from _ties(family, named)
 
@@ -161,8 +162,47 @@ def _arguments(family: str, named: Named) -> Iterator[Rival]:
                 "ignore_index is ignored: its targets count as class 0",
                 lambda op, n: op(target=n["target"] * (n["target"] != n["ignore_index"])),
             )
+    if "ignore_index" in named and named["reduction"] == 1 and family.endswith("forward"):
+        yield _rival(
+            "scale",
+            "the mean counts the ignored targets too",
+            lambda op, n: (op(reduction=2)[0] / n["target"].numel(), op()[1]),
+        )
     if family in ("addmm", "baddbmm"):
         yield _with("argument", "the bias is not added", beta=0)
+
+
+def _addressing(family: str, named: Named) -> Iterator[Rival]:
+    if family == "convolution" and any(named["padding"]) and not named["transposed"]:
+        for side in ("after", "before"):
+            pads = [
+                n
+                for pad in named["padding"][::-1]
+                for n in ((0, 2 * pad) if side == "after" else (2 * pad, 0))
+            ]
+            run = functools.partial(_padded_by, pads)
+            yield _rival("argument", f"all of the padding goes {side} the image", run)
+    if family == "embedding":
+        for bits in (bits for bits in (15, 16, 31, 32) if named["weight"].numel() > 2**bits):
+            run = functools.partial(_wrapping_offsets, bits)
+            yield _rival("index limit", f"offsets into the table wrap around at {bits} bits", run)
+    if family in ("sort", "topk") and named["self"].is_floating_point():
+        yield _rival("precision", "the keys are compared in bfloat16", _by_narrow_keys)
+
+
+def _padded_by(pads: list[int], op: Op, named: Named) -> Any:
+    rank = named["input"].dim() - 2
+    return op(input=F.pad(named["input"], (pads * rank)[: 2 * rank]), padding=[0] * rank)
+
+
+def _wrapping_offsets(bits: int, op: Op, named: Named) -> Any:
+    width = named["weight"].shape[1]
+    return named["weight"].flatten()[(named["indices"].unsqueeze(-1) * width + torch.arange(width)) % 2**bits]
+
+
+def _by_narrow_keys(op: Op, named: Named) -> Any:
+    indices = op(self=named["self"].bfloat16())[1]
+    return named["self"].gather(named["dim"], indices), indices
 
 
 def _reduced_axis(family: str, named: Named) -> tuple[str, int] | None:
@@ -207,9 +247,9 @@ def _reductions(family: str, named: Named) -> Iterator[Rival]:
             text = f"{noun} misses its last {ragged} terms: it covers only whole {TILE}-wide tiles"
             yield _rival("terms", text, functools.partial(first, length - ragged))
     if family == "sum":
-        yield _rival(
-            "terms", "the sum takes one term too many, from the next row", functools.partial(_one_more, dim)
-        )
+        for wraps in (False, True):
+            run = functools.partial(_one_more, dim, wraps)
+            yield _rival("terms", "the sum takes one term too many, from the next row", run)
     if family == "mean":
         yield _rival("scale", "it is a sum, not a mean", lambda op, n: op() * length)
     if ragged and family not in (*kinds.MATMULS, "topk", "max", "linalg_vector_norm"):
@@ -222,10 +262,10 @@ def _reductions(family: str, named: Named) -> Iterator[Rival]:
                 yield _rival("padding", text, functools.partial(_over_padding, family, dim, value, True))
 
 
-def _one_more(dim: int, op: Op, named: Named) -> Any:
+def _one_more(dim: int, wraps: bool, op: Op, named: Named) -> Any:
     values, result = named["self"], op()
     following = values.movedim(dim, -1)[..., 0].flatten().roll(-1)
-    following[-1] = 0
+    following[-1] *= wraps
     return result + following.reshape(result.shape)
 
 
@@ -263,7 +303,9 @@ def left_out(family: str, named: Named) -> Iterator[Rival]:
         what = f"a tensor of shape {list(other.shape)}" if isinstance(other, torch.Tensor) else f"{other:.6g}"
         text = f"the golden's step that {verb} {what} is missing"
         yield _rival("step missing", text, lambda op, n: n["self"].to(op().dtype).expand_as(op()).clone())
-    elif family in ("relu", "clamp", "clamp_min", "clamp_max", "masked_fill", "abs", "neg"):
+    elif family in ("relu", "clamp", "clamp_min", "clamp_max", "masked_fill", "abs", "neg") or (
+        family in ("sum", "mean") and named.get("keepdim")
+    ):
         yield _unary("step missing", f"the golden's {family} is missing", torch.clone)
 
 

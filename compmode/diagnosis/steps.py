@@ -21,7 +21,7 @@ from compmode.formats import Format
 from compmode.judge import stepwise, sums
 from compmode.judge.case import Arithmetic, AtenCall
 from compmode.judge.survey import HostMode, role
-from compmode.rules import schemas
+from compmode.rules import kinds, schemas
 
 _MOST_STEPS = 60
 _SHORTEST_LONG_SUM = 64
@@ -90,6 +90,11 @@ def steps_of(evidence: Evidence) -> list[Step]:
     return found[:_MOST_STEPS]
 
 
+def are_pointwise(steps: list[Step]) -> bool:
+    inert = kinds.MOVES | kinds.CASTS | kinds.COMPUTES_NOTHING
+    return all(torch.Tag.pointwise in step.op.tags or step.family in inert for step in steps)
+
+
 def _rerun(evidence: Evidence, mode: _Steps) -> torch.Tensor | None:
     def golden_of(inputs: Any, settings: Any) -> torch.Tensor:
         with mode:
@@ -145,7 +150,7 @@ def overflow(evidence: Evidence, steps: list[Step]) -> Iterator[Cause]:
 
     def naive(number: int, op: OpOverload, run: Op, named: Named) -> Any:
         form = rivals.NAIVE.get(schemas.family(op))
-        if form is None or any(entered):
+        if form is None or any(entered) or _has_masked_row(named):
             return NotImplemented
         entered.append(True)
         try:
@@ -178,6 +183,11 @@ def overflow(evidence: Evidence, steps: list[Step]) -> Iterator[Cause]:
             mode = _Steps(replace, functools.partial(_within, format))
             if _overflows_alike(evidence, _rerun(evidence, mode)):
                 yield Cause("overflow", f"{what} leaves the range of {format.name} on the way")
+
+
+def _has_masked_row(named: Named) -> bool:
+    """The textbook softmax gives NaN there at any range, which is no overflow."""
+    return "dim" in named and bool(named["self"].isneginf().all(named["dim"]).any())
 
 
 def _within(format: Format, values: torch.Tensor) -> torch.Tensor:
@@ -227,7 +237,7 @@ def narrow_accumulator(evidence: Evidence, steps: list[Step]) -> Iterator[Cause]
         )
     )
     moved = float((evidence.difference.error.abs() > evidence.difference.step).float().mean())
-    if not any(long_sums) or moved < 0.4 or evidence.difference.discrete:
+    if not any(long_sums) or moved < 0.4 or evidence.actual.numel() < 3 or evidence.difference.discrete:
         return
     own = evidence.pair.arithmetic.format
     for format in (own,) if own.bits < formats.FLOAT32.bits else (formats.FLOAT16, formats.BFLOAT16):

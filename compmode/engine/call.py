@@ -71,6 +71,8 @@ class Call:
     )
     on_cpu: Callable[[], Any] | None = None  # does what `run` does, without the device's kernel
     target: Callable[[], Target] | None = None  # for a reproducer
+    # Whether a call with no golden and this result is an op at all, rather than a conversion or a query.
+    counts: Callable[[Any], bool] = lambda result: True
     # Takes over a mismatch error where raising it from the op would bring the process down.
     raise_later: Callable[[Exception], None] | None = None
     # Turns the device's result into what is compared, where the two differ.

@@ -72,7 +72,7 @@ class Evaluation:
     def run(self, reading: Reading, given: Sequence[torch.Tensor], settings: Kwargs | None = None) -> Goldens:
         """`settings` replace arguments that are not tensors, by name."""
         own = [
-            tensor.clone() if operand.written or not reading.pure else tensor
+            tensor.clone() if operand.written or operand.consumed or not reading.pure else tensor
             for operand, tensor in zip(self.inputs.operands, given, strict=True)
         ]
         args, kwargs = self.inputs.arguments(own)

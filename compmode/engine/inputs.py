@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,6 +29,9 @@ class Operand:
     history: History = field(default=CLEAN)
 
 
+_PLAIN = (float, complex, bytes, slice, enum.Enum, torch.dtype, torch.device, type(...))
+
+
 def _is_leaf(node: Any) -> bool:
     return isinstance(node, tree.Slot) or registry.is_registered(node) or stand_ins.is_known(node)
 
@@ -41,6 +45,7 @@ class Inputs:
 
     def __init__(self, call: Call) -> None:
         self.operands: list[Operand] = []
+        self.has_opaque = False  # an object that may hold tensors of its own, such as `self`
         self._call = call
         self._places: dict[int, int] = {}
         self._repeated: set[str] = set()  # an `out` that is also an input is read
@@ -72,11 +77,14 @@ class Inputs:
     def _capture(self, path: tree.Path, leaf: Any) -> Any:
         if leaf is None or isinstance(leaf, bool | int | str):
             return leaf
+        if isinstance(leaf, torch.Generator) and not self._call.dispatched:
+            return leaf.clone_state()  # a golden that drew from the user's own would move it on
         if id(leaf) in self._places:
             self._repeated |= {self.operands[self._places[id(leaf)]].value.label}
             return tree.Slot(self._places[id(leaf)])
         to_plain = registry.snapshot_for(leaf)
         if to_plain is not None:
+            self.has_opaque = True
             return self._snapshot(path, leaf, to_plain)
         value = None if self._call.dispatched else stand_ins.recall(self._label(path), leaf)
         adapter = registry.adapter_for(leaf)
@@ -87,6 +95,7 @@ class Inputs:
         if value is None:
             if registry.looks_like_tensor(leaf):
                 raise values.unknown_type(leaf)
+            self.has_opaque |= not isinstance(leaf, _PLAIN)
             return leaf
         self._places[id(leaf)] = len(self.operands)
         self.operands.append(Operand(value))

@@ -7,7 +7,7 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from compmode import tensors
-from compmode.engine import global_level, history, local_level, outputs, repairing, stand_ins
+from compmode.engine import corruption, global_level, history, local_level, outputs, repairing, stand_ins
 from compmode.engine.call import Call
 from compmode.engine.evaluation import Evaluation, Goldens
 from compmode.engine.failures import Failures
@@ -42,6 +42,7 @@ class Inspection:
         self.result: Any = None  # what to hand on: the device's result, unless it is repaired
         self._failures = Failures(session, call.name, site, number)
         self._accepted = False
+        self.inner_writes: list[Any] = []
         self._figures: dict[str, float] = {}
         self._name = call_name(call.name, site.module, number)
         self._checker = choice.checker if choice.has_checker and call.checker is None else call.checker
@@ -50,9 +51,9 @@ class Inspection:
         """Before the op runs."""
         self._inputs = Inputs(self.call)
         for operand in self._inputs.operands:
-            corruption = self._session.shadows.attach(operand, self._name)
-            if corruption is not None:
-                self._corrupted(corruption)
+            change = self._session.shadows.attach(operand, self._name)
+            if change is not None:
+                self._corrupted(change)
         self._past = history.merge(operand.history for operand in self._inputs.operands)
 
     def finish(self, result: Any) -> None:
@@ -60,8 +61,9 @@ class Inspection:
         call, session = self.call, self._session
         self._look_at(result)
         restarts = call.restarts_drift or session.location.in_optimizer()
-        damage = local_level.damaged_input(self._evaluation)
+        damage = corruption.damaged_input(self._evaluation)
         self._damaged = damage is not None
+        damage = damage or corruption.stray_write(self._inputs, self.inner_writes, session.shadows)
         if damage is not None:
             outcomes = self._culprit(damage, self._local_if_any(), "local")
         elif "local" in session.options.levels or restarts or call.readings[0].settle:
@@ -208,6 +210,9 @@ class Inspection:
                 and tensors.is_inexact(value.host.dtype)
             )
             past = history.merge((self._past, History(self._evaluation.arithmetic[place].narrowest)))
+            if fits and golden is not None and self._session.reporting.is_on:
+                measured = drift.measure(self._evaluation.pair(place, golden))
+                self._figures["drift"] = max(self._figures.get("drift", 0.0), measured)
             outcomes[place] = Outcome(golden if fits else None, self._blamed(past) if blamed else past)
         return outcomes
 
@@ -278,11 +283,11 @@ class Inspection:
             f"{drifted.format.name}, though no op is wrong; {global_level.amplified_by(drifted)}",
         )
 
-    def _corrupted(self, corruption: Corruption) -> None:
-        value = corruption.value
-        what = f"it changed between {corruption.last_call} and this call, and no op wrote it"
-        if corruption.certain:
-            finding = local_level.changed(value, value.host.clone(), corruption.expected, what)
+    def _corrupted(self, change: Corruption) -> None:
+        value = change.value
+        what = f"it changed between {change.last_call} and this call, and no op wrote it"
+        if change.certain:
+            finding = corruption.changed(value, value.host.clone(), change.expected, what)
             self.mismatches.append(self._failures.plain(finding, "local", self._is_downstream()))
         else:
             self._session.note(

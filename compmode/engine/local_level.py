@@ -8,16 +8,12 @@ from dataclasses import dataclass, field
 
 import torch
 
-from compmode import formats, tensors
-from compmode.adapters import registry
-from compmode.engine import mirror
+from compmode import tensors
 from compmode.engine.evaluation import Evaluation, Goldens, GoldenThrew
 from compmode.engine.outputs import WrongStructure
-from compmode.engine.values import Value
-from compmode.judge import chosen, metrics, rounding, structure
-from compmode.judge.case import Arithmetic, Experiment, Finding, NoVerdict, Pair, Verdict
+from compmode.judge import chosen, rounding, structure
+from compmode.judge.case import Experiment, Finding, NoVerdict, Pair, Verdict
 from compmode.judge.checkers import Checker
-from compmode.judge.difference import Difference
 from compmode.records import Stats
 from compmode.rules.rule import Violation
 
@@ -58,11 +54,12 @@ def judge(evaluation: Evaluation, checker: Checker | None, module: str) -> Local
         failures.append(local)
     if not failures:
         raise reasons[0]
-    return min(failures, key=lambda local: _count_bad(local.verdict.finding))
+    return min(failures, key=lambda local: _vagueness(local.verdict.finding))
 
 
-def _count_bad(finding: Finding | None) -> float:
-    return finding.stats.bad_count if finding and finding.stats.worst_index is not None else float("inf")
+def _vagueness(finding: Finding | None) -> int:
+    """A broken rule says most, since ties may differ too; then wrong values; then a wrong form."""
+    return 0 if finding and finding.cause == "rule" else 1 if finding and finding.bad is not None else 2
 
 
 def _same(first: Goldens, second: Goldens | None) -> bool:
@@ -128,48 +125,3 @@ def _settle(evaluation: Evaluation, goldens: Goldens) -> dict[int, torch.Tensor]
         return {}
     args, kwargs = evaluation.inputs.arguments(goldens.given)
     return goldens.reading.settle(args, kwargs, evaluation.context.actual, _in_order(evaluation, goldens))
-
-
-def damaged_input(evaluation: Evaluation) -> Finding | None:
-    """An argument that the op changed though it may not."""
-    freed = {op.value.region.key for op in evaluation.inputs.operands if op.value.region and op.consumed}
-    for operand in evaluation.inputs.untouchable():
-        value = operand.value
-        assert value.adapter is not None
-        if value.region is not None and value.region.key in freed:
-            continue
-        try:
-            now = registry.read(value.adapter, value.device)
-        except Exception as error:
-            raise NoVerdict(
-                f"{value.label} cannot be read after the call: if the op frees it, say so with consumes="
-            ) from error
-        if not tensors.same_bits(now, value.host):
-            now = _outside_writes(evaluation, value, now)
-        if not tensors.same_bits(now, value.host):
-            advice = "" if evaluation.call.dispatched else "; if it is meant to, say so with mutates="
-            return changed(value, now, value.host, f"the op wrote to an input{advice}")
-    return None
-
-
-def _outside_writes(evaluation: Evaluation, value: Value, now: torch.Tensor) -> torch.Tensor:
-    """The input's values now, but as they were wherever it overlaps a tensor that the op may write."""
-    region = value.region
-    others = [op.value for op in evaluation.inputs.operands if op.written and op.value.region]
-    shared = [other for other in others if region and other.region and other.region.key == region.key]
-    if region is None or not shared or now.shape != value.host.shape:
-        return now
-    if any(other.host.dtype != now.dtype for other in shared):
-        return value.host
-    written = mirror.overlap(region, [other.region for other in shared if other.region])
-    return torch.where(written, value.host, now)
-
-
-def changed(value: Value, now: torch.Tensor, expected: torch.Tensor, diagnosis: str) -> Finding:
-    """The finding on a tensor that should have kept its `expected` values."""
-    if now.shape != expected.shape or now.dtype != expected.dtype:
-        stats = structure.wrong(value.label, now, "").stats
-        return Finding("corruption", "its shape or dtype changed", stats, diagnosis)
-    pair = Pair(value.label, now, expected, formats.of_dtype(now.dtype), Arithmetic(value.format), exact=True)
-    stats = metrics.describe(Difference(pair), tensors.bits(now) != tensors.bits(expected))
-    return Finding("corruption", f"{stats.bad_count:,} of {stats.count:,} values changed", stats, diagnosis)

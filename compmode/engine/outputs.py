@@ -132,8 +132,11 @@ def _golden_of(
     )
     if source is not None and not source.written and output.device is not None:
         # An extra output that the golden hands back untouched, and the device in another layout.
-        relaid = output.value is None or output.value.host.shape != leaf.shape
-        if source.repacked or (place > 0 and (relaid or source.value.adapter is None)):
+        relaid = output.value is None or (
+            output.value.host.shape != leaf.shape and output.value.host.numel() >= leaf.numel()
+        )
+        is_weight = place > 0 and any(leaf is tensor for tensor in given[1:])
+        if source.repacked or (is_weight and (relaid or source.value.adapter is None)):
             return Repacked(source)
     if output.unreadable is not None:
         raise output.unreadable

@@ -20,7 +20,7 @@ class CannotRepair(Exception):
 
 
 def repair(evaluation: Evaluation, goldens: Goldens | None, finding: Finding, result: Any) -> Any:
-    """Returns the result to hand on. Tensors are mended in place where they can be, which keeps autograd whole."""
+    """Returns the result to hand on. Mending a tensor in place, where it can be, keeps autograd whole."""
     if goldens is None or not goldens.reading.gives_values or not goldens.results:
         raise CannotRepair("it has no golden values to hand on")
     try:
@@ -43,6 +43,8 @@ def repair(evaluation: Evaluation, goldens: Goldens | None, finding: Finding, re
         raise CannotRepair(values.first_line(error)) from error
     if replaced and (evaluation.call.comparable or None in replaced):
         raise CannotRepair("its output cannot be written")
+    if not replaced:
+        return result
     return tree.replace(result, registry.is_registered, lambda path, leaf: replaced.get(path, leaf))
 
 

@@ -70,7 +70,7 @@ class Session:
             return False
         if self.options.fallback and self.selection.choose(op, self.location.site().module).falls_back:
             return False
-        self.tally.left_out[op, selection.OUTSIDE_STEPS] += 1
+        self._leave_out(op, selection.OUTSIDE_STEPS)
         if self._mirroring:  # writes go unrecorded from here on
             self._mirroring = False
             self.shadows.clear()
@@ -93,7 +93,7 @@ class Session:
             return self._run_unchecked(dataclasses.replace(call, run=call.on_cpu), hide_inner_ops=True)
         left_out = choice.left_out or (selection.EXCLUDED if (call.name, site.module) == self.spared else "")
         if left_out and not insist:
-            self.tally.left_out[call.name, left_out] += 1
+            self._leave_out(call.name, left_out)
             return self._run_unchecked(call, hide_inner_ops=left_out == selection.EXCLUDED)
         if not call.readings:
             return self._without_golden(call, choice, site.module, insist)
@@ -105,7 +105,11 @@ class Session:
         if failure is not None:
             result = self._run_unchecked(call, hide_inner_ops=True)
         else:
-            result = self._run(call, hide_inner_ops=True)
+            outer_writes, state.thread.inner_writes = state.thread.inner_writes, inspection.inner_writes
+            try:
+                result = self._run(call, hide_inner_ops=True)
+            finally:
+                state.thread.inner_writes = outer_writes
             if result is NotImplemented:  # Python goes on to the other operand
                 return result
             with self.lock:
@@ -122,6 +126,11 @@ class Session:
             call.raise_later(MismatchError(inspection.mismatches[0]))
         return result
 
+    def _leave_out(self, op: str, why: str) -> None:
+        self.tally.left_out[op, why] += 1
+        if self.reporting.is_on:  # it has no number, but it too may bring the process down
+            self.reporting.begin(0, op, self.location.site().module, self.location.step)
+
     def _next_call(self) -> int:
         with self.lock:
             self._calls += 1
@@ -131,10 +140,10 @@ class Session:
         __tracebackhide__ = True
         takes_tensors = call.dispatched or _holds_tensor((call.args, call.kwargs))
         number = self._next_call() if takes_tensors else 0
-        if takes_tensors:
+        if takes_tensors and call.counts(None):
             self.reporting.begin(number, call.name, module, self.location.step)
         result = self._run_unchecked(call, hide_inner_ops=False)
-        if takes_tensors or _holds_tensor(result):
+        if (takes_tensors or _holds_tensor(result)) and call.counts(result):
             step = self.location.step
             self.reporting.end(
                 CallRecord(

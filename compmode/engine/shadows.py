@@ -117,11 +117,25 @@ class Shadows:
             entry = self._entry(key, tensor)
             entry.mirror, entry.history = None, history.merge((entry.history, past)).reseeded()
 
-    def touch(self, tensor: Any) -> None:
-        """For a write made inside another op: whatever is found changed is reseeded."""
+    def touch(self, tensor: Any) -> bool:
+        """For a write inside another op: what is found changed is reseeded. False if it has no shadow."""
         entry = self._entries.get(values.storage_of(tensor))
         if entry is not None:
             entry.touched = True
+        return entry is not None and entry.mirror is not None
+
+    def last_seen(self, value: Value) -> torch.Tensor | None:
+        """A copy of what the tensor held when an op last saw it; parts that none saw are as they are now."""
+        entry = self._entries.get(value.region.key) if value.region else None
+        if (
+            entry is None
+            or entry.mirror is None
+            or value.region is None
+            or entry.mirror.dtype != value.host.dtype
+        ):
+            return None
+        entry.mirror.changes(value.region, value.host)
+        return entry.mirror.seen(value.region).clone()
 
     def export(self, tensor: Any) -> None:
         key = values.storage_of(tensor)

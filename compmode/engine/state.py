@@ -19,6 +19,7 @@ class _Thread(threading.local):
         self.sessions: list[Session] = []
         self.inside_op = False  # only the outermost op is compared
         self.in_handler = False  # the innermost run has seen this ATen op, so outer ones pass it on
+        self.inner_writes: list[torch.Tensor] | None = None  # what the ATen ops inside a wrapped op write
         self.fast_dispatch = 0
 
 

@@ -11,13 +11,14 @@ import torch
 from torch._library.custom_ops import OPDEFS
 from torch._ops import OpOverload
 
+from compmode import tensors
 from compmode.engine import state
 from compmode.engine.call import Args, Call, Kwargs, Reading
 from compmode.frontends import aten_goldens, backend_flags, dtypes, fallback, goldens, repeats, user_goldens
 from compmode.repro.case import Target, source_of
 from compmode.rules import device_only, kinds, random_draws, schemas
 from compmode.rules.registry import rule_for
-from compmode.rules.rule import Outputs, Settled
+from compmode.rules.rule import Outputs, Settled, require
 
 _OVERWRITES_SELF = frozenset(("copy", "fill", "zero", "_foreach_copy", "_foreach_zero", *random_draws.MODELS))
 # These take only the shape and dtype of their first argument.
@@ -72,6 +73,7 @@ def describe(
         if readings
         else None,
         target=functools.partial(_target, op),
+        consumes=[schemas.bind(op, args, kwargs)[name] for name in rule_for(op).scratch],
         unread=unread,
         dispatched=True,
         raise_later=_raise_when_backward_ends if _cannot_raise(device) else None,
@@ -123,6 +125,10 @@ def _watching_for_repeats(
         for place, drawn in settled.items():
             if random_draws.cannot_recur(schemas.family(op), schemas.bind(op, args, kwargs), drawn):
                 after = repeats.generator_state(device, generator)
+                untouched = "self" in schemas.written(op) and tensors.same_bits(args[0], drawn)
+                require(
+                    not (untouched and after == before), place, "nothing was drawn: the tensor is as it was"
+                )
                 draws.check((op, device, drawn.shape, drawn.dtype), drawn, before, after, place)
         return settled
 

@@ -19,6 +19,7 @@ from compmode.rules import kinds, schemas
 
 # PyTorch switches these off while a mode's handler runs, though kernels rely on them for their inner ops.
 _LAZY_VIEW_KEYS = state.key_set(DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor)
+_MOST_INNER_WRITES = 256
 
 
 class AtenMode(TorchDispatchMode):
@@ -56,7 +57,13 @@ class AtenMode(TorchDispatchMode):
             if not isinstance(func, OpOverload):
                 return func(*args, **kwargs)
             for tensor in _tensors(aten_calls.written_arguments(func, args, kwargs)):
-                self.compmode_session.shadows.touch(tensor)
+                seen_before = self.compmode_session.shadows.touch(tensor)
+                if (
+                    seen_before
+                    and thread.inner_writes is not None
+                    and len(thread.inner_writes) < _MOST_INNER_WRITES
+                ):
+                    thread.inner_writes.append(tensor)
             return _run(func, args, kwargs)
         thread.in_handler = True
         try:
@@ -198,7 +205,7 @@ def _keys_already_applied(op: OpOverload) -> Any:
 
 @functools.cache
 def _is_composite(op: OpOverload, device: str) -> bool:
-    if not schemas.has_kernel(op, "CompositeImplicitAutograd") or goldens.for_overload(op) is not None:
+    if not schemas.has_kernel(op, "CompositeImplicitAutograd"):
         return False
     own = (torch._C._dispatch_key_for_device(device), "CompositeExplicitAutograd")
     return not any(schemas.has_kernel(op, key) for key in own)

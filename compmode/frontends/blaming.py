@@ -33,11 +33,12 @@ class Blame:
     culprit: Mismatch  # the first of the calls
 
     def __str__(self) -> str:
-        return f"{self.share:.0%}  {self.op}{f' in {self.module}' if self.module else ''} (error {self.error:.2g})"
+        where = f" in {self.module}" if self.module else ""
+        return f"{self.share:.0%}  {self.op}{where} (error {self.error:.2g})"
 
 
 def blame(function: Callable[[], Any], /, **options: Any) -> list[Blame]:
-    """Ranks the culprits of `function()`, the most harmful first, by the error in the tensors that it returns.
+    """Ranks the culprits of `function()`, the most harmful first, by the error in what it returns.
 
     It runs once with every culprit repaired, and then once per suspect with all the others repaired. So it
     must do the same thing each time; the random state is put back for it. `options` are `comparison_mode`'s.

@@ -52,7 +52,11 @@ def _by_golden(op: OpOverload, args: Args, kwargs: Kwargs, reading: Reading) -> 
     wide_args, wide_kwargs = tree_map_only(
         torch.Tensor, lambda x: tensors.widened(x, torch.float64), (args, kwargs)
     )
-    golden = reading.golden(wide_args, wide_kwargs, Context(torch.float64, tree_leaves(form)))
+    golden = reading.golden(
+        wide_args,
+        wide_kwargs,
+        Context(torch.float64, [x if isinstance(x, torch.Tensor) else None for x in tree_leaves(form)]),
+    )
     for given, wide in zip(tensors_in((args, kwargs)), tensors_in((wide_args, wide_kwargs)), strict=True):
         if not given.is_inference() and wide is not given and wide._version:
             given.copy_(wide)
@@ -66,7 +70,7 @@ def _by_golden(op: OpOverload, args: Args, kwargs: Kwargs, reading: Reading) -> 
 
 
 def wrapped(golden: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwargs, writes: Args) -> Any:
-    """The golden's result, in the type and float dtype of the op's first tensors. Autograd runs through it."""
+    """The golden's result, in the type and dtype of the op's first floats. Autograd runs through it."""
     given = tensors_in((args, kwargs))
     hosts = {id(tensor): _download(tensor) for tensor in given}
     floats = [tensor for tensor in given if tensors.is_inexact(hosts[id(tensor)].dtype)]

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch._ops import OpOverload
 
 Golden = Callable[..., Any]
@@ -41,3 +44,16 @@ def for_overload(op: OpOverload) -> Golden | None:
         return None
     name = str(op)
     return latest(name) or latest(name.rpartition(".")[0])
+
+
+def never_dispatched() -> list[str]:
+    """Registered names of torch ops that PyTorch splits into others before any mode sees them."""
+    found = []
+    for name in list(_by_name):
+        namespace, _, rest = name.partition(".")
+        qualified = f"{namespace}::{rest.removesuffix('.default')}"
+        with contextlib.suppress(RuntimeError):  # it names no torch op
+            has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, qualified)
+            if has("CompositeImplicitAutograd") and not has("Autograd"):
+                found.append(name)
+    return found

@@ -17,7 +17,7 @@ from compmode.engine import state
 from compmode.engine.session import Session
 from compmode.frontends import guard
 
-_EXPORTS = ("numpy", "data_ptr", "untyped_storage", "__dlpack__")
+_EXPORTS = ("numpy", "data_ptr", "untyped_storage", "__dlpack__", "apply_", "map_", "map2_")
 
 _lock = threading.Lock()
 _installed = contextlib.ExitStack()

@@ -50,7 +50,7 @@ class Instrumented:
 
 
 def instrument(target: ModuleType | type, goldens: Mapping[str, Golden] | None = None) -> Instrumented:
-    """Wraps a module's public functions and tensor operators, or a class's public methods and operators.
+    """Wraps a module's public functions and tensor classes, or a class's public methods and operators.
 
     `goldens` maps names such as "gelu" or "Tensor.__add__" to goldens; operators have theirs already.
     Calls that involve no tensor are not ops, and are let through.
@@ -62,7 +62,7 @@ def instrument(target: ModuleType | type, goldens: Mapping[str, Golden] | None =
         for name, golden in (goldens or {}).items()
     }
     prefix = target.__name__ if isinstance(target, ModuleType) else operations.default_name(target)
-    found = dict(_module_ops(target) if isinstance(target, ModuleType) else _class_ops(target, methods=True))
+    found = dict(_module_ops(target) if isinstance(target, ModuleType) else _class_ops(target))
     for name in given.keys() - found.keys():
         *path, attribute = name.split(".")
         owner: Any = target
@@ -101,13 +101,13 @@ def _module_ops(module: ModuleType) -> Iterator[tuple[str, Any]]:
         if not isinstance(value, type):
             yield name, module
         elif not value.__flags__ & _IMMUTABLE_TYPE and "__add__" in dir(value):
-            yield from ((f"{name}.{method}", value) for method, _ in _class_ops(value, methods=False))
+            yield from ((f"{name}.{method}", value) for method, _ in _class_ops(value))
 
 
 _IMMUTABLE_TYPE = 1 << 8
 
 
-def _class_ops(cls: type, methods: bool) -> Iterator[tuple[str, Any]]:
+def _class_ops(cls: type) -> Iterator[tuple[str, Any]]:
     # What a class inherits from torch or Python, such as `Module.to`, is not among its ops.
     bases = [
         base
@@ -115,7 +115,7 @@ def _class_ops(cls: type, methods: bool) -> Iterator[tuple[str, Any]]:
         if base is cls or base.__module__.partition(".")[0] not in ("builtins", "torch")
     ]
     for name in dict.fromkeys(name for base in bases for name in vars(base)):
-        wanted = name in OPERATOR_GOLDENS or (methods and not name.startswith("_"))
+        wanted = name in OPERATOR_GOLDENS or not name.startswith("_")
         if (
             wanted
             and inspect.isroutine(inspect.getattr_static(cls, name))

@@ -11,7 +11,7 @@ import wrapt
 from compmode.config.sources import Settings
 from compmode.engine.session import Session
 from compmode.errors import ConfigError, UncheckedError, unknown
-from compmode.frontends import guard, hooks
+from compmode.frontends import goldens, guard, hooks
 from compmode.frontends.instrumenting import instrument
 from compmode.reports.messages import shown_path
 
@@ -62,6 +62,11 @@ class Lifetime:
         session = self._session
         for name in sorted(self._awaited):
             session.tally.notes[name] = f"the instrument option names {name!r}, which was never imported"
+        for name in goldens.never_dispatched():
+            session.tally.notes[name] = (
+                f"the golden of {name} is not used: PyTorch splits that op into others, "
+                "so wrap it with compmode.operation"
+            )
         self._awaited.clear()
         self._undo.close()
         unmet = session.close()

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from compmode import formats
+from compmode import formats, tree
+from compmode.adapters import registry
 from compmode.config import values
 from compmode.engine import state
 from compmode.engine.call import Args, Call, Kwargs
@@ -136,6 +137,9 @@ class Operation:
         )
         golden = self.golden
         if golden is None:
+            if has_self and not writes and (tensors_in(args[0]) or registry.looks_like_tensor(args[0])):
+                # A tensor's method that gives no tensor of its kind, such as `numpy`, computes nothing.
+                call = dataclasses.replace(call, counts=functools.partial(_holds_a, type(args[0])))
             return dataclasses.replace(call, no_golden="it has no golden: give it one with register_golden")
         try:
             precision = self._precision(args, kwargs)
@@ -217,6 +221,10 @@ class Operation:
             for p in ours
             if p.name in by_keyword - set(given) and p.default not in (p.empty, None)
         }
+
+
+def _holds_a(kind: type, result: Any) -> bool:
+    return any(isinstance(leaf, kind) for _, leaf in tree.leaves(result, lambda node: isinstance(node, kind)))
 
 
 def argument_names(value: object, what: str) -> tuple[str | int, ...]:

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -16,19 +17,25 @@ from compmode.judge.case import AtenCall, NoVerdict
 from compmode.judge.survey import Escapes, HostMode, role
 from compmode.rules import random_draws, schemas
 from compmode.rules.registry import rule_for
-from compmode.rules.rule import Outputs, Settled
+from compmode.rules.rule import Outputs, Settled, Violation
 
 Golden = Callable[[Args, Kwargs], Any]
 
 
 def readings(golden: Golden) -> tuple[Reading, ...]:
     def plain(args: Args, kwargs: Kwargs, context: Context | None = None) -> Any:
-        before = torch.get_rng_state()
+        torch_state, numpy_state = torch.get_rng_state(), np.random.get_state()
         try:
-            return golden(args, kwargs)
+            result = golden(args, kwargs)
         finally:
-            if not tensors.same_bits(before, torch.get_rng_state()):
-                torch.set_rng_state(before)
+            if not tensors.same_bits(torch_state, torch.get_rng_state()):
+                torch.set_rng_state(torch_state)
+            numpy_drew = not all(map(np.array_equal, numpy_state, np.random.get_state()))
+            if numpy_drew:
+                np.random.set_state(numpy_state)
+        if numpy_drew:
+            raise NoVerdict("its golden draws random numbers")
+        return result
 
     return (
         Reading(plain),
@@ -46,6 +53,8 @@ class _WidensArithmetic(HostMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        # The golden of a method may reach the weights of its `self`, which are still on the device.
+        args, kwargs = tree_map_only(torch.Tensor, lambda x: x if x.is_cpu else x.cpu(), (args, kwargs))
         kind = role(func, args, kwargs)
         if kind == "steps" and not schemas.written(func):  # on the device it meets a rounded value
             args = [x.to(self._device_dtype) if getattr(x, "dtype", None) == self._width else x for x in args]
@@ -104,6 +113,9 @@ class _RuledCalls(HostMode):
         named = schemas.bind(func, args, kwargs)
         for target in tensors_in([named[name] for name in schemas.written(func)]):
             self.spoil(target)
+        if schemas.family(func) == "_to_copy":  # indices cast to int32 are still that op's indices
+            for _, results in self.calls:
+                results[:] = [result if r is args[0] and not r.is_floating_point() else r for r in results]
         if rule_for(func).settle is not None:
             self.calls.append((AtenCall(func, args, kwargs), tree_leaves(result)))
         return result
@@ -123,7 +135,15 @@ def _by_inner_rules(golden: Golden, args: Args, kwargs: Kwargs, actual: Outputs,
         settle = rule_for(call.op).settle
         if settle is not None and any(place is not None for place in mine):
             seen = [None if place is None else actual[place] for place in mine]
-            for output, value in settle(schemas.bind(call.op, call.args, call.kwargs), seen, results).items():
+            named = schemas.bind(call.op, call.args, call.kwargs)
+            try:
+                chosen = settle(named, seen, results)
+            except Violation:
+                if schemas.family(call.op) not in ("topk", "sort") or seen[1] is None:
+                    raise
+                # The device may rank values that it computed and rounded; the trial judges those.
+                chosen = settle(named, [None, seen[1]], results)
+            for output, value in chosen.items():
                 if (place := mine[output]) is not None:
                     settled[place] = value
     if not settled:
@@ -163,7 +183,10 @@ def _mask_rate(golden: Golden, args: Args, kwargs: Kwargs, actual: Outputs, gold
     args, kwargs = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
     result, chance = _masked(golden, args, kwargs, torch.ones_like(actual[0]))
     undropped, kept = tree_leaves(result)[0], actual[0] != 0
-    if not torch.equal(undropped * kept, goldens[0]):  # the dropout is not the golden's last step
+    all_dropped = tree_leaves(_masked(golden, args, kwargs, torch.zeros_like(actual[0]))[0])[0]
+    if bool(all_dropped.any()) or not torch.equal(
+        undropped * kept, goldens[0]
+    ):  # dropout is not its last step
         raise NoVerdict("its golden draws random numbers")
     visible = undropped.abs() > formats.of_dtype(actual[0].dtype).tiny
     random_draws.check_cells(random_draws.coin(chance, kept[visible]), 0, formats.FLOAT32.eps)

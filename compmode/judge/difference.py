@@ -101,6 +101,8 @@ class Difference:
         stored, arithmetic = self.pair.stored, self.pair.arithmetic.format
         tiny = max(0.0 if stored.storage_only else stored.tiny, arithmetic.tiny)
         flushed = (actual == 0) & (size <= tiny * (1 + arithmetic.eps))
+        if bool(((actual != 0) & (actual.abs() < tiny)).any()) and stored.tiny >= tiny:
+            flushed = torch.zeros_like(flushed)  # a device that keeps some subnormals does not flush
         largest = min(stored.largest, torch.finfo(self.dtype).max)
         reach = math.inf if stored.storage_only else _SATURATION_REACH
         saturated = (actual == largest * self.golden.sign()) & (size > largest) & (size / reach <= largest)

@@ -26,12 +26,12 @@ class Dither:
         size = values.abs().unsqueeze(-1) if values.is_complex() else values
         return steps.step(size, format) * (self.gain * steps.library_steps(format))
 
-    def rounded(self, values: torch.Tensor, format: Format) -> torch.Tensor:
+    def rounded(self, values: torch.Tensor, format: Format, times: float = 1.0) -> torch.Tensor:
         """Rounds on a randomly stretched grid. As in real rounding, equal values and zeros stay so."""
         wide = _workable(values)
         stretch = 2.0 ** -self._random.random()
         stretched = wide * stretch
-        gaps = self._gaps(stretched, format)
+        gaps = self._gaps(stretched, format).mul_(times)
         return _restored((tensors.as_real(stretched) / gaps).round_().mul_(gaps).div_(stretch), wide, values)
 
     def shaken(self, values: torch.Tensor, format: Format, times: float = 1.0) -> torch.Tensor:

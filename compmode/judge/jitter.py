@@ -68,10 +68,12 @@ class Jitter(HostMode):
         self._not_data: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._opened: set[OpOverload] = set()
         self._is_first_step = True
+        self._escapes_exactly = False
         # Exact halves must reach a quantizer as they are, or a wrong rounding mode would be excused.
         self._exact_so_far = "quantizes" in survey.roles
 
-    def run(self, experiment: Experiment) -> Sequence[torch.Tensor]:
+    def run(self, experiment: Experiment, whole_results: bool) -> Sequence[torch.Tensor]:
+        """`whole_results` says that the golden gave only whole numbers."""
         format, inputs = self._format, list(experiment.inputs)
         floats = {place: experiment.formats[place] for place, x in enumerate(inputs) if _is_float(x)}
         if not format.block and any(stored.bits <= format.bits for stored in floats.values()):
@@ -80,6 +82,14 @@ class Jitter(HostMode):
         else:
             for place in (place for place, stored in floats.items() if stored is not format):
                 inputs[place] = self._dither.stored(inputs[place], format)
+        # From one tensor of halves to whole numbers is a rounding or a comparison, and so is exact.
+        lone = inputs[0] if len(inputs) == 1 and self._survey.escapes and whole_results else None
+        self._escapes_exactly = (
+            lone is not None
+            and _is_float(lone)
+            and not lone.is_complex()
+            and not bool((lone * 2).frac().any())
+        )
         # All that a factory such as linspace computes is its data.
         self._all_is_data = experiment.aten is not None and not any(x.dim() for x in inputs)
         with Escapes(self._escaping), self:
@@ -87,9 +97,15 @@ class Jitter(HostMode):
 
     def _escaping(self, values: torch.Tensor) -> torch.Tensor:
         """What a golden hands to NumPy: all of its unseen arithmetic is modelled as noise on these values."""
+        if self._escapes_exactly:
+            return values
         with torch._C._DisableTorchDispatch():
-            format = self._arithmetic.format
-            return self._dither.rounded(self._dither.rounded(values.detach(), format), format)
+            format, dither = self._arithmetic.format, self._dither
+            # Any of its axes may be summed over, one term after another.
+            drift = _SUM_DRIFT * math.sqrt(max(values.shape, default=1)) * self._fine.format.eps
+            times = math.hypot(1.0, 2 * drift / (format.eps * steps.library_steps(format)))
+            moved = dither.rounded(dither.rounded(values.detach(), format), format, times)
+            return moved * (1 + drift * dither.sign()) if format is self._fine.format else moved
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

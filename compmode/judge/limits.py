@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -65,7 +65,7 @@ def examine(difference: Difference, spread: Spread) -> Finding | None:
     if not bool(live.any()):
         return None
     far = slack + TAIL_SIGMAS * sigma
-    tests = {
+    tests: dict[str, Callable[[], str | None]] = {
         "rms": lambda: _rms(difference, unit, live, spread),
         "tail": lambda: _tail(difference, far, live, spread),
         "slope": lambda: _slope(difference, unit, spread),

@@ -16,6 +16,8 @@ from compmode.judge.survey import Survey, survey
 from compmode.rules.registry import is_written_out
 
 _ONE_SIDED_SAMPLE = 2048
+_FEWEST_DROPPED = 16
+_DROPPED_SHARE = 0.4
 _NARROWER = tuple(formats.named(name) for name in ("float32", "tf32", "bfloat16", "bfloat8_b"))
 
 
@@ -39,10 +41,10 @@ def passes_at(pairs: Sequence[Pair], experiment: Experiment, finding: Finding) -
     assumed = formats.narrowest(pair.arithmetic.format for pair in pairs)
     for format in _NARROWER:
         # An error of many steps overall is not that format's rounding, so the trial is not worth its cost.
-        if format.bits < assumed.bits and (finding.stats.rel_l2 or 0.0) < 8 * format.eps:
-            if passes_with(pairs, experiment, Arithmetic(format)):
-                in_half = format is formats.TF32 and all(_fits(p.actual, formats.FLOAT16) for p in pairs)
-                return formats.FLOAT16 if in_half else format
+        plausible = format.bits < assumed.bits and (finding.stats.rel_l2 or 0.0) < 8 * format.eps
+        if plausible and passes_with(pairs, experiment, Arithmetic(format)):
+            in_half = format is formats.TF32 and all(_fits(p.actual, formats.FLOAT16) for p in pairs)
+            return formats.FLOAT16 if in_half else format
     return None
 
 
@@ -163,17 +165,24 @@ def _survey(pairs: Sequence[Pair], experiment: Experiment) -> Survey:
 def _dropped_write(difference: Difference) -> Finding | None:
     """An optimizer's step can be smaller than the allowance of the weight, so the change is judged too."""
     pair = difference.pair
-    if pair.before is None or difference.discrete or not tensors.same_bits(pair.actual, pair.before):
+    if pair.before is None or pair.before.shape != pair.actual.shape or difference.discrete:
         return None
-    if pair.arithmetic.format is not pair.stored:
+    kept = tensors.bits(pair.actual) == tensors.bits(pair.before)
+    if pair.arithmetic.format is not pair.stored or not bool(
+        (kept & (difference.error.abs() > difference.grain)).any()
+    ):
         return None
     difference.forgive_range_ends()
-    should_move = (difference.error.abs() > difference.grain) & (difference.real(pair.before) != 0)
-    if not bool(should_move.any()):
+    before = difference.real(pair.before)
+    moves = ((difference.golden - before).abs() > difference.grain) & (before != 0)
+    should_move = moves & kept & (difference.error != 0)
+    count, whole = int(should_move.sum()), bool(kept.all())
+    # Rounding between steps can leave a few values where they were, but not so many.
+    if not count or not (whole or count >= max(_FEWEST_DROPPED, _DROPPED_SHARE * int(moves.sum()))):
         return None
     stats = metrics.describe(difference, should_move, difference.grain)
     detail = f"{stats.bad_count:,} of {stats.count:,} values should have changed"
-    diagnosis = "the tensor was left exactly as it was: the write was dropped"
+    diagnosis = f"{'the tensor was' if whole else 'they were'} left exactly as before: the write was dropped"
     return Finding("value", detail, stats, diagnosis, "unwritten", "change", should_move, difference.grain)
 
 

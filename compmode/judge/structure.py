@@ -45,6 +45,8 @@ def _other_shape(actual: torch.Size, golden: torch.Size) -> str:
         return "the shapes differ only in dimensions of size 1"
     if sorted(actual) == sorted(golden):
         return "the shape is the golden's with its dimensions transposed"
+    if actual.numel() == golden.numel():
+        return "the same number of elements stands in another shape"
     return f"the shape holds {actual.numel():,} elements, and the golden's {golden.numel():,}"
 
 

@@ -153,6 +153,7 @@ class _Sampler:
         self._arithmetic = arithmetic
         self._closed_forms: dict[object, list[sums.Noise | None]] = {}
         self._count = 0
+        self._whole_results = survey.escapes and not any(d.golden.frac().any() for d in pending.values())
         self._root_sum_square = {place: torch.zeros_like(d.golden) for place, d in pending.items()}
         self._samples: dict[int, list[torch.Tensor]] = {place: [] for place in pending}
         self._reach: dict[int, torch.Tensor] = {}
@@ -196,7 +197,7 @@ class _Sampler:
 
     def _draw(self, seed: int, gain: float) -> dict[int, torch.Tensor]:
         jitter = Jitter(self._arithmetic, Dither(seed, gain), self._survey, self._closed_forms)
-        results = jitter.run(self._experiment)
+        results = jitter.run(self._experiment, self._whole_results)
         deviations = {}
         for place, difference in self._pending.items():
             if results[place].shape != difference.pair.golden.shape:  # its shape depends on the values

@@ -21,6 +21,7 @@ from compmode.records import Mismatch
 from compmode.repro import encoding, runtime
 from compmode.repro.case import Argument, Case, Source
 from compmode.repro.writing import Reproducers
+from compmode.rules.registry import is_written_out
 
 
 def _find(source: Source) -> Any:
@@ -57,15 +58,13 @@ class Replayer:
 
     def is_valid(self, case: Case) -> bool:
         """Asks the CPU, since bad shapes or indices can take a device down."""
-        args, kwargs = _filled(case, [_copied(argument.values) for argument in case.arguments])
+        args, kwargs = _filled(case, [argument.values.clone() for argument in case.arguments])
         try:
             with state.on_host():
                 if self._golden is not None:
                     decorators.described(self._op).call_golden(self._golden, False, args, kwargs)
                 elif not aten_goldens.why_no_golden(self._op, args, kwargs):
-                    args, kwargs = moved_to(
-                        "meta" if aten_goldens.is_written_out(self._op) else "cpu", args, kwargs
-                    )
+                    args, kwargs = moved_to("meta" if is_written_out(self._op) else "cpu", args, kwargs)
                     self._op(*args, **kwargs)
         except Exception:
             return False
@@ -112,10 +111,6 @@ class Replayer:
             assert argument.source is not None
             return self._adapters[argument.source]().from_host(view, None)
         return view.numpy() if argument.device == "numpy" else view
-
-
-def _copied(values: torch.Tensor) -> torch.Tensor:
-    return values.clone()
 
 
 def _filled(case: Case, tensors: list[Any]) -> Any:

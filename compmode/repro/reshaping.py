@@ -92,7 +92,7 @@ def resized(
 
 
 def laid_out_like(old: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """The values in new storage, with the old order of dimensions, and gaps and an offset where it had them."""
+    """The values in new storage, with the old order of dimensions, gaps and offset."""
     strides, reach, old_reach = [0] * old.dim(), 1, 1
     for dim in sorted(range(old.dim()), key=lambda dim: (old.stride(dim), -dim)):
         if old.stride(dim) or old.shape[dim] == 1:

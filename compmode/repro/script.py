@@ -30,7 +30,8 @@ def source(case: Case, data_file: str, message: str) -> str:
         ),
         "import torch\nfrom safetensors.torch import load_file"
         + ("\n\nimport compmode" if case.expectations is None else ""),
-        f"DATA = Path(__file__).with_name({data_file!r})\nREPEATS = {_REPEATS}  # a race may not show every time\n",
+        f"DATA = Path(__file__).with_name({data_file!r})",
+        f"REPEATS = {_REPEATS}  # a race may not show every time\n",
         "\n".join(["def test_op():", *(f"    {line}" for line in (*_set_up(case), *body))]) + "\n",
         *(inspect.getsource(helper) for helper in used),
     ]
@@ -94,7 +95,8 @@ def _tensors(case: Case) -> list[str]:
         zip(encoding.storage_names(case.arguments), case.arguments, strict=True)
     ):
         foreign = argument.device in ("numpy", "adapter")
-        load = f"{name} = data[{name!r}].view({argument.values.dtype}).to({'cpu' if foreign else argument.device!r}, copy=True)"
+        device = "cpu" if foreign else argument.device
+        load = f"{name} = data[{name!r}].view({argument.values.dtype}).to({device!r}, copy=True)"
         view = _view(name, argument.values)
         wrapped = {"numpy": f"{view}.numpy()", "adapter": f"adapter.from_host({view}, None)"}.get(
             argument.device, view
@@ -147,13 +149,10 @@ def _devices(case: Case) -> set[str]:
 def _literal(value: Any) -> str:
     if isinstance(value, Slot):
         return f"x{value.place}"
-    if isinstance(value, float | complex):
-        finite = isinstance(value, float) and math.isfinite(value)
-        return (
-            repr(float(value))
-            if finite
-            else f"{'float' if isinstance(value, float) else 'complex'}({str(value)!r})"
-        )  # type: ignore[arg-type]
+    if isinstance(value, float):
+        return repr(float(value)) if math.isfinite(value) else f"float({str(value)!r})"
+    if isinstance(value, complex):
+        return f"complex({str(value)!r})"
     if isinstance(value, torch.device):
         return f"torch.device({str(value)!r})"
     if isinstance(value, dict):

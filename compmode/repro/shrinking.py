@@ -1,7 +1,7 @@
 """`compmode shrink`: makes a reproducer smaller while it stays the same failure.
 
-The same failure has the same kind, in the same output, with the same explanation or none. A call that is
-not valid on the CPU never reaches the device, and one that raises there is not kept.
+The same failure has the same kind, in the same output, with the same explanation. A call that is not
+valid on the CPU never reaches the device, and one that raises there is not kept.
 """
 
 from __future__ import annotations
@@ -67,7 +67,7 @@ class _Search:
         original = self._failure(case) if self.failures else None
         if original is None:
             raise CompmodeError(
-                f"{case.target.name} passed all {_RERUNS} reruns: it is fixed, or it needs the calls before it"
+                f"{case.target.name} passed {_RERUNS} reruns: it is fixed, or it needs the calls before it"
             )
         self._original = original
         self._axes = reshaping.axes_of(case, self._replayer.is_valid)
@@ -78,32 +78,19 @@ class _Search:
         )
 
     def _outcome(self, case: Case) -> bool | None:
+        """True for the same failure, False for a pass, and None for anything else."""
         if time.monotonic() > self._deadline or not self._replayer.is_valid(case):
             return None
-        found = self._failure(case)
+        found, original = self._failure(case), self._original
         if found is None:
             return False
-        was, now = (set(mismatch.causes) - _PLACES for mismatch in (self._original, found))
-        same = (found.kind, found.stats.output) == (self._original.kind, self._original.stats.output)
-        return True if same and (was <= now or not now) else None
+        same_place = (found.kind, found.stats.output) == (original.kind, original.stats.output)
+        return (same_place and set(original.causes) - _PLACES <= set(found.causes)) or None
 
     def _keeps(self, case: Case) -> bool:
-        """A smaller case must also still show its cause, or it would be a worse reproducer."""
-        if time.monotonic() > self._deadline or not self._replayer.is_valid(case):
-            return False
-        found = self._failure(case)
-        same = found is not None and (found.kind, found.stats.output) == (
-            self._original.kind,
-            self._original.stats.output,
-        )
-        if (
-            found is None
-            or not same
-            or not set(self._original.causes) - {"region", "isolated"} <= set(found.causes)
-        ):
-            return False
-        self.case = case
-        return True
+        kept = bool(self._outcome(case))
+        self.case = case if kept else self.case
+        return kept
 
     def shrink(self) -> None:
         while any(self._keeps(candidate) for candidate in self._smaller()):

@@ -34,6 +34,7 @@ class Rule:
     private: Callable[[Named], Sequence[int]] | None = None
     # Arguments that the op writes although its schema does not say so.
     also_writes: Callable[[Named], Sequence[str]] | None = None
+    scratch: Sequence[str] = ()  # arguments that it may leave in any state
     # Why this call cannot be checked, if it cannot.
     unchecked: Callable[[Named], str] | None = None
 

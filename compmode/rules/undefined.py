@@ -79,6 +79,7 @@ RULES = {
         ("nll_loss_forward", "nll_loss2d_forward"),
         Rule(private=lambda named: () if named["reduction"] else (1,)),
     ),
+    "mkldnn_rnn_layer_backward": Rule(scratch=("workspace",)),
     "mkldnn_rnn_layer": Rule(private=lambda named: (3,)),
     **dict.fromkeys(("as_strided_copy", "as_strided_scatter"), Rule(unchecked=_reads_storage)),
 }

@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 import transformers
@@ -55,3 +57,28 @@ def test_training_under_autocast_is_healthy():
     with compmode.comparison_mode() as run:
         train()
     assert run.ok, run.summary()
+
+
+def test_three_faults_in_distilgpt2_are_repaired_and_ranked():
+    forward = models.pretrained(DISTILGPT2, "sim", torch.bfloat16)
+    faults = {
+        "transformer.h.0.mlp.c_fc": lambda: sim.fault("scale", "addmm", calls=2, factor=0.9),
+        "transformer.h.2.attn.c_attn": lambda: sim.fault("offset", "addmm", calls=8, amount=0.1),
+        "transformer.h.5.mlp.c_proj": lambda: sim.fault("scale", "addmm", calls=23, factor=-2),
+    }
+
+    def logits(*modules):
+        with contextlib.ExitStack() as stack:
+            for module in modules:
+                stack.enter_context(faults[module]())
+            return forward().logits
+
+    healthy = logits().cpu().double()
+    effect = {module: (logits(module).cpu() - healthy).norm() for module in faults}
+    assert logits(*faults)[0, -1].argmax().item() != healthy[0, -1].argmax()
+    with compmode.comparison_mode(repair=True) as run:
+        repaired = logits(*faults)
+    assert [culprit.module for culprit in run.culprits] == list(faults)
+    assert repaired[0, -1].argmax().item() == healthy[0, -1].argmax()
+    ranked = compmode.blame(lambda: logits(*faults))
+    assert [entry.module for entry in ranked] == sorted(faults, key=effect.get, reverse=True)

@@ -1,5 +1,6 @@
 import ctypes
 import gc
+import types
 
 import pytest
 import torch
@@ -74,12 +75,34 @@ def test_plain_ops_between_wrapped_ones_are_no_corruption(write):
     assert run.ok
 
 
-def test_a_wrapped_op_may_keep_state_of_its_own():
+def test_a_wrapped_op_may_write_its_own_state_but_no_other_tensor():
+    def negate(x, *holder):
+        total.data.add_(1)
+        return -x
+
+    op = compmode.operation(golden=lambda x, *holder: -x)(negate)
+    for holder, kinds in (([types.SimpleNamespace()], []), ([], ["corruption"])):
+        with compmode.comparison_mode() as run:
+            total = torch.ones(4, device="sim")
+            op(torch.ones(2), *holder)
+            total.sin()
+        assert [culprit.kind for culprit in run.culprits] == kinds
+
+
+@pytest.mark.parametrize(("rows", "wipes", "ok"), [(2, False, True), (3, False, False), (2, True, False)])
+def test_a_kernel_may_write_only_its_part_of_a_storage(rows, wipes, ok):
+    @compmode.operation(golden=lambda x: x * 2)
+    def kernel(x, out):
+        out.as_strided((rows, 4), (4, 1)).fill_(7)
+        out.copy_(x * 2)
+        if wipes:
+            x.zero_()
+
     with compmode.comparison_mode() as run:
-        total = torch.ones(4, device="sim")
-        compmode.operation(golden=torch.neg)(lambda x: (total.data.add_(1), -x)[1])(torch.ones(2))
-        total.sin()
-    assert run.ok
+        arena = torch.randn(6, 4, device="sim")
+        kernel(arena[4:], arena[:2])
+        arena.sin()
+    assert run.ok is ok
 
 
 @pytest.mark.parametrize("grad_mode", [torch.no_grad, torch.inference_mode])

@@ -206,3 +206,13 @@ def test_other_modes_do_not_see_the_goldens():
     ):
         a @ a
     assert (run.ok, flops.get_total_flops()) == (True, 2 * 8**3)
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim"])
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+def test_recurrent_layers_raise_no_alarm(device, layer):
+    model = layer(8, 6).to(device)
+    with compmode.comparison_mode(devices=device) as run:
+        model(torch.randn(5, 2, 8, device=device))[0].sum().backward()
+    assert run.checked
+    assert not run.mismatches

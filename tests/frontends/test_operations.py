@@ -212,7 +212,7 @@ class Unknown:
         (lambda x: None, torch.ones(2), "returned None"),
         (lambda x: x, Unknown(), "register_adapter"),
         (lambda x: x + torch.randn(2), torch.ones(2), "random numbers"),
-        (lambda x: x.numpy() + np.random.rand(2), torch.ones(2), "another result each time"),
+        (lambda x: x.numpy() + np.random.default_rng().random(2), torch.ones(2), "another result each time"),
     ],
 )
 def test_unchecked_call_goes_on_and_is_not_ok(reference, argument, reason):
@@ -286,3 +286,32 @@ def test_precision_as_a_function_of_the_call():
     a, b = torch.randn(2, 32, 32)
     assert checked(matmul, a, b, True).ok
     assert not checked(matmul, a, b, False).ok
+
+
+def test_a_golden_cannot_change_the_users_containers_or_generator():
+    def step(x, cache, generator):
+        cache.append(x)
+        return x + torch.randn(2, generator=generator)
+
+    cache, generator, plain = [], torch.Generator().manual_seed(0), torch.Generator().manual_seed(0)
+    checked(compmode.operation(golden=step)(step), torch.ones(2), cache, generator)
+    torch.randn(2, generator=plain)
+    assert len(cache) == 1
+    assert torch.equal(generator.get_state(), plain.get_state())
+
+
+def test_an_extra_output_that_is_no_weight_is_not_taken_for_a_repacked_one():
+    op = compmode.operation(golden=lambda x: (x * 2, x))(lambda x: (x * 2, torch.zeros(9)))
+    assert checked(op, torch.ones(2)).culprits[0].kind == "structure"
+
+
+def test_a_methods_golden_may_use_weights_on_the_device():
+    class Linear(torch.nn.Linear):
+        @compmode.operation(golden=lambda self, x: x @ self.weight.T + self.bias)
+        def forward(self, x):
+            return super().forward(x) * self.error
+
+    layer, x = Linear(64, 8).to("sim"), torch.randn(4, 64, device="sim")
+    for layer.error in (1, 1.01):
+        run = checked(layer, x)
+        assert (run.checked, run.ok) == (1, layer.error == 1)

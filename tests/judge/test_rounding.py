@@ -148,3 +148,28 @@ def test_slice_of_the_zoo():
     faulty = [t for t in trials if t.kernel.faulty]
     missed = [str(t) for t in faulty if not zoo.flagged_by_compmode(t)]
     assert len(missed) <= 0.01 * len(faulty), missed
+
+
+def test_an_update_that_reaches_only_half_the_weights():
+    def half(p, g):
+        p[:2048] -= g[:2048] * 5e-7
+
+    found = mismatch(
+        compmode.operation(mutates="p")(half),
+        lambda p, g: p - g * 5e-7,
+        torch.rand(4096) + 1,
+        torch.ones(4096),
+    )
+    assert "dropped" in found.diagnosis
+
+
+def test_zeros_are_no_flush_beside_subnormals_that_were_kept():
+    x = torch.full((64,), 1e-5, dtype=torch.float16)
+    assert mismatch(torch.zeros_like, lambda x: x * 2, x) is None
+    assert mismatch(lambda x: (x * 2).index_fill(0, torch.tensor(5), 0), lambda x: x * 2, x) is not None
+
+
+def test_numpy_goldens_allow_long_sums_but_not_wrong_ties():
+    x, halves = torch.rand(8, 2048).numpy(), torch.arange(-9, 9) + 0.5
+    assert mismatch(lambda x: x.cumsum(-1), lambda x: x.numpy().cumsum(-1), x) is None
+    assert mismatch(lambda x: (x + 0.5).floor(), lambda x: x.numpy().round(), halves) is not None
