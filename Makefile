@@ -19,6 +19,7 @@ lint: $(VENV)/.installed-dev
 
 benchmarks: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.zoo
+	$(BIN)/python -m benchmarks.diagnoses
 	$(BIN)/python -m benchmarks.sensitivity
 	$(BIN)/python -m benchmarks.models
 	$(BIN)/python -m benchmarks.op_db

@@ -149,24 +149,16 @@ def _neutral(value: Any) -> list[Any]:
 
 def other_value(evidence: Evidence) -> Iterator[Cause]:
     for name, value in evidence.settings.items():
-        found: float | None = None
-        if type(value) is int:
-            found = next(
-                (
-                    n
-                    for n in (value - 1, value + 1)
-                    if evidence.is_explained_by(evidence.rerun(settings={name: n}))
-                ),
-                None,
-            )
-        elif type(value) is float:
-            found = next(
-                (n for n in _USUAL_CONSTANTS if evidence.is_explained_by(evidence.rerun(settings={name: n}))),
-                None,
-            )
-            found = found or fit(
-                evidence, lambda number, name=name: evidence.rerun(settings={name: number}), value
-            )  # type: ignore[misc]
+        if type(value) not in (int, float):
+            continue
+
+        def golden_with(number: float, name: str = name) -> torch.Tensor | None:
+            return evidence.rerun(settings={name: number})
+
+        guesses = (value - 1, value + 1) if isinstance(value, int) else _USUAL_CONSTANTS
+        found = next((guess for guess in guesses if evidence.is_explained_by(golden_with(guess))), None)
+        if found is None and isinstance(value, float):
+            found = fit(evidence, golden_with, value)
         if found is not None:
             yield Cause("argument", f"argument {name!r} acts as {found:.4g}, not as {value:.4g}")
 

@@ -66,7 +66,8 @@ class StoredRun:
         last = self.last_op
         where = "It had begun no op"
         if last is not None:
-            where = f"Last op begun: {place(last.op, last.module)} (call {last.call}, step {last.step})"
+            call = f"call {last.call}" if last.call else "left out by the options"
+            where = f"Last op begun: {place(last.op, last.module)} ({call}, step {last.step})"
         return f"{self.name} did not finish: it crashed, was killed or is still going. {where}"
 
 

@@ -77,7 +77,7 @@ class _Search:
             filter(None, (self._replayer.failure(case, reproducers) for _ in range(self._tries))), None
         )
 
-    def _outcome(self, case: Case) -> bool | None:
+    def _outcome(self, case: Case, may_lack_cause: bool = True) -> bool | None:
         """True for the same failure, False for a pass, and None for anything else."""
         if time.monotonic() > self._deadline or not self._replayer.is_valid(case):
             return None
@@ -85,10 +85,12 @@ class _Search:
         if found is None:
             return False
         same_place = (found.kind, found.stats.output) == (original.kind, original.stats.output)
-        return (same_place and set(original.causes) - _PLACES <= set(found.causes)) or None
+        was, now = (set(mismatch.causes) - _PLACES for mismatch in (original, found))
+        return (same_place and (was <= now or (may_lack_cause and not now))) or None
 
     def _keeps(self, case: Case) -> bool:
-        kept = bool(self._outcome(case))
+        """A case too small to show its cause would be a worse reproducer."""
+        kept = bool(self._outcome(case, may_lack_cause=False))
         self.case = case if kept else self.case
         return kept
 

@@ -30,7 +30,9 @@ def test_example(python, name, variables, expected):
     assert expected in result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/ops.md", "docs/simulator.md", "docs/checkers.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/ops.md", "docs/simulator.md", "docs/checkers.md", "docs/fixing.md"]
+)
 def test_code_in_the_docs_runs(python, page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     result = python("\n".join(blocks))
