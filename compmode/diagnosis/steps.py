@@ -20,7 +20,7 @@ from compmode.diagnosis.rivals import Named, Op
 from compmode.formats import Format
 from compmode.judge import stepwise, sums
 from compmode.judge.case import Arithmetic, AtenCall
-from compmode.judge.survey import HostMode, role
+from compmode.judge.survey import role
 from compmode.rules import kinds, schemas
 
 _MOST_STEPS = 60
@@ -29,7 +29,7 @@ _SHORTEST_LONG_SUM = 64
 Replace = Callable[[int, OpOverload, Op, Named], Any]  # NotImplemented leaves the step as it is
 
 
-class _Steps(HostMode):
+class _Steps(stepwise.StepwiseMode):
     """Numbers a golden's steps, composite ones first and then their parts, and lets each be replaced."""
 
     def __init__(self, replace: Replace, after: Callable[[torch.Tensor], torch.Tensor] | None = None) -> None:
@@ -37,13 +37,11 @@ class _Steps(HostMode):
         self._replace = replace
         self._after = after
         self._count = 0
-        self._opened: set[OpOverload] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func.namespace == "prims" and not func.is_view and hasattr(func, "impl_aten"):
-            with self:
-                return func.impl_aten(*args, **kwargs)
+        if (result := self._as_aten(func, args, kwargs)) is not NotImplemented:
+            return result
         pure = schemas.functional(func)
         if func.is_view or func.namespace == "prims" or pure is None or schemas.out_arguments(func):
             return func(*args, **kwargs)
@@ -60,12 +58,7 @@ class _Steps(HostMode):
         in_steps = stepwise.steps_of(op)
         if in_steps is None or op in self._opened:
             return op(*args, **kwargs)
-        self._opened.add(op)
-        try:
-            with self:
-                return in_steps(*args, **kwargs)
-        finally:
-            self._opened.discard(op)
+        return self._open(op, in_steps, args, kwargs)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -63,6 +63,7 @@ class Location:
         self._thread = _Thread()
         self._paths: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
         self._names: dict[int, str] = {}
+        self._distinct_sites: weakref.WeakValueDictionary[object, Site] = weakref.WeakValueDictionary()
         self._forward_sites: OrderedDict[int, Site] = OrderedDict()
 
     def release(self) -> None:
@@ -116,7 +117,11 @@ class Location:
         if node != self._thread.last_node:
             self._thread.last_node = node
             if not _in_backward():
-                self._forward_sites[node] = Site(self.site().module, user_frames(sys._getframe()))
+                site = Site(self.site().module, user_frames(sys._getframe()))
+                # Each step repeats the same few sites, so they are kept once.
+                self._forward_sites[node] = self._distinct_sites.setdefault(
+                    (site.module, site.forward_frames), site
+                )
                 if len(self._forward_sites) > _MOST_FORWARD_SITES:
                     self._forward_sites.popitem(last=False)
 

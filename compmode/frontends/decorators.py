@@ -95,7 +95,7 @@ def operation(
             postprocess,
             target,
         )
-        if guard.leaves_ops_bare():
+        if guard.leaves_bare(known.name):
             if known.registered is not None:  # so that get_golden still finds it
                 goldens.register(operations.default_name(target), known.registered.golden)
             return target

@@ -23,14 +23,14 @@ _COMPILE_FIX = (
     'torch.compiler.set_stance("force_eager"), or check the compiled function as one op with '
     "compmode.operation"
 )
-_left_bare = False
+left_bare: set[str] = set()  # the ops that were defined while the variable was set
 
 
-def leaves_ops_bare() -> bool:
-    """Whether decorators are to hand back the bare function."""
-    global _left_bare
+def leaves_bare(op: str) -> bool:
+    """Whether a decorator is to hand back the bare function."""
     bare = sources.fast_dispatch_variable()
-    _left_bare = _left_bare or bare
+    if bare:
+        left_bare.add(op)
     return bare
 
 
@@ -51,7 +51,7 @@ def fast_dispatch() -> Iterator[None]:
 
 def refuse_fast_dispatch(settings: sources.Settings) -> None:
     """For the start of a run."""
-    if settings.fast_dispatch or _left_bare:
+    if settings.fast_dispatch:
         raise FastDispatchError(
             "comparison mode cannot run with fast dispatch on, because no op is wrapped. Unset "
             "COMPMODE_FAST_DISPATCH, or set enable_fast_runtime_mode to false"

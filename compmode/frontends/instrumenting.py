@@ -79,7 +79,7 @@ def instrument(target: ModuleType | type, goldens: Mapping[str, Golden] | None =
         described = wrappers.operation_of(op)
         if described is not None:
             described.registered = given.get(name, described.registered)
-        elif not guard.leaves_ops_bare():
+        elif not guard.leaves_bare(f"{prefix}.{name}"):
             default = Registration(-1, OPERATOR_GOLDENS[attribute]) if attribute in OPERATOR_GOLDENS else None
             described = Operation(
                 f"{prefix}.{name}", operations.parameters_of(op), given.get(name, default), function=op

@@ -20,7 +20,13 @@ _DEVICE_TYPES = ("auto", "cpu", "cuda", "mps", "xpu", "xla", "hpu", "mtia", "sim
 
 def new_session(settings: Settings) -> Session:
     guard.refuse_fast_dispatch(settings)
-    return Session(settings.options)
+    session = Session(settings.options)
+    if guard.left_bare:
+        ops = ", ".join(sorted(guard.left_bare)[:5])
+        session.note(
+            "bare", f"ops defined under COMPMODE_FAST_DISPATCH are not wrapped, so not checked: {ops}"
+        )
+    return session
 
 
 def require_known_devices(session: Session, may_come_later: bool) -> None:

@@ -16,7 +16,7 @@ from compmode.formats import Format
 from compmode.judge import steps, stepwise, sums
 from compmode.judge.case import Arithmetic, AtenCall, Experiment
 from compmode.judge.dither import Dither
-from compmode.judge.survey import Escapes, HostMode, Survey, role
+from compmode.judge.survey import Escapes, Survey, role
 from compmode.rules import schemas
 
 _BASIC = frozenset(("add", "sub", "rsub", "mul", "div"))
@@ -40,7 +40,7 @@ def _on_floats(change: Callable[[torch.Tensor], torch.Tensor], nested: Any) -> A
     return tree_map(lambda leaf: change(leaf) if _is_float(leaf) else leaf, nested)
 
 
-class Jitter(HostMode):
+class Jitter(stepwise.StepwiseMode):
     """One sample. Values are rounded in the op's format once they depend on its data.
 
     Values that do not (positions, angles, constants, float32 parameters beside 16-bit data) are taken to be
@@ -66,7 +66,6 @@ class Jitter(HostMode):
         self._sums_seen = 0
         self._all_is_data = False
         self._not_data: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._opened: set[OpOverload] = set()
         self._is_first_step = True
         self._escapes_exactly = False
         # Exact halves must reach a quantizer as they are, or a wrong rounding mode would be excused.
@@ -109,9 +108,8 @@ class Jitter(HostMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func.namespace == "prims" and not func.is_view and hasattr(func, "impl_aten"):
-            with self:
-                return func.impl_aten(*args, **kwargs)
+        if (result := self._as_aten(func, args, kwargs)) is not NotImplemented:
+            return result
         on_data = self._all_is_data or any(self._is_data(operand) for operand in _floats((args, kwargs)))
         if func.namespace == "prims" or role(func, args, kwargs) != "rounds":
             result = func(*args, **kwargs)
@@ -146,14 +144,6 @@ class Jitter(HostMode):
             if self._dither.roundings > roundings:
                 return result
         return self._opaque(op, args, kwargs, arithmetic.format)
-
-    def _open(self, op: OpOverload, in_steps: Callable[..., Any], args: Any, kwargs: Kwargs) -> Any:
-        self._opened.add(op)
-        try:
-            with self:
-                return in_steps(*args, **kwargs)
-        finally:
-            self._opened.discard(op)
 
     def _narrowed(self, values: torch.Tensor, format: Format) -> torch.Tensor:
         return values if _fits(values, format) else self._dither.rounded(values, format)

@@ -12,6 +12,7 @@ import torch
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 
+from compmode.judge.survey import HostMode
 from compmode.rules import device_only, schemas
 
 # Jitter on an op's inputs and outputs models a stable algorithm. These have steps whose rounding it misses:
@@ -80,3 +81,26 @@ def own_kernel(op: OpOverload) -> Callable[..., Any] | None:
     if key is None or (key == "CPU" and op.namespace == "aten"):
         return None
     return functools.partial(op._op_dk, getattr(torch._C.DispatchKey, key))
+
+
+class StepwiseMode(HostMode):
+    """A mode that can look inside an op."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._opened: set[OpOverload] = set()  # an op met again inside itself is taken as one step
+
+    def _open(self, op: OpOverload, in_steps: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self._opened.add(op)
+        try:
+            with self:
+                return in_steps(*args, **kwargs)
+        finally:
+            self._opened.discard(op)
+
+    def _as_aten(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """PyTorch's decompositions end in `prims` ops, each of which stands for an ATen op."""
+        if op.namespace != "prims" or op.is_view or not hasattr(op, "impl_aten"):
+            return NotImplemented
+        with self:
+            return op.impl_aten(*args, **kwargs)

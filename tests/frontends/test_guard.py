@@ -19,10 +19,12 @@ def test_variable_leaves_ops_bare_and_refuses_the_mode(python):
     result = python(
         "import os, compmode\n"
         "assert compmode.operation(golden=abs)(len) is len\n"
-        "del os.environ['COMPMODE_FAST_DISPATCH']\n"
+        "os.environ['COMPMODE_FAST_DISPATCH'] = '0'\n"
+        "with compmode.comparison_mode(): os.environ['COMPMODE_FAST_DISPATCH'] = '1'\n"
         "compmode.comparison_mode().__enter__()\n",
         COMPMODE_FAST_DISPATCH="1",
     )
+    assert "so not checked: builtins.len" in result.stderr
     assert "FastDispatchError" in result.stderr
     assert "Unset COMPMODE_FAST_DISPATCH" in result.stderr
 
