@@ -101,8 +101,6 @@ def main(argv=None):
     parser.add_argument("--only", nargs="+", default=["*"], metavar="GLOB", help="entry names")
     parser.add_argument("--backward", action="store_true", help="check the gradients too")
     options = parser.parse_args(argv)
-    logger.disable("compmode")
-    warnings.simplefilter("ignore")
     passed = True
     for name in options.dtype:
         dtype, found = getattr(torch, name), defaultdict(dict)
@@ -116,4 +114,6 @@ def main(argv=None):
 
 
 if __name__ == "__main__":
+    logger.disable("compmode")
+    warnings.simplefilter("ignore")
     sys.exit(main())

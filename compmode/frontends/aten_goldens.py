@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +21,18 @@ from compmode.rules.registry import is_written_out, rule_for
 from compmode.rules.rule import Outputs, Settled
 
 # Step functions with a division or a scaling inside, which a backend may do in the op's dtype or wider.
-_ROUNDS_FIRST = ("remainder", "fmod", "floor_divide", "div", "histc", "fake_quantize", "_fake_quantize")
+_ROUNDS_FIRST = (
+    "remainder",
+    "fmod",
+    "floor_divide",
+    "div",
+    "hist",
+    "_hist",
+    "fake_quantize",
+    "_fake_quantize",
+)
+# With the maximum norm they look for the term that equals the saved, rounded result.
+_MATCH_A_SAVED_RESULT = ("_cdist_backward", "_pdist_backward")
 
 
 def jumps(op: OpOverload, kwargs: Kwargs) -> bool:
@@ -68,6 +80,8 @@ def readings(op: OpOverload, args: Args, kwargs: Kwargs) -> tuple[Reading, ...]:
                 gives_values=False,
             ),
         )
+    if name in _MATCH_A_SAVED_RESULT and schemas.bind(op, args, kwargs)["p"] == math.inf:
+        return _readings(op, "native, wide")
     if jumps(op, kwargs):
         rounds = name.startswith(_ROUNDS_FIRST) or "decimals" in kwargs
         return _readings(op, "native, wide" if rounds else "exact")

@@ -45,24 +45,22 @@ def aten(
 
 def _by_golden(op: OpOverload, args: Args, kwargs: Kwargs, reading: Reading) -> Any:
     """For an op with no CPU kernel. Its meta kernel gives the outputs' form, and the golden their values."""
+    given = tensors_in((args, kwargs))
+    wide = tree_map_only(torch.Tensor, lambda x: tensors.widened(x, torch.float64), (args, kwargs))
+    if "attention" in str(op) and "backward" in str(op):  # not all of these have a meta kernel
+        gradients = reading.golden(wide[0], wide[1], Context(torch.float64, given))
+        return tree_map_only(torch.Tensor, lambda x: x.to(given[0].dtype), gradients)
     meta_args, meta_kwargs = moved_to("meta", args, kwargs)
     form = tree_map_only(
         torch.Tensor, lambda x: torch.zeros_like(x, device="cpu"), op(*meta_args, **meta_kwargs)
     )
-    wide_args, wide_kwargs = tree_map_only(
-        torch.Tensor, lambda x: tensors.widened(x, torch.float64), (args, kwargs)
-    )
-    golden = reading.golden(
-        wide_args,
-        wide_kwargs,
-        Context(torch.float64, [x if isinstance(x, torch.Tensor) else None for x in tree_leaves(form)]),
-    )
-    for given, wide in zip(tensors_in((args, kwargs)), tensors_in((wide_args, wide_kwargs)), strict=True):
-        if not given.is_inference() and wide is not given and wide._version:
-            given.copy_(wide)
-    for blank, values in zip(tree_leaves(form), tree_leaves(golden), strict=False):
-        if isinstance(blank, torch.Tensor) and values is not None:
-            values = torch.as_tensor(values)
+    blanks = [leaf if isinstance(leaf, torch.Tensor) else None for leaf in tree_leaves(form)]
+    golden = reading.golden(wide[0], wide[1], Context(torch.float64, blanks))
+    for tensor, copy in zip(given, tensors_in(wide), strict=True):
+        if not tensors.same_bits(copy.to(tensor.dtype), tensor):  # such as running statistics
+            tensor.copy_(copy)
+    for blank, values in zip(blanks, tree_leaves(golden), strict=False):
+        if blank is not None and values is not None:
             (blank if blank.shape == values.shape else blank.flatten(2)[..., : values.shape[-1]]).copy_(
                 values
             )

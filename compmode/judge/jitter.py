@@ -210,9 +210,10 @@ class Jitter(stepwise.StepwiseMode):
         longest = 1 if pointwise else _longest_sum(named)
         # Sums run in at least float32, so their length matters little to a 16-bit op.
         unit = self._fine.format.eps / (format.eps * steps.library_steps(format))
-        # A sampling position is rounded at the scale of the image's size, and that error becomes a weight's.
-        resamples = "sample" in schemas.family(op)
-        times = math.hypot(1.0, unit * (longest if resamples else _SUM_DRIFT * math.sqrt(longest)))
+        resamples = "upsample" in str(op) or "grid_sampler" in str(
+            op
+        )  # its weights come from positions as large as the image
+        times = math.hypot(1.0, unit * (2 * longest if resamples else _SUM_DRIFT * math.sqrt(longest)))
 
         def moved(values: torch.Tensor) -> torch.Tensor:
             if pointwise:  # the factor stands for a rounded constant, as in exp2(x * log2(e))
@@ -236,7 +237,21 @@ class Jitter(stepwise.StepwiseMode):
             values.copy_(
                 dither.rounded(values, format) if pointwise else dither.shaken(values, format, times)
             )
+        if resamples:
+            self._misplace(_floats(named), _floats(result), longest)
         return result
+
+    def _misplace(self, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor], size: int) -> None:
+        """A position is rounded at the scale of the image's size, so even a weight of zero is off."""
+        if operands[0].dim() < 3 or operands[0].is_complex():
+            return
+        typical = operands[0].flatten(2).abs().mean(-1) * (size * self._fine.format.eps / 2)
+        for place, values in enumerate(results):
+            noise = typical
+            if len(operands) == 3 and values.shape == operands[2].shape and (place or len(results) == 1):
+                # The grid's gradient: over the channels, gradient times pixel times the image's size
+                noise = (typical * operands[1].flatten(2).abs().mean(-1)).sum(1, keepdim=True) * size
+            values += noise.view(*noise.shape, *[1] * (values.dim() - 2)) * self._dither.signs(values)
 
 
 def _longest_sum(named: Kwargs) -> int:

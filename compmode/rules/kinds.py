@@ -62,5 +62,6 @@ STEPS = QUANTIZES | _names("""
     nonzero nonzero_static count_nonzero any all isnan isinf isposinf isneginf logical_and logical_or
     logical_not logical_xor threshold threshold_backward hardtanh_backward hardshrink hardshrink_backward
     softshrink_backward nan_to_num nextafter frexp frac fmod remainder histc mode _unique _unique2 unique_dim
-    unique_consecutive _foreach_sign _foreach_frac
+    unique_consecutive _foreach_sign _foreach_frac histogram _histogramdd_from_bin_cts
+    _histogramdd_from_bin_tensors
 """)

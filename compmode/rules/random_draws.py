@@ -196,7 +196,7 @@ def _drawn_from(model: Model) -> Rule:
             resolution = max(formats.of_dtype(tensor.dtype).eps for tensor in (drawn, *given))
             smooth = model not in (_bernoulli, _integers, _geometric, _poisson, _permutation, _multinomial)
             check_cells((below, above), 0, resolution, blurred=smooth)
-            rest = (below.flatten()[1:], above.flatten()[1:])
+            rest = (below.flatten()[1 + drawn.is_complex() :], above.flatten()[1 + drawn.is_complex() :])
             constant = bool((drawn == drawn.flatten()[0]).all()) and _is_telling(rest)
             require(not constant, 0, "every value is the same: nothing was drawn")
         return {0: drawn}

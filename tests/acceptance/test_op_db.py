@@ -1,0 +1,54 @@
+"""The alarms that remain on PyTorch's CPU kernels are real: each kernel is far worse than it need be."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import compmode
+
+ROOT = Path(__file__).parents[2]
+
+INACCURATE = {
+    "matrix_exp": (torch.linalg.matrix_exp, [(5, 5)]),
+    "conv_transpose3d": (
+        lambda x, w: F.conv_transpose3d(x.abs(), w.abs()),
+        [(1, 2, 9, 9, 9), (2, 2, 7, 7, 7)],
+    ),
+    "grid_sample": (
+        lambda x, grid: F.grid_sample(x, grid.clamp(-2, 2), "bicubic", "zeros", align_corners=False),
+        [(2, 3, 5, 5), (2, 30, 30, 2)],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", INACCURATE)
+def test_bfloat16_kernel_is_really_inaccurate(name):
+    function, shapes = INACCURATE[name]
+    inputs = [torch.randn(shape).bfloat16() for shape in shapes]
+    exact = function(*(x.double() for x in inputs))
+    with compmode.comparison_mode(devices="cpu") as run:
+        own = function(*inputs)
+    by_way_of_float32 = function(*(x.float() for x in inputs)).bfloat16()
+    assert run.culprits
+    assert not (own - exact).norm() < 5 * (by_way_of_float32 - exact).norm()
+
+
+def test_fused_sgd_really_drops_its_write_in_16_bits():
+    weight = torch.nn.Parameter(torch.ones(64, dtype=torch.bfloat16))
+    weight.grad = torch.ones_like(weight)
+    with compmode.comparison_mode(devices="cpu") as run:
+        torch.optim.SGD([weight], lr=0.1, fused=True).step()
+    assert bool(run.culprits) == bool((weight == 1).any())
+
+
+def test_slice_of_the_sweep(python):
+    """In a process of its own, since importing PyTorch's test tables freezes the backends' flags."""
+    names = ["addmm", "topk", "linalg.svd", "scatter_add", "nn.functional.layer_norm", "cdist", "histogram"]
+    arguments = ["--backward", "--dtype", "float32", "--only", *names]
+    result = python(
+        f"from benchmarks import op_db\nraise SystemExit(op_db.main({arguments}))", PYTHONPATH=str(ROOT)
+    )
+    assert result.returncode == 0, result.stdout
+    assert "7 have a verdict" in result.stdout
