@@ -82,9 +82,12 @@ class Inspection:
         levels = {mismatch.level for mismatch in self.mismatches}
         passed = "unchecked" if failure else "known" if self._accepted else "ok"
         status = "culprit" if "local" in levels else "drifted" if levels else passed
-        where = (self.number, self.call.name, self._site.module, self._session.location.step)
-        figures = (self._figures.get(name) for name in ("local", "drift", "step"))
-        return CallRecord(*where, status, *figures, reason=str(failure or ""))  # type: ignore[arg-type,misc]
+        site, step = self._site, self._session.location.step
+        local, drifted, step_size = map(self._figures.get, ("local", "drift", "step"))
+        reason = str(failure or "")
+        return CallRecord(
+            self.number, self.call.name, site.module, step, status, local, drifted, step_size, reason
+        )
 
     def _local_if_any(self) -> Local:
         try:

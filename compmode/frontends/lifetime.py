@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import difflib
 from types import ModuleType
 
 import torch
@@ -35,10 +36,7 @@ def require_known_devices(session: Session, may_come_later: bool) -> None:
         try:
             torch.device(name)
         except RuntimeError:
-            is_typo = any(
-                sum(a != b for a, b in zip(sorted(name), sorted(known), strict=False)) <= 1
-                for known in _DEVICE_TYPES
-            )
+            is_typo = bool(difflib.get_close_matches(name, _DEVICE_TYPES, cutoff=0.7))
             if is_typo or not may_come_later or name == "gpu":
                 valid = (*_DEVICE_TYPES, torch._C._get_privateuse1_backend_name())
                 raise ConfigError(f"devices: {unknown('device type', name, valid)}") from None
