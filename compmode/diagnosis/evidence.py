@@ -140,6 +140,8 @@ class Evidence:
         return tensors.norm(left) <= _UNEXPLAINED * tensors.norm(self.difference.error[self.bad])
 
     def rounded(self, values: torch.Tensor, format: Format, truncate: bool = False) -> torch.Tensor:
+        if not values.is_floating_point():
+            return values
         gaps = steps.step(values.double(), format).to(values.dtype)
         in_steps = values / gaps
         return (in_steps.trunc() if truncate else in_steps.round()) * gaps
