@@ -146,7 +146,7 @@ class Jitter(stepwise.StepwiseMode):
         return self._opaque(op, args, kwargs, arithmetic.format)
 
     def _narrowed(self, values: torch.Tensor, format: Format) -> torch.Tensor:
-        return values if _fits(values, format) else self._dither.rounded(values, format)
+        return values if steps.fits(values, format) else self._dither.rounded(values, format)
 
     def _through(
         self, pure: OpOverload, op: OpOverload, args: Any, kwargs: Kwargs, arithmetic: Arithmetic
@@ -270,13 +270,9 @@ def _is_foreach_pointwise(op: OpOverload) -> bool:
     return name.startswith("_foreach") and not name.endswith(("norm", "max", "powsum"))
 
 
-def _fits(value: Any, format: Format) -> bool:
-    return bool(steps.representable(tensors.as_real(tensors.widened(value, torch.float64)), format).all())
-
-
 def _is_exact(name: str, args: Any, format: Format) -> bool:
     """Whether every way of doing this op gives the exact result wherever the format can hold it."""
     operands = [torch.as_tensor(arg, dtype=torch.float64) for arg in args]
     if name == "div":  # it may be done through the reciprocal
         return bool(steps.is_power_of_two(operands[1]).all())
-    return all(_fits(operand, format) for operand in operands)
+    return all(steps.fits(operand, format) for operand in operands)

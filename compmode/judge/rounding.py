@@ -43,7 +43,7 @@ def passes_at(pairs: Sequence[Pair], experiment: Experiment, finding: Finding) -
         # An error of many steps overall is not that format's rounding, so the trial is not worth its cost.
         plausible = format.bits < assumed.bits and (finding.stats.rel_l2 or 0.0) < 8 * format.eps
         if plausible and passes_with(pairs, experiment, Arithmetic(format)):
-            in_half = format is formats.TF32 and all(_fits(p.actual, formats.FLOAT16) for p in pairs)
+            in_half = format is formats.TF32 and all(steps.fits(p.actual, formats.FLOAT16) for p in pairs)
             return formats.FLOAT16 if in_half else format
     return None
 
@@ -72,10 +72,6 @@ def allowances(pairs: Sequence[Pair], experiment: Experiment) -> list[torch.Tens
         for place, spread in trial.spreads(group, experiment, found, arithmetic).items():
             allowed[place] = limits.allowance_of(group[place], spread)
     return allowed
-
-
-def _fits(values: torch.Tensor, format: Format) -> bool:
-    return bool(steps.representable(tensors.as_real(values).double(), format).all())
 
 
 def _judge_as_given(pairs: Sequence[Pair], experiment: Experiment) -> Verdict:
@@ -138,7 +134,7 @@ def _may_only_move(difference: Difference, experiment: Experiment) -> bool:
     """A cheap sign that the golden did no arithmetic: the device's format holds its values exactly."""
     if difference.discrete or not _may_be_exact(difference.pair, experiment):
         return False
-    return _fits(difference.golden.reshape(-1)[:_ONE_SIDED_SAMPLE], difference.pair.stored) and bool(
+    return steps.fits(difference.golden.reshape(-1)[:_ONE_SIDED_SAMPLE], difference.pair.stored) and bool(
         difference.error.any()
     )
 

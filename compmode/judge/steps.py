@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 import torch.nn.functional as F
 
-from compmode import formats
+from compmode import formats, tensors
 from compmode.formats import Format
 
 # Vendors' float32 functions (exp, tanh, pow) are good to about 4 steps, not to half of one. A float64
@@ -45,6 +45,11 @@ def block_step(values: torch.Tensor, format: Format, dim: int) -> torch.Tensor:
 def representable(values: torch.Tensor, format: Format) -> torch.Tensor:
     in_steps = values / step(values, format)
     return (in_steps == in_steps.round()) | values.isnan()
+
+
+def fits(values: torch.Tensor, format: Format) -> bool:
+    """Whether the format holds all of these values, of any dtype, exactly."""
+    return bool(representable(tensors.as_real(values).double(), format).all())
 
 
 def is_power_of_two(values: torch.Tensor) -> torch.Tensor:

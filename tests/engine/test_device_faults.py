@@ -105,7 +105,7 @@ def test_narrow_formats_pass_once_declared_and_still_show_faults(format):
     with (
         compmode.comparison_mode(precision=format) as run,
         sim.precision(format),
-        sim.fault("scale", factor=0.1),
+        sim.fault("scale", factor=0.4),
     ):
         matmul()
     assert len(run.culprits) == 1
