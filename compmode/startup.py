@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import atexit
+import importlib.util
 import os
 import sys
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -16,6 +18,16 @@ if TYPE_CHECKING:
 _PARENT_VARIABLE = "_COMPMODE_PARENT"
 
 _run: ProcessRun | None = None
+
+
+class _TorchFirst:
+    """Starts the run ahead of a library that it watches, which would otherwise be half imported by then."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name not in ("ttnn", "torchax") or "torch" in sys.modules:
+            return None
+        __import__("torch")
+        return importlib.util.find_spec(name)
 
 
 def activate() -> None:
@@ -40,6 +52,7 @@ def activate() -> None:
         os.environ[_PARENT_VARIABLE] = str(os.getpid())
         atexit.register(_say_if_never_started)
     wrapt.register_post_import_hook(start, "torch")
+    sys.meta_path.insert(0, _TorchFirst())
     for name in settings.options.instrument:
         wrapt.register_post_import_hook(instrument, name)
 

@@ -13,7 +13,8 @@ class TensorAdapter:
     def to_host(self, tensor: Any) -> Any:
         """The tensor's logical values, without loss, as a CPU torch tensor or a NumPy array.
 
-        The result may share memory with the tensor: compmode copies what it keeps.
+        The result may share memory with the tensor: compmode copies what it keeps. For a tensor that
+        is being traced, and so has no values, raise `FastDispatchError`.
         """
         raise NotImplementedError(f"{type(self).__name__} must define to_host")
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
+from compmode.adapters import libraries
 from compmode.adapters.base import TensorAdapter
 from compmode.adapters.numpy_arrays import NumpyAdapter, to_torch
 from compmode.adapters.torch_tensors import TorchAdapter
@@ -34,6 +36,7 @@ def register_adapter(tensor_type: type, adapter: TensorAdapter) -> None:
     if type(adapter).to_host is TensorAdapter.to_host:
         raise ConfigError(f"{type(adapter).__name__} must define to_host(self, tensor)")
     _adapters[tensor_type] = adapter
+    _adapter_of.cache_clear()
 
 
 def register_snapshot(config_type: type[T], to_plain: Callable[[T], Any]) -> None:
@@ -49,19 +52,23 @@ def _require_class(value: object) -> None:
         raise ConfigError(f"expected a class, got {value!r} ({type(value).__name__})")
 
 
-def _lookup(table: dict[type, T], value: object) -> T | None:
-    for base in type(value).__mro__:
-        if base in table:
-            return table[base]
+@functools.lru_cache(maxsize=1024)
+def _adapter_of(kind: type) -> TensorAdapter | None:
+    for base in kind.__mro__:
+        adapter = _adapters.get(base) or libraries.adapter_of(base)
+        if adapter is not None:
+            return adapter
     return None
 
 
 def adapter_for(value: object) -> TensorAdapter | None:
-    return _lookup(_adapters, value)
+    return _adapter_of(type(value))  # type: ignore[arg-type]
 
 
 def snapshot_for(value: object) -> Callable[[Any], Any] | None:
-    return _lookup(_snapshots, value) if _snapshots else None
+    if not _snapshots:
+        return None
+    return next((_snapshots[base] for base in type(value).__mro__ if base in _snapshots), None)
 
 
 def is_registered(value: object) -> bool:

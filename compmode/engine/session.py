@@ -21,7 +21,7 @@ from compmode.engine.run import Run
 from compmode.engine.selection import Choice, Selection
 from compmode.engine.shadows import Shadows
 from compmode.engine.values import first_line
-from compmode.errors import MismatchError, UncheckedError
+from compmode.errors import FastDispatchError, MismatchError, UncheckedError
 from compmode.judge.case import NoVerdict
 from compmode.records import CallRecord
 from compmode.reports import summary
@@ -159,6 +159,8 @@ class Session:
                 phase(*args)
         except NoVerdict as reason:
             return reason
+        except FastDispatchError:
+            raise
         except Exception as error:  # whatever goes wrong in checking, the model goes on
             failure = NoVerdict(f"checking it raised {first_line(error)}")
             failure.__cause__ = error

@@ -11,6 +11,7 @@ import torch
 from compmode import formats
 from compmode.adapters import registry
 from compmode.adapters.base import TensorAdapter
+from compmode.errors import FastDispatchError
 from compmode.formats import Format
 from compmode.judge.case import NoVerdict
 
@@ -40,6 +41,8 @@ def read(label: str, tensor: Any, adapter: TensorAdapter) -> Value:
         named = adapter.number_format(tensor)
         format = formats.named(named) if named else formats.of_dtype(host.dtype)
         return Value(label, host, format, tensor, adapter, _region(tensor, adapter, host))
+    except FastDispatchError:
+        raise
     except Exception as error:
         raise NoVerdict(f"{label} cannot be read: {first_line(error)}") from error
 

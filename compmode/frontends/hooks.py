@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 import threading
 from collections.abc import Callable
@@ -15,7 +14,8 @@ from torch.optim import optimizer as optimizers
 
 from compmode.engine import state
 from compmode.engine.session import Session
-from compmode.frontends import guard
+from compmode.frontends import guard, libraries
+from compmode.frontends.patching import patch
 
 _EXPORTS = ("numpy", "data_ptr", "untyped_storage", "__dlpack__", "apply_", "map_", "map2_")
 
@@ -49,21 +49,13 @@ def _install() -> None:
     ):
         _installed.callback(handle.remove)
     for name in _EXPORTS:
-        _patch(torch.Tensor, name, _exporting)
-    _patch(torch.utils.dlpack, "to_dlpack", _exporting)
-    _patch(eval_frame, "_callback_from_stance", guard.refusing_compiled)
+        patch(_installed, torch.Tensor, name, _exporting)
+    patch(_installed, torch.utils.dlpack, "to_dlpack", _exporting)
+    patch(_installed, eval_frame, "_callback_from_stance", guard.refusing_compiled)
     for graph in filter(None, (torch.cuda.CUDAGraph, getattr(torch.xpu, "XPUGraph", None))):
-        _patch(graph, "capture_begin", guard.refusing_graphs)
-        _patch(graph, "replay", guard.refusing_graphs)
-
-
-def _patch(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
-    original = getattr(owner, name)
-    if name in vars(owner):
-        _installed.callback(setattr, owner, name, original)
-    else:
-        _installed.callback(delattr, owner, name)
-    setattr(owner, name, functools.wraps(original)(wrap(original)))
+        patch(_installed, graph, "capture_begin", guard.refusing_graphs)
+        patch(_installed, graph, "replay", guard.refusing_graphs)
+    libraries.watch_all(_installed)
 
 
 def _exporting(original: Callable[..., Any]) -> Callable[..., Any]:

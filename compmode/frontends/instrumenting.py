@@ -9,7 +9,7 @@ from typing import Any
 
 from compmode.errors import ConfigError, unknown
 from compmode.frontends import goldens as golden_registry
-from compmode.frontends import guard, operations, wrappers
+from compmode.frontends import guard, libraries, operations, wrappers
 from compmode.frontends.decorators import require_callable
 from compmode.frontends.goldens import Golden, Registration
 from compmode.frontends.operations import OPERATOR_GOLDENS, Operation
@@ -57,10 +57,13 @@ def instrument(target: ModuleType | type, goldens: Mapping[str, Golden] | None =
     """
     if not isinstance(target, ModuleType | type):
         raise ConfigError(f"instrument takes a module or a class, got {target!r} ({type(target).__name__})")
-    given = {
-        name: golden_registry.registration(require_callable(golden))
-        for name, golden in (goldens or {}).items()
-    }
+    preset = libraries.preset_for(target) if isinstance(target, ModuleType) else None
+    done: Instrumented = (preset or instrument_plainly)(target, goldens or {})
+    return done
+
+
+def instrument_plainly(target: ModuleType | type, goldens: Mapping[str, Golden]) -> Instrumented:
+    given = {name: golden_registry.registration(require_callable(golden)) for name, golden in goldens.items()}
     prefix = target.__name__ if isinstance(target, ModuleType) else operations.default_name(target)
     found = dict(_module_ops(target) if isinstance(target, ModuleType) else _class_ops(target))
     for name in given.keys() - found.keys():

@@ -7,12 +7,11 @@ import difflib
 from types import ModuleType
 
 import torch
-import wrapt
 
 from compmode.config.sources import Settings
 from compmode.engine.session import Session
 from compmode.errors import ConfigError, UncheckedError, unknown
-from compmode.frontends import goldens, guard, hooks
+from compmode.frontends import goldens, guard, hooks, imports
 from compmode.frontends.instrumenting import instrument
 from compmode.reports.messages import shown_path
 
@@ -54,7 +53,7 @@ class Lifetime:
 
     def instrument_on_import(self) -> None:
         for name in self._session.options.instrument:
-            wrapt.register_post_import_hook(self.instrument, name)
+            self._undo.enter_context(imports.when_imported(name, self.instrument))
 
     def instrument(self, module: ModuleType) -> None:
         if module.__name__ in self._awaited:
