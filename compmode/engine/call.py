@@ -11,11 +11,23 @@ from torch._ops import OpOverload
 
 from compmode.formats import Format
 from compmode.judge.case import Arithmetic
-from compmode.repro.case import Target
+from compmode.repro.case import Bundle, Target
 from compmode.rules.rule import Outputs, Settled
 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
+
+
+class RunFailed(Exception):
+    """Raised by a call's `run` when the device gave no result. The run records it, and raises it again.
+
+    The call is a culprit of this `kind`, unless it has an `excuse`: then it is unchecked for that reason.
+    """
+
+    def __init__(self, detail: str, kind: str = "crash", excuse: str = "") -> None:
+        super().__init__(detail)
+        self.kind = kind
+        self.excuse = excuse
 
 
 @dataclass(frozen=True)
@@ -77,3 +89,5 @@ class Call:
     raise_later: Callable[[Exception], None] | None = None
     # Turns the device's result into what is compared, where the two differ.
     comparable: Callable[[Any], Any] | None = None
+    node: str | None = None  # its name in a graph, which stands for its module and its source line
+    bundle: Callable[[], Bundle] | None = None  # a reproducer of the front end's own, in place of `target`

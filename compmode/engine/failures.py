@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from traceback import StackSummary
 from typing import TYPE_CHECKING
 
 from compmode.engine import explaining, location, reproducing
+from compmode.engine.call import Call, RunFailed
 from compmode.engine.evaluation import Evaluation
 from compmode.engine.explaining import Explanation
 from compmode.engine.local_level import Local
 from compmode.engine.location import Site
 from compmode.engine.values import first_line
 from compmode.judge.case import Finding
-from compmode.records import Mismatch
+from compmode.records import Mismatch, Stats
 from compmode.reports.tally import KEPT_PER_LEVEL
 from compmode.repro.case import NoReproducer
+from compmode.repro.writing import Reproducers
 
 if TYPE_CHECKING:
     from compmode.engine.session import Session
@@ -46,7 +51,7 @@ class Failures:
             detail=finding.detail,
             diagnosis=explanation.text,
             stats=finding.stats,
-            stack=self.session.location.stack(),
+            stack=StackSummary() if self.site.in_graph else self.session.location.stack(),
             forward_stack=None if forward is None else location.summarised(forward),
             causes=explanation.causes,
             heat_map=explanation.heat_map,
@@ -64,14 +69,31 @@ class Failures:
             except Exception as error:
                 explanation = Explanation(f"the diagnosis raised {first_line(error)}")
         mismatch = self.plain(finding, level, downstream, explanation)
-        reproducers = session.reporting.reproducers
-        if reproducers is None or not reproducers.is_new((self.op, self.site.module, finding.kind)):
+
+        def write(reproducers: Reproducers) -> Path:
+            case = reproducing.case_of(evaluation, local, finding, reproducers.budget)
+            return reproducers.write(case, self.number, str(mismatch))
+
+        return self._saved(mismatch, evaluation.call, write)
+
+    def without_result(self, call: Call, failure: RunFailed, downstream: bool) -> Mismatch:
+        mismatch = self.plain(
+            Finding(failure.kind, str(failure), Stats()), "local", downstream, Explanation("")
+        )
+        return self._saved(mismatch, call, None)
+
+    def _saved(self, mismatch: Mismatch, call: Call, write: Callable[[Reproducers], Path] | None) -> Mismatch:
+        session, reproducers = self.session, self.session.reporting.reproducers
+        if reproducers is None or not reproducers.is_new((self.op, self.site.module, mismatch.kind)):
             return mismatch
         try:
-            case = reproducing.case_of(evaluation, local, finding, reproducers.budget)
-            return dataclasses.replace(
-                mismatch, reproducer=str(reproducers.write(case, self.number, str(mismatch)))
-            )
+            if call.bundle is not None:
+                path = reproducers.write_bundle(call.bundle(), self.number)
+            elif write is not None:
+                path = write(reproducers)
+            else:
+                return mismatch
+            return dataclasses.replace(mismatch, reproducer=str(path))
         except Exception as error:
             why = str(error) if isinstance(error, NoReproducer) else first_line(error)
             session.note(f"reproducer: {why}", f"{self.op} (call {self.number}) has no reproducer: {why}")

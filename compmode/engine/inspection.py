@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from compmode import tensors
 from compmode.engine import corruption, global_level, history, local_level, outputs, repairing, stand_ins
-from compmode.engine.call import Call
+from compmode.engine.call import Call, RunFailed
 from compmode.engine.evaluation import Evaluation, Goldens
 from compmode.engine.failures import Failures
 from compmode.engine.global_level import GlobalLevel, Outcome
@@ -72,6 +72,13 @@ class Inspection:
             self._past = dataclasses.replace(self._past, unjudged=True)
             outcomes = self._judged_globally(None)
         self._store(outcomes)
+
+    def gave_nothing(self, failure: RunFailed) -> NoVerdict | None:
+        """In place of `finish`. Returns the reason if this leaves the call unchecked."""
+        if failure.excuse:
+            return NoVerdict(failure.excuse)
+        self.mismatches.append(self._failures.without_result(self.call, failure, self._is_downstream()))
+        return None
 
     def _look_at(self, result: Any) -> None:
         call, self.result = self.call, result

@@ -45,6 +45,7 @@ def summarised(frames: Frames) -> StackSummary:
 class Site:
     module: str
     forward_frames: Frames | None = None  # of the op that a backward op differentiates
+    in_graph: bool = False  # a graph's node, which has no source line
 
 
 class _Thread(threading.local):

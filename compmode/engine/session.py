@@ -12,10 +12,10 @@ from compmode import tree
 from compmode.adapters import registry
 from compmode.config.options import Options
 from compmode.engine import history, selection, state
-from compmode.engine.call import Call
+from compmode.engine.call import Call, RunFailed
 from compmode.engine.inputs import tensors_in
 from compmode.engine.inspection import Inspection
-from compmode.engine.location import Location
+from compmode.engine.location import Location, Site
 from compmode.engine.reporting import Reporting
 from compmode.engine.run import Run
 from compmode.engine.selection import Choice, Selection
@@ -83,7 +83,7 @@ class Session:
             return call.run()
         self._mirroring = True
         self.location.note_forward()
-        site = self.location.site()
+        site = self.location.site() if call.node is None else Site(call.node, in_graph=True)
         choice = self.selection.choose(call.name, site.module)
         if choice.falls_back and call.on_cpu is not None and not insist:
             self.tally.left_out[call.name, selection.ON_CPU] += 1
@@ -108,6 +108,12 @@ class Session:
             outer_writes, state.thread.inner_writes = state.thread.inner_writes, inspection.inner_writes
             try:
                 result = self._run(call, hide_inner_ops=True)
+            except RunFailed as error:
+                with self.lock:
+                    self._record(inspection, inspection.gave_nothing(error), insist)
+                if inspection.mismatches and (insist or self.options.on_mismatch == "raise"):
+                    raise MismatchError(inspection.mismatches[0]) from None
+                raise
             finally:
                 state.thread.inner_writes = outer_writes
             if result is NotImplemented:  # Python goes on to the other operand

@@ -11,6 +11,7 @@ from traceback import FrameSummary, StackSummary
 from compmode.records import Mismatch, Stats
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_VERBS = {"corruption": "has a corrupted input", "crash": "crashed", "unsupported": "is not supported"}
 
 
 def call_name(op: str, module: str, call: int) -> str:
@@ -18,10 +19,7 @@ def call_name(op: str, module: str, call: int) -> str:
 
 
 def describe(mismatch: Mismatch) -> str:
-    if mismatch.kind == "corruption":
-        verb = "has a corrupted input"
-    else:
-        verb = "is wrong" if mismatch.level == "local" else "is off the golden run"
+    verb = _VERBS.get(mismatch.kind, "is wrong" if mismatch.level == "local" else "is off the golden run")
     facts = [mismatch.level, f"call {mismatch.call}", f"step {mismatch.step}"]
     facts += ["downstream"] if mismatch.downstream else []
     lines = [

@@ -82,3 +82,11 @@ class Case:
     kwargs: Mapping[str, Any]
     names: Sequence[str]  # of the positional arguments
     expectations: Sequence[Expectation] | None  # None: the test asks compmode for the verdict
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """A reproducer that a front end made: a pytest file, and a folder of the same name beside it."""
+
+    test: str
+    files: Mapping[str, bytes]  # by their paths in the folder

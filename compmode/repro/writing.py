@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import shutil
 from collections.abc import Hashable
 from pathlib import Path
 
-from compmode.repro.case import Case, NoReproducer
+from compmode.repro.case import Bundle, Case, NoReproducer
 
 _MOST_FILES = 100
 
@@ -47,10 +48,33 @@ class Reproducers:
         self.budget -= len(data)
         return test
 
+    def write_bundle(self, bundle: Bundle, call: int) -> Path:
+        size = sum(map(len, bundle.files.values()))
+        if size > self.budget:
+            raise NoReproducer("its tensors would pass report_budget")
+        test = None
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            test = self._claim(self._name or f"test_call_{call}")
+            for name, data in bundle.files.items():
+                path = test.with_suffix("") / name
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(data)
+            test.write_text(bundle.test, encoding="utf-8")
+        except OSError as error:
+            if test is not None:
+                shutil.rmtree(test.with_suffix(""), ignore_errors=True)
+                test.unlink(missing_ok=True)
+            raise NoReproducer(f"{self._folder} cannot be written: {error.strerror}") from error
+        self.budget -= size
+        return test
+
     def _claim(self, stem: str) -> Path:
         """Creating the file is what reserves its name, also against other processes."""
         for number in itertools.count(1):
             path = self._folder / (f"{stem}.py" if number == 1 else f"{stem}_{number}.py")
+            if path.with_suffix("").exists():  # a bundle's folder, whose test was moved away
+                continue
             with contextlib.suppress(FileExistsError):
                 path.touch(exist_ok=False)
                 break
