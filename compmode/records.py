@@ -57,6 +57,7 @@ class Mismatch:
     causes: tuple[str, ...] = ()  # short names of what the diagnosis states
     reproducer: str = ""  # the path of its pytest file, if one was written
     heat_map: HeatMap | None = field(default=None, repr=False)
+    rank: int | None = None  # in a distributed job
 
     def __str__(self) -> str:
         from compmode.reports.messages import describe  # that module needs this one

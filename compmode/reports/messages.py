@@ -8,6 +8,7 @@ import sysconfig
 from pathlib import Path
 from traceback import FrameSummary, StackSummary
 
+from compmode import ranks
 from compmode.records import Mismatch, Stats
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -20,6 +21,7 @@ def call_name(op: str, module: str, call: int) -> str:
 
 def describe(mismatch: Mismatch) -> str:
     verb = _VERBS.get(mismatch.kind, "is wrong" if mismatch.level == "local" else "is off the golden run")
+    verb += ranks.on(mismatch.rank)
     facts = [mismatch.level, f"call {mismatch.call}", f"step {mismatch.step}"]
     facts += ["downstream"] if mismatch.downstream else []
     lines = [

@@ -1,0 +1,36 @@
+"""Checks torch.distributed's collectives against a golden of all the ranks' inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from compmode.engine.call import Args, Call, Kwargs
+from compmode.engine.session import Session
+
+NAMESPACES = frozenset(("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "symm_mem"))
+
+
+def handle(
+    session: Session,
+    op: OpOverload,
+    args: Args,
+    kwargs: Kwargs,
+    run: Callable[[], Any],
+    device: torch.device | None,
+) -> Any:
+    """Runs the op. `device` is None if its ops are not checked.
+
+    No filter of steps, ranks or samples may come first: a rank that wants no verdict still gives its inputs.
+    """
+    if device is None:
+        return unseen(session, op, args, kwargs, run)
+    return session.execute(Call(str(op), args, kwargs, run, (), "collectives are not checked"))
+
+
+def unseen(session: Session, op: OpOverload, args: Args, kwargs: Kwargs, run: Callable[[], Any]) -> Any:
+    """Runs one that is not the run's to check, such as one inside a wrapped op."""
+    return run()
