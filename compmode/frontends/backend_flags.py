@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +16,13 @@ from compmode.rules import kinds
 
 _NAMED = {"tf32": formats.TF32, "bf16": formats.BFLOAT16}
 _backends: Any = torch.backends
+
+
+class _Launches(threading.local):
+    in_tf32 = 0
+
+
+_launches = _Launches()
 
 
 def _narrowest(*settings: str) -> Format | None:
@@ -74,3 +84,22 @@ def autocast_format(device: str) -> Format | None:
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
         return formats.of_dtype(torch.get_autocast_dtype(device))
     return None
+
+
+def note_tf32_launch() -> None:
+    """For a kernel that multiplied in TF32 whatever PyTorch's switches say, as Triton's do by default."""
+    _launches.in_tf32 += 1
+
+
+def with_launches(backend: Callable[[Format], Arithmetic]) -> Callable[[Format], Arithmetic]:
+    """Adds what the kernels that this thread launches from now on turn out to use."""
+    before = _launches.in_tf32
+
+    def allowed(format: Format) -> Arithmetic:
+        arithmetic = backend(format)
+        if _launches.in_tf32 == before or format is not formats.FLOAT32:
+            return arithmetic
+        products = formats.narrowest(filter(None, (formats.TF32, arithmetic.matmul, arithmetic.convolution)))
+        return dataclasses.replace(arithmetic, matmul=products, convolution=products)
+
+    return allowed
