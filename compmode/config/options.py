@@ -27,6 +27,8 @@ class Options:
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     steps: tuple[range, ...] = ()
+    ranks: tuple[range, ...] = ()
+    collective_timeout: float = 60.0  # seconds
     require: tuple[str, ...] = ()
     known: tuple[values.Known, ...] = ()
     repair: bool = False
@@ -59,6 +61,8 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "include": values.names,
     "exclude": values.names,
     "steps": values.steps,
+    "ranks": lambda value: values.steps(value, "rank"),
+    "collective_timeout": values.positive,
     "require": values.names,
     "known": values.known,
     "repair": values.boolean,

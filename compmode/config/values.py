@@ -113,27 +113,27 @@ def per_pattern(value: object, parse: Callable[[Any], T]) -> tuple[tuple[str, T]
     return tuple((pattern, parse(item)) for pattern, item in pairs)
 
 
-def steps(value: object) -> tuple[range, ...]:
+def steps(value: object, noun: str = "step") -> tuple[range, ...]:
     """Step numbers: 7, "295:305" (the end left out, as in a slice), "100:", a range, or several."""
     if isinstance(value, int) and not isinstance(value, bool):
         value = str(value)
     if isinstance(value, range):
         found: tuple[range, ...] = (value,)
     elif isinstance(value, str):
-        found = tuple(_step_range(part) for part in names(value))
+        found = tuple(_step_range(part, noun) for part in names(value))
     elif isinstance(value, list | tuple | set | frozenset):
-        found = tuple(span for item in value for span in steps(item))
+        found = tuple(span for item in value for span in steps(item, noun))
     else:
-        raise ConfigError(f'expected steps such as "295:305", got {value!r} ({type(value).__name__})')
+        raise ConfigError(f'expected {noun}s such as "295:305", got {value!r} ({type(value).__name__})')
     if not found or not all(found):
-        raise ConfigError(f'{value!r} holds no step: the end is left out, so "5:6" is step 5')
+        raise ConfigError(f'{value!r} holds no {noun}: the end is left out, so "5:6" is {noun} 5')
     return found
 
 
-def _step_range(text: str) -> range:
+def _step_range(text: str, noun: str) -> range:
     parts = [part.strip() for part in text.split(":")]
     if len(parts) > 3 or not all(part.isdecimal() or not part for part in parts) or parts[2:] == ["0"]:
-        raise ConfigError(f'expected steps such as "7", "295:305" or "100:", got {text!r}')
+        raise ConfigError(f'expected {noun}s such as "7", "295:305" or "100:", got {text!r}')
     if len(parts) == 1:
         return range(int(text), int(text) + 1)
     start, stop, stride = (*parts, "")[:3]

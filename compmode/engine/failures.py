@@ -8,6 +8,7 @@ from pathlib import Path
 from traceback import StackSummary
 from typing import TYPE_CHECKING
 
+from compmode import ranks
 from compmode.engine import explaining, location, reproducing
 from compmode.engine.call import Call, RunFailed
 from compmode.engine.evaluation import Evaluation
@@ -55,6 +56,7 @@ class Failures:
             forward_stack=None if forward is None else location.summarised(forward),
             causes=explanation.causes,
             heat_map=explanation.heat_map,
+            rank=ranks.current(),
         )
 
     def examined(

@@ -14,6 +14,7 @@ from compmode.judge.checkers import Checker
 EXCLUDED = "left out by exclude"
 NOT_INCLUDED = "left out by include"
 ON_CPU = "run on the CPU by fallback"
+OTHER_RANK = "left out by ranks"
 OUTSIDE_STEPS = "left out by steps"
 
 

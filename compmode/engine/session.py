@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from compmode import tree
+from compmode import ranks, tree
 from compmode.adapters import registry
 from compmode.config.options import Options
 from compmode.engine import history, selection, state
@@ -48,6 +48,8 @@ class Session:
         self._requirements_missed: dict[str, str] = {}
 
     def summary(self) -> str:
+        if ranks.is_left_out(self.options.ranks) and not self.tally.checked:
+            return f"compmode: rank {ranks.current()} is left out by the ranks option"
         return summary.summarise(self.tally, self.selection.unmatched())
 
     def start_over(self) -> None:
@@ -65,12 +67,13 @@ class Session:
             self.log.warning(text)
 
     def skips_step(self, op: str) -> bool:
-        """Whether `steps` leaves this call out; if so it is counted, and the caller just runs it."""
-        if self.selection.checks_step(self.location.step):
+        """Whether `steps` or `ranks` leaves this call out; if so it is counted, and the caller runs it."""
+        other_rank = ranks.is_left_out(self.options.ranks)
+        if not other_rank and self.selection.checks_step(self.location.step):
             return False
         if self.options.fallback and self.selection.choose(op, self.location.site().module).falls_back:
             return False
-        self._leave_out(op, selection.OUTSIDE_STEPS)
+        self._leave_out(op, selection.OTHER_RANK if other_rank else selection.OUTSIDE_STEPS)
         if self._mirroring:  # writes go unrecorded from here on
             self._mirroring = False
             self.shadows.clear()
@@ -240,6 +243,8 @@ class Session:
         """Frees the shadows. Returns the error for `require`, if it was not met."""
         self.shadows.release()
         self.location.release()
+        if ranks.is_left_out(self.options.ranks):  # an error here would bring the whole job down
+            return None
         self.tally.unmet_requirements = [
             self._requirements_missed.get(pattern, f"no call that matches {pattern!r} got a verdict")
             for pattern in self.options.require

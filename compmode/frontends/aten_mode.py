@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper
 from compmode.engine import state
 from compmode.engine.call import Args, Call, Kwargs
 from compmode.engine.session import Session
-from compmode.frontends import aten_calls, goldens, repeats
+from compmode.frontends import aten_calls, collectives, goldens, repeats
 from compmode.rules import kinds, schemas
 
 # PyTorch switches these off while a mode's handler runs, though kernels rely on them for their inner ops.
@@ -56,6 +56,9 @@ class AtenMode(TorchDispatchMode):
         if thread.inside_op or thread.in_handler:
             if not isinstance(func, OpOverload):
                 return func(*args, **kwargs)
+            if func.namespace in collectives.NAMESPACES:
+                run = functools.partial(_run, func, args, kwargs)
+                return collectives.unseen(self.compmode_session, func, args, kwargs, run)
             for tensor in _tensors(aten_calls.written_arguments(func, args, kwargs)):
                 seen_before = self.compmode_session.shadows.touch(tensor)
                 if (
@@ -92,6 +95,9 @@ class AtenMode(TorchDispatchMode):
                 dispatched=True,
             )
             return call.run() if device is None and operands else session.execute(call)
+        if op.namespace in collectives.NAMESPACES:  # ahead of every filter: other ranks may need its inputs
+            run = functools.partial(_run, op, args, kwargs)
+            return collectives.handle(session, op, args, kwargs, run, device)
         if device is None and op.namespace != "aten" and goldens.for_overload(op) is not None:
             device = devices[0] if devices else torch.device("cpu")
         if device is None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
+from compmode import ranks
 from compmode.reports.tally import Tally
 
 _MOST_ROWS = 10
@@ -48,7 +49,7 @@ def _headline(tally: Tally) -> str:
         verdict = "ok" if tally.ok else "INCOMPLETE"
     failed = f"{tally.totals['local']:,} failed locally, {tally.totals['global']:,} globally"
     checked = f"{count(tally.checked, 'op call')} checked"
-    return f"compmode: {verdict}. {checked}, {failed}, {tally.unchecked.total():,} unchecked"
+    return f"compmode: {verdict}{ranks.on(ranks.current())}. {checked}, {failed}, {tally.unchecked.total():,} unchecked"
 
 
 def _culprits(tally: Tally) -> list[str]:
