@@ -10,13 +10,13 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from pathlib import Path
 from traceback import StackSummary
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 
 import torch
 import wrapt
 
 _PACKAGE = Path(__file__).parents[1]
-_NOT_THE_USERS = (
+_not_the_users = (
     *(f"{Path(str(module.__file__)).parent}{os.sep}" for module in (torch, wrapt)),
     *(f"{_PACKAGE / name}{os.sep}" for name in ("engine", "frontends", "sim")),
     str(Path(threading.__file__).with_name("contextlib.py")),
@@ -27,11 +27,18 @@ _MOST_FORWARD_SITES = 200_000
 Frames = tuple[tuple[CodeType, int], ...]
 
 
+def skip_frames_of(package: ModuleType) -> None:
+    """For a library that stands between the user's line and the op."""
+    global _not_the_users
+    folders = (f"{folder}{os.sep}" for folder in package.__path__)
+    _not_the_users = tuple(dict.fromkeys((*_not_the_users, *folders)))
+
+
 def user_frames(frame: FrameType | None) -> Frames:
     """Outermost first. Source lines are only looked up for a mismatch."""
     found = []
     while frame is not None:
-        if not frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+        if not frame.f_code.co_filename.startswith(_not_the_users):
             found.append((frame.f_code, frame.f_lineno))
         frame = frame.f_back
     return tuple(reversed(found))

@@ -60,6 +60,9 @@ def describe(
     if family.startswith(_SHAPE_ONLY) or (family in _OVERWRITES_SELF and "self" in schemas.written(op)):
         unread.append(args[0])
     writes = written_arguments(op, args, kwargs)
+    backend = functools.partial(backend_flags.for_aten, family, device.type)
+    if device.type in ("cuda", "xpu") and schemas.bind(op, args, kwargs).get("non_blocking"):
+        run = functools.partial(_run_and_wait, run, device)
     return Call(
         name,
         args,
@@ -81,12 +84,19 @@ def describe(
         casts=family in kinds.CASTS or kwargs.get("dtype") is not None,
         jumps=aten_goldens.jumps(op, kwargs),
         restarts_drift=family.startswith(_OPTIMIZERS),
-        backend=functools.partial(backend_flags.for_aten, family, device.type),
+        backend=backend if op.namespace == "aten" else backend_flags.with_launches(backend),
         check_dtypes=functools.partial(dtypes.check_aten, op) if op.namespace == "aten" else None,
         comparable=functools.partial(aten_goldens.cropped_logsumexp, args)
         if name in device_only.LOGSUMEXP_OUTPUTS
         else None,
     )
+
+
+def _run_and_wait(run: Callable[[], Any], device: torch.device) -> Any:
+    """A non-blocking copy to pinned memory returns before the host's tensor holds the values."""
+    result = run()
+    torch.accelerator.current_stream(device).synchronize()
+    return result
 
 
 def _target(op: OpOverload) -> Target:

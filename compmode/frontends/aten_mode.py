@@ -9,7 +9,11 @@ from typing import Any
 import torch
 from torch._C import DispatchKey
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode_stack,
+    is_traceable_wrapper_subclass,
+)
 
 from compmode.engine import state
 from compmode.engine.call import Args, Call, Kwargs
@@ -20,6 +24,9 @@ from compmode.rules import kinds, schemas
 # PyTorch switches these off while a mode's handler runs, though kernels rely on them for their inner ops.
 _LAZY_VIEW_KEYS = state.key_set(DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor)
 _MOST_INNER_WRITES = 256
+# Dispatch modes that are themselves a device. Such a device's own front end checks its ops, so a run's
+# mode lies beneath these, whichever was entered first, and sees only what they pass on.
+device_modes: set[type] = set()
 
 
 class AtenMode(TorchDispatchMode):
@@ -37,7 +44,11 @@ class AtenMode(TorchDispatchMode):
 
     def push(self) -> None:  # type: ignore[override]
         """Unlike `with`, this leaves PyTorch's process-wide flags alone, which threads would mix up."""
-        torch._C._push_on_torch_dispatch_stack(self)
+        above: list[TorchDispatchMode] = []
+        while device_modes and device_modes.intersection(map(type, _get_current_dispatch_mode_stack())):
+            above.append(torch._C._pop_torch_dispatch_stack(None))
+        for mode in (self, *reversed(above)):
+            torch._C._push_on_torch_dispatch_stack(mode)
 
     def pop(self) -> None:
         """Takes this mode off the stack even if one that was entered later is still on it."""

@@ -55,6 +55,8 @@ def _install() -> None:
     for graph in filter(None, (torch.cuda.CUDAGraph, getattr(torch.xpu, "XPUGraph", None))):
         patch(_installed, graph, "capture_begin", guard.refusing_graphs)
         patch(_installed, graph, "replay", guard.refusing_graphs)
+    # It switches streams before it begins the capture, and would not switch back.
+    patch(_installed, torch.cuda.graph, "__enter__", guard.refusing_graphs)
     libraries.watch_all(_installed)
 
 

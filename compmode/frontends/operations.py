@@ -158,7 +158,9 @@ class Operation:
             repacks=self._pick(self.repacks, args, kwargs),
             precision=precision,
             checker=self.checker,
-            backend=functools.partial(backend_flags.for_kernel, device, autocast),
+            backend=backend_flags.with_launches(
+                functools.partial(backend_flags.for_kernel, device, autocast)
+            ),
             check_dtypes=functools.partial(dtypes.check_wrapped, golden_of, self.promotions, may_narrow),
         )
 

@@ -16,6 +16,7 @@ import pkgutil
 from types import ModuleType
 from typing import Any
 
+from compmode.engine import location
 from compmode.frontends import imports
 
 _LIBRARIES = tuple(found.name for found in pkgutil.iter_modules(__path__) if not found.name.startswith("_"))
@@ -37,6 +38,7 @@ def watch_all(undo: contextlib.ExitStack) -> None:
 
 
 def _watch(library: str, undo: contextlib.ExitStack, module: ModuleType) -> None:
+    location.skip_frames_of(module)
     watch = _part(library, "watch")
     if watch is not None:
         watch(undo)
