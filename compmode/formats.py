@@ -31,7 +31,7 @@ class Format:
     @property
     def storage_only(self) -> bool:
         """Devices keep values in float8, but do their arithmetic in something wider."""
-        return self.name.startswith(("float8", "float4"))
+        return self.name.startswith(("float8", "float6", "float4"))
 
 
 _FLOAT32_MAX = 3.4028234663852886e38
@@ -57,6 +57,12 @@ FLOATS = {
         Format("float8_e5m2", 3, -14, 57344.0),
         Format("float8_e5m2fnuz", 3, -15, 57344.0),
         Format("float8_e8m0fnu", 1, -127, 2.0**127),
+        Format("float8_e3m4", 5, -2, 15.5),
+        Format("float8_e4m3", 4, -6, 240.0),
+        Format("float8_e4m3b11fnuz", 4, -10, 30.0),
+        Format("float6_e2m3fn", 4, 0, 7.5),
+        Format("float6_e3m2fn", 3, -2, 28.0),
+        Format("float4_e2m1fn", 2, 0, 6.0),
         Format("bfloat8_b", 7, -126, _BFLOAT16_MAX, block=16, block_bits=7),
         Format("bfloat4_b", 3, -126, _BFLOAT16_MAX, block=16, block_bits=3),
         Format("mxfp8", 4, -126, _BFLOAT16_MAX, block=32, block_bits=18),

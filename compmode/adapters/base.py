@@ -52,6 +52,10 @@ class TensorAdapter:
         except TypeError:
             return None
 
+    def is_donated(self, tensor: Any) -> bool:
+        """Whether the caller gave up the tensor's memory to the op that just ran, as `consumes` declares."""
+        return False
+
     def write_count(self, tensor: Any) -> int | None:
         """A number that rises with each legitimate write that compmode may not have seen.
 

@@ -54,7 +54,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "on_mismatch": lambda value: values.word(value, "value", ("log", "raise")),
     "levels": _levels,
     "devices": _devices,
-    "instrument": values.names,
+    "instrument": values.modules,
     "precision": lambda value: values.per_pattern(value, formats.named),
     "checker": lambda value: values.per_pattern(value, values.checker),
     "max_drift": values.positive,

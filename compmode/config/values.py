@@ -174,3 +174,12 @@ def _known_entry(entry: Any) -> Known:
     if not isinstance(entry, list | tuple) or len(entry) != len(fields):
         raise ConfigError(f"each entry needs a pattern, a bound and a reason, got {entry!r}")
     return Known(bare(entry[0]), positive(entry[1]), str(entry[2]))
+
+
+# A library that is instrumented as a whole, by the module whose import completes it. `mlx` is a namespace
+# package, whose import cannot be hooked, and JAX imports these parts while it is itself half imported.
+_COMPLETED_BY = {"mlx": "mlx.core", "jax.numpy": "jax", "jax.nn": "jax", "jax.lax": "jax"}
+
+
+def modules(value: object) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(_COMPLETED_BY.get(name, name) for name in names(value)))

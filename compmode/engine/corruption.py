@@ -26,7 +26,7 @@ def damaged_input(evaluation: Evaluation) -> Finding | None:
     for operand in evaluation.inputs.untouchable():
         value = operand.value
         assert value.adapter is not None
-        if value.region is not None and value.region.key in freed:
+        if (value.region is not None and value.region.key in freed) or value.adapter.is_donated(value.device):
             continue
         try:
             now = registry.read(value.adapter, value.device)
