@@ -1,0 +1,123 @@
+"""The ways to go through a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from compmode.errors import ConfigError, unknown
+from compmode.search.graph import Graph
+from compmode.search.ledger import PASS, Ledger, OutOfRuns
+from compmode.search.results import Probe, Result
+from compmode.search.shrinking import narrow, narrow_to_block
+
+_FAILURES = ("mismatch", "crash")
+
+
+def search(
+    graph: Graph,
+    probe: Probe,
+    method: str = "auto",
+    *,
+    start: str | None = None,
+    end: str | None = None,
+    skip: Iterable[str] = (),
+    max_runs: int | None = None,
+    progress: Callable[[int, int, int], None] | None = None,
+) -> Result:
+    """Finds the groups of nodes that fail, from `start` to `end` and without those in `skip`."""
+    if not isinstance(method, str) or method not in METHODS:
+        raise unknown("method", method, METHODS)
+    if max_runs is not None and (not isinstance(max_runs, int) or max_runs < 1):
+        raise ConfigError(f"max_runs must be a positive integer or None, got {max_runs!r}")
+    nodes = graph.select(start, end, skip)
+    ledger = Ledger(graph, probe, max_runs, progress)
+    try:
+        METHODS[method](ledger, nodes)
+        while (met := ledger.unexplained(("crash",) if method == "block" else _FAILURES)) is not None:
+            narrow(ledger, graph.ordered(met))
+    except OutOfRuns:
+        while (met := ledger.unexplained(_FAILURES)) is not None:
+            ledger.record(met, minimal=False)
+        stopped = f"the search stopped after max_runs={max_runs}"
+        result = ledger.result(nodes, stopped)
+        if not result.failures:  # passes of some parts do not add up to a pass of the whole
+            result.unchecked.update({node: stopped for node in nodes if node not in result.unchecked})
+        return result
+    return ledger.result(nodes, "it ran only together with nodes that failed or got no verdict")
+
+
+def _sequential(ledger: Ledger, nodes: list[str]) -> None:
+    for node in nodes:
+        if ledger.ask([node]) != PASS:
+            narrow(ledger, [node])
+
+
+def _accumulate(ledger: Ledger, nodes: list[str]) -> None:
+    for size in range(1, len(nodes) + 1):
+        while ledger.ask(prefix := next(_without_known_groups(ledger, nodes[:size]))) != PASS:
+            narrow(ledger, prefix)
+
+
+def _binary(ledger: Ledger, nodes: list[str]) -> None:
+    answer = ledger.ask(nodes)
+    if answer == PASS:
+        return
+    halves = [nodes[: len(nodes) // 2], nodes[len(nodes) // 2 :]] if len(nodes) > 1 else []
+    for half in halves:
+        _binary(ledger, half)
+    if all(ledger.ask(half) != answer for half in halves):  # one node, or a fusion across the cut
+        narrow(ledger, nodes)
+
+
+def _block(ledger: Ledger, nodes: list[str]) -> None:
+    while ledger.ask(nodes) != PASS:
+        first = narrow_to_block(ledger, nodes)[0]
+        if ledger.flaky_nodes():
+            break
+        nodes = nodes[nodes.index(first) + 1 :]
+    blocks = [g for g in ledger.groups if ledger.ask(g).status == "mismatch" and not ledger.is_flaky(g)]
+    for longer in sorted(blocks, key=len)[1:]:
+        del ledger.groups[longer]
+
+
+def _auto(ledger: Ledger, nodes: list[str]) -> None:
+    for pool in (nodes, *ledger.graph.unconnected_sets(nodes)):
+        while failing := next((s for s in _without_known_groups(ledger, pool) if ledger.ask(s) != PASS), []):
+            narrow(ledger, failing)
+    if ledger.flaky_nodes():  # what was confirmed before that came to light needs more proof
+        for group in list(ledger.groups):
+            ledger.repeats(group)
+
+
+def _without_known_groups(ledger: Ledger, nodes: Sequence[str]) -> Iterator[list[str]]:
+    """Sets that hold no whole group. Between them they hold each group less each one of its nodes, since
+    another fault may share the rest.
+    """
+    pool = set(nodes) - ledger.flaky_nodes()
+    groups = [ledger.graph.ordered(group)[::-1] for group in ledger.groups if group <= pool]
+    untried = [(group, node) for group in groups for node in group]
+    while True:
+        removed: set[str] = set()
+        kept: set[str] = set()
+        for group, node in untried:
+            rest = set(group) - {node}
+            if node not in kept and not rest & removed and not any(set(g) <= kept | rest for g in groups):
+                removed.add(node)
+                kept |= rest
+        for group in groups:
+            if removed.isdisjoint(group):
+                removed.add(next(node for node in group if node not in kept))
+        yield [node for node in nodes if node in pool and node not in removed]
+        left = [(group, node) for group, node in untried if removed.intersection(group) != {node}]
+        if len(left) in (0, len(untried)):
+            return
+        untried = left
+
+
+METHODS: dict[str, Callable[[Ledger, list[str]], None]] = {
+    "auto": _auto,
+    "sequential": _sequential,
+    "accumulate": _accumulate,
+    "binary": _binary,
+    "block": _block,
+}
