@@ -17,7 +17,7 @@ Invariants:
 
 A larger set can hide the fault of a smaller one, so no pass is inferred from another; passes only steer.
 `auto` ends by running every node apart from its neighbours, where nothing hides it. It can still miss a
-fusion whose error is hidden in every set that was run, and one that shares nodes with two other groups.
+fusion whose error is hidden in every set that was run, and one that overlaps two other groups.
 """
 
 from compmode.search.graph import Graph

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 from compmode.search.graph import Graph
@@ -54,6 +55,11 @@ class Ledger:
     def flaky_nodes(self) -> set[str]:
         return {node for group in self.groups if self.is_flaky(group) for node in group}
 
+    def spent_nodes(self) -> set[str]:
+        """Nodes to look no further with. Groups that overlap freely could be exponentially many."""
+        counts = Counter(node for group in self.groups for node in group)
+        return self.flaky_nodes() | {node for node, count in counts.items() if count > 1}
+
     def repeats(self, nodes: Iterable[str], reruns: int = _RERUNS) -> bool:
         """Whether the set gives its answer again. It is asked more often if there is cause for doubt."""
         key = frozenset(nodes)
@@ -76,7 +82,7 @@ class Ledger:
 
     def unexplained(self, statuses: Sequence[str]) -> frozenset[str] | None:
         """The smallest set that failed in one of these ways, and that no recorded group accounts for."""
-        flaky = self.flaky_nodes()
+        flaky, spent = self.flaky_nodes(), self.spent_nodes()
         known = {group: self.ask(group) for group in self.groups}
         # Cutting alone can crash a backend in a great many sets, so one example of each crash will do.
         crashes = {answer for answer in known.values() if answer.status == "crash"}
@@ -85,7 +91,7 @@ class Ledger:
             for key, (answer, *_) in self.answers.items()
             if answer.status in statuses
             and answer not in crashes
-            and not key & flaky
+            and not key & (spent if answer in known.values() else flaky)
             and not any(group <= key and (its == answer or group == key) for group, its in known.items())
         )
         return min(left, key=len, default=None)

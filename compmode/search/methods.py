@@ -93,7 +93,7 @@ def _without_known_groups(ledger: Ledger, nodes: Sequence[str]) -> Iterator[list
     """Sets that hold no whole group. Between them they hold each group less each one of its nodes, since
     another fault may share the rest.
     """
-    pool = set(nodes) - ledger.flaky_nodes()
+    pool = set(nodes) - ledger.spent_nodes()
     groups = [ledger.graph.ordered(group)[::-1] for group in ledger.groups if group <= pool]
     untried = [(group, node) for group in groups for node in group]
     while True:
