@@ -53,6 +53,8 @@ def default_name(function: Any) -> str:
     function = getattr(function, "__func__", function)
     if isinstance(function, functools.partial):
         return default_name(function.func)
+    if not hasattr(function, "__qualname__") and "." in getattr(function, "__name__", ""):
+        return str(function.__name__)  # an op that is an object, and carries its full name
     name = getattr(function, "__qualname__", type(function).__qualname__).rpartition("<locals>.")[2]
     module = getattr(function, "__module__", None)
     if inspect.isbuiltin(function):

@@ -25,6 +25,7 @@ class Arithmetic:
     format: Format
     narrow_partial_sums: bool = False  # a long sum is split, and its parts are added in `format`
     narrow_accumulator: bool = False
+    rounds_sums_every: int = 0  # a running sum is rounded to `format` after each so many terms
     # Narrower formats, such as TF32, that only the operands of these steps are converted to.
     matmul: Format | None = None
     convolution: Format | None = None

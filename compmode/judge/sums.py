@@ -148,6 +148,10 @@ def noise(
             spread = (squares[place] / terms if form.averages else squares[place]).sqrt().to(total.dtype)
             spread = torch.minimum(spread.nan_to_num(0.0), size)
             sigma = torch.hypot(sigma, spread * (ROUNDING * format.eps * math.sqrt(roundings)))
+            if arithmetic.rounds_sums_every:
+                running = torch.hypot(spread / math.sqrt(2), total / math.sqrt(3))  # its RMS along the way
+                times = (terms / arithmetic.rounds_sums_every).sqrt()
+                sigma = torch.hypot(sigma, running * times * (ROUNDING * arithmetic.format.eps))
             if not form.averages:  # terms that underflow are rounded on an absolute grid
                 sigma = torch.hypot(sigma, terms.sqrt() * (size > 0) * (ROUNDING * format.eps * format.tiny))
         # Equal terms round the same way each time, so their errors add up instead of cancelling.
