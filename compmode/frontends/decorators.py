@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast, overload
 
@@ -53,7 +55,7 @@ def operation(
     postprocess: Callable[..., Any] | None = None,
     **options: Any,
 ) -> Any:
-    """Marks a function, a method or a `torch.autograd.Function` class as an op, to be compared with `golden`.
+    """Marks a function, a method, an autograd Function or a Triton kernel as an op, to compare with `golden`.
 
     Args:
         golden: Takes the op's arguments, with tensors as widened CPU torch copies.
@@ -72,7 +74,9 @@ def operation(
     if name is not None and not (isinstance(name, str) and name):
         raise ConfigError(f"name must be a non-empty string, got {name!r}")
 
-    def decorate(target: Any) -> Any:
+    def decorate(given: Any) -> Any:
+        kernels = _triton_kernels(given)
+        target = given if kernels is None else kernels.innermost(given).fn
         if not callable(getattr(target, "__func__", target)):
             raise ConfigError(f"operation wraps a function, a method or an autograd Function, got {target!r}")
         is_autograd = isinstance(target, type) and issubclass(target, torch.autograd.Function)
@@ -95,6 +99,9 @@ def operation(
             postprocess,
             target,
         )
+        if kernels is not None:  # nothing wraps it, so it costs nothing outside a run
+            kernels.attach(given, known)
+            return given
         if guard.leaves_bare(known.name):
             if known.registered is not None:  # so that get_golden still finds it
                 goldens.register(operations.default_name(target), known.registered.golden)
@@ -105,6 +112,23 @@ def operation(
         return wrappers.WrappedOp(target, known)
 
     return decorate if function is None else decorate(function)
+
+
+def _triton_kernels(candidate: Any) -> Any:
+    """If this is a Triton kernel, the module that keeps what is known of those."""
+    kernel_type = getattr(sys.modules.get("triton.runtime.jit"), "KernelInterface", ())
+    if not isinstance(candidate, kernel_type):
+        return None
+    return importlib.import_module("compmode.frontends.libraries.triton.kernels")
+
+
+def _operation_of(op: Any) -> Operation | None:
+    kernels = _triton_kernels(op)
+    if kernels is None:
+        return wrappers.operation_of(op)
+    known: Operation = kernels.known(op)
+    kernels.attach(op, known)
+    return known
 
 
 def require_callable(golden: Any) -> Golden:
@@ -126,11 +150,11 @@ def _name_of(op: Any) -> str:
 
 
 def register_golden(op: Any) -> Callable[[F], F]:
-    """Makes the decorated function the golden of `op`: a name, a wrapped op or a `torch.ops` overload.
+    """Makes the decorated function the golden of `op`: a name, a wrapped op, an overload or a Triton kernel.
 
     The op need not exist yet. The latest registration wins.
     """
-    known = wrappers.operation_of(op)
+    known = _operation_of(op)
     name = "" if known else _name_of(op)
 
     def decorate(golden: F) -> F:
@@ -144,10 +168,10 @@ def register_golden(op: Any) -> Callable[[F], F]:
 
 
 def get_golden(op: Any) -> Golden | None:
-    """The golden registered for a name, a wrapped op or a `torch.ops` overload; None if there is none."""
+    """The golden registered for anything that `register_golden` takes; None if there is none."""
     if isinstance(op, OpOverload):
         return goldens.for_overload(op)
-    known = wrappers.operation_of(op) or wrappers.by_name.get(_name_of(op))
+    known = _operation_of(op) or wrappers.by_name.get(_name_of(op))
     return goldens.latest(_name_of(op)) if known is None else known.golden
 
 
