@@ -1,0 +1,169 @@
+"""Describes one of torchax's ops: an ATen op, or a torch function that it lowers whole."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.utils._pytree import tree_map_only
+from torchax import amp
+
+from compmode import formats
+from compmode.adapters import registry
+from compmode.adapters.libraries.torchax import ADAPTER, narrows_to_32_bits
+from compmode.engine import state
+from compmode.engine.call import Args, Call, Kwargs, Reading
+from compmode.engine.inputs import tensors_in
+from compmode.formats import Format
+from compmode.frontends import aten_calls, goldens, repeats, user_goldens
+from compmode.frontends.dtypes import Wrong
+from compmode.judge.case import Arithmetic
+from compmode.judge.metrics import dtype_name
+from compmode.repro.case import NoReproducer, Target
+from compmode.rules import kinds, schemas
+from compmode.rules.rule import Outputs
+
+aten = torch.ops.aten
+DEVICE = torch.device("jax", 0)
+MOVES = (torch.Tensor.to, aten._to_copy, aten._to_copy.default, aten.lift_fresh.default)
+_ALLOCATIONS = (torch.empty, torch.empty_strided)
+# PyTorch only relabels a tensor's memory in these. torchax makes a new array, which can be wrong.
+_COMPUTED_VIEWS = ("_unsafe_view", "_reshape_alias")
+_EXACT = (torch.Tensor.__getitem__, torch.Tensor.flatten, torch.Tensor.detach, torch.nn.functional.max_pool2d)
+_CASTS = (*MOVES, torch.Tensor.type_as, torch.Tensor.__setitem__, torch.tensor, torch.as_tensor, torch.full)
+_DEVICE_ONLY = ("pin_memory", "requires_grad", "generator")
+
+
+def describe(
+    env: Any, func: Any, args: Args, kwargs: Kwargs, run: Callable[[], Any], draws: repeats.Draws
+) -> Call | None:
+    """None for a call that computes nothing."""
+    op = _overload(func, args, kwargs)
+    if op is None:
+        if func in _ALLOCATIONS:
+            return None
+        call = _function_call(func, args, kwargs, run)
+    elif schemas.family(op) in kinds.COMPUTES_NOTHING and schemas.family(op) not in _COMPUTED_VIEWS:
+        return None
+    else:
+        call = aten_calls.describe(op, args, kwargs, run, DEVICE, draws)
+    autocast = env.param.autocast_dtype if func in amp.autocast_policy else None
+    narrows = autocast is not None and amp.autocast_policy[func] is amp.CastPolicy.LOWER_PRECISION_FP
+    return dataclasses.replace(
+        call,
+        backend=_arithmetic,
+        precision=formats.of_dtype(autocast) if narrows else None,
+        check_dtypes=None
+        if autocast is not None or call.check_dtypes is None
+        else functools.partial(_unless_int32, call.check_dtypes),
+        on_cpu=functools.partial(_on_cpu, op or func, args, kwargs, call.writes),
+        target=_no_target,
+    )
+
+
+def _overload(func: Any, args: Args, kwargs: Kwargs) -> OpOverload | None:
+    if isinstance(func, OpOverloadPacket):
+        try:
+            func = getattr(func, torch._C._jit_resolve_packet(func._qualified_op_name, *args, **kwargs))
+        except RuntimeError:  # torchax takes arguments that no schema does
+            return None
+    return func if isinstance(func, OpOverload) else None
+
+
+def _function_call(func: Any, args: Args, kwargs: Kwargs, run: Callable[[], Any]) -> Call:
+    name = torch.overrides.resolve_name(func) or f"torch.{func.__name__}"
+    golden = goldens.latest(name) or func
+
+    def on_host(args: Args, kwargs: Kwargs) -> Any:
+        args, kwargs = _for_host(func, args, kwargs)
+        return golden(*args, **kwargs)
+
+    readings = user_goldens.readings(on_host)
+    if func in _EXACT:
+        readings = (Reading(lambda args, kwargs, _: on_host(args, kwargs), widen=False, exact=True),)
+    return Call(
+        name,
+        args,
+        kwargs,
+        run,
+        readings,
+        writes=args[:1] if func is torch.Tensor.__setitem__ else [kwargs.get("out")],
+        dispatched=True,
+        casts=func in _CASTS,
+        check_dtypes=functools.partial(_function_dtypes, on_host, "cpu" if func in _CASTS else "meta"),
+    )
+
+
+def _for_host(func: Any, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """Leaves out every mention of a device."""
+    if func is torch.Tensor.to:
+        args = ["cpu" if isinstance(x, str | torch.device) else x for x in args]
+    kwargs = {name: value for name, value in kwargs.items() if name not in _DEVICE_ONLY}
+    return args, {**kwargs, "device": "cpu"} if "device" in kwargs else kwargs
+
+
+def _function_dtypes(
+    golden: Callable[[Args, Kwargs], Any],
+    device: str,
+    args: Args,
+    kwargs: Kwargs,
+    actual: Outputs,
+    widened: Outputs,
+) -> Wrong:
+    """The widened golden cannot say which dtypes PyTorch gives, but the call as it was made can."""
+    generator = torch.get_rng_state()
+    try:
+        result = golden(*tree_map_only(torch.Tensor, lambda x: x.to(device, copy=True), (args, kwargs)))
+    except Exception:  # it needs values, which meta tensors lack, and so has no opinion
+        return None
+    finally:
+        torch.set_rng_state(generator)
+    for place, (output, expected) in enumerate(zip(actual, tensors_in(result), strict=False)):
+        if output is not None and output.dtype != expected.dtype:
+            return place, f"PyTorch gives {dtype_name(expected.dtype)}", expected.dtype
+    return None
+
+
+def _unless_int32(
+    check: Callable[..., Wrong], args: Args, kwargs: Kwargs, actual: Outputs, golden: Outputs
+) -> Wrong:
+    """Without JAX's 64-bit mode, int32 and int64 are one dtype."""
+    wrong = check(args, kwargs, actual, golden)
+    merged = wrong is not None and {wrong[2], actual[wrong[0]].dtype} == {torch.int32, torch.int64}
+    return None if merged and narrows_to_32_bits() else wrong
+
+
+def _arithmetic(format: Format) -> Arithmetic:
+    """By default JAX multiplies float32 matrices in bfloat16 on a TPU, and in TF32 on a GPU."""
+    asked, platform = str(jax.config.jax_default_matmul_precision).lower(), jax.default_backend()
+    if format is not formats.FLOAT32 or platform == "cpu" or asked in ("highest", "float32", "f32_f32_f32"):
+        return Arithmetic(format)
+    in_bfloat16 = asked in ("none", "default", "bfloat16") if platform == "tpu" else False
+    products = formats.BFLOAT16 if in_bfloat16 else formats.TF32
+    return Arithmetic(format, matmul=products, convolution=products)
+
+
+def _on_cpu(func: Any, args: Args, kwargs: Kwargs, writes: Args) -> Any:
+    given = [x for x in tensors_in((args, kwargs)) if registry.adapter_for(x) is ADAPTER]
+    with state.on_host():
+        copies = {id(tensor): ADAPTER.to_host(tensor) for tensor in given}
+        args, kwargs = tree_map_only(
+            torch.Tensor, lambda x: copies.get(id(x), x), _for_host(func, args, kwargs)
+        )
+        result = func(*args, **kwargs)
+        written = {id(copies[id(x)]): x for x in tensors_in(writes) if id(x) in copies}
+        for tensor in written.values():
+            ADAPTER.write(tensor, copies[id(tensor)])
+        like = next(iter(given), None)
+        return tree_map_only(
+            torch.Tensor, lambda x: written[id(x)] if id(x) in written else ADAPTER.from_host(x, like), result
+        )
+
+
+def _no_target() -> Target:
+    raise NoReproducer("torchax's tensors work only inside its environment")
