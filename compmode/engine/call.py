@@ -73,6 +73,10 @@ class Call:
     jumps: bool = False  # a step function
     restarts_drift: bool = False  # its results are judged locally and then reseeded
     precision: Format | None = None
+    # For a graph, whose dtypes at the boundary say little: given an output, the format it was computed in.
+    computed_in: Callable[[Any], Format] | None = None
+    # For a graph: says more about a failure, in place of the hypotheses that rerun the golden.
+    diagnose: Callable[[], str] | None = None
     checker: Any = None
     # What the backend's flags allow, given the format that the dtypes imply.
     backend: Callable[[Format], Arithmetic] = Arithmetic

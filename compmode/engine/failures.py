@@ -67,7 +67,11 @@ class Failures:
         if session.explains and session.tally.totals[level] < KEPT_PER_LEVEL:
             earlier = sum(count for (op, _), count in session.tally.culprit_groups.items() if op == self.op)
             try:
-                explanation = explaining.explain(evaluation, local, finding, earlier < _IN_DEPTH_PER_OP)
+                diagnose = evaluation.call.diagnose
+                in_depth = earlier < _IN_DEPTH_PER_OP and diagnose is None
+                explanation = explaining.explain(evaluation, local, finding, in_depth)
+                if diagnose is not None and (more := diagnose()):
+                    explanation = dataclasses.replace(explanation, text=f"{explanation.text}\n  {more}")
             except Exception as error:
                 explanation = Explanation(f"the diagnosis raised {first_line(error)}")
         mismatch = self.plain(finding, level, downstream, explanation)

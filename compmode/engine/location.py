@@ -18,7 +18,7 @@ import wrapt
 _PACKAGE = Path(__file__).parents[1]
 _not_the_users = (
     *(f"{Path(str(module.__file__)).parent}{os.sep}" for module in (torch, wrapt)),
-    *(f"{_PACKAGE / name}{os.sep}" for name in ("engine", "frontends", "sim")),
+    *(f"{_PACKAGE / name}{os.sep}" for name in ("engine", "frontends", "graphs", "sim", "verification")),
     str(Path(threading.__file__).with_name("contextlib.py")),
     "<frozen ",
 )

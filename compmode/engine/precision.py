@@ -21,6 +21,8 @@ def _computable(values: Sequence[Value]) -> list[Format]:
 
 def implied(call: Call, operands: Sequence[Operand], outputs: Sequence[Value], output: Value) -> Format:
     """The narrowest format that the dtypes point to."""
+    if call.computed_in is not None:
+        return call.computed_in(output.device)
     read = [operand.value for operand in operands if operand.read]
     given = _computable([value for value in read if value.host.dim()]) or _computable(read)
     made = _computable([output] if call.elementwise_lists else outputs)
