@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from compmode import formats, tensors, tree
 from compmode.adapters import registry
 from compmode.adapters.numpy_arrays import to_torch
+from compmode.adapters.torch_tensors import TorchAdapter
 from compmode.engine.call import Args, Context, Kwargs, Reading
 from compmode.engine.inputs import tensors_in
 from compmode.frontends.dtypes import moved_to
@@ -110,7 +111,7 @@ def _as_torch(values: Any) -> torch.Tensor:
 def _download(tensor: Any) -> torch.Tensor:
     adapter = registry.adapter_for(tensor)
     assert adapter is not None
-    return tensor.cpu() if isinstance(tensor, torch.Tensor) else registry.read(adapter, tensor)
+    return tensor.cpu() if isinstance(adapter, TorchAdapter) else registry.read(adapter, tensor)
 
 
 def _write(target: Any, values: torch.Tensor, dtype: torch.dtype) -> None:

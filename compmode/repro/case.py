@@ -56,6 +56,8 @@ def describe_type(tensor: Any, adapter: Any) -> tuple[str, Source | None]:
         return "numpy", None
     if not isinstance(tensor, torch.Tensor):
         return "adapter", source_of(type(adapter))
+    if tensor.is_meta:  # a subclass with an adapter, which `.to(device)` alone would not make again
+        raise NoReproducer("its tensors work only inside their library's environment")
     provider = getattr(torch, tensor.device.type, None)
     module = getattr(provider, "__name__", None) or type(provider).__module__
     is_plugin = module in sys.modules and module.partition(".")[0] not in ("torch", "builtins")

@@ -233,3 +233,16 @@ def test_a_jax_function_is_listed_as_unchecked():
     with env, compmode.comparison_mode() as run:
         interop.call_jax(jax.numpy.exp, sample())
     assert [entry.op for entry in run.unchecked] == ["torchax.call_jax"]
+
+
+def test_a_wrapped_op_falls_back_to_the_cpu_and_has_no_reproducer(tmp_path):
+    def pool(x):
+        return F.avg_pool2d(x, 2, ceil_mode=True)
+
+    op, x = compmode.operation(golden=pool, name="pool")(pool), env.to_xla(torch.ones(1, 1, 3, 3))
+    with env, compmode.comparison_mode(fallback="pool"):
+        assert (op(x).numpy() == 1).all()
+    with env, compmode.comparison_mode(report=str(tmp_path)) as run:
+        op(x)
+    assert culprits(run) == ["pool"]
+    assert "only inside their library's environment" in run.summary()
