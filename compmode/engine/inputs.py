@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from compmode import tree
@@ -89,7 +90,7 @@ class Inputs:
         value = None if self._call.dispatched else stand_ins.recall(self._label(path), leaf)
         adapter = registry.adapter_for(leaf)
         if value is None and adapter is not None:
-            if hasattr(leaf, "item") and not hasattr(leaf, "__len__"):  # a NumPy scalar is just a number
+            if isinstance(leaf, np.generic):  # a NumPy scalar is just a number
                 return leaf.item()
             value = values.read(self._label(path), leaf, adapter)
         if value is None:

@@ -30,8 +30,17 @@ class Local:
 
 def judge(evaluation: Evaluation, checker: Checker | None, module: str) -> Local:
     """The first reading by which the call is right, or else the most telling failure."""
-    failures: list[Local] = []
     reasons: list[NoVerdict] = []
+    try:
+        return _judge_readings(evaluation, checker, module, reasons)
+    finally:
+        reasons.clear()  # their tracebacks hold this frame, and so the call's tensors
+
+
+def _judge_readings(
+    evaluation: Evaluation, checker: Checker | None, module: str, reasons: list[NoVerdict]
+) -> Local:
+    failures: list[Local] = []
     for reading in evaluation.call.readings:
         if reading.last_resort and (failures or not all(isinstance(r, GoldenThrew) for r in reasons)):
             continue

@@ -129,6 +129,7 @@ class Session:
                 result = inspection.result
         with self.lock:
             self._record(inspection, failure, insist)
+        del failure  # its traceback holds this frame, which would keep device memory until a collection
         if inspection.mismatches and (insist or self.options.on_mismatch == "raise"):
             if call.raise_later is None:
                 raise MismatchError(inspection.mismatches[0])
@@ -171,9 +172,7 @@ class Session:
         except FastDispatchError:
             raise
         except Exception as error:  # whatever goes wrong in checking, the model goes on
-            failure = NoVerdict(f"checking it raised {first_line(error)}")
-            failure.__cause__ = error
-            return failure
+            return _caused(NoVerdict(f"checking it raised {first_line(error)}"), error)
         return None
 
     def _record(self, inspection: Inspection, failure: NoVerdict | None, insist: bool) -> None:
@@ -252,6 +251,11 @@ class Session:
         ]
         unmet = self.tally.unmet_requirements
         return UncheckedError("required, but " + "; ".join(unmet)) if unmet else None
+
+
+def _caused(failure: NoVerdict, error: Exception) -> NoVerdict:
+    failure.__cause__ = error
+    return failure
 
 
 def _tensors(nested: Any) -> Sequence[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import importlib
 import sys
@@ -209,4 +210,6 @@ def check(kernel: Callable[..., T], golden: Golden, /, *args: Any, **kwargs: Any
         settings = sources.resolve({})
         guard.refuse_fast_dispatch(settings)
         session = Session(dataclasses.replace(settings.options, levels=("local",), report=None))
+        with contextlib.closing(session):  # its shadows may hold on to tensors
+            return cast(T, session.execute(call, insist=True))
     return cast(T, session.execute(call, insist=True))
