@@ -31,7 +31,7 @@ class Format:
     @property
     def storage_only(self) -> bool:
         """Devices keep values in float8, but do their arithmetic in something wider."""
-        return self.name.startswith(("float8", "float6", "float4"))
+        return self.name.startswith(("float8_", "float6_", "float4_"))
 
 
 _FLOAT32_MAX = 3.4028234663852886e38
