@@ -109,6 +109,8 @@ def test_slices_writes_integers_and_draws(compared):
         x.t().flatten().sum().item()
         x.gather(1, x.argsort()).to(torch.bfloat16).to("cpu")
         x.int() + torch.arange(8, device="jax")
+        F.cross_entropy(x, x.argmax(1))
+        x.fill_(1.2345678)
         F.dropout(torch.randn(40, 40, device="jax"))
     assert run.ok, run.summary()
 
@@ -136,6 +138,14 @@ def test_type_as_changes_its_input():
         x.type_as(x.to(torch.bfloat16))
     assert x.dtype == torch.bfloat16
     assert [(m.op, m.kind) for m in run.culprits] == [("torch.Tensor.type_as", "corruption")]
+
+
+def test_embedding_bag_ignores_its_weights():
+    table, rows, weights = env.to_xla((torch.ones(3, 2), torch.tensor([[0, 1]]), torch.zeros(1, 2)))
+    with env, compmode.comparison_mode() as run:
+        sums = F.embedding_bag(rows, table, mode="sum", per_sample_weights=weights)
+    assert (sums.numpy() == 2).all()
+    assert "'per_sample_weights' is ignored" in run.culprits[0].diagnosis
 
 
 def test_backward(compared, plant):

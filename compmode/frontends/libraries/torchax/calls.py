@@ -52,6 +52,8 @@ def describe(
         return None
     else:
         call = aten_calls.describe(op, args, kwargs, run, DEVICE, draws)
+        if op is aten.nll_loss_forward.default:
+            call = dataclasses.replace(call, comparable=_with_float_weight)
     autocast = env.param.autocast_dtype if func in amp.autocast_policy else None
     narrows = autocast is not None and amp.autocast_policy[func] is amp.CastPolicy.LOWER_PRECISION_FP
     return dataclasses.replace(
@@ -136,6 +138,12 @@ def _unless_int32(
     wrong = check(args, kwargs, actual, golden)
     merged = wrong is not None and {wrong[2], actual[wrong[0]].dtype} == {torch.int32, torch.int64}
     return None if merged and narrows_to_32_bits() else wrong
+
+
+def _with_float_weight(result: Any) -> Any:
+    """Only the backward divides by the total weight, so it is no fault that torchax counts it in integers."""
+    loss, total_weight = result
+    return loss, ADAPTER.to_host(total_weight).to(loss.dtype)
 
 
 def _arithmetic(format: Format) -> Arithmetic:

@@ -10,7 +10,6 @@ from typing import Any
 
 from triton.language import constexpr
 from triton.runtime.jit import KernelInterface, TensorWrapper
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from compmode import tree
 from compmode.engine.call import Args, Call, Kwargs
@@ -22,7 +21,8 @@ from compmode.repro.case import NoReproducer, Target, source_of
 
 
 def _is_wrapper(value: Any) -> bool:
-    return isinstance(value, TensorWrapper | TensorDescriptor | constexpr)
+    # By name, since Triton's and Gluon's backends each have their own descriptor, and older versions none.
+    return isinstance(value, TensorWrapper | constexpr) or type(value).__name__ == "TensorDescriptor"
 
 
 def _unwrapped(value: Any) -> Any:
