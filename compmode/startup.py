@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from compmode.frontends.process import ProcessRun
 
 _PARENT_VARIABLE = "_COMPMODE_PARENT"
+_WATCHED = ("ttnn", "torchax")  # their ops are checked with no registration, though torch may come later
 
 _run: ProcessRun | None = None
 
@@ -24,7 +25,7 @@ class _TorchFirst:
     """Starts the run ahead of a library that it watches, which would otherwise be half imported by then."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name not in ("ttnn", "torchax") or "torch" in sys.modules:
+        if name not in _WATCHED or "torch" in sys.modules:
             return None
         __import__("torch")
         return importlib.util.find_spec(name)
@@ -53,6 +54,8 @@ def activate() -> None:
         atexit.register(_say_if_never_started)
     wrapt.register_post_import_hook(start, "torch")
     sys.meta_path.insert(0, _TorchFirst())
+    if any(name in sys.modules for name in _WATCHED):
+        __import__("torch")
     for name in settings.options.instrument:
         wrapt.register_post_import_hook(instrument, name)
 
