@@ -37,6 +37,11 @@ def _saved_statistics(named: Named) -> Sequence[int]:
     return (3,) if _is_training(named) else (1, 2, 3)
 
 
+def _not_asked_for(named: Named) -> Sequence[int]:
+    """Backends give these in full, empty, or as None."""
+    return [place for place, flag in ((1, "return_inverse"), (2, "return_counts")) if not named.get(flag)]
+
+
 def _reads_storage(named: Named) -> str:
     source = named["self"]
     storage = torch._C.TensorBase.untyped_storage(source)
@@ -78,6 +83,10 @@ RULES = {
     **dict.fromkeys(
         ("nll_loss_forward", "nll_loss2d_forward"),
         Rule(private=lambda named: () if named["reduction"] else (1,)),
+    ),
+    **dict.fromkeys(
+        ("_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive"),
+        Rule(private=_not_asked_for),
     ),
     "mkldnn_rnn_layer_backward": Rule(scratch=("workspace",)),
     "mkldnn_rnn_layer": Rule(private=lambda named: (3,)),
