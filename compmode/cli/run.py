@@ -8,7 +8,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from compmode.cli import show, targets
@@ -61,14 +61,18 @@ _LISTS = (
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [flags] -- COMMAND ..."
     parser.epilog = "Exit status: the command's if it failed, or else that of `compmode show`."
-    for name in PARSERS:
+    add_options(parser, PARSERS)
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    parser.set_defaults(action=_run)
+
+
+def add_options(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
+    for name in names:
         if name in _SWITCHES:
             parser.add_argument(_flag(name), action="append_const", const="true", help=_SWITCHES[name])
         else:
             metavar, purpose = _HELP.get(name, ("VALUE", None))
             parser.add_argument(_flag(name), action="append", metavar=metavar, help=purpose)
-    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    parser.set_defaults(action=_run)
 
 
 def _flag(option: str) -> str:
@@ -79,7 +83,7 @@ def _run(arguments: argparse.Namespace) -> int:
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command:
         raise ConfigError("name a command to run, as in: compmode run -- python model.py")
-    given = _options(arguments)
+    given = given_options(arguments)
     options = sources.resolve(given).options
     folder = options.report or targets.DEFAULT_FOLDER.absolute()
     file = _prepare(folder)
@@ -99,10 +103,10 @@ def _run(arguments: argparse.Namespace) -> int:
     return 128 - status if status < 0 else status or verdict
 
 
-def _options(arguments: argparse.Namespace) -> dict[str, str]:
+def given_options(arguments: argparse.Namespace) -> dict[str, str]:
     given = {}
     for name, parse in PARSERS.items():
-        if texts := getattr(arguments, name):
+        if texts := getattr(arguments, name, None):
             given[name] = ",".join(texts) if name in _LISTS else texts[-1]
             try:
                 parse(given[name])
