@@ -24,6 +24,7 @@ from compmode.rules import kinds, schemas
 # PyTorch switches these off while a mode's handler runs, though kernels rely on them for their inner ops.
 _LAZY_VIEW_KEYS = state.key_set(DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor)
 _MOST_INNER_WRITES = 256
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
 # Dispatch modes that are themselves a device. Such a device's own front end checks its ops, so a run's
 # mode lies beneath these, whichever was entered first, and sees only what they pass on.
 device_modes: set[type] = set()
@@ -88,6 +89,8 @@ class AtenMode(TorchDispatchMode):
     def _handle(self, op: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True
         session = self.compmode_session
+        if torch._C._get_dispatch_mode(_FAKE) is not None:  # DTensor works out shapes so, with no values
+            return op(*args, **kwargs)
         given = (*args, *kwargs.values())
         operands = list(_tensors(given))
         if types and any(map(_wraps_real_tensors, operands)):

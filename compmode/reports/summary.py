@@ -49,7 +49,8 @@ def _headline(tally: Tally) -> str:
         verdict = "ok" if tally.ok else "INCOMPLETE"
     failed = f"{tally.totals['local']:,} failed locally, {tally.totals['global']:,} globally"
     checked = f"{count(tally.checked, 'op call')} checked"
-    return f"compmode: {verdict}{ranks.on(ranks.current())}. {checked}, {failed}, {tally.unchecked.total():,} unchecked"
+    verdict += ranks.on(ranks.current())
+    return f"compmode: {verdict}. {checked}, {failed}, {tally.unchecked.total():,} unchecked"
 
 
 def _culprits(tally: Tally) -> list[str]:

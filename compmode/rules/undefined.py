@@ -88,6 +88,7 @@ RULES = {
         ("_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive"),
         Rule(private=_not_asked_for),
     ),
+    "fsdp::all_gather_copy_in": Rule(also_writes=lambda named: ("all_gather_output",)),
     "mkldnn_rnn_layer_backward": Rule(scratch=("workspace",)),
     "mkldnn_rnn_layer": Rule(private=lambda named: (3,)),
     **dict.fromkeys(("as_strided_copy", "as_strided_scatter"), Rule(unchecked=_reads_storage)),
