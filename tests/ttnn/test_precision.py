@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
+import compmode
 from tests.ttnn.host import assert_caught, assert_passes, checked, randn, read, tiled, ttnn
 
 PASSES = {"LoFi": 1, "HiFi2": 2, "HiFi3": 3, "HiFi4": 4}
@@ -107,3 +109,18 @@ def test_an_approximation_passes_only_where_it_was_asked_for(kernel):
     assert_caught(checked(ttnn.softmax, x, compute_kernel_config=exact))
     kernel(ttnn.softmax, lambda x, **_: tiled(read(x).softmax(-1) * 1.2))
     assert_caught(checked(ttnn.softmax, x))
+
+
+@pytest.mark.parametrize("weights", [ttnn.bfloat16, ttnn.bfloat8_b, ttnn.bfloat4_b], ids=str)
+def test_a_healthy_network_does_not_drift_into_a_mismatch(kernel, weights):
+    kernel(ttnn.matmul, lambda a, b: tiled(matrix_unit(read(a), read(b), "HiFi2")))
+    kernel(ttnn.rms_norm, lambda x: tiled(F.rms_norm(read(x), (64,), eps=1e-12)))
+    kernel(ttnn.silu, lambda x: tiled(F.silu(read(x))))
+    kernel(ttnn.add, lambda a, b: tiled(read(a) + read(b)))
+    with compmode.comparison_mode() as run:
+        x = ttnn.from_torch(torch.randn(32, 64), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT)
+        for _ in range(4):
+            up, down = (ttnn.from_torch(torch.randn(64, 64) / 8, weights, layout=x.layout) for _ in range(2))
+            x = x + ttnn.silu(ttnn.rms_norm(x) @ up) @ down
+        ttnn.to_torch(x)
+    assert_passes(run, 30)
