@@ -88,9 +88,21 @@ def _verdict(
     if raised is not None:
         return None
     asked_by_name = any(marker.name == "compmode" for marker in item.own_markers)
-    if unmet is None and (run._tally.unchecked or (asked_by_name and not run.checked)):
+    if unmet is None and (
+        run._tally.unchecked or (asked_by_name and not run.checked and not _is_left_out(item))
+    ):
         return UncheckedError(run.summary())
     return unmet
+
+
+def _is_left_out(item: pytest.Item) -> bool:
+    """Whether the `ranks` option gives this process nothing to check."""
+    from compmode import ranks
+    from compmode.config import sources
+
+    return ranks.current() is not None and ranks.is_left_out(
+        sources.resolve(_options(item) or {}).options.ranks
+    )
 
 
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)
@@ -107,6 +119,7 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
     # Plain data on the report, which is what reaches the main process under xdist.
     report.compmode = {
         "checked": tally.checked,
+        "other_rank": _is_left_out(item),
         "deviated": [entry.pattern for entry in deviated],
         "known": [entry.pattern for entry, calls in tally.known_seen.items() if calls],
     }
@@ -126,6 +139,7 @@ class _Totals:
         if found is not None:
             self._counts.update(tests=1, calls=found["checked"], idle=int(not found["checked"]))
             self._counts.update(ran=int(not report.skipped or bool(found["checked"])))
+            self._counts.update(other_rank=int(found["other_rank"]))
             self._known.update(found["known"])
             self._deviated.update(found["deviated"])
 
@@ -133,6 +147,8 @@ class _Totals:
         option = self._config.option
         runs_no_test = ("collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test")
         if hasattr(self._config, "workerinput") or any(getattr(option, name, False) for name in runs_no_test):
+            return False
+        if self._counts["other_rank"] and self._counts["other_rank"] == self._counts["tests"]:
             return False
         return bool(option.compmode or self._counts["ran"])
 

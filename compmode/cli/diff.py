@@ -6,7 +6,7 @@ import argparse
 
 from compmode.cli import targets
 from compmode.reports import diff, terminal
-from compmode.reports.store import reading
+from compmode.reports.store import merging
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _diff(arguments: argparse.Namespace) -> int:
-    before, after = (reading.load(*targets.resolve(text)) for text in (arguments.before, arguments.after))
+    before, after = (merging.load(*targets.resolve(text)) for text in (arguments.before, arguments.after))
     found = diff.compare(before, after)
     terminal.changes(found)
     return found.exit_status

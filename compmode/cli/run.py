@@ -19,7 +19,7 @@ from compmode.errors import CompmodeError, ConfigError
 from compmode.reports import invocation, terminal
 from compmode.reports.messages import shown_path
 from compmode.reports.plain import one_line
-from compmode.reports.store import reading, schema
+from compmode.reports.store import merging, schema
 from compmode.reports.store.connection import ReportError, writing
 from compmode.reports.summary import count
 
@@ -37,6 +37,8 @@ _HELP = {
     "include": ("PATTERNS", "check only these ops and modules"),
     "exclude": ("PATTERNS", "leave these out"),
     "steps": ("STEPS", "check only these, such as 295:305"),
+    "ranks": ("RANKS", "check only these ranks of a distributed job, such as 0 or 0:8"),
+    "collective_timeout": ("SECONDS", "how long a rank waits for the others, to check a collective"),
     "require": ("PATTERNS", "fail unless these get verdicts"),
     "known": ("JSON", "accepted deviations"),
     "fallback": ("PATTERNS", "run these on the CPU"),
@@ -53,6 +55,7 @@ _LISTS = (
     "include",
     "exclude",
     "steps",
+    "ranks",
     "require",
     "fallback",
 )
@@ -136,7 +139,7 @@ def _execute(command: list[str], environment: dict[str, str], file: Path, token:
         stack.callback(line.clear)
         while line.is_live and child.poll() is None:
             with contextlib.suppress(ReportError):
-                _, checked, failed = reading.progress(file, token)
+                checked, failed = merging.progress(file, token)
                 line.show(f"compmode: {count(checked, 'op call')} checked, {failed:,} failed locally")
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(_POLL_SECONDS)
@@ -158,13 +161,13 @@ def _outliving(child: subprocess.Popen[bytes]) -> Iterator[None]:
 
 
 def _show(file: Path, token: str) -> int:
-    number, _, _ = reading.progress(file, token)
+    number = merging.number_of(file, token)
     if number is None:
         raise ReportError(
             "NOTHING WAS CHECKED: the command left no run in the report. It must import torch, in a Python "
             "that has compmode installed"
         )
-    found = reading.load(file, number)
+    found = merging.load(file, number)
     print()
     terminal.show(found)
     try:

@@ -12,7 +12,7 @@ from compmode.errors import ConfigError
 from compmode.reports import exports, files, terminal
 from compmode.reports.findings import Findings
 from compmode.reports.messages import shown_path
-from compmode.reports.store import reading
+from compmode.reports.store import merging
 from compmode.reports.store.connection import ReportError
 
 _FORMATS = ("json", "junit", "html")
@@ -45,7 +45,7 @@ def _show(arguments: argparse.Namespace) -> int:
     if arguments.list:
         if outputs or arguments.run is not None:
             raise ConfigError("--list takes no other flag")
-        listed = reading.invocations(target.file)
+        listed = merging.invocations(target.file)
         listed = [item for item in listed if target.invocation in (None, item.id)]
         if not listed:
             raise ReportError(f"{target.file} holds no {'such invocation' if target.invocation else 'run'}")
@@ -55,7 +55,7 @@ def _show(arguments: argparse.Namespace) -> int:
             terminal.list_runs(listed[0])
         return 0
 
-    found = reading.load(target.file, target.invocation, arguments.run)
+    found = merging.load(target.file, target.invocation, arguments.run)
     printed = False
     for name, render in (("json", exports.as_json), ("junit", exports.as_junit)):
         if outputs.get(name) == _NO_FILE:

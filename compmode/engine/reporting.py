@@ -19,12 +19,24 @@ if TYPE_CHECKING:
 class Reporting:
     def __init__(self, options: Options, note: Callable[[str, str], None]) -> None:
         self._recorder: Recorder | None = None
-        self.reproducers: Reproducers | None = None
+        self._reproducers: Reproducers | None = None
+        self._budget = options.report_budget
         if options.report is not None:
             from compmode.reports.recorder import Recorder  # most runs never need its libraries
 
-            self._recorder = Recorder(options.report, _as_text(options), lambda text: note("report", text))
-            self.reproducers = Reproducers(options.report / "repro", options.report_budget)
+            self._recorder = Recorder(
+                options.report, _as_text(options), lambda text: note("report", text), options.ranks
+            )
+
+    @property
+    def reproducers(self) -> Reproducers | None:
+        if self._reproducers is None and self._recorder is not None:  # by now a rank has its own folder
+            self._reproducers = Reproducers(self._recorder.folder / "repro", self._budget)
+        return self._reproducers
+
+    @reproducers.setter
+    def reproducers(self, reproducers: Reproducers | None) -> None:
+        self._reproducers = reproducers
 
     @property
     def is_on(self) -> bool:

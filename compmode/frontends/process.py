@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import atexit
+import dataclasses
 import functools
 import multiprocessing
 import multiprocessing.util
 import os
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
+
+from torch.multiprocessing.spawn import ProcessContext
 
 from compmode.config.sources import Settings
 from compmode.engine import state
@@ -22,7 +26,7 @@ class ProcessRun:
         self._session = session = lifetime.new_session(settings)
         lifetime.require_known_devices(session, may_come_later=True)
         self.lifetime = lifetime.Lifetime(session)
-        self._ended = False
+        self._ended = self._has_spawned = False
         self._mode = AtenMode(session)
         state.process_wide.append(session)
         self._mode.push()
@@ -31,9 +35,10 @@ class ProcessRun:
                 "aten.*", "torch was first imported on another thread, so the main thread is not seen"
             )
         self._cover_later_threads()
+        self._notice_spawning()
         atexit.register(self._end)
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=session.start_over)
+            os.register_at_fork(after_in_child=self._after_fork)
         # A multiprocessing child skips atexit, and drops the finalizers that it was born with.
         multiprocessing.util.register_after_fork(self, ProcessRun._end_with_child)
         self._end_with_child()
@@ -54,6 +59,20 @@ class ProcessRun:
 
         threading.Thread._bootstrap_inner = bootstrap  # type: ignore[attr-defined]
 
+    def _after_fork(self) -> None:
+        self._has_spawned = False
+        self._session.start_over()
+
+    def _notice_spawning(self) -> None:
+        original: Callable[..., None] = ProcessContext.__init__
+
+        @functools.wraps(original)
+        def init(*args: Any, **kwargs: Any) -> None:
+            self._has_spawned = True
+            original(*args, **kwargs)
+
+        ProcessContext.__init__ = init  # type: ignore[method-assign]
+
     def _end(self) -> None:
         if self._ended:
             return
@@ -62,11 +81,27 @@ class ProcessRun:
         state.process_wide.clear()
         self._mode.pop()
         # A data loader's worker has no device ops, and that is no news.
-        idle_child = multiprocessing.parent_process() is not None and not (tally.checked or tally.unchecked)
+        idle = not (tally.checked or tally.unchecked)
+        idle_child = idle and multiprocessing.parent_process() is not None and not _is_spawned_by_torch()
+        if idle and (self._has_spawned or _is_torchrun()):
+            # A launcher's ranks speak for themselves, and meet `require` by themselves.
+            self._session.log.silent = True
+            self._session.options = dataclasses.replace(self._session.options, require=())
         unmet = self.lifetime.end(quiet=idle_child)
         if unmet is not None and not idle_child:
             print(f"compmode.UncheckedError: {unmet}", file=sys.stderr)
             _exit_with_failure()
+
+
+def _is_spawned_by_torch() -> bool:
+    target = getattr(multiprocessing.current_process(), "_target", None)
+    return getattr(target, "__module__", "") == "torch.multiprocessing.spawn"
+
+
+def _is_torchrun() -> bool:
+    module = getattr(getattr(sys.modules.get("__main__"), "__spec__", None), "name", "")
+    script = os.path.splitext(os.path.basename(sys.argv[0]))[0] if sys.argv else ""
+    return module in ("torch.distributed.run", "torch.distributed.launch") or script == "torchrun"
 
 
 def _exit_with_failure() -> None:

@@ -10,7 +10,7 @@ from compmode.reports import findings
 from compmode.reports.findings import Findings, Site
 
 # From best to worst. A status from a later version counts as unchecked.
-_RANKS = {"ok": 0, "known": 1, "fallback": 2, "unchecked": 3, "drifted": 4, "culprit": 5}
+_SEVERITIES = {"ok": 0, "known": 1, "fallback": 2, "unchecked": 3, "drifted": 4, "culprit": 5}
 _FACTOR = 2.0  # an error must change by this much to count
 _NOISE = 0.5  # rounding steps: errors below this are all alike
 _SMALLEST_STEP = 2.0**-53
@@ -22,10 +22,11 @@ class State(NamedTuple):
     status: str
     error: float | None
     step_size: float | None
+    ranks: frozenset[int] = frozenset()  # those on which it has that status
 
     @property
-    def rank(self) -> int:
-        return _RANKS.get(self.status, _RANKS["unchecked"])
+    def severity(self) -> int:
+        return _SEVERITIES.get(self.status, _SEVERITIES["unchecked"])
 
 
 class Change(NamedTuple):
@@ -58,7 +59,11 @@ class Diff:
         if not self.shared:
             return "no op was checked in both, so nothing was compared"
         cut = [letter for letter, found in (("A", self.before), ("B", self.after)) if found.unfinished]
-        return f"{' and '.join(cut)} did not finish, so the comparison is partial" if cut else ""
+        if cut:
+            return f"{' and '.join(cut)} did not finish, so the comparison is partial"
+        sides = (("A", self.before), ("B", self.after))
+        lacks = [f"in {letter}, {missing.text}" for letter, found in sides for missing in found.missing]
+        return f"the comparison is partial: {'; '.join(lacks)}" if lacks else ""
 
     @property
     def exit_status(self) -> int:
@@ -74,7 +79,7 @@ def compare(before: Findings, after: Findings) -> Diff:
         if b is None:
             diff.gone.append(change)
         elif a is None:
-            (diff.worse if b.rank >= _RANKS["unchecked"] else diff.new).append(change)
+            (diff.worse if b.severity >= _SEVERITIES["unchecked"] else diff.new).append(change)
         else:
             diff.shared += {a.status, b.status} <= set(findings.CHECKED_STATUSES)
             direction = _direction(a, b)
@@ -84,7 +89,7 @@ def compare(before: Findings, after: Findings) -> Diff:
                 diff.better.append(change)
             else:
                 diff.same += 1
-    diff.worse.sort(key=lambda change: -change.after.rank if change.after else 0)
+    diff.worse.sort(key=lambda change: -change.after.severity if change.after else 0)
     return diff
 
 
@@ -92,8 +97,10 @@ def _direction(a: State, b: State) -> int:
     """Positive if it got worse."""
     if b.status == "unchecked" != a.status:
         return 1  # a culprit that is no longer checked is not mended
-    if a.rank != b.rank:
-        return b.rank - a.rank
+    if a.severity != b.severity:
+        return b.severity - a.severity
+    if a.status != "ok" and a.ranks and b.ranks - a.ranks:
+        return 1  # it has reached another rank
     if a.error is None or b.error is None or a.error == b.error:
         return 0
     floor = _NOISE * min((s.step_size for s in (a, b) if s.step_size), default=_SMALLEST_STEP)
@@ -102,14 +109,19 @@ def _direction(a: State, b: State) -> int:
 
 
 def _states(found: Findings) -> dict[tuple[str, str], State]:
-    seen = [((site.op, site.module), _state(site)) for site in found.sites]
+    on = {run.id: frozenset(() if run.rank is None else (run.rank,)) for run in found.runs}
+    seen = [((site.op, site.module), _state(site)._replace(ranks=on[site.run])) for site in found.sites]
     # A run that died may hold a mismatch whose call was never written.
     seen += [
-        ((failure.op, failure.module), State("culprit", failure.error, None)) for failure in found.culprits
+        ((failure.op, failure.module), State("culprit", failure.error, None, frozenset(failure.ranks)))
+        for failure in found.culprits
     ]
     states: dict[tuple[str, str], State] = {}
     for key, state in seen:
-        states[key] = max(states.get(key, state), state, key=_badness)
+        pair = (states.get(key, state), state)
+        worst = max(pair, key=_badness)
+        alike = frozenset(rank for one in pair if one.status == worst.status for rank in one.ranks)
+        states[key] = worst._replace(ranks=alike)
     return states
 
 
@@ -121,4 +133,4 @@ def _state(site: Site) -> State:
 
 
 def _badness(state: State) -> tuple[int, float]:
-    return state.rank, -math.inf if state.error is None else state.error
+    return state.severity, -math.inf if state.error is None else state.error

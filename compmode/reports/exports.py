@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 from xml.etree import ElementTree
 
+from compmode import ranks
 from compmode.reports import findings, plain
-from compmode.reports.findings import Failure, Findings, StoredRun
+from compmode.reports.findings import Failure, Findings, Gap, StoredRun
 from compmode.reports.summary import count
 
 _JSON_FORMAT = 1
@@ -23,8 +23,9 @@ def as_json(found: Findings) -> str:
         "totals": found.totals,
         "culprits": [_failure(failure) for failure in found.culprits],
         "global_failures": [_failure(failure) for failure in found.drifted],
-        "unchecked": [gap._asdict() for gap in found.unchecked],
+        "unchecked": [_gap(gap, found.ranks_of(gap)) for gap in found.unchecked],
         "left_out": [gap._asdict() for gap in found.left_out],
+        "missing_ranks": [missing._asdict() for missing in found.missing],
         "notes": found.remarks,
         "runs": [_run(run) for run in found.runs],
     }
@@ -37,7 +38,12 @@ def _failure(failure: Failure) -> dict[str, Any]:
 
 
 def _run(run: StoredRun) -> dict[str, Any]:
-    return {**dataclasses.asdict(run), "last_op": run.last_op and run.last_op._asdict()}
+    shown = {name: value for name, value in vars(run).items() if name not in ("job", "chosen_ranks")}
+    return {**shown, "last_op": run.last_op and run.last_op._asdict()}
+
+
+def _gap(gap: Gap, where: list[int]) -> dict[str, Any]:
+    return {**gap._asdict(), "ranks": where} if where else gap._asdict()
 
 
 def as_junit(found: Findings) -> str:
@@ -47,22 +53,29 @@ def as_junit(found: Findings) -> str:
         if site.status in findings.CHECKED_STATUSES:
             cases.add(site.op, site.module)
     for failure in found.culprits:
-        cases.add(failure.op, failure.module, "failure", failure.message)
+        cases.add(failure.op, failure.module, "failure", _everywhere(failure))
     for failure in found.drifted:
         if not found.culprits or (failure.first and not failure.first["downstream"]):
-            cases.add(failure.op, failure.module, "failure", failure.message)
+            cases.add(failure.op, failure.module, "failure", _everywhere(failure))
     for gap in found.unchecked:
-        text = f"{gap.op} was not checked in {count(gap.calls, 'call')}: {gap.reason}"
+        calls = count(gap.calls, "call") + (found.where(gap) and f" on {found.where(gap)}")
+        text = f"{gap.op} was not checked in {calls}: {gap.reason}"
         cases.add(gap.op, "(unchecked)", "error", text)
     for gap in found.left_out:
         cases.add(gap.op, "(left out)", "skipped", f"{count(gap.calls, 'call')} {gap.reason}")
     for run in found.runs:
         if run.ended is None or run.verdict == findings.INCOMPLETE:
             cases.add(run.name, "(runs)", "error", run.summary or run.fate)
+    for missing in found.missing:
+        cases.add(ranks.named(missing.ranks), "(runs)", "error", missing.text)
     if found.exit_status and not cases.number("failure") + cases.number("error"):
         outcome = "failure" if found.verdict == findings.MISMATCH else "error"
         cases.add("verdict", "(runs)", outcome, "\n".join([found.verdict, *found.remarks]))
     return cases.text()
+
+
+def _everywhere(failure: Failure) -> str:
+    return failure.message + (f"\n  it failed on {failure.where}" if failure.ranks[1:] else "")
 
 
 class _Cases:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from compmode import ranks
 from compmode.reports.messages import shown_path
 from compmode.reports.store.last_op import LastOp
 from compmode.reports.summary import count
@@ -16,12 +18,12 @@ OK, MISMATCH, INCOMPLETE, EMPTY, UNFINISHED = "ok", "mismatch", "incomplete", "n
 CHECKED_STATUSES = ("ok", "known", "culprit", "drifted")
 
 
-def overall(verdicts: Iterable[str]) -> str:
+def overall(verdicts: Iterable[str], lacks_ranks: bool = False) -> str:
     """A run that had nothing to check, such as a launcher's, does not spoil the others."""
     found = set(verdicts) - {EMPTY}
     if not found:
         return EMPTY
-    if found == {OK}:
+    if found == {OK} and not lacks_ranks:
         return OK
     return next((verdict for verdict in (MISMATCH, UNFINISHED) if verdict in found), INCOMPLETE)
 
@@ -49,12 +51,18 @@ class StoredRun:
     global_failures: int
     last_op: LastOp | None  # of a run that did not end
     summary: str
+    world_size: int | None = None  # this and the next two: of a rank
+    job: str = ""
+    chosen_ranks: tuple[range, ...] = ()
 
     @property
     def name(self) -> str:
         facts = [self.label] if self.label else []
         facts += [] if self.rank is None else [f"rank {self.rank}"]
         return f"run {self.id}" + (f" ({', '.join(facts)})" if facts else "")
+
+    def chooses(self, rank: int) -> bool:
+        return not self.chosen_ranks or any(rank in span for span in self.chosen_ranks)
 
     @property
     def is_fine(self) -> bool:
@@ -82,11 +90,17 @@ class Failure:
     error: float | None  # the largest
     runs: list[int]
     first: dict[str, Any] | None  # a row of the mismatches table; None if it came past the cap
+    ranks: list[int] = field(default_factory=list)
+
+    @property
+    def where(self) -> str:
+        return ranks.named(self.ranks)
 
     @property
     def message(self) -> str:
         if self.first is None:
-            return f"{place(self.op, self.module)} failed {self.level}ly in {count(self.calls, 'call')}"
+            calls = count(self.calls, "call") + (f" on {self.where}" if self.ranks else "")
+            return f"{place(self.op, self.module)} failed {self.level}ly in {calls}"
         # The folder may have moved since the message was written.
         lines = [line for line in self.first["message"].split("\n") if not line.startswith("  reproduce: ")]
         if self.first["reproducer"]:
@@ -116,6 +130,33 @@ class Gap(NamedTuple):
     calls: int
 
 
+def summed(gaps: Iterable[Gap]) -> list[Gap]:
+    """One for each op and reason, the largest first."""
+    calls: Counter[tuple[str, str]] = Counter()
+    for gap in gaps:
+        calls[gap.op, gap.reason] += gap.calls
+    return [Gap(*key, number) for key, number in calls.most_common()]
+
+
+class MissingRanks(NamedTuple):
+    """Ranks that were to be checked, and of which the report can say nothing."""
+
+    ranks: list[int]
+    reason: str
+
+    @property
+    def text(self) -> str:
+        return f"{ranks.named(self.ranks)}: {self.reason}"
+
+
+class Origin(NamedTuple):
+    """Where a run's calls are, in a report of several files."""
+
+    path: Path
+    run: int
+    first_site: int  # what was added to the ids of its sites
+
+
 @dataclass(frozen=True)
 class Findings:
     path: Path
@@ -130,10 +171,12 @@ class Findings:
     unchecked: list[Gap]
     left_out: list[Gap]
     notes: list[str]
+    missing: list[MissingRanks] = field(default_factory=list)
+    origins: dict[int, Origin] = field(default_factory=dict)  # by run; none if they are all in `path`
 
     @property
     def verdict(self) -> str:
-        return overall(run.verdict for run in self.runs)
+        return overall((run.verdict for run in self.runs), bool(self.missing))
 
     @property
     def exit_status(self) -> int:
@@ -156,6 +199,22 @@ class Findings:
             f"{unchecked:,} unchecked"
         )
 
+    def ranks_of(self, gap: Gap) -> list[int]:
+        """Those on which these calls went unchecked."""
+        return sorted(self._unchecked_on.get((gap.op, gap.reason), ()))
+
+    def where(self, gap: Gap) -> str:
+        return ranks.named(self.ranks_of(gap))
+
+    @functools.cached_property
+    def _unchecked_on(self) -> dict[tuple[str, str], set[int]]:
+        rank_of = {run.id: run.rank for run in self.runs if run.rank is not None}
+        found: dict[tuple[str, str], set[int]] = {}
+        for site in self.sites:
+            if site.status == "unchecked" and site.run in rank_of:
+                found.setdefault((site.op, site.reason), set()).add(rank_of[site.run])
+        return found
+
     @property
     def left_out_by_reason(self) -> Counter[str]:
         reasons: Counter[str] = Counter()
@@ -166,7 +225,8 @@ class Findings:
     @property
     def scope(self) -> str:
         if self.is_whole:
-            return f"invocation {self.invocation}, {count(len(self.runs), 'run')}"
+            where = ranks.named(run.rank for run in self.runs if run.rank is not None and run.world_size)
+            return f"invocation {self.invocation}, {count(len(self.runs), 'run')}" + (where and f", {where}")
         return f"{self.runs[0].name} of invocation {self.invocation}"
 
     @property
@@ -175,6 +235,8 @@ class Findings:
         lines = []
         if self.others_failed:
             lines.append("another run of this invocation is not ok, or had not ended: see `compmode show`")
+        elif not self.is_whole and self.runs[0].world_size:
+            lines.append(f"this is one rank of {self.runs[0].world_size}: `compmode show` gives them all")
         if self.verdict == EMPTY:  # the summary's second line is the likely fix
             lines += [line.strip() for line in self.runs[-1].summary.splitlines()[1:2]]
         return lines + self.notes

@@ -20,8 +20,6 @@ _OFFERED = "_COMPMODE_REPORTER"
 # Set by the start-up hook in the first process that the COMPMODE variable reached.
 _FIRST_PROCESS = "_COMPMODE_PARENT"
 
-_RANKS = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
-
 _importer = os.getpid()
 _random_token = uuid.uuid4().hex
 
@@ -59,10 +57,6 @@ def is_worker() -> bool:
         or multiprocessing.parent_process() is not None
         or "--multiprocessing-fork" in sys.orig_argv  # a spawned child that is still importing its script
     )
-
-
-def rank() -> int | None:
-    return next((int(os.environ[name]) for name in _RANKS if os.environ.get(name, "").isdecimal()), None)
 
 
 def test_id() -> str:

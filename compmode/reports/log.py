@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from loguru import logger
 
+from compmode import ranks
 from compmode.records import Mismatch
 
 _MOST_MESSAGES = 20
@@ -41,7 +42,8 @@ class Log:
         if not self._said_downstream:
             self._said_downstream = True
             logger.warning(
-                "from {} (call {}) on, results downstream fail globally; they are recorded, not logged",
+                "{}from {} (call {}) on, results downstream fail globally; they are recorded, not logged",
+                _rank(),
                 mismatch.op,
                 mismatch.call,
             )
@@ -49,8 +51,14 @@ class Log:
     def warning(self, text: str) -> None:
         self._warnings += 1
         if self._warnings <= _MOST_MESSAGES and not self.silent:
-            logger.warning("{}", text)
+            logger.warning("{}{}", _rank(), text)
 
     def summary(self, text: str, ok: bool) -> None:
         if not self.silent:
             logger.log("INFO" if ok else "WARNING", "{}", text)
+
+
+def _rank() -> str:
+    """The ranks of a job share one terminal."""
+    rank = ranks.current()
+    return "" if rank is None else f"rank {rank}: "

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sqlite3
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from compmode import ranks
 from compmode.records import CallRecord, Mismatch
 from compmode.reports import findings, invocation, page
 from compmode.reports.plain import one_line, to_json
@@ -28,10 +30,17 @@ class Recorder:
     Any thread may call it. In a forked child, the parent's recorder does nothing.
     """
 
-    def __init__(self, folder: Path, options: Mapping[str, str], on_error: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        options: Mapping[str, str],
+        on_error: Callable[[str], None],
+        chosen_ranks: Sequence[range] = (),
+    ) -> None:
         self.failed = False
-        self._folder = Path(folder).absolute()
-        self._path = self._folder / schema.FILE_NAME
+        self._top = self.folder = Path(folder).absolute()  # a rank's is settled when it first writes
+        self._chosen_ranks = chosen_ranks
+        self._job: tuple[ranks.Place, str] | None = None
         self._options = dict(options)
         self._on_error = on_error
         self._pid = os.getpid()
@@ -48,6 +57,10 @@ class Recorder:
         # Pools end their idle workers with a signal, which must not look like a crashed run.
         if not invocation.is_worker():
             self._guarded(self._open)
+
+    @property
+    def _path(self) -> Path:
+        return self.folder / schema.FILE_NAME
 
     def begin(self, call: int, op: str, module: str, step: int) -> None:
         """Says which op is about to run."""
@@ -88,17 +101,27 @@ class Recorder:
             self._last_op_file.remove()
         why = getattr(error, "strerror", None) or str(error) or type(error).__name__
         with contextlib.suppress(Exception):
-            self._on_error(one_line(f"cannot write the report in {self._folder}: {why}"))
+            self._on_error(one_line(f"cannot write the report in {self.folder}: {why}"))
 
     def _open(self) -> LastOpFile:
         if self._last_op_file is None:
-            if self._folder.is_file():
+            if self._top.is_file():
                 raise connection.ReportError("that is a file, not a folder")
-            self._folder.mkdir(parents=True, exist_ok=True)
+            if (rank := ranks.current()) is not None:
+                self.folder = self._top / schema.RANK_FOLDER.format(rank)
+            self.folder.mkdir(parents=True, exist_ok=True)
             with connection.writing(self._path, create=True) as db:
                 self._run = writing.add_run(db, self._options, self._started)
-            self._last_op_file = LastOpFile(self._folder, self._run)
+                self._note_job(db)
+            self._last_op_file = LastOpFile(self.folder, self._run)
         return self._last_op_file
+
+    def _note_job(self, db: sqlite3.Connection) -> None:
+        """The rank may become known only as the run goes, and so does the job's name."""
+        place = ranks.place()
+        if place is not None and (place, ranks.known.job) != self._job:
+            self._job = (place, ranks.known.job)
+            writing.set_job(db, self._run, *self._job, self._chosen_ranks)
 
     def _begin(self, call: int, op: str, module: str, step: int) -> None:
         self._last_op = (call, op, module, step)
@@ -132,9 +155,10 @@ class Recorder:
                 global_failures=drifted,
                 last_op=self._last_op and to_json(self._last_op),
             )
+            self._note_job(db)
             writing.add_calls(db, self._run, self._pending)
             if mismatch is not None:
-                writing.add_mismatch(db, self._run, mismatch, self._folder)
+                writing.add_mismatch(db, self._run, mismatch, self.folder)
         self._pending.clear()
 
     def _finish(self, tally: Tally, summary: str) -> Path:
@@ -154,6 +178,7 @@ class Recorder:
                 last_op=self._last_op and to_json(self._last_op),
                 summary=summary,
             )
+            self._note_job(db)
             writing.add_calls(db, self._run, self._pending)
             writing.add_ending(db, self._run, tally, summary)
         self._pending.clear()

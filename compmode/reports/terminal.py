@@ -11,8 +11,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from compmode import ranks
 from compmode.reports import findings
-from compmode.reports.diff import Change, Diff
+from compmode.reports.diff import Change, Diff, State
 from compmode.reports.findings import Failure, Findings
 from compmode.reports.plain import figure, one_line, printable
 from compmode.reports.store.reading import Listed
@@ -67,8 +68,10 @@ def show(found: Findings) -> None:
     out.line(one_line(f"{found.scope}: {_short(found.command)}"), "dim")
     for run in found.unfinished[:_MOST_ROWS]:
         out.line(one_line(run.fate), "yellow")
+    for missing in found.missing[:_MOST_ROWS]:
+        out.line(one_line(missing.text), "yellow")
 
-    heads = ("op", "module", "calls", "worst error", "first")
+    heads = ("op", "module", "where", "calls", "worst error", "first")
     out.table("Culprits", heads, [_failure_row(failure, found) for failure in found.culprits])
     # Drift after a culprit is no news, and there is a lot of it.
     drifted = [f for f in found.drifted if not found.culprits or (f.first and not f.first["downstream"])]
@@ -77,7 +80,8 @@ def show(found: Findings) -> None:
     if first is not None:
         out.line()
         out.line(first.message)
-    out.table("Unchecked", ("op", "calls", "reason"), [(g.op, g.calls, g.reason) for g in found.unchecked])
+    gaps = [(gap.op, found.where(gap), gap.calls, gap.reason) for gap in found.unchecked]
+    out.table("Unchecked", ("op", "where", "calls", "reason"), gaps)
     if len(found.runs) > 1:
         bad = [(run.name, run.verdict, run.checked) for run in found.runs if not run.is_fine]
         out.table("Runs that are not ok", ("run", "verdict", "checked"), bad)
@@ -97,7 +101,7 @@ def _failure_row(failure: Failure, found: Findings) -> list[Cell]:
         facts += [f"run {failure.first['run']}"] if len(found.runs) > 1 else []
         facts += [f"call {failure.first['call']}", f"step {failure.first['step']}"]
         facts += ["downstream"] if failure.first["downstream"] else []
-    return [failure.op, failure.module, failure.calls, figure(failure.error), ", ".join(facts)]
+    return [failure.op, failure.module, failure.where, failure.calls, figure(failure.error), ", ".join(facts)]
 
 
 def list_invocations(invocations: Sequence[Listed]) -> None:
@@ -105,7 +109,7 @@ def list_invocations(invocations: Sequence[Listed]) -> None:
         (
             f"@{item.id}",
             _date(item.started),
-            findings.overall(run.verdict for run in item.runs),
+            item.verdict,
             len(item.runs),
             sum(run.checked for run in item.runs),
             _short(item.command),
@@ -147,8 +151,14 @@ def changes(diff: Diff) -> None:
 
 
 def _change_row(change: Change) -> list[Cell]:
-    sides = [f"{s.status} {figure(s.error)}".rstrip() if s else "" for s in (change.before, change.after)]
-    return [change.op, change.module, *sides]
+    return [change.op, change.module, _state(change.before), _state(change.after)]
+
+
+def _state(state: State | None) -> str:
+    if state is None:
+        return ""
+    where = ranks.named(state.ranks)
+    return f"{state.status} {figure(state.error)}".rstrip() + (where and f" on {where}")
 
 
 def _short(command: str) -> str:

@@ -105,3 +105,8 @@ def test_xdist_workers_share_the_totals_and_one_invocation(tmp_path):
     assert (result.returncode, "2 op calls checked in 2 tests" in result.stdout) == (0, True)
     found = reading.load(tmp_path / "r/report.sqlite")
     assert sorted(run.label for run in found.runs) == ["test_it.py::test_a", "test_it.py::test_b"]
+
+
+def test_a_rank_that_is_left_out_passes(tmp_path):
+    suite = "@pytest.mark.compmode(ranks=0)\ndef test_it(): wrong(x)\n"
+    assert run_pytest(tmp_path, PRELUDE + suite, RANK="1", WORLD_SIZE="2").returncode == 0

@@ -4,6 +4,7 @@ import os
 import traceback
 from unittest import mock
 
+from compmode import ranks
 from compmode.records import CallRecord, HeatMap, Mismatch, Stats
 from compmode.reports import invocation
 from compmode.reports.recorder import Recorder
@@ -19,6 +20,7 @@ def mismatch(call, op, module="", level="local", source="y = layer(x)", **fields
     defaults = {
         "kind": "value",
         "step": 0,
+        "rank": ranks.current(),
         "downstream": False,
         "detail": "2 of 4 values beyond rounding",
         "diagnosis": "column 1 is wrong",
@@ -32,9 +34,9 @@ def mismatch(call, op, module="", level="local", source="y = layer(x)", **fields
 class Writer:
     """Drives a recorder as a run does."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, chosen=()):
         self.errors = []
-        self.recorder = Recorder(folder, {"devices": "sim"}, self.errors.append)
+        self.recorder = Recorder(folder, {"devices": "sim"}, self.errors.append, chosen)
         self.tally = Tally()
         self.calls = 0
 
@@ -71,3 +73,20 @@ def report(folder, *runs):
             page = writer.close()
             assert not writer.errors
     return page
+
+
+def on_rank(rank, size):
+    return mock.patch.dict(os.environ, RANK=str(rank), WORLD_SIZE=str(size))
+
+
+def job(folder, *runs, chosen=()):
+    """As `report`, with each run on a rank of its own. None stands for a rank that wrote nothing."""
+    with new_invocation():
+        for rank, ops in enumerate(runs):
+            if ops is not None:
+                with on_rank(rank, len(runs)):
+                    writer = Writer(folder, chosen)
+                    for op in ops:
+                        writer.op(*op)
+                    writer.close()
+                    assert not writer.errors

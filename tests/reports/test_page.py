@@ -7,8 +7,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from compmode.reports import page as html
-from compmode.reports.store import reading
-from tests.reports.making import HOSTILE, HOSTILE_SHOWN, Writer, report
+from compmode.reports.store import merging, reading
+from tests.reports.making import HOSTILE, HOSTILE_SHOWN, Writer, job, report
 
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 PIXEL = "(canvas, [x, y]) => [...canvas.getContext('2d').getImageData(x, y, 1, 1).data].slice(0, 3)"
@@ -120,3 +120,11 @@ def test_a_run_that_died_before_any_op_ended(tmp_path, visit):
     writer.close(keep=False)
     expect(page.locator("#verdict")).to_have_text("unfinished")
     expect(page.locator(".severe")).to_contain_text("Last op begun: aten.conv in stem")
+
+
+def test_the_calls_of_one_rank_can_be_picked_out(tmp_path, visit):
+    job(tmp_path, [("aten.add", "layers.1")] * 3, [("aten.add", "layers.0"), ("aten.mm", "", "culprit")])
+    page = visit(html.write(merging.load(reading.locate(tmp_path))))
+    expect(page.locator("#failure-0 h3")).to_have_text("aten.mm on rank 1")
+    page.fill("#filter", "rank 1")
+    expect(page.locator("#rows .dot")).to_have_text(["ok, rank 1", "culprit, rank 1"])

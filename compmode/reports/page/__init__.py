@@ -25,7 +25,9 @@ _MOST_ROWS = 200
 
 
 def name(found: Findings) -> str:
-    return f"invocation-{found.invocation}.html" if len(found.runs) > 1 else f"run-{found.runs[0].id}.html"
+    if len(found.runs) > 1 or (found.origins and found.is_whole):
+        return f"invocation-{found.invocation}.html"
+    return f"run-{found.runs[0].id}.html"
 
 
 def write(found: Findings, path: Path | None = None) -> Path:
@@ -57,6 +59,7 @@ def _data(found: Findings) -> dict[str, Any]:
     return {
         "stride": stride,
         "runs": {run.id: plain.one_line(run.name) for run in found.runs},
+        "ranks": {run.id: run.rank for run in found.runs if run.rank is not None},
         "sites": [
             {
                 key: plain.one_line(item) if isinstance(item, str) else item

@@ -19,7 +19,7 @@ function callTable() {
       element("span", "n", calls.step[i]),
       element("code", "", site.op),
       element("code", "", site.module),
-      element("span", "dot", site.status),
+      element("span", "dot", site.run in data.ranks ? `${site.status}, ${shortRun(site.run)}` : site.status),
       element("span", "n", figure(calls.local[i])),
       element("span", "n", figure(calls.drift[i])),
     );
@@ -33,13 +33,13 @@ function callTable() {
   }
 
   function filter() {
-    const words = byId("filter").value.toLowerCase().split(/\s+/);
+    const words = byId("filter").value.toLowerCase().match(/rank \d+|\S+/g) ?? [];
     const [status, order] = [byId("status").value, calls[byId("order").value]];
     const passes = sites.map(
       (site, k) =>
         (!status || site.status === status) &&
         (!module || `${site.module}.`.startsWith(`${module}.`)) &&
-        words.every((word) => texts[k].includes(word)),
+        words.every((word) => (word.startsWith("rank ") ? word === shortRun(site.run) : texts[k].includes(word))),
     );
     shown = [];
     for (let i = 0; i < total; i++) if (passes[calls.site[i]]) shown.push(i);
@@ -65,6 +65,7 @@ function callTable() {
     byId("calls").scrollIntoView({ block: "nearest" });
   }
 
+  if (Object.keys(data.ranks).length) byId("calls").style.setProperty("--status-width", "140px");
   for (const status of new Set(sites.map((site) => site.status))) byId("status").add(new Option(status, status));
   for (const id of ["filter", "status", "order"]) byId(id).addEventListener("input", filter);
   byId("scope").onclick = () => within("");

@@ -33,3 +33,5 @@ function describeCall(i) {
   const run = manyRuns ? `${data.runs[site.run]}, ` : "";
   return `${run}call ${calls.call[i]}: ${site.op}${site.module && ` in ${site.module}`}`;
 }
+
+const shortRun = (run) => (run in data.ranks ? `rank ${data.ranks[run]}` : `run ${run}`);

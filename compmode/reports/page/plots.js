@@ -45,7 +45,7 @@ function plot(canvas, values) {
   const ticks = Math.min(total, Math.max(1, Math.floor(width / 170)));
   for (let tick = 0; tick < ticks; tick++) {
     const i = Math.floor(((tick + 0.5) / ticks) * total);
-    pen.fillText(`${manyRuns ? `run ${siteOf(i).run}, ` : ""}call ${grouped(calls.call[i])}`, x(i), height - 7);
+    pen.fillText(`${manyRuns ? `${shortRun(siteOf(i).run)}, ` : ""}call ${grouped(calls.call[i])}`, x(i), height - 7);
   }
 
   // One mark per pixel and status: a long run has many calls in each.

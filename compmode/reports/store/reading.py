@@ -5,15 +5,17 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
+import re
 import sqlite3
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from compmode.reports import findings
-from compmode.reports.findings import Failure, Findings, Gap, Site, StoredRun
+from compmode.reports.findings import Failure, Findings, Gap, MissingRanks, Origin, Site, StoredRun
 from compmode.reports.store import last_op, schema
-from compmode.reports.store.connection import ReportError, reading, verify
+from compmode.reports.store.connection import ReportError, has_jobs, reading, verify
 
 
 class Listed(NamedTuple):
@@ -21,23 +23,46 @@ class Listed(NamedTuple):
     started: float
     command: str
     runs: list[StoredRun]
+    token: str
+    missing: Sequence[MissingRanks] = ()
+
+    @property
+    def verdict(self) -> str:
+        return findings.overall((run.verdict for run in self.runs), bool(self.missing))
+
+
+def rank_files(path: Path) -> dict[int, Path]:
+    """The files of the ranks that belong to a report file, by rank. They need not be whole, or there."""
+    folders = path.parent.glob(schema.RANK_FOLDER.format("*")) if path.name == schema.FILE_NAME else ()
+    named = ((re.fullmatch(schema.RANK_FOLDER.format("(0|[1-9][0-9]*)"), f.name), f) for f in folders)
+    return dict(sorted((int(name[1]), folder / schema.FILE_NAME) for name, folder in named if name))
 
 
 def locate(path: Path) -> Path:
-    """The report file, given it or its folder."""
+    """The report file, given it or its folder. If only ranks wrote there, that file does not exist."""
     try:
         file = path / schema.FILE_NAME if path.is_dir() else path
-        if file.is_file():
+        if file.is_file() or rank_files(file):
             return file
     except OSError as error:
         raise ReportError(f"{path}: {error.strerror}") from None
     raise ReportError(f"there is no report at {path}")
 
 
-def invocations(path: Path) -> list[Listed]:
+def holds_ranks(path: Path) -> bool:
     with reading(path) as db:
-        rows = db.execute("SELECT id, started, command FROM invocations ORDER BY id").fetchall()
-        return [Listed(n, at, command, _runs(db, path, f"invocation = {n:d}")) for n, at, command in rows]
+        return has_jobs(db)
+
+
+def invocations(path: Path, trusted: bool = True) -> list[Listed]:
+    with reading(path) as db:
+        if not trusted:
+            verify(db)
+        rows = db.execute("SELECT id, started, command, token FROM invocations ORDER BY id").fetchall()
+        return [
+            Listed(n, at, command, _runs(db, path, f"invocation = {n:d}"), token)
+            for n, at, command, token in rows
+        ]
 
 
 def progress(path: Path, token: str) -> tuple[int | None, int, int]:
@@ -65,6 +90,7 @@ def load(
         query = f"SELECT {', '.join(Site._fields)} FROM sites WHERE {among} ORDER BY run, first_call"
         sites = [Site(*row) for row in db.execute(query)]
         notes = db.execute(f"SELECT text FROM notes WHERE {among} ORDER BY kind != 'unmet', rowid")
+        rank_of = {run.id: run.rank for run in runs if run.rank is not None}
         unchecked, left_out = _gaps(db, among, runs, sites)
         return Findings(
             path=path,
@@ -74,8 +100,8 @@ def load(
             is_whole=run is None,
             others_failed=run is not None and _others_failed(db, invocation, run),
             sites=sites,
-            culprits=_failures(db, path, among, "local", sites),
-            drifted=_failures(db, path, among, "global", sites),
+            culprits=_failures(db, path, among, "local", sites, rank_of),
+            drifted=_failures(db, path, among, "global", sites, rank_of),
             unchecked=unchecked,
             left_out=left_out,
             notes=list(dict.fromkeys(text for (text,) in notes)),
@@ -90,14 +116,15 @@ def calls(found: Findings, most: int) -> tuple[list[tuple[Any, ...]], int]:
     stride = max(1, math.ceil(sum(run.calls for run in found.runs) / most))
     rows: list[tuple[Any, ...]] = []
     for run in found.runs:
-        with reading(found.path) as db:  # a transaction each, so that no writer waits long
+        origin = found.origins.get(run.id, Origin(found.path, run.id, 0))
+        with reading(origin.path) as db:  # a transaction each, so that no writer waits long
             rows += map(
                 tuple,
                 db.execute(
-                    "SELECT site, call, step, c.local_error, c.drift, c.step_size "
+                    "SELECT site + ?, call, step, c.local_error, c.drift, c.step_size "
                     "FROM calls c JOIN sites s ON s.id = site WHERE c.run = ? AND position < ? "
                     "AND (position % ? = 0 OR call = first_call) ORDER BY position",
-                    (run.id, run.calls, stride),
+                    (origin.first_site, origin.run, run.calls, stride),
                 ),
             )
     return rows, stride
@@ -117,9 +144,13 @@ def _choose(db: sqlite3.Connection, path: Path, invocation: int | None, run: int
 
 
 def _runs(db: sqlite3.Connection, path: Path, which: str) -> list[StoredRun]:
-    names = ", ".join(field.name for field in dataclasses.fields(StoredRun))
+    names = {field.name for field in dataclasses.fields(StoredRun)}
+    tables = "runs LEFT JOIN jobs ON run = id" if has_jobs(db) else "runs"
     runs = []
-    for row in map(dict, db.execute(f"SELECT {names} FROM runs WHERE {which} ORDER BY id")):
+    for whole in map(dict, db.execute(f"SELECT * FROM {tables} WHERE {which} ORDER BY id")):
+        row = {name: value for name, value in whole.items() if name in names}
+        row["job"] = row.get("job") or ""
+        row["chosen_ranks"] = tuple(range(*span) for span in json.loads(row.get("chosen_ranks") or "[]"))
         row.update({name: json.loads(row[name]) for name in ("options", "versions")})
         row["last_op"] = None if row["ended"] else last_op.read(path.parent, row["id"], row["last_op"])
         runs.append(StoredRun(**row))
@@ -148,7 +179,9 @@ def _gaps(
     return unchecked, left_out
 
 
-def _failures(db: sqlite3.Connection, path: Path, among: str, level: str, sites: list[Site]) -> list[Failure]:
+def _failures(
+    db: sqlite3.Connection, path: Path, among: str, level: str, sites: list[Site], rank_of: dict[int, int]
+) -> list[Failure]:
     """Kept mismatches are capped and calls are written late, so each may know of more than the other."""
     counts: dict[tuple[str, str], Counter[int]] = {}
     errors: dict[tuple[str, str], list[float]] = {}
@@ -171,9 +204,9 @@ def _failures(db: sqlite3.Connection, path: Path, among: str, level: str, sites:
     for key in {**firsts, **counts}:
         error = max(errors.get(key, ()), default=firsts.get(key, {}).get("stats", {}).get("rel_l2"))
         error = None if error is None else float(error)
-        failures.append(
-            Failure(*key, level, counts[key].total(), error, sorted(counts[key]), firsts.get(key))
-        )
+        runs = sorted(counts[key])
+        ranks = sorted({rank_of[run] for run in runs if run in rank_of})
+        failures.append(Failure(*key, level, counts[key].total(), error, runs, firsts.get(key), ranks))
     return failures
 
 

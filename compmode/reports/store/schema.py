@@ -3,6 +3,7 @@
 FILE_NAME = "report.sqlite"
 APPLICATION_ID = 0x434D504D  # "CMPM"
 FORMAT = 1
+RANK_FOLDER = "rank-{}"  # inside the report's folder, and a whole report itself
 
 TABLES = (
     """CREATE TABLE invocations (
@@ -92,3 +93,11 @@ TABLES = (
     )""",
     "CREATE INDEX notes_by_run ON notes (run)",
 )
+
+# Made by the first run that is a rank.
+JOBS = """CREATE TABLE IF NOT EXISTS jobs (
+    run INTEGER PRIMARY KEY REFERENCES runs,
+    world_size INTEGER NOT NULL,
+    job TEXT NOT NULL,           -- what its ranks know it by on every host; '' before its first collective
+    chosen_ranks TEXT NOT NULL   -- JSON: [[start, stop, stride]] of the ranks option; [] for all
+)"""

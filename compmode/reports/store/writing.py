@@ -17,10 +17,12 @@ from pathlib import Path
 from traceback import StackSummary
 from typing import Any
 
+from compmode import ranks
 from compmode.records import CallRecord, HeatMap, Mismatch
 from compmode.reports import invocation
 from compmode.reports.plain import storable, to_json
-from compmode.reports.store.connection import ReportError, verify
+from compmode.reports.store import schema
+from compmode.reports.store.connection import ReportError, has_jobs, verify
 from compmode.reports.tally import Tally
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -47,7 +49,7 @@ def add_run(db: sqlite3.Connection, options: Mapping[str, str], started: float) 
         label=invocation.test_id(),
         host=socket.gethostname(),
         pid=os.getpid(),
-        rank=invocation.rank(),
+        rank=ranks.of_launcher(),
         options=to_json(options),
         versions=to_json({**_versions(), "torch": str(getattr(sys.modules.get("torch"), "__version__", ""))}),
         started=started,
@@ -69,9 +71,16 @@ def update_run(db: sqlite3.Connection, run: int, started: float, **columns: Any)
         raise ReportError("its file was replaced while the run went on")
 
 
+def set_job(db: sqlite3.Connection, run: int, place: ranks.Place, job: str, chosen: Sequence[range]) -> None:
+    spans = to_json([(span.start, span.stop, span.step) for span in chosen])
+    db.execute(schema.JOBS)
+    db.execute("REPLACE INTO jobs VALUES (?, ?, ?, ?)", (run, place.world_size, job, spans))
+    db.execute("UPDATE runs SET rank = ? WHERE id = ?", (place.rank, run))
+
+
 def remove_run(db: sqlite3.Connection, run: int) -> None:
     (owner,) = db.execute("SELECT invocation FROM runs WHERE id = ?", (run,)).fetchone()
-    for table in ("calls", "sites", "mismatches"):
+    for table in ("calls", "sites", "mismatches", *(["jobs"] if has_jobs(db) else [])):
         db.execute(f"DELETE FROM {table} WHERE run = ?", (run,))
     db.execute("DELETE FROM runs WHERE id = ?", (run,))
     if not db.execute("SELECT 1 FROM runs WHERE invocation = ?", (owner,)).fetchone():
