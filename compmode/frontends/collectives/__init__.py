@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from compmode.engine.call import Args, Call, Kwargs
+from compmode.engine.call import Args, Kwargs
 from compmode.engine.session import Session
 
 NAMESPACES = frozenset(("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "symm_mem"))
@@ -26,11 +26,13 @@ def handle(
 
     No filter of steps, ranks or samples may come first: a rank that wants no verdict still gives its inputs.
     """
-    if device is None:
-        return unseen(session, op, args, kwargs, run)
-    return session.execute(Call(str(op), args, kwargs, run, (), "collectives are not checked"))
+    __tracebackhide__ = True
+    from compmode.frontends.collectives import calls  # some builds of torch have no torch.distributed
+
+    return calls.handle(session, op, args, kwargs, run, device)
 
 
 def unseen(session: Session, op: OpOverload, args: Args, kwargs: Kwargs, run: Callable[[], Any]) -> Any:
     """Runs one that is not the run's to check, such as one inside a wrapped op."""
-    return run()
+    __tracebackhide__ = True
+    return handle(session, op, args, kwargs, run, None)

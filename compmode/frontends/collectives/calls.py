@@ -1,0 +1,164 @@
+"""Describes a collective to the engine."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch._ops import OpOverload
+
+from compmode import tensors
+from compmode.engine import state
+from compmode.engine.call import Args, Call, Context, Kwargs, Reading
+from compmode.engine.session import Session
+from compmode.frontends import aten_calls
+from compmode.frontends.collectives import channel, forms, goldens
+from compmode.frontends.collectives.exchange import Exchange
+from compmode.frontends.collectives.forms import Collective, flat
+from compmode.frontends.collectives.goldens import Share
+from compmode.frontends.collectives.launching import Launch
+from compmode.judge.case import Arithmetic
+from compmode.repro.case import NoReproducer
+
+
+class _Thread(threading.local):
+    busy = False  # an outer run sees the same call again, and the collectives inside it
+
+
+_thread = _Thread()
+
+
+def handle(
+    session: Session,
+    op: OpOverload,
+    args: Args,
+    kwargs: Kwargs,
+    run: Callable[[], Any],
+    device: torch.device | None,
+) -> Any:
+    __tracebackhide__ = True
+    given = flat([*args, *kwargs.values()])
+    if _thread.busy or not given or given[0].is_meta:
+        return _left_to_the_backend(session, given, run())
+    group = forms.group_of(op, args, kwargs)
+    line = channel.of(group, given[0].device) if isinstance(group, dist.ProcessGroup) else None
+    _thread.busy = True
+    try:
+        counting = line.counting(forms.is_point_to_point(op)) if line else contextlib.nullcontext()
+        with counting:
+            if forms.computes_nothing(op):
+                session.location.note_forward()
+                return run()
+            if device is None:
+                return _left_to_the_backend(session, given, run())
+            found = forms.read(op, args, kwargs)
+            if isinstance(found, str):
+                call = Call(str(op), args, kwargs, run, (), found, dispatched=True)
+                return _left_to_the_backend(session, given, session.execute(call))
+            assert line is not None
+            exchange = Exchange(found, line, session.options.collective_timeout)
+            start = functools.partial(Launch, op, args, kwargs, run, device)
+            return _checked(session, describe(str(op), found, exchange, start, device), found, exchange)
+    finally:
+        _thread.busy = False
+
+
+def _checked(session: Session, call: Call, collective: Collective, exchange: Exchange) -> Any:
+    __tracebackhide__ = True
+    try:
+        if collective.outputs == []:  # this rank only gives
+            call.run()
+            session.pass_over((), collective.scratch, ())
+        else:
+            session.execute(call)
+    finally:
+        exchange.close()
+    assert exchange.launch is not None
+    if exchange.is_over:
+        return exchange.launch.result
+    return _left_to_the_backend(session, flat(call.args), exchange.launch.result)
+
+
+def _left_to_the_backend(session: Session, given: Sequence[torch.Tensor], result: Any) -> Any:
+    """It may write these at any time, and unseen, so a change in them is no sign of corruption."""
+    with session.lock, state.on_host():
+        for tensor in (*given, *flat(result)):
+            session.shadows.export(tensor)
+    return result
+
+
+def describe(
+    name: str, collective: Collective, exchange: Exchange, start: Callable[[], Launch], device: torch.device
+) -> Call:
+    """The other ranks' inputs are no arguments: they come only once the collective is under way."""
+    outputs = collective.outputs
+
+    def run() -> Any:
+        __tracebackhide__ = True
+        result = exchange.run(start).result
+        return result if outputs is None else None
+
+    def comparable(result: Any) -> Any:
+        exchange.shares()
+        return result
+
+    in_place = any(output is tensor for output in outputs or () for tensor in collective.inputs)
+    exact = goldens.is_exact(collective.reduction)
+    golden = _Golden(collective, exchange.shares)
+    return Call(
+        name,
+        (list(collective.inputs), [] if in_place else list(outputs or ()), collective.reduction or None),
+        {},
+        run,
+        (Reading(golden, widen=not exact, exact=exact, pure=True),),
+        argument_names=("tensors" if in_place else "inputs", "outputs", "reduce_op"),
+        writes=outputs or (),
+        unread=() if in_place else outputs or (),
+        dispatched=True,
+        elementwise_lists=True,
+        # Partial sums travel from rank to rank in the tensor's own dtype.
+        backend=functools.partial(Arithmetic, narrow_accumulator=True),
+        comparable=comparable,
+        target=_no_target,
+        raise_later=aten_calls._raise_when_backward_ends if aten_calls._cannot_raise(device) else None,
+    )
+
+
+def _no_target() -> NoReturn:
+    raise NoReproducer("a collective cannot be run without the other ranks")
+
+
+class _Golden:
+    def __init__(self, collective: Collective, others: Callable[[], dict[int, Share]]) -> None:
+        self._collective, self._others = collective, others
+
+    def __call__(self, args: Args, kwargs: Kwargs, context: Context) -> Any:
+        own, (inputs, _, reduction) = self._collective, args
+        # The global level widens even what is only moved.
+        is_wide = any(given.dtype != real.dtype for given, real in zip(inputs, own.inputs, strict=True))
+        shares = {
+            rank: share._replace(inputs=[tensors.widened(t, context.width) for t in share.inputs])
+            if is_wide
+            else share
+            for rank, share in self._others().items()
+        }
+        rank = own.group.rank()
+        shares[rank] = Share(inputs, own.factor, own.splits)
+        ordered = [shares[place] for place in sorted(shares)]
+        results = goldens.expected(own.kind, ordered, rank, own.root or 0, reduction or "")
+        if own.outputs is not None:  # a buffer may be flat, stacked or joined
+            results = [result.reshape(out.shape) for result, out in zip(results, own.outputs, strict=True)]
+        if reduction in ("max", "min"):
+            # Whether a NaN wins depends on the backend, and on the order of the ranks.
+            results = [
+                torch.where(result.isnan(), actual.to(result.dtype), result)
+                if actual is not None and actual.shape == result.shape
+                else result
+                for result, actual in zip(results, context.actual, strict=True)
+            ]
+        return results

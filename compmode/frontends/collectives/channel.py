@@ -1,0 +1,182 @@
+"""How the ranks of one process group meet at a collective and swap their inputs.
+
+Nothing here needs every rank to take part. Each counts itself in, in the group's store, and then launches the
+real collective whatever the others do. Only once all are counted in does any of them wait for another, or
+touch the gloo group that carries the inputs. That group is not registered with torch.distributed, so the
+names and the order of the user's own groups stay as they are.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import datetime
+import threading
+import time
+import uuid
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
+
+from compmode import ranks
+from compmode.engine.values import first_line
+from compmode.judge.case import NoVerdict
+
+ABSENT = "not every rank of its group was in comparison mode at this call"
+LATE = "the other ranks did not reach it within collective_timeout"
+BROKEN = "another rank could not take part in the check"
+# A meeting's key counts the ranks that came. One that gives up puts a number there that stays negative.
+_APART = 1 << 32
+_REASONS = (ABSENT, LATE, BROKEN)
+
+_GRACE = 1 / 12  # of the time limit: a rank's part may be over before another rank has begun
+_LEAST_PATIENCE = 1 / 256
+_LEAST_TRANSFER_SECONDS = 30.0
+_LONGEST_PAUSE = 0.05  # seconds between looks at the store
+_MOST_REMEMBERED = 256
+
+_channels: weakref.WeakKeyDictionary[Any, dict[str, Channel]] = weakref.WeakKeyDictionary()
+
+
+def of(group: Any, device: torch.device) -> Channel:
+    """A group may have a backend for each type of device, and each has its own order of calls."""
+    by_device = _channels.setdefault(group, {})
+    if device.type not in by_device:
+        by_device.setdefault(device.type, Channel(group, device))
+    return by_device[device.type]
+
+
+class Channel:
+    def __init__(self, group: Any, device: torch.device) -> None:
+        self.rank, self.size = int(group.rank()), int(group.size())
+        self.lock = threading.Lock()
+        self.broken = ""
+        self._group, self._device = weakref.ref(group), device
+        self._seen = self._point_to_point = 0
+        self._someone_absent = False
+        self._timeouts: dict[Hashable, int] = {}
+        self._abandoned: collections.deque[str] = collections.deque()
+        self._gloo: Any = None
+        self._store: Any = None
+        ranks.place()  # so that it is still known once the group is destroyed
+        try:
+            c10d = dist.distributed_c10d
+            self._store = PrefixStore(f"compmode/{device.type}", c10d._get_process_group_store(group))
+            if not ranks.known.job:
+                job = c10d._get_default_store().compare_set("compmode/job", "", uuid.uuid4().hex)
+                ranks.known.job = job.decode()
+        except Exception as error:
+            self._store, self.broken = None, f"its group's store cannot be used: {first_line(error)}"
+
+    def _backend_count(self) -> int | None:
+        try:
+            group: Any = self._group()
+            return int(group._get_backend(self._device)._get_sequence_number_for_group())
+        except (RuntimeError, AttributeError):
+            return None
+
+    def number(self) -> int:
+        """Of the next collective. The backend's count is best: it holds the calls made outside any run."""
+        count = self._backend_count()
+        return self._seen if count is None else count - self._point_to_point
+
+    @contextlib.contextmanager
+    def counting(self, point_to_point: bool) -> Iterator[None]:
+        """Around each call on the group. Gloo counts sends and receives too, which differ by rank."""
+        before = self._backend_count() if point_to_point else None
+        self._seen += not point_to_point
+        try:
+            yield
+        finally:
+            if before is not None:
+                self._point_to_point += (self._backend_count() or before) - before
+
+    def arrive(self, key: str) -> None:
+        if self.size > 1:
+            self._store.add(key, 1)
+
+    def refuse(self, key: str) -> None:
+        """In place of arriving, so that the others need not wait."""
+        if self._store is not None:
+            self._store.add(key, -_APART * (_REASONS.index(BROKEN) + 1))
+            self._abandon(key)
+
+    def meet(self, key: str, call: Hashable, is_over: Callable[[], bool] | None, limit: float) -> str:
+        """Waits for every rank to arrive. Returns why they did not; all of them get the same answer.
+
+        `is_over` tells whether this rank's real collective has ended; it is None if that cannot be known.
+        """
+        if self.size == 1:
+            return ""
+        # A program that lets its ranks call in different orders would otherwise stall at every step.
+        share = 0.25 ** self._timeouts.get(call, 0) if is_over or not self._someone_absent else 0.0
+        deadline, why = time.monotonic() + limit * max(share, _LEAST_PATIENCE), LATE
+        began = time.monotonic()
+        while True:
+            if why == LATE and is_over is not None and is_over():
+                deadline, why = time.monotonic() + (0 if self._someone_absent else limit * _GRACE), ABSENT
+            count = int(self._store.add(key, 0))
+            if count == self.size:
+                self._someone_absent = False
+                self._timeouts.pop(call, None)
+                return ""
+            if count < 0:
+                return self._missed(key, call, _REASONS[min(len(_REASONS), -(count // _APART)) - 1])
+            if time.monotonic() >= deadline:
+                why = ABSENT if self._someone_absent and is_over is None else why
+                self._store.compare_set(key, str(count), str(-_APART * (_REASONS.index(why) + 1)))
+            else:
+                time.sleep(min(1e-4 + (time.monotonic() - began) / 8, _LONGEST_PAUSE))
+
+    def _missed(self, key: str, call: Hashable, why: str) -> str:
+        self._abandon(key)
+        self._someone_absent |= why == ABSENT
+        if why == LATE:
+            self._timeouts[call] = self._timeouts.pop(call, 0) + 1
+            if len(self._timeouts) > _MOST_REMEMBERED:
+                del self._timeouts[next(iter(self._timeouts))]
+        return why
+
+    def _abandon(self, key: str) -> None:
+        """The key stays a while, for ranks that are yet to come."""
+        self._abandoned.append(key)
+        if len(self._abandoned) > _MOST_REMEMBERED:
+            self._store.delete_key(self._abandoned.popleft())
+
+    def swap(self, key: str, parcel: torch.Tensor, wanted: bool, limit: float) -> dict[int, torch.Tensor]:
+        """After a meeting. Gives the bytes to each rank that wants them; returns the others' if wanted."""
+        others = [rank for rank in range(self.size) if rank != self.rank]
+        if not others:
+            return {}
+        try:
+            self._gloo = self._gloo or self._connect(limit)
+            notes = {rank: torch.empty(2, dtype=torch.int64, device="cpu") for rank in others}
+            self._transfer(dict.fromkeys(others, torch.tensor([wanted, len(parcel)], device="cpu")), notes)
+            parcels = {rank: parcel.new_empty(int(notes[rank][1])) for rank in others if wanted}
+            self._transfer({rank: parcel for rank in others if notes[rank][0]}, parcels)
+            if self.rank == 0:
+                self._store.delete_key(key)
+        except BaseException as error:
+            self._gloo = None  # closing its sockets frees the ranks that wait for this one
+            self.broken = f"the ranks could not swap their inputs: {first_line(error)}"
+            if isinstance(error, Exception):
+                raise NoVerdict(self.broken) from error
+            raise
+        return parcels
+
+    def _connect(self, limit: float) -> Any:
+        # The store may outlive a group, and hold the addresses of an earlier one of the same name.
+        generation = (self._store.add("connections", 1) - 1) // self.size
+        timeout = datetime.timedelta(seconds=max(limit, _LEAST_TRANSFER_SECONDS))
+        store = PrefixStore(f"gloo/{generation}", self._store)
+        return dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
+
+    def _transfer(self, outgoing: Mapping[int, torch.Tensor], incoming: Mapping[int, torch.Tensor]) -> None:
+        works = [self._gloo.recv([tensor], rank, 0) for rank, tensor in incoming.items()]
+        works += [self._gloo.send([tensor], rank, 0) for rank, tensor in outgoing.items()]
+        for work in works:
+            work.wait()

@@ -1,0 +1,177 @@
+"""Reads each of PyTorch's many forms of a collective into one description."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
+
+import torch
+import torch.distributed as dist
+from torch._ops import OpOverload
+
+from compmode.rules import schemas
+
+
+class Form(NamedTuple):
+    kind: str
+    inputs: str  # the names of the arguments
+    outputs: str = ""  # none if it returns new tensors
+
+
+_C10D = {
+    "allreduce_": Form("all_reduce", "tensors", "tensors"),
+    "allreduce_coalesced_": Form("all_reduce", "tensors", "tensors"),
+    "reduce_": Form("reduce", "tensors", "tensors"),
+    "broadcast_": Form("broadcast", "tensors", "tensors"),
+    "allgather_": Form("all_gather_lists", "input_tensors", "output_tensors"),
+    "allgather_coalesced_": Form("all_gather_lists", "input_list", "output_lists"),
+    "_allgather_base_": Form("all_gather", "input_tensor", "output_tensor"),
+    "allgather_into_tensor_coalesced_": Form("all_gather", "inputs", "outputs"),
+    "reduce_scatter_": Form("reduce_scatter_lists", "input_tensors", "output_tensors"),
+    "_reduce_scatter_base_": Form("reduce_scatter", "input_tensor", "output_tensor"),
+    "reduce_scatter_tensor_coalesced_": Form("reduce_scatter", "inputs", "outputs"),
+    "gather_": Form("gather", "input_tensors", "output_tensors"),
+    "scatter_": Form("scatter", "input_tensors", "output_tensors"),
+    "alltoall_": Form("all_to_all_lists", "input_tensors", "output_tensors"),
+    "alltoall_base_": Form("all_to_all", "input", "output"),
+}
+_FUNCTIONAL = {
+    "all_reduce": Form("all_reduce", "input"),
+    "all_reduce_": Form("all_reduce", "input", "input"),
+    "all_reduce_coalesced": Form("all_reduce", "inputs"),
+    "all_reduce_coalesced_": Form("all_reduce", "inputs", "inputs"),
+    "broadcast": Form("broadcast", "input"),
+    "broadcast_": Form("broadcast", "input", "input"),
+    "all_gather_into_tensor": Form("all_gather", "input"),
+    "all_gather_into_tensor_out": Form("all_gather", "input", "out"),
+    "all_gather_into_tensor_coalesced": Form("all_gather", "inputs"),
+    "reduce_scatter_tensor": Form("reduce_scatter", "input"),
+    "reduce_scatter_tensor_out": Form("reduce_scatter", "input", "out"),
+    "reduce_scatter_tensor_coalesced": Form("reduce_scatter", "inputs"),
+    "all_to_all_single": Form("all_to_all", "input"),
+}
+_FORMS = {"c10d": _C10D, "_c10d_functional": _FUNCTIONAL, "_c10d_functional_autograd": _FUNCTIONAL}
+_COMPUTES_NOTHING = (
+    "barrier",
+    "monitored_barrier_",
+    "check_for_nan",
+    "wait_tensor",
+    "_wrap_tensor_autograd",
+    "mesh_get_process_group",
+)
+_POINT_TO_POINT = ("send", "recv_", "recv_any_source_", "isend", "irecv", "batch_p2p_ops")
+_REDUCTIONS = {op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One rank's part in one collective. Ranks are counted within the group."""
+
+    kind: str
+    group: Any
+    inputs: Sequence[torch.Tensor]  # those whose values count
+    outputs: Sequence[torch.Tensor] | None  # None if it returns new ones
+    scratch: Sequence[torch.Tensor]  # it may leave anything in these
+    reduction: str
+    root: int | None
+    factor: float | None  # of PREMUL_SUM
+    splits: Sequence[int]  # the rows of the input for each rank; none if they are equal
+    blocks: bool  # its caller is about to wait for it
+
+
+def _name(op: OpOverload) -> str:
+    return str(op._schema.name).partition("::")[2]
+
+
+def computes_nothing(op: OpOverload) -> bool:
+    return _name(op) in _COMPUTES_NOTHING
+
+
+def is_point_to_point(op: OpOverload) -> bool:
+    """Whether the ranks may each call it a different number of times, as far as the backend can tell."""
+    return _name(op) in (*_POINT_TO_POINT, "monitored_barrier_")
+
+
+def flat(nested: Any) -> list[torch.Tensor]:
+    if isinstance(nested, list | tuple):
+        return [tensor for part in nested for tensor in flat(part)]
+    return [nested] if isinstance(nested, torch.Tensor) else []
+
+
+def group_of(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    named = schemas.bind(op, args, kwargs)
+    group = named.get("process_group", named.get("group_name"))
+    if isinstance(group, torch.ScriptObject):
+        return dist.ProcessGroup.unbox(group)
+    return (
+        torch._C._distributed_c10d._resolve_process_group(cast(Any, group))
+        if isinstance(group, str)
+        else group
+    )
+
+
+def read(op: OpOverload, args: Any, kwargs: Any) -> Collective | str:
+    """The description, or why there is none."""
+    form = _FORMS.get(op.namespace, {}).get(_name(op))
+    if form is None:
+        return "point-to-point transfers are not checked" if is_point_to_point(op) else "it has no golden"
+    named, group = schemas.bind(op, args, kwargs), group_of(op, args, kwargs)
+    if not isinstance(group, dist.ProcessGroup):
+        return "its process group cannot be found"
+    if _is_held_back(group):
+        return "the backend holds it back until its coalescing block ends"
+    inputs, outputs = flat(named[form.inputs]), flat(named[form.outputs]) if form.outputs else None
+    if (
+        op.namespace == "c10d"
+        and form.inputs.endswith("tensors")
+        and _is_for_several_devices(op, named[form.inputs])
+    ):
+        return "it takes one tensor for each of several devices"
+    root, scratch = named.get("root_rank", named.get("src")), []
+    if form.kind == "broadcast" and group.rank() != root:
+        inputs = inputs if outputs is None else []
+    elif form.kind == "reduce" and group.rank() != root:
+        outputs, scratch = [], inputs
+    reduction = named.get("reduce_op", "")
+    reduction = reduction.lower() if isinstance(reduction, str) else _REDUCTIONS[reduction.op()]
+    return Collective(
+        form.kind,
+        group,
+        inputs,
+        outputs,
+        scratch,
+        reduction,
+        root,
+        _factor() if reduction == "premul_sum" else None,
+        [int(rows) for rows in named.get("input_split_sizes", ())],
+        blocks=not named.get("async_op", True),
+    )
+
+
+def _is_for_several_devices(op: OpOverload, inputs: Sequence[Any]) -> bool:
+    return len(inputs) > 1 and _name(op) not in ("allreduce_coalesced_", "alltoall_")
+
+
+def _callers() -> Iterator[Any]:
+    """The frames of torch.distributed's own functions, innermost first."""
+    frame: Any = sys._getframe()
+    while frame is not None:
+        if frame.f_globals is vars(dist.distributed_c10d):
+            yield frame
+        frame = frame.f_back
+
+
+def _factor() -> float | None:
+    """The dispatcher's ReduceOp does not show its factor, but the one that the caller passed does."""
+    op = next((frame.f_locals.get("op") for frame in _callers()), None)
+    factor = cast(Any, op).__getstate__()[1] if isinstance(op, dist.ReduceOp) else None
+    return None if factor is None else float(factor)
+
+
+def _is_held_back(group: Any) -> bool:
+    """Between a backend's start and end of coalescing, a call only joins a batch."""
+    if group in dist.distributed_c10d._world.pg_coalesce_state:
+        return True
+    return any(f.f_code.co_name == "_coalescing_manager" and f.f_locals.get("device") for f in _callers())
