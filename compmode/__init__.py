@@ -22,6 +22,11 @@ if TYPE_CHECKING:
     from compmode.frontends.decorators import check, get_golden, operation, register_golden
     from compmode.frontends.guard import fast_dispatch
     from compmode.frontends.instrumenting import instrument
+    from compmode.graphs.checked import checked_backend
+    from compmode.graphs.findings import Minimized
+    from compmode.graphs.minimizing import minimize
+    from compmode.verification.config import VerifyConfig
+    from compmode.verification.verifying import verify
 
 __all__ = [  # noqa: RUF022  (grouped by topic)
     # Runs
@@ -37,6 +42,12 @@ __all__ = [  # noqa: RUF022  (grouped by topic)
     "get_golden",
     "instrument",
     "check",
+    # Whole models and compiled graphs
+    "verify",
+    "VerifyConfig",
+    "minimize",
+    "Minimized",
+    "checked_backend",
     # Other tensor types
     "TensorAdapter",
     "register_adapter",
@@ -53,6 +64,11 @@ __all__ = [  # noqa: RUF022  (grouped by topic)
 _HOMES = {
     "TensorAdapter": "adapters.base",
     "Run": "engine.run",
+    "VerifyConfig": "verification.config",
+    "verify": "verification.verifying",
+    "minimize": "graphs.minimizing",
+    "Minimized": "graphs.findings",
+    "checked_backend": "graphs.checked",
     "blame": "frontends.blaming",
     "comparison_mode": "frontends.context",
     "fast_dispatch": "frontends.guard",

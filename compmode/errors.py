@@ -25,6 +25,10 @@ class MismatchError(CompmodeError, AssertionError):
         return type(self), (self.mismatch,)
 
 
+class VerificationError(MismatchError, ValueError):
+    """What `verify` raises. Tests written for tt-forge expect a `ValueError`."""
+
+
 class UncheckedError(CompmodeError):
     """Something that had to get a verdict got none."""
 

@@ -19,9 +19,9 @@ _GRAPH_FIX = (
     "or capture and replay outside comparison mode"
 )
 _COMPILE_FIX = (
-    "its fused kernels cannot be seen. Call the uncompiled model, run it under "
-    'torch.compiler.set_stance("force_eager"), or check the compiled function as one op with '
-    "compmode.operation"
+    'its fused kernels cannot be seen. Compile it with backend=compmode.checked_backend("inductor"), which '
+    'checks each graph; or call the uncompiled model, run it under torch.compiler.set_stance("force_eager"), '
+    "or check the compiled function as one op with compmode.operation"
 )
 left_bare: set[str] = set()  # the ops that were defined while the variable was set
 
@@ -74,7 +74,8 @@ def _is_in_compiled_region() -> bool:
             frame.f_code.co_name == "compile_wrapper"
             and frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
         ):
-            return bool(torch._dynamo.eval_frame._stance.stance != "force_eager")
+            is_eager = torch._dynamo.eval_frame._stance.stance == "force_eager"
+            return not is_eager and not _checks_its_graphs(frame.f_locals.get("callback"))
         frame = frame.f_back
     return False
 
@@ -100,12 +101,19 @@ def refusing_compiled(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
         chosen = original(callback)
         if chosen is None or state.watching() is None or sys._getframe(1).f_code.co_name != "compile_wrapper":
             return chosen
-        if _is_pytorchs_own(sys._getframe(2)):
+        if _is_pytorchs_own(sys._getframe(2)) or _checks_its_graphs(chosen or callback):
             return chosen
         # Raising here would skip Dynamo's clean-up. A new callback misses its cache, so it is called at once.
         return _refuse_frame
 
     return callback_from_stance
+
+
+def _checks_its_graphs(callback: Any) -> bool:
+    """Whether the backend under Dynamo's wrappers is a `checked_backend`."""
+    while hasattr(callback, "_torchdynamo_orig_backend"):
+        callback = callback._torchdynamo_orig_backend
+    return hasattr(getattr(callback, "compiler_fn", callback), "compmode_checks_its_graphs")
 
 
 def _is_pytorchs_own(caller: FrameType) -> bool:

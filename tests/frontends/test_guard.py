@@ -47,7 +47,7 @@ def test_compiled_region_is_refused_and_stays_compiled(counted, warm):
     compiled, x = torch.compile(lambda x: x.sin() + 1, backend=backend), torch.ones(3)
     if warm:
         compiled(x)
-    with compmode.comparison_mode(devices="cpu"), refused("torch.compile.*uncompiled"):
+    with compmode.comparison_mode(devices="cpu"), refused("torch.compile.*checked_backend.*uncompiled"):
         compiled(x)
     compiled(x)
     assert len(runs) == 1 + warm

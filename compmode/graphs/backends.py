@@ -1,0 +1,92 @@
+"""Calls a `torch.compile` backend on a graph."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from compmode.errors import ConfigError, unknown
+
+
+@dataclass(frozen=True)
+class Backend:
+    given: Any  # a registered name, or a function of a graph and its example inputs
+    settings: Mapping[str, Any] = field(default_factory=dict)  # torch.compile's `mode` and `options`
+
+    def __post_init__(self) -> None:
+        if isinstance(self.given, str):
+            names = torch.compiler.list_backends(exclude_tags=())
+            if self.given not in names:
+                raise unknown("backend", self.given, names)
+        elif not callable(self.given):
+            raise ConfigError(f"a backend is a name or a function, got {self.given!r}")
+
+    @property
+    def name(self) -> str:
+        given = self.given
+        return given if isinstance(given, str) else getattr(given, "__name__", type(given).__name__)
+
+    def compile(self, graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        """As Dynamo would, but with dropout drawn as eager PyTorch draws it: else it could not be checked."""
+        from torch._inductor import config
+
+        compiled: Callable[..., Any]
+        with config.patch(fallback_random=True):
+            if self.given == "inductor":
+                mode, options = self.settings.get("mode"), self.settings.get("options")
+                compiled = torch._TorchCompileInductorWrapper(mode, options, None)(graph, list(examples))
+            else:
+                compiled = torch._dynamo.lookup_backend(self.given)(graph, list(examples), **self.settings)
+        return compiled
+
+    def compile_alone(self, graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        """For a graph that did not come straight from Dynamo. Each `example_value` in it is a real tensor."""
+        from torch._guards import TracingContext, tracing
+        from torch._inductor import config
+        from torch._subclasses.fake_tensor import FakeTensorMode
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv
+        from torch.utils._pytree import tree_map_only
+
+        mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True)
+        inputs = iter(examples)
+        for node in graph.graph.nodes:
+            if node.op == "placeholder":
+                node.meta["example_value"] = mode.from_tensor(next(inputs), static_shapes=True)
+            elif "example_value" in node.meta:
+                node.meta["example_value"] = tree_map_only(
+                    torch.Tensor,
+                    lambda x: mode.from_tensor(x, static_shapes=True),
+                    node.meta["example_value"],
+                )
+        # A cached graph would hide a change to the compiler, or keep its fault. Kernels stay cached.
+        uncached = config.patch(fx_graph_cache=False, fx_graph_remote_cache=False)
+        with tracing(TracingContext(mode)), uncached:
+            return self.compile(graph, examples)
+
+
+class Ambient:
+    """The grad mode and autocast that a graph runs under."""
+
+    def __init__(self, tensors: Sequence[Any] = ()) -> None:
+        self.grad = torch.is_grad_enabled()
+        devices = {"cpu", *(x.device.type for x in tensors if isinstance(x, torch.Tensor))}
+        self.autocast = {
+            device: torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+            for device in sorted(devices)
+            if torch.amp.is_autocast_available(device)
+        }
+
+    def again(self) -> contextlib.ExitStack:
+        """Leaving it also undoes what a graph did to either."""
+        entered = contextlib.ExitStack()
+        entered.enter_context(torch.set_grad_enabled(self.grad))
+        for device, dtype in self.autocast.items():
+            entered.enter_context(
+                torch.autocast(device, dtype, enabled=dtype is not None, cache_enabled=False)
+            )
+        return entered

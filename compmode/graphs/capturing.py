@@ -1,0 +1,135 @@
+"""Turns whatever `minimize` is given into one fx graph and the values of its placeholders."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import fx
+
+from compmode.adapters.torch_tensors import TorchAdapter
+from compmode.errors import ConfigError
+from compmode.verification import keeping, nests, storages
+from compmode.verification.running import Inputs
+
+Captured = tuple[fx.GraphModule, list[Any]]
+_HOLDING = ("get_attr", "call_module")
+_NO_LIMIT = 1 << 20
+
+
+def capture(model: Any, inputs: Inputs) -> Captured:
+    """The graph and the values share nothing that a run could change with the caller's."""
+    inputs = inputs.copy()
+    if isinstance(model, torch.export.ExportedProgram):
+        return _of_exported(model, inputs)
+    if isinstance(model, fx.Graph):
+        model = fx.GraphModule(model.owning_module or torch.nn.Module(), copy.deepcopy(model))
+    if isinstance(model, fx.GraphModule):
+        return _of_graph(model, inputs)
+    if not callable(model):
+        raise ConfigError(
+            f"minimize takes an fx graph, an exported program or a module, got a {type(model).__name__}"
+        )
+    return _through_dynamo(keeping.original_of(model), inputs)
+
+
+def _of_graph(model: fx.GraphModule, inputs: Inputs) -> Captured:
+    try:
+        bound = inspect.signature(model.forward).bind(*inputs.args, **inputs.kwargs)
+    except TypeError as error:
+        raise ConfigError(f"the inputs do not fit the graph: {error}") from None
+    bound.apply_defaults()
+    return _own_copy(model), list(model.graph.process_inputs(*bound.arguments.values()))
+
+
+def _of_exported(program: torch.export.ExportedProgram, inputs: Inputs) -> Captured:
+    try:
+        values = program._graph_module_flat_inputs(inputs.args, inputs.kwargs)
+    except (ValueError, RuntimeError, KeyError) as error:
+        raise ConfigError(f"the inputs do not fit the exported program: {error}") from None
+    return _own_copy(program.graph_module), list(nests.copied(values))
+
+
+def runnable_copy(model: fx.GraphModule) -> fx.GraphModule:
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(model.graph, {}))
+    held = {n.target: fx.graph_module._get_attr(model, n.target) for n in graph.nodes if n.op in _HOLDING}
+    return fx.GraphModule(copy.deepcopy(held), graph)
+
+
+def _own_copy(model: fx.GraphModule) -> fx.GraphModule:
+    graph = fx.Graph()
+    held: dict[str, Any] = {}
+    _append(model, graph, held, "")
+    return fx.GraphModule(copy.deepcopy(held), graph)
+
+
+def _append(model: fx.GraphModule, graph: fx.Graph, held: dict[str, Any], prefix: str) -> None:
+    """Adds the model's nodes to `graph`, under their own names where those are free."""
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in model.graph.nodes:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+        op, target = node.op, node.target
+        if op == "output":
+            op, target = "call_function", returned
+        elif op == "placeholder":
+            args, target = (), prefix + node.name
+        elif op in _HOLDING:
+            held[prefix + target] = fx.graph_module._get_attr(model, target)
+            target = prefix + target
+        copies[node] = graph.create_node(op, target, args, kwargs, name=node.name)
+        copies[node].meta = {key: node.meta[key] for key in ("stack_trace",) if key in node.meta}
+
+
+def returned(values: Any) -> None:
+    """Stands for a graph's output, so that several graphs can follow each other in one."""
+
+
+class _Thread(threading.local):
+    graphs: list[Captured]
+    written: list[tuple[torch.Tensor, torch.Tensor]]  # what the run may write, and its values before
+
+
+_thread = _Thread()
+
+
+def _keeping_graphs(graph: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
+    """One backend for all calls, so that Dynamo's cache does not fill with copies."""
+
+    def run(*args: Any) -> Any:
+        _thread.graphs.append((graph, list(nests.copied(args))))
+        _thread.written += _with_values([x for x in args if isinstance(x, torch.Tensor)])
+        return graph(*args)
+
+    return run
+
+
+def _with_values(tensors: Iterable[torch.Tensor]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    return [(live, live.clone()) for live in map(storages.whole, filter(storages.has_storage, tensors))]
+
+
+def _through_dynamo(model: Callable[..., Any], inputs: Inputs) -> Captured:
+    """A backend expects the graphs that `torch.compile` would give it. Graph breaks make several."""
+    module = keeping.module_of(model)
+    attributes, _thread.graphs = keeping.Attributes(module), []
+    _thread.written = _with_values(keeping.named_tensors(module, "buffer").values())
+    try:
+        with torch._dynamo.config.patch(recompile_limit=_NO_LIMIT, accumulated_recompile_limit=_NO_LIMIT):
+            torch.compile(model, backend=_keeping_graphs, dynamic=False)(*inputs.args, **inputs.kwargs)
+    finally:
+        captured, _thread.graphs = _thread.graphs, []
+        attributes.restore()
+        while _thread.written:
+            TorchAdapter().write(*_thread.written.pop())
+    if not captured:
+        raise ConfigError("torch.compile finds no graph in the model, so there is nothing to minimize")
+    held: dict[str, Any] = {}
+    graph, values = fx.Graph(), []
+    for place, (part, its_values) in enumerate(captured):
+        _append(part, graph, held, f"graph{place}_" if place else "")
+        values += its_values
+    return fx.GraphModule(copy.deepcopy(held), graph), values

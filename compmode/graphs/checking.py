@@ -1,0 +1,210 @@
+"""Runs one compiled graph, and its backward, as calls of the engine."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from loguru import logger
+from torch import fx
+
+from compmode.config import sources
+from compmode.config.options import Options
+from compmode.engine import state
+from compmode.engine.call import Call
+from compmode.engine.session import Session
+from compmode.engine.values import first_line
+from compmode.graphs import capturing, findings, rehearsing
+from compmode.graphs.backends import Ambient, Backend
+from compmode.graphs.findings import Minimized
+from compmode.graphs.probing import Setup
+from compmode.graphs.rehearsing import Rehearsal
+from compmode.verification import comparing, keeping, nests
+from compmode.verification.recording import apart_from_any_run
+from compmode.verification.running import Inputs
+
+_MOST_RUNS = 200
+_numbers = itertools.count()
+_warned: set[str] = set()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Forward:
+    """What the backward needs to repeat one forward."""
+
+    args: Sequence[Any]
+    ambient: Ambient
+    generators: keeping.Generators
+    drew_alike: list[bool]
+
+
+class CheckedGraph:
+    def __init__(self, graph: fx.GraphModule, examples: Sequence[Any], backend: Backend) -> None:
+        self._name = f"{backend.name}.graph{next(_numbers)}"
+        self._backend = backend
+        self._graph = capturing.runnable_copy(graph)  # the backend may change the one that it gets
+        self._argument_names = [node.name for node in graph.graph.nodes if node.op == "placeholder"]
+        self._compiled = backend.compile(graph, examples)
+        self._found: dict[bool, Minimized] = {}
+
+    def run(self, *args: Any) -> Any:
+        __tracebackhide__ = True
+        if state.thread.inside_op:  # only the outermost op is compared
+            return self._compiled(*args)
+        session = _session()
+        if session.skips_step(self._name):
+            with apart_from_any_run():
+                return self._compiled(*args)
+        devices = (x.device for x in args if isinstance(x, torch.Tensor))
+        forward = _Forward(args, Ambient(args), keeping.Generators(devices), [])
+        rehearsal = rehearsing.forward(self._graph, args, forward.ambient, forward.generators)
+        if rehearsal.writes:
+            with apart_from_any_run():
+                forward = dataclasses.replace(forward, args=nests.copied(args))
+        if not torch.is_grad_enabled() or not any(getattr(x, "requires_grad", False) for x in args):
+            return self._checked_forward(session, rehearsal, forward, args)
+        # Autograd cannot see a write to an input inside a function, so it is done on a copy, and copied back.
+        rewritten = [
+            place for place in rehearsal.writes if args[place].requires_grad and not args[place].is_leaf
+        ]
+        held: list[Any] = []
+        run = functools.partial(self._checked_forward, session, rehearsal, forward)
+        check = functools.partial(self._checked_backward, forward, rewritten)
+        tracked = list(_AsOneOp.apply(run, check, rewritten, held, *args))  # type: ignore[no-untyped-call]
+        with apart_from_any_run():
+            for place in reversed(rewritten):
+                args[place].copy_(tracked.pop())
+        same = {id(held[0][place]): args[place] for place in rewritten}
+        rest = iter(tracked)
+        return tuple(same.get(id(x), next(rest)) if isinstance(x, torch.Tensor) else x for x in held[1])
+
+    def _checked_forward(
+        self, session: Session, rehearsal: Rehearsal, forward: _Forward, args: Sequence[Any]
+    ) -> Any:
+        __tracebackhide__ = True
+
+        def run() -> Any:
+            result = self._compiled(*args)
+            forward.drew_alike.append(forward.generators.now().drew_as(rehearsal.generators))
+            return result
+
+        call = rehearsal.call(self._name, args, self._argument_names, run, forward.drew_alike)
+        return self._execute(session, call, forward, with_backward=False)
+
+    def _checked_backward(
+        self,
+        forward: _Forward,
+        rewritten: Sequence[int],
+        given: Sequence[torch.Tensor | None],
+        wanted: Sequence[int],
+        run: Callable[[], Any],
+    ) -> Any:
+        __tracebackhide__ = True
+        if state.thread.inside_op:
+            return run()
+        args = (*forward.args, *given)
+        rehearsal = rehearsing.backward(
+            self._graph, forward.args, given, rewritten, wanted, forward.ambient, forward.generators
+        )
+        names = [*self._argument_names, *(f"gradient of output {place}" for place in range(len(given)))]
+        labels = [self._argument_names[place] for place in wanted]
+        rehearsal = dataclasses.replace(rehearsal, labels=labels)
+        call = rehearsal.call(
+            f"{self._name}.backward",
+            args,
+            names,
+            lambda: dict(zip(labels, run(), strict=True)),
+            forward.drew_alike,
+        )
+        inputs = [forward.args[place] for place in wanted]
+
+        def comparable(found: dict[str, Any]) -> Any:
+            return dict(zip(labels, rehearsing.zeros_for_none(found.values(), inputs), strict=True))
+
+        call = dataclasses.replace(call, comparable=comparable)
+        return list(self._execute(_session(), call, forward, with_backward=True).values())
+
+    def _execute(self, session: Session, call: Call, forward: _Forward, with_backward: bool) -> Any:
+        __tracebackhide__ = True
+        choice = session.selection.choose(call.name, session.location.site().module)
+        options = comparing.options_for(choice.precision and choice.precision.name)
+        setup = Setup(self._backend, forward.ambient, options, with_backward, choice.checker)
+        call = dataclasses.replace(
+            call,
+            diagnose=lambda: self._narrowed(forward, setup),
+            bundle=lambda: findings.first_bundle(self._minimized(forward, setup)),
+        )
+        result = session.execute(call)
+        for record in session.run.unchecked if session.log.silent and session not in state.live else ():
+            if (text := f"{record.op} was not checked: {record.reason}") not in _warned:
+                _warned.add(text)
+                logger.warning("{}", text)
+        return result
+
+    def _minimized(self, forward: _Forward, setup: Setup) -> Minimized:
+        """Once for each direction, since it takes many compiles."""
+        if setup.with_backward not in self._found:
+            generators = forward.generators.now()
+            try:
+                with setup.ambient.again():
+                    graph, values = capturing.capture(self._graph, Inputs(forward.args, {}))
+                self._found[setup.with_backward] = findings.narrow(
+                    graph, values, setup, "auto", max_runs=_MOST_RUNS
+                )
+            finally:
+                generators.restore()
+        return self._found[setup.with_backward]
+
+    def _narrowed(self, forward: _Forward, setup: Setup) -> str:
+        try:
+            found = self._minimized(forward, setup)
+        except Exception as error:
+            return f"minimizing it raised {first_line(error)}"
+        elusive = "; so it may depend on dynamic shapes, aliased inputs, earlier calls or chance"
+        return f"minimized on {found}" + elusive * found.ok
+
+
+def _session() -> Session:
+    """Outside a run, each call has one of its own, which raises."""
+    session = state.watching()
+    if session is None:
+        options = sources.resolve({}).options
+        session = Session(Options("raise", ("local",), precision=options.precision, checker=options.checker))
+        session.log.silent = True
+    return session
+
+
+class _AsOneOp(torch.autograd.Function):
+    """Keeps the compiled graph's own autograd graph inside, so that its backward is one call too."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Any, check: Any, rewritten: Sequence[int], held: list[Any], *args: Any) -> Any:
+        __tracebackhide__ = True
+        with apart_from_any_run():
+            leaves, fed = rehearsing.tracked(args, rewritten)
+        with torch.enable_grad():
+            result = run(fed)
+        held += [fed, result]
+        ctx.check, ctx.leaves = check, leaves
+        ctx.outputs = rehearsing.differentiated(result, fed, rewritten)
+        ctx.set_materialize_grads(False)
+        detached = [x.detach() for x in ctx.outputs]
+        ctx.mark_non_differentiable(
+            *(x for x, own in zip(detached, ctx.outputs, strict=True) if not own.requires_grad)
+        )
+        return tuple(detached)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *given: torch.Tensor | None) -> Any:
+        __tracebackhide__ = True
+        wanted = [place for place, needed in enumerate(ctx.needs_input_grad[4:]) if needed]
+        keep_graph = torch._C._autograd._get_current_graph_task_keep_graph()
+        leaves = [ctx.leaves[place] for place in wanted]
+        run = functools.partial(rehearsing.gradients, ctx.outputs, given, leaves, keep_graph)
+        found = dict(zip(wanted, ctx.check(given, wanted, run), strict=True))
+        return (None,) * 4 + tuple(found.get(place) for place in range(len(ctx.leaves)))

@@ -1,0 +1,181 @@
+"""Cuts subgraphs out of an fx graph, fed with the values of one plain run."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils._pytree import tree_leaves
+
+from compmode import search
+from compmode.graphs.capturing import returned
+from compmode.verification import nests
+from compmode.verification.tape import mapped
+
+_PLAIN = (bool, int, float, complex, str, slice, torch.dtype, torch.device, torch.layout, torch.memory_format)
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    module: fx.GraphModule
+    inputs: list[torch.Tensor]
+    input_names: list[str]
+    output_names: list[str]
+
+
+class _Run(fx.Interpreter):
+    """Keeps each node's inputs as they were when it ran: a later node may write to them."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        super().__init__(module, garbage_collect_values=False)
+        self.extra_traceback = False
+        self.fed: dict[tuple[fx.Node, fx.Node], Any] = {}  # by user and producer
+        self.writers: set[fx.Node] = set()
+        self._copies: dict[fx.Node, tuple[list[int], Any]] = {}
+
+    def run_node(self, node: fx.Node) -> Any:
+        before = {source: _versions(self.env[source]) for source in node.all_input_nodes}
+        for source, versions in before.items():
+            if source not in self._copies or self._copies[source][0] != versions:
+                self._copies[source] = versions, _kept(self.env[source])
+            self.fed[node, source] = self._copies[source][1]
+        result = super().run_node(node)
+        if any(_versions(self.env[source]) != versions for source, versions in before.items()):
+            self.writers.add(node)
+        return result
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _versions(value: Any) -> list[int]:
+    return [tensor._version for tensor in _tensors(value)]
+
+
+def _kept(value: Any) -> Any:
+    return nests.copied(value) if _tensors(value) else value
+
+
+class Cutter:
+    """The search's nodes are those that compute or write tensors. A `getitem` goes with the node that it
+    unpacks, sizes become constants, and switches such as autocast are in every subgraph.
+    """
+
+    def __init__(self, module: fx.GraphModule, values: Sequence[Any]) -> None:
+        self._module, self._run = module, _Run(module)
+        placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
+        self._run.run(initial_env=dict(zip(placeholders, values, strict=True)), enable_io_processing=False)
+        self._owner: dict[fx.Node, fx.Node] = {}
+        self._switches: set[fx.Node] = set()
+        for node in module.graph.nodes:
+            self._classify(node)
+        self.nodes = {node.name: node for node, owner in self._owner.items() if node is owner}
+        self.graph = search.Graph(
+            {
+                name: [self._owner[source].name for source in node.all_input_nodes if source in self._owner]
+                for name, node in self.nodes.items()
+            }
+        )
+
+    def _classify(self, node: fx.Node) -> None:
+        value, sources = self._run.env[node], node.all_input_nodes
+        if not node.op.startswith("call_") or node.target is returned:
+            return
+        if node.target is operator.getitem and not isinstance(self._run.env.get(node.args[0]), torch.Tensor):  # type: ignore[arg-type]
+            if node.args[0] in self._owner and _tensors(value):
+                self._owner[node] = self._owner[node.args[0]]  # type: ignore[index]
+        elif _tensors(value) or node in self._run.writers:
+            if not _only_allocates(node):
+                self._owner[node] = node
+        elif not any(_tensors(self._run.env[source]) for source in sources) and (
+            not all(isinstance(leaf, _PLAIN) for leaf in tree_leaves(value))
+        ):
+            self._switches.add(node)
+
+    def cut(self, names: Sequence[str]) -> Subgraph:
+        chosen = set(names)
+        inside = {node for node, owner in self._owner.items() if owner.name in chosen}
+        graph, held = fx.Graph(), {}
+        made: dict[fx.Node, Any] = {}
+        inputs: dict[str, torch.Tensor] = {}
+        kept = [node for node in self._module.graph.nodes if node in inside or node in self._switches]
+        for node in kept:  # a placeholder must not take the name of a later node
+            graph._graph_namespace._used_names.add(node.name)
+
+        def placeholder(name: str, tensor: torch.Tensor) -> fx.Node:
+            node = graph.placeholder(name)
+            node.target = node.name
+            inputs[node.name] = tensor
+            return node
+
+        for node in kept:
+            for source in node.all_input_nodes:
+                value = self._run.fed[node, source]
+                if source in made or source in inside or source in self._switches:
+                    continue
+                if isinstance(value, torch.nn.Module):
+                    held[source.target] = value
+                    made[source] = graph.create_node("get_attr", source.target, name=source.name)
+                elif _tensors(value):
+                    made[source] = mapped(functools.partial(placeholder, source.name), torch.Tensor, value)
+                else:
+                    made[source] = value
+        for node in kept:
+            if node.op == "call_module":
+                held[node.target] = self._module.get_submodule(str(node.target))
+            args, kwargs = fx.map_arg((node.args, node.kwargs), made.__getitem__)
+            graph._graph_namespace._used_names.discard(node.name)
+            made[node] = graph.create_node(node.op, node.target, args, kwargs, name=node.name)
+            made[node].meta = {**node.meta, "example_value": self._example(node)}
+        outputs = [
+            part
+            for node in kept
+            if node in inside and self._is_exposed(node, inside)
+            for part in _unpacked(graph, made[node], self._run.env[node])
+        ]
+        graph.output(tuple(outputs))
+        module = fx.GraphModule(copy.deepcopy(held), graph)
+        return Subgraph(module, list(inputs.values()), list(inputs), [node.name for node in outputs])
+
+    def _example(self, node: fx.Node) -> Any:
+        return mapped(torch.Tensor.detach, torch.Tensor, self._run.env[node])
+
+    def _is_exposed(self, node: fx.Node, inside: set[fx.Node]) -> bool:
+        """Only what the rest of the graph uses, since an output that nobody asked for can undo a fusion."""
+        users = [user for user in node.users if user not in inside]
+        if any(self._needs_values(user) for user in users):
+            return True
+        # What nobody uses would go unchecked. It is shown where no fusion is at stake.
+        unused = not any(self._needs_values(user) for user in node.users) and self._owner[node] is node
+        return unused and inside.isdisjoint(node.all_input_nodes)
+
+    def _needs_values(self, user: fx.Node) -> bool:
+        """False for a question about a size, and for an assertion."""
+        name = getattr(user.target, "__name__", str(user.target))
+        is_metadata = name.startswith(("size", "sym_", "dim", "numel", "stride", "getattr", "_assert_tensor"))
+        return user in self._owner or not (is_metadata or _only_allocates(user))
+
+
+def _only_allocates(node: fx.Node) -> bool:
+    name = getattr(node.target, "__name__", str(node.target))
+    return node.op != "call_module" and name.removeprefix("new_").startswith("empty")
+
+
+def _unpacked(graph: fx.Graph, node: fx.Node, value: Any) -> list[fx.Node]:
+    """A backend takes a flat tuple of tensors."""
+    if isinstance(value, torch.Tensor):
+        return [node]
+    parts = value.items() if isinstance(value, dict) else enumerate(value) if _tensors(value) else ()
+    return [
+        found
+        for key, part in parts
+        if _tensors(part)
+        for found in _unpacked(graph, graph.call_function(operator.getitem, (node, key)), part)
+    ]

@@ -1,0 +1,136 @@
+"""What `minimize` returns."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import fx
+
+from compmode import search
+from compmode.errors import ConfigError
+from compmode.graphs import saving
+from compmode.graphs.cutting import Cutter
+from compmode.graphs.probing import Prober, Setup
+from compmode.records import Mismatch
+from compmode.repro.case import Bundle, NoReproducer
+from compmode.repro.writing import Reproducers
+
+_MOST_NAMES = 8
+_NO_BUDGET = 1 << 62
+_VERBS = {"mismatch": "wrong", "crash": "crashes", "flaky": "fails only sometimes"}
+
+
+class Minimized:
+    """Each group is a list of node names, in the graph's order.
+
+    Attributes:
+        groups: Those that give wrong results together.
+        mismatches: For each of them, what is wrong with its output.
+        crashes: The groups on which the backend raises.
+        flaky: The groups that failed, but not each time.
+        unchecked: Each node that got no verdict, with the reason.
+        runs: How many subgraphs the backend compiled and ran.
+    """
+
+    def __init__(self, result: search.Result, cutter: Cutter, setup: Setup, prober: Prober) -> None:
+        self._result, self._cutter, self._setup = result, cutter, setup
+        self._answers = {f.nodes: prober.diagnosed.get(f.nodes, f.answer) for f in result.failures}
+        self.groups = result.nodes_of("mismatch")
+        self.mismatches: list[Mismatch] = [self._answers[tuple(group)].evidence for group in self.groups]
+        self.crashes = result.nodes_of("crash")
+        self.flaky = result.nodes_of("flaky")
+        self.unchecked = result.unchecked
+        self.runs = result.runs
+
+    @property
+    def ok(self) -> bool:
+        """Something was checked, nothing failed, and no node went without a verdict."""
+        return self.runs > 0 and not self._result.failures and not self.unchecked
+
+    def subgraph(self, nodes: Sequence[str]) -> tuple[fx.GraphModule, list[Any]]:
+        """The graph of just these nodes, and its inputs."""
+        self._cutter.graph.select(None, None, nodes)  # it refuses an unknown name
+        subgraph = self._cutter.cut([nodes] if isinstance(nodes, str) else nodes)
+        for node in subgraph.module.graph.nodes:
+            node.meta.pop("example_value", None)
+        return subgraph.module, saving.fresh(subgraph.inputs)
+
+    def save(self, folder: str | os.PathLike[str], backend: str | None = None) -> list[Path]:
+        """Writes a pytest file for each failure, and returns their paths.
+
+        `backend` is a registered name or "package.module:name", for a backend that cannot be imported as it
+        was given, such as a closure.
+        """
+        paths = []
+        try:
+            for failure in self._result.failures:
+                writer = Reproducers(Path(folder), _NO_BUDGET, f"test_{failure.nodes[-1]}")
+                paths.append(writer.write_bundle(self._bundle(failure, backend), 0))
+        except NoReproducer as reason:
+            raise ConfigError(f"no reproducer can be written: {reason}") from None
+        return paths
+
+    def _bundle(self, failure: search.Failure, backend: str | None) -> Bundle:
+        message = "\n".join(self._described(failure))
+        return saving.bundle(self._cutter.cut(failure.nodes), self._setup, message, backend)
+
+    def _described(self, failure: search.Failure) -> list[str]:
+        answer = self._answers[failure.nodes]
+        unproven = "" if failure.minimal or failure.kind == "flaky" else " (fewer nodes may do)"
+        lines = [f"{_VERBS[failure.kind]}: {_listed(failure.nodes)}{unproven}"]
+        places = (_source_line(self._cutter.nodes[name]) for name in failure.nodes[:_MOST_NAMES])
+        lines += [f"  {place}" for place in dict.fromkeys(places) if place]
+        return lines + (
+            str(answer.evidence).split("\n")[1:] if answer.status == "mismatch" else [f"  {answer.reason}"]
+        )
+
+    def __str__(self) -> str:
+        result = self._result
+        count = len(self._cutter.nodes) - len(result.left_out)
+        found = {0: "no failure", 1: "1 failure"}.get(
+            len(result.failures), f"{len(result.failures)} failures"
+        )
+        left_out = f", {len(result.left_out)} left out" if result.left_out else ""
+        lines = [f"{self._setup.backend.name}: {found} in {count} nodes{left_out}, after {self.runs} runs"]
+        for failure in result.failures:
+            lines += self._described(failure)
+        for reason in dict.fromkeys(self.unchecked.values()):
+            nodes = [node for node, why in self.unchecked.items() if why == reason]
+            lines.append(f"not checked: {_listed(nodes)}: {reason}")
+        return "\n  ".join(lines)
+
+    __repr__ = __str__
+
+
+def narrow(
+    graph: fx.GraphModule, values: Sequence[Any], setup: Setup, method: str, **limits: Any
+) -> Minimized:
+    with setup.ambient.again():
+        cutter = Cutter(graph, values)
+    prober = Prober(cutter, setup)
+    progress = search.Progress(f"minimizing on {setup.backend.name}")
+    return Minimized(
+        search.search(cutter.graph, prober, method, progress=progress, **limits), cutter, setup, prober
+    )
+
+
+def first_bundle(found: Minimized) -> Bundle:
+    if not found._result.failures:
+        raise NoReproducer("no subgraph fails by itself")
+    return found._bundle(found._result.failures[0], None)
+
+
+def _listed(nodes: Sequence[str]) -> str:
+    if len(nodes) <= _MOST_NAMES:
+        return ", ".join(nodes)
+    return f"{', '.join(nodes[:3])}, ... {nodes[-1]} ({len(nodes)} nodes)"
+
+
+def _source_line(node: fx.Node) -> str:
+    frames = re.findall(r'File "(.+)", line (\d+), in .*\n\s*(.*)', node.meta.get("stack_trace") or "")
+    own = [frame for frame in frames if f"{os.sep}torch{os.sep}" not in frame[0]] or frames
+    return f"{os.path.basename(own[-1][0])}:{own[-1][1]}  {own[-1][2]}" if own else ""

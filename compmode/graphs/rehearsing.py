@@ -1,0 +1,194 @@
+"""Tapes an uncompiled run of a graph on copies of its inputs, for the golden of the compiled run."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from compmode import formats, tensors
+from compmode.engine.call import Args, Call, Kwargs
+from compmode.engine.values import first_line
+from compmode.formats import Format
+from compmode.frontends import goldens
+from compmode.graphs.backends import Ambient
+from compmode.judge import metrics
+from compmode.judge.case import NoVerdict
+from compmode.rules.rule import Outputs, Settled
+from compmode.verification import keeping, storages
+from compmode.verification.describing import OTHER_DRAWS, taped_call
+from compmode.verification.gradients import backward as backward_of
+from compmode.verification.recording import Recorder, apart_from_any_run
+from compmode.verification.tape import Source, Tape, Window, computed_format
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    tape: Tape
+    generators: keeping.Generators  # as it left them
+    places: Sequence[int]  # of the arguments that are the tape's first sources
+    results: Sequence[Any] = ()
+    windows: Sequence[Window | None] = ()  # of the results
+    writes: Sequence[int] = ()  # the places of the arguments that it wrote
+    labels: Sequence[str] | None = None  # if the compiled run gives its results by name
+
+    def call(
+        self, name: str, args: Args, names: Sequence[str], run: Callable[[], Any], drew_alike: list[bool]
+    ) -> Call:
+        """`drew_alike` is filled by the forward's run."""
+        written = [args[place] for place in self.writes]
+        if self.tape.gap:
+            return Call(name, args, {}, run, no_golden=self.tape.gap, writes=written)
+        own = zip(self.tape.sources, self.places, strict=False)
+        sources = [Source(source.window, args[place], source.is_mask) for source, place in own]
+        tape = Tape([*sources, *self.tape.sources[len(sources) :]], self.tape.steps)
+        updated = [self.places.index(place) for place in self.writes]
+        wanted = [*filter(None, self.windows), *(sources[place].window for place in updated)]
+        computed = {id(args[self.places[place]]): sources[place].window.memory.format for place in updated}
+        narrowest = formats.narrowest(window.memory.format for window in wanted)
+
+        def noting_formats() -> Any:
+            result = run()
+            for value, window in zip(_in_order(result), self.windows, strict=False):
+                computed.update({id(value): window.memory.format} if window else {})
+            return result
+
+        def computed_in(output: Any) -> Format:
+            own = computed_format(output.dtype) if isinstance(output, torch.Tensor) else formats.EXACT
+            return formats.narrowest((computed.get(id(output), narrowest), own))
+
+        def arrange(given: Args, values: list[torch.Tensor]) -> Any:
+            if not all(drew_alike) and any(window.memory.random for window in wanted):
+                raise NoVerdict(OTHER_DRAWS)
+            for place in reversed(updated):
+                given[place].copy_(values.pop())
+            rest = iter(values)
+            laid_out = [next(rest) if w else own for w, own in zip(self.windows, self.results, strict=True)]
+            laid_out = [
+                None if w and not w.memory.filled else x for w, x in zip(self.windows, laid_out, strict=True)
+            ]
+            return laid_out if self.labels is None else dict(zip(self.labels, laid_out, strict=True))
+
+        call = taped_call(name, tape, wanted, arrange, noting_formats, computed_in)
+        return dataclasses.replace(
+            call,
+            argument_names=[names[place] for place in self.places],
+            writes=written,
+            readings=(*call.readings, dataclasses.replace(call.readings[0], settle=self._same_as_eager)),
+            check_dtypes=self._wrong_dtype,
+        )
+
+    def _same_as_eager(self, args: Args, kwargs: Kwargs, actual: Outputs, golden: Outputs) -> Settled:
+        """A compiler that gives the very bits of PyTorch's CPU kernels has done no wrong, as among ties."""
+        same = {
+            place: values
+            for place, (values, own) in enumerate(zip(actual, self.results, strict=False))
+            if isinstance(own, torch.Tensor)
+            and own.is_cpu
+            and values is not None
+            and tensors.same_bits(values, own)
+        }
+        if not same or any(goldens.for_overload(step.op) for step in self.tape.steps):
+            raise NoVerdict("it differs from the uncompiled run")
+        return same
+
+    def _wrong_dtype(
+        self, args: Args, kwargs: Kwargs, actual: Outputs, golden: Outputs
+    ) -> tuple[int, str, torch.dtype] | None:
+        for place, (values, window) in enumerate(zip(actual, self.windows, strict=False)):
+            if values is not None and window is not None and values.dtype != window.dtype:
+                return place, f"the uncompiled graph gives {metrics.dtype_name(window.dtype)}", window.dtype
+        return None
+
+
+def _in_order(result: Any) -> list[Any]:
+    return list(result.values() if isinstance(result, dict) else result or ())
+
+
+def forward(graph: fx.GraphModule, args: Args, ambient: Ambient, start: keeping.Generators) -> Rehearsal:
+    return _rehearse(args, ambient, start, lambda copies: graph(*copies))
+
+
+def backward(
+    graph: fx.GraphModule,
+    args: Args,
+    given: Sequence[torch.Tensor | None],
+    rewritten: Sequence[int],
+    wanted: Sequence[int],
+    ambient: Ambient,
+    start: keeping.Generators,
+) -> Rehearsal:
+    def run(copies: list[Any]) -> Any:
+        flagged = [
+            x.requires_grad_() if place in wanted else x for place, x in enumerate(copies[: len(args)])
+        ]
+        leaves, fed = tracked(flagged, rewritten)
+        outputs = differentiated(graph(*fed), fed, rewritten)
+        own = [leaves[place] for place in wanted]
+        return zeros_for_none(gradients(outputs, copies[len(args) :], own, keep_graph=False), own)
+
+    # What the forward writes, it wrote when it ran.
+    return dataclasses.replace(_rehearse((*args, *given), ambient, start, run), writes=())
+
+
+def _rehearse(
+    args: Args, ambient: Ambient, start: keeping.Generators, run: Callable[[list[Any]], Any]
+) -> Rehearsal:
+    now = start.now()
+    places = [place for place, x in enumerate(args) if isinstance(x, torch.Tensor)]
+    with apart_from_any_run(), ambient.again():
+        if not all(storages.has_storage(args[place]) for place in places):
+            return Rehearsal(
+                Tape(gap="it takes a tensor that is sparse, nested or of a subclass"), now, places
+            )
+        made = storages.copies(args[place] for place in places)
+        copies = [made.get(id(x), x) for x in args]
+        recorder = Recorder([(copies[place], args[place]) for place in places])
+        try:
+            start.restore()
+            with recorder.recording():
+                results = _in_order(run(copies))
+        except Exception as error:  # the compiled graph runs all the same, and raises what it raises
+            return Rehearsal(Tape(gap=f"uncompiled, it raised {first_line(error)}"), now, places)
+        finally:
+            end = start.now()
+            now.restore()
+        if not all(storages.has_storage(x) for x in results if isinstance(x, torch.Tensor)):
+            return Rehearsal(
+                Tape(gap="it gives a tensor that is sparse, nested or of a subclass"), now, places
+            )
+        windows = [recorder.window(x) if isinstance(x, torch.Tensor) else None for x in results]
+        results = [x.detach() if isinstance(x, torch.Tensor) else x for x in results]
+    sources = zip(places, recorder.tape.sources, strict=False)
+    writes = [place for place, source in sources if source.window.memory.written]
+    return Rehearsal(recorder.tape, end, places, results, windows, writes)
+
+
+def tracked(args: Args, rewritten: Sequence[int]) -> tuple[list[Any], list[Any]]:
+    """Leaves that stand for the arguments, and what to feed a graph, which cannot write to a leaf."""
+    leaves = [x.detach().requires_grad_() if getattr(x, "requires_grad", False) else x for x in args]
+    with torch.enable_grad():
+        return leaves, [x.clone() if place in rewritten else x for place, x in enumerate(leaves)]
+
+
+def differentiated(result: Any, fed: Args, rewritten: Sequence[int]) -> list[torch.Tensor]:
+    return [*(x for x in result or () if isinstance(x, torch.Tensor)), *(fed[place] for place in rewritten)]
+
+
+def gradients(
+    outputs: Sequence[torch.Tensor],
+    given: Sequence[torch.Tensor | None],
+    leaves: Sequence[torch.Tensor],
+    keep_graph: bool,
+) -> Sequence[torch.Tensor | None]:
+    used = {place: its for place, its in enumerate(given) if its is not None and outputs[place].requires_grad}
+    return backward_of([outputs[place] for place in used], list(used.values()), leaves, keep_graph)
+
+
+def zeros_for_none(found: Iterable[torch.Tensor | None], inputs: Args) -> list[torch.Tensor]:
+    """A compiler may give either for an input that has no effect."""
+    return [torch.zeros_like(x) if its is None else its for its, x in zip(found, inputs, strict=True)]

@@ -1,0 +1,244 @@
+"""Compares what a compiled model did with what its reference did: count, dtype, shape, then values."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from loguru import logger
+
+from compmode import formats, tensors
+from compmode.config.options import Options
+from compmode.engine import state
+from compmode.engine.call import Call, Reading
+from compmode.engine.session import Session
+from compmode.errors import MismatchError, UncheckedError, VerificationError
+from compmode.formats import Format
+from compmode.judge import drift
+from compmode.judge.case import Arithmetic, Pair
+from compmode.judge.checkers import Comparison, Result
+from compmode.verification import failures
+from compmode.verification.config import VerifyConfig
+from compmode.verification.describing import OTHER_DRAWS, taped_call
+from compmode.verification.running import Outcome, Reference, Taken
+from compmode.verification.tape import Window, computed_format
+
+_WORST_ELEMENT = 5.0
+_SHOWN_PATHS = 6
+
+
+@dataclass(frozen=True)
+class Item:
+    """One tensor of each model."""
+
+    expected: torch.Tensor
+    window: Window | None
+    actual: torch.Tensor
+    live: Any  # the compiled model's own object
+
+
+def pairing(expected: Mapping[str, Any], actual: Mapping[str, Any]) -> dict[str, str]:
+    """By path where both models name their outputs, and otherwise in order."""
+    if all(any("['" in label for label in side) for side in (expected, actual)):
+        return {label: label for label in expected if label in actual}
+    return dict(zip(expected, actual, strict=False))
+
+
+def matched(reference: Reference, compiled: Outcome, config: VerifyConfig) -> dict[str, Item]:
+    """Checks all but values. Returns the tensors whose values are to be compared."""
+    own = reference.outcome
+    paired = pairing(own.outputs, compiled.outputs)
+    if config.verify_size and not len(own.outputs) == len(compiled.outputs) == len(paired):
+        raise failures.wrong("output", None, _other_outputs(own.outputs, compiled.outputs))
+    items = {}
+    for label, other in paired.items():
+        expected, actual = own.outputs[label].value, compiled.outputs[other].value
+        if isinstance(expected, torch.Tensor) and isinstance(actual, torch.Tensor):
+            if config.verify_dtype and actual.dtype != expected.dtype:
+                raise failures.wrong_dtype(label, actual, expected)
+            items[label] = _item(label, own.outputs[label], compiled.outputs[other], config)
+        elif (
+            torch.is_tensor(expected) or torch.is_tensor(actual) or _differs(label, expected, actual, config)
+        ):
+            raise failures.wrong(label, None, f"{label} is {_short(actual)}, and not {_short(expected)}")
+    if not config.verify_values:
+        return {}
+    if compiled.damaged:
+        raise failures.wrong("", None, f"it wrote to {compiled.damaged}, which it may not", "corruption")
+    for label, taken in compiled.state.items():
+        if label in own.changed | compiled.changed and label in own.state:
+            items[f"{label} after the call"] = _item(label, own.state[label], taken, config)
+    for name, found in compiled.gradients.items():
+        label, wanted = f"the gradient of {name}", own.gradients[name]
+        if wanted is not None and found is None and bool(wanted.value.any()):
+            raise failures.wrong(label, None, f"it gives no gradient of {name}")
+        if wanted is None and found is not None and bool(found.value.any()):
+            raise failures.wrong(label, found.value, "the framework model gives none")
+        if wanted is not None and found is not None:
+            items[label] = _item(label, wanted, found, config)
+    return items
+
+
+def _differs(label: str, expected: Any, actual: Any, config: VerifyConfig) -> bool:
+    """For what is neither a tensor nor a number."""
+    if not config.verify_values or actual == expected:
+        return False
+    if type(actual) is type(expected) and not isinstance(actual, str | bytes | torch.dtype):
+        raise UncheckedError(f"{label} was not checked: a {type(actual).__name__} cannot be compared")
+    return True
+
+
+def _item(label: str, own: Taken, other: Taken, config: VerifyConfig) -> Item:
+    expected, actual = own.value, other.value
+    if actual.shape != expected.shape:
+        if config.verify_shape or (config.verify_values and actual.numel() != expected.numel()):
+            raise failures.wrong_shape(label, actual, expected)
+        actual = actual.reshape(expected.shape) if config.verify_values else actual
+    if not (actual.is_floating_point() and expected.is_floating_point()) and actual.dtype != expected.dtype:
+        common = torch.promote_types(actual.dtype, expected.dtype)
+        return Item(expected.to(common), own.window, actual.to(common), other.live)
+    return Item(expected, own.window, actual, other.live)
+
+
+def _other_outputs(expected: Mapping[str, Any], actual: Mapping[str, Any]) -> str:
+    def listed(labels: Mapping[str, Any]) -> str:
+        more = ", ..." if len(labels) > _SHOWN_PATHS else ""
+        return f"{len(labels)} ({', '.join(list(labels)[:_SHOWN_PATHS])}{more})"
+
+    what = "names" if len(expected) == len(actual) else "number"
+    return f"{what} of outputs: it gives {listed(actual)}, and the framework model {listed(expected)}"
+
+
+def _short(value: Any) -> str:
+    return "a tensor" if isinstance(value, torch.Tensor) else repr(value)[:60]
+
+
+@dataclass(frozen=True)
+class ValueCheck:
+    reference: Reference
+    compiled: Outcome
+    options: Options
+    subject: str = failures.SUBJECT
+    explains: bool = True
+    in_depth: bool = False
+    # The format that the compiled model is known to have computed an item in.
+    seen: Callable[[Item], Format] = lambda item: formats.EXACT
+
+    def with_checker(self, items: Mapping[str, Item], checker: Any) -> None:
+        """A chosen checker gets the framework's outputs as they are."""
+        goldens = {label: item.expected for label, item in items.items()}
+        actual = {label: item.actual for label, item in items.items()}
+        call = Call(self.subject, (), {}, lambda: actual, (Reading(lambda *_: goldens),), checker=checker)
+        if items:
+            self._execute(dataclasses.replace(call, diagnose=lambda: ""), items)
+
+    def by_rounding(self, items: Mapping[str, Item], coarse_will_do: bool) -> None:
+        """`coarse_will_do` allows a plain bound on the error, where there is no golden to be had."""
+        # The reference's own bits are right by definition, and what it only allocated is anything.
+        differing = {
+            label: item
+            for label, item in items.items()
+            if not tensors.same_bits(item.actual, item.expected)
+            and (not item.window or item.window.memory.filled)
+        }
+        unknowable = [
+            label
+            for label, item in differing.items()
+            if item.window and item.window.memory.random and not self.compiled.drew_alike
+        ]
+        differing = {label: item for label, item in differing.items() if label not in unknowable}
+        gap = self._against_tape(differing) if differing else ""
+        if gap and not coarse_will_do:
+            raise UncheckedError(gap)
+        if gap:
+            self.with_checker(differing, lambda comparison: self._coarsely(comparison, differing, gap))
+            logger.warning("verify could only check that half of the significant bits are right: {}", gap)
+        if unknowable:
+            raise UncheckedError(f"{unknowable[0]} was not checked: {OTHER_DRAWS}")
+
+    def format_of(self, item: Item) -> Format:
+        own = item.window.memory.format if item.window else computed_format(item.expected.dtype)
+        return formats.narrowest((own, computed_format(item.actual.dtype), self.seen(item)))
+
+    def _against_tape(self, items: Mapping[str, Item]) -> str:
+        """Returns the reason, if the tape cannot settle it."""
+        tape = self.reference.recorder.tape
+        if tape.gap or any(item.window is None for item in items.values()):
+            return tape.gap or "the framework model does not return torch tensors"
+        try:
+            self._execute(self._call(items), items)
+        except UncheckedError as error:
+            return str(error).partition("was not checked: ")[2]
+        except VerificationError as error:
+            label = error.mismatch.stats.output
+            if label in items and not self._reference_passes(label, items[label]):
+                return f"rounding does not explain the uncompiled model's own {label}"
+            raise
+        return ""
+
+    def _reference_passes(self, label: str, item: Item) -> bool:
+        """If not, the tape misses something or the model is chaotic, and the alarm would be false."""
+        own = {label: dataclasses.replace(item, actual=item.expected)}
+        try:
+            dataclasses.replace(self, explains=False)._execute(self._call(own), own)
+        except (MismatchError, UncheckedError):
+            return False
+        return True
+
+    def _call(self, items: Mapping[str, Item]) -> Call:
+        actual = {label: item.actual.detach() for label, item in items.items()}
+        computed = {id(actual[label]): self.format_of(item) for label, item in items.items()}
+        windows = [item.window for item in items.values() if item.window]
+        narrower = bool(self.options.precision) or any(
+            item.window and self.format_of(item) is not item.window.memory.format for item in items.values()
+        )
+
+        def arrange(_: Any, goldens: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+            return {
+                label: golden if tensors.is_inexact(golden.dtype) else golden.to(item.actual.dtype)
+                for (label, item), golden in zip(items.items(), goldens, strict=True)
+            }
+
+        tape, names = self.reference.recorder.tape, self.reference.names
+        call = taped_call(
+            self.subject, tape, windows, arrange, lambda: actual, lambda x: computed[id(x)], narrower
+        )
+        return dataclasses.replace(
+            call,
+            argument_names=[names.get(source.window.memory, "a constant") for source in tape.sources],
+            diagnose=None if self.in_depth else lambda: "",
+        )
+
+    def _coarsely(self, comparison: Comparison, items: Mapping[str, Item], gap: str) -> Result:
+        item = items[_label(comparison.output, items)]
+        format = formats.narrowest((self.format_of(item), *(named for _, named in self.options.precision)))
+        pair = Pair("", comparison.actual, comparison.golden, format, Arithmetic(format))
+        bound = drift.limit(format)
+        text = f"relative error {drift.measure(pair):.2g}, against a plain bound of {bound:.2g}, since {gap}"
+        return Result(drift.within(pair, bound, _WORST_ELEMENT), text)
+
+    def _execute(self, call: Call, items: Mapping[str, Item]) -> None:
+        __tracebackhide__ = True
+        session = Session(self.options)
+        session.explains, session.log.silent = self.explains, True
+        try:
+            with state.on_host():
+                session.execute(call, insist=True)
+        except MismatchError as error:
+            stats = dataclasses.replace(
+                error.mismatch.stats, output=_label(error.mismatch.stats.output, items)
+            )
+            raise VerificationError(dataclasses.replace(error.mismatch, stats=stats)) from None
+
+
+def _label(engines: str, items: Mapping[str, Item]) -> str:
+    return next((label for label in items if engines == f"output[{label!r}]"), engines)
+
+
+def options_for(precision: Any) -> Options:
+    """A verdict depends on its own arguments alone, and on no variable or settings file."""
+    declared = () if precision is None else (("*", formats.named(precision)),)
+    return Options(levels=("local",), precision=declared)

@@ -1,0 +1,32 @@
+"""The errors for what is found wrong before the judge is asked."""
+
+from __future__ import annotations
+
+from traceback import StackSummary
+
+import torch
+
+from compmode.errors import VerificationError
+from compmode.judge import metrics
+from compmode.records import Mismatch, Stats
+
+SUBJECT = "the compiled model"
+
+
+def wrong(label: str, actual: torch.Tensor | None, detail: str, kind: str = "structure") -> VerificationError:
+    stats = Stats(label)
+    if actual is not None:
+        stats = Stats(label, metrics.dtype_name(actual.dtype), tuple(actual.shape), count=actual.numel())
+    return VerificationError(
+        Mismatch(SUBJECT, "local", kind, "", 0, 1, False, detail, "", stats, StackSummary())
+    )
+
+
+def wrong_shape(label: str, actual: torch.Tensor, expected: torch.Tensor) -> VerificationError:
+    return wrong(label, actual, f"shape mismatch: the framework model's is {list(expected.shape)}")
+
+
+def wrong_dtype(label: str, actual: torch.Tensor, expected: torch.Tensor) -> VerificationError:
+    return wrong(
+        label, actual, f"dtype mismatch: the framework model's is {metrics.dtype_name(expected.dtype)}"
+    )

@@ -1,0 +1,77 @@
+"""Finds the tensors in a model's inputs and outputs, such as those in a Hugging Face cache."""
+
+from __future__ import annotations
+
+import copy
+import enum
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from compmode import tree
+from compmode.adapters import registry
+from compmode.engine import values
+from compmode.errors import UncheckedError
+from compmode.judge.case import NoVerdict
+from compmode.verification import storages
+
+NUMBERS = (bool, int, float, complex)
+_NOT_DATA = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum, torch.nn.Module)
+
+
+def is_tensor(value: Any) -> bool:
+    return registry.adapter_for(value) is not None or registry.looks_like_tensor(value)
+
+
+def leaves(label: str, nest: Any, _around: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Each leaf with its path, but no None. Of an object that is no container, only its tensors count."""
+    if nest is None or id(nest) in _around:
+        return
+    around = (*_around, id(nest))
+    below = None if is_tensor(nest) else tree.children(nest)
+    if below is not None:
+        for key, child in below:
+            yield from leaves(f"{label}[{key!r}]", child, around)
+    elif is_tensor(nest) or isinstance(nest, _NOT_DATA) or not hasattr(nest, "__dict__"):
+        yield label, nest
+    else:
+        for name, child in vars(nest).items():
+            yield from (leaf for leaf in leaves(f"{label}.{name}", child, around) if is_tensor(leaf[1]))
+
+
+def torch_tensors(label: str, nest: Any) -> dict[str, torch.Tensor]:
+    return {path: leaf for path, leaf in leaves(label, nest) if isinstance(leaf, torch.Tensor)}
+
+
+def copied(nest: Any) -> Any:
+    """A deep copy in which tensors keep their strides and aliases. What holds no tensor is shared."""
+    originals = torch_tensors("", nest).values()
+    made = storages.copies(originals)
+    memo: dict[int, Any] = {id(x): storages.tracked_like(made[id(x)], x) for x in originals}
+
+    def copy_of(_: tree.Path, leaf: Any) -> Any:
+        if isinstance(leaf, torch.Generator):
+            return leaf.clone_state()
+        if isinstance(leaf, (*_NOT_DATA, *NUMBERS, str)):
+            return leaf
+        try:
+            return copy.deepcopy(leaf, memo)
+        except TypeError:  # it holds a lock, a file or the like
+            return leaf
+
+    return tree.replace(nest, is_tensor, copy_of)
+
+
+def on_host(label: str, value: Any) -> torch.Tensor:
+    """It may share the value's memory."""
+    if isinstance(value, NUMBERS):
+        return torch.tensor(value, dtype={float: torch.float64, complex: torch.complex128}.get(type(value)))
+    adapter = registry.adapter_for(value)
+    try:
+        if adapter is None:
+            raise values.unknown_type(value)
+        return values.read(label, value, adapter).host
+    except NoVerdict as reason:
+        raise UncheckedError(f"{label} was not checked: {reason}") from None

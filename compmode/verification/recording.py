@@ -1,0 +1,219 @@
+"""Puts the ATen ops of a plain run on a tape."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
+
+from compmode import formats, tensors
+from compmode.engine import state
+from compmode.frontends import aten_calls, aten_goldens, aten_mode, goldens
+from compmode.judge.survey import Escapes, HostMode, role
+from compmode.rules import kinds, schemas
+from compmode.verification import storages
+from compmode.verification.tape import Memory, Source, Step, Tape, Window, computed_format, found_in, mapped
+
+# Every device gets these right if the result is a whole number that its format holds.
+_EXACT_ON_WHOLE_NUMBERS = frozenset(("add", "sub", "rsub", "mul", "sum", "cumsum", "arange"))
+_FLAGS = ("_local_scalar_dense", "equal", "allclose", "is_nonzero")
+
+
+class Recorder(HostMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, given: Sequence[tuple[torch.Tensor, torch.Tensor]] = ()) -> None:
+        """`given` pairs a tensor that the run will use with one that keeps its values meanwhile. Any other
+        storage is copied when the run first meets it.
+        """
+        super().__init__()
+        self.tape = Tape()
+        self.found: list[tuple[Memory, torch.Tensor, torch.Tensor]] = []  # each as it is and as it was
+        self._memories: weakref.WeakKeyDictionary[torch.UntypedStorage, Memory] = weakref.WeakKeyDictionary()
+        for used, kept in given:
+            if storages.has_storage(used):
+                self._add_source(self._window(used, self._memory(used) or self._new(used, True)), kept)
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        with _InSteps(self._escaping), self:
+            yield
+
+    def _escaping(self, tensor: torch.Tensor) -> torch.Tensor:
+        self._note_gap("it hands values to NumPy or Python, whose arithmetic cannot be seen")
+        return tensor
+
+    def _note_gap(self, reason: str) -> None:
+        self.tape.gap = self.tape.gap or reason
+
+    def memory_of(self, tensor: torch.Tensor) -> Memory | None:
+        return self._memory(tensor) if storages.has_storage(tensor) else None
+
+    def window(self, tensor: torch.Tensor) -> Window:
+        memory = self._memory(tensor)
+        if memory is None:
+            memory, live = self._new(tensor, external=True), storages.whole(tensor)
+            before = live.clone()
+            self.found.append((memory, live, before))
+            window = self._window(tensor, memory)
+            shaped = before.as_strided(window.shape, window.strides) if window.is_all_of(tensor) else before
+            self._add_source(self._window(shaped, memory), shaped)
+        return self._window(tensor, memory)
+
+    def _memory(self, tensor: torch.Tensor) -> Memory | None:
+        return self._memories.get(storages.storage_of(tensor))
+
+    def _new(self, tensor: torch.Tensor, external: bool) -> Memory:
+        storage = storages.storage_of(tensor)
+        memory = Memory(tensor.dtype, storage.nbytes(), computed_format(tensor.dtype), external)
+        self._memories[storage] = memory
+        return memory
+
+    @staticmethod
+    def _window(tensor: torch.Tensor, memory: Memory) -> Window:
+        memory.nbytes = max(memory.nbytes, storages.storage_of(tensor).nbytes())  # it may have been resized
+        offset = int(tensor.storage_offset())
+        return Window(memory, tensor.dtype, tuple(tensor.shape), tensor.stride(), offset, tensor.is_conj())
+
+    def _add_source(self, window: Window, values: torch.Tensor) -> None:
+        is_float = values.is_floating_point() and values.element_size() > 1
+        is_mask = is_float and _is_whole(values) and bool(((values == 0) | (values == 1)).all())
+        self.tape.sources.append(Source(window, values, is_mask))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(func, OpOverload):
+            if func.name() == "cond":
+                with self:
+                    return args[1 if args[0] else 2](*args[3])
+            self._note_gap(f"the ops inside higher_order.{func.name()} cannot be seen")
+            return func(*args, **kwargs)
+        operands = found_in(torch.Tensor, (args, kwargs))
+        if not all(map(storages.has_storage, operands)):
+            self._note_gap(f"{func} takes a tensor that is sparse, nested, quantized or of a subclass")
+            return aten_mode._run(func, args, kwargs)
+        if aten_mode._is_composite(func, operands[0].device.type if operands else "cpu"):
+            with self:  # it arrives whole in inference mode
+                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if schemas.family(func) == "lift_fresh":  # a literal, which no later run will find
+            self._add_source(self._window(args[0], self._new(args[0], external=False)), args[0].clone())
+        if aten_mode._computes_nothing(func) or schemas.family(func) in _FLAGS:
+            mapped(self.window, torch.Tensor, operands if func.is_view else ())
+            result = aten_mode._run(func, args, kwargs)
+            for tensor in found_in(torch.Tensor, result) if "empty" in schemas.family(func) else ():
+                self._new(tensor, external=False).filled = False
+            if schemas.family(func) == "_efficientzerotensor":
+                self._note_gap("it uses a zero tensor that has no memory")
+            return result
+        return self._record(func, args, kwargs)
+
+    def _record(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        before = mapped(self.window, torch.Tensor, (args, kwargs))
+        targets = found_in(torch.Tensor, aten_calls.written_arguments(op, args, kwargs))
+        reads: list[Window] = found_in(Window, before)
+        result = aten_mode._run(op, args, kwargs)
+        made = list(result) if isinstance(result, list | tuple) else [result]
+        made = tree_leaves(made) if any(isinstance(part, list) for part in made) else made
+        if not all(map(storages.has_storage, found_in(torch.Tensor, made))):
+            self._note_gap(f"{op} gives a tensor that is sparse, nested or quantized")
+            return result
+        for name in schemas.out_arguments(op):  # the op has given them their shapes
+            before[1][name] = mapped(self.window, torch.Tensor, kwargs[name])
+        results = [
+            self._window(part, self._new(part, external=False))
+            if isinstance(part, torch.Tensor) and self._memory(part) is None
+            else None
+            for part in made
+        ]
+        writes = [self.window(target) for target in targets]
+        changed = [*filter(None, results), *writes]
+        draws = schemas.draws_random(op, args, kwargs)
+        self._note_gaps(op, args, kwargs, draws, writes)
+        past = formats.narrowest(window.memory.format for window in reads)
+        given = formats.narrowest(computed_format(window.dtype) for window in reads)
+        own = formats.narrowest(computed_format(window.dtype) for window in changed)
+        narrows = 0 < own.bits < (given.bits or formats.FLOAT32.bits) or (
+            schemas.family(op) == "copy" and own is not computed_format(args[1].dtype) and own.bits > 0
+        )
+        from_exact = all(window.memory.exact or not tensors.is_inexact(window.dtype) for window in reads)
+        rounds = narrows or role(op, args, kwargs) == "rounds"
+        exact = rounds and from_exact and _stays_whole(op, args, made, changed)
+        random = draws or any(window.memory.random for window in reads)
+        for window in changed:
+            memory = window.memory
+            memory.format = formats.narrowest((memory.format, past))
+            memory.random |= random
+            memory.exact &= from_exact and (exact or not rounds)
+            memory.filled = True
+        for window in writes:
+            window.memory.written = True
+        keeps = draws or _shape_depends_on_values(op, reads)
+        recorded = (
+            mapped(lambda part: part.detach().to("cpu", copy=True), torch.Tensor, made) if keeps else []
+        )
+        self.tape.steps.append(
+            Step(op, before[0], before[1], reads, writes, results, recorded, draws, narrows, exact)
+        )
+        return result
+
+    def _note_gaps(self, op: OpOverload, args: Any, kwargs: Any, draws: bool, writes: list[Window]) -> None:
+        if draws and ("attention" in str(op) or "rnn" in str(op)):
+            self._note_gap(f"{op} drops out values that it does not show")
+        elif any(window.dtype != window.memory.dtype for window in writes):
+            self._note_gap(f"{op} writes to memory of another dtype")
+        elif not draws and goldens.for_overload(op) is None:
+            reason = aten_goldens.why_no_golden(op, args, kwargs)
+            self._note_gap(reason and f"it calls {op}: {reason}")
+
+
+class _InSteps(Escapes):
+    """Any function mode switches off the fused transformer layer. The fused LSTM has no wide kernel."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.lstm:
+            return super().__torch_function__(func, types, args, kwargs)
+        was_enabled = torch._C._get_mkldnn_enabled()
+        torch._C._set_mkldnn_enabled(False)
+        try:
+            return func(*args, **(kwargs or {}))
+        finally:
+            torch._C._set_mkldnn_enabled(was_enabled)
+
+
+@contextlib.contextmanager
+def apart_from_any_run() -> Iterator[None]:
+    """A run neither checks the ops in here one by one, nor refuses a compiled region."""
+    before, state.thread.inside_op = state.thread.inside_op, True
+    try:
+        yield
+    finally:
+        state.thread.inside_op = before
+
+
+def _is_whole(values: torch.Tensor) -> bool:
+    head = values[(0,) * (values.dim() - 1)] if values.numel() else values  # one row settles most
+    return bool((head == head.trunc()).all()) and bool((values == values.trunc()).all())
+
+
+def _stays_whole(op: OpOverload, args: Any, made: list[Any], changed: list[Window]) -> bool:
+    family = schemas.family(op)
+    if family not in _EXACT_ON_WHOLE_NUMBERS | kinds.CASTS | kinds.MOVES or len(changed) != 1:
+        return False
+    operands = [x for x in (*found_in(torch.Tensor, args), *made) if isinstance(x, torch.Tensor)]
+    if any(x.is_complex() or formats.of_dtype(x.dtype).storage_only for x in operands) or made[0] is None:
+        return False
+    if not made[0].is_floating_point() or not all(_is_whole(x) for x in operands if x.is_floating_point()):
+        return False
+    # Past this size every value is whole, rounded or not. A mask such as finfo.min stands far beyond.
+    size, limits = made[0].abs(), torch.finfo(made[0].dtype)
+    return bool(((size < 2 / limits.eps) | (size >= limits.max)).all())
+
+
+def _shape_depends_on_values(op: OpOverload, reads: list[Window]) -> bool:
+    by_position = schemas.family(op) == "index" and all(window.dtype != torch.bool for window in reads)
+    return torch.Tag.dynamic_output_shape in op.tags and not by_position

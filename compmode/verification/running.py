@@ -1,0 +1,208 @@
+"""Runs a reference and a compiled model from the same state, and leaves that of one plain call."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.autograd.graph import get_gradient_edge
+
+from compmode import tensors
+from compmode.adapters.torch_tensors import TorchAdapter
+from compmode.verification import gradients, keeping, nests, storages
+from compmode.verification.recording import Recorder
+from compmode.verification.tape import Window
+
+
+@dataclass(frozen=True)
+class Taken:
+    """One value as a run left it."""
+
+    value: Any  # on the host if it is a tensor, in memory of its own
+    window: Window | None = None  # where the tape has it
+    live: Any = None
+
+
+@dataclass
+class Outcome:
+    returned: Any
+    outputs: dict[str, Taken]
+    state: dict[str, Taken] = field(default_factory=dict)  # inputs and buffers
+    changed: set[str] = field(default_factory=set)  # of those
+    gradients: dict[str, Taken | None] = field(default_factory=dict)
+    damaged: str = ""  # a tensor that only the compiled model wrote
+    unmatched: str = ""  # why some gradients cannot be paired
+    drew_alike: bool = True
+
+
+class Inputs:
+    def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any], names: Sequence[str] = ()) -> None:
+        self.args, self.kwargs, self._names = tuple(args), dict(kwargs), names
+
+    def copy(self) -> Inputs:
+        args, kwargs = nests.copied((self.args, self.kwargs))
+        return Inputs(args, kwargs, self._names)
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        named = dict(zip(self._names or range(len(self.args)), self.args, strict=True))
+        return nests.torch_tensors("input", {**named, **self.kwargs})
+
+
+class Reference:
+    """Making one runs the model, once."""
+
+    def __init__(self, model: Callable[..., Any], inputs: Inputs, with_backward: bool) -> None:
+        self._original, self.module = keeping.original_of(model), keeping.module_of(model)
+        self.recorder = Recorder()
+        self.fresh_inputs = inputs.copy()
+        self._with_backward = with_backward
+        held = (*inputs.tensors().values(), *keeping.named_tensors(self.module, "parameter").values())
+        self._start = keeping.Attributes(self.module), keeping.Generators(x.device for x in held)
+        state = _State(inputs, self.module)
+        wanted = _needing_gradients(inputs, self.module)
+        with self.recorder.recording():
+            returned = model(*inputs.args, **inputs.kwargs)
+        self._drawn = self._start[1].now()
+        outputs = dict(nests.leaves("output", returned))
+        self._given = gradients.of_outputs(outputs) if with_backward else {}
+        roots = [outputs[label] for label in self._given]
+        known = {id(tensor) for tensor, _ in wanted.values()}
+        # Weights that a function closes over have no names. What lies before a non-leaf input is not its own.
+        own = gradients.leaves_under([x for x in inputs.tensors().values() if x.requires_grad])
+        others = [x for x in gradients.leaves_under(roots) if id(x) not in known | set(map(id, own))]
+        self._others = {f"weight {n} of the model": (x, get_gradient_edge(x)) for n, x in enumerate(others)}
+        self._wanted = wanted | self._others if with_backward else {}
+        edges = [edge for _, edge in self._wanted.values()]
+        with self.recorder.recording():
+            found = gradients.backward(roots, list(self._given.values()), edges, keep_graph=True)
+        self.outcome = Outcome(returned, {label: self._taken(label, x) for label, x in outputs.items()})
+        self.outcome.gradients = {
+            label: None if x is None else self._taken(label, x)
+            for label, x in zip(self._wanted, found, strict=True)
+        }
+        named = keeping.named_tensors(self.module, "parameter") | state.now()
+        self.names = {memory: label for label, x in named.items() if (memory := self.recorder.memory_of(x))}
+        written = {}
+        for place, (memory, live, _) in enumerate(self.recorder.found):
+            if memory.written:
+                label = self.names.setdefault(memory, f"tensor {place} of the model")
+                written[label] = named.get(label, live)
+        self.outcome.changed = state.changed() | written.keys()
+        self.outcome.state = {label: self._taken(label, x) for label, x in (state.now() | written).items()}
+
+    def _taken(self, label: str, value: Any) -> Taken:
+        is_taped = isinstance(value, torch.Tensor) and storages.has_storage(value)
+        return Taken(_taken(label, value).value, self.recorder.window(value) if is_taped else None)
+
+    @contextlib.contextmanager
+    def rewound(self) -> Iterator[None]:
+        """Inside, all is as it was before the reference ran. Afterwards it is as the reference left it."""
+        end = keeping.Attributes(self.module), self._start[1].now()
+        left = [live.clone() if memory.written else before for memory, live, before in self.recorder.found]
+        try:
+            self._set([before for _, _, before in self.recorder.found], self._start)
+            yield
+        finally:
+            self._set(left, end)
+
+    def _set(self, contents: list[torch.Tensor], rest: tuple[keeping.Attributes, keeping.Generators]) -> None:
+        for (_, live, _), values in zip(self.recorder.found, contents, strict=True):
+            if not _same(live, values):
+                TorchAdapter().write(live, values)
+        for kept in rest:
+            kept.restore()
+
+    def run_beside(
+        self,
+        model: Callable[..., Any],
+        module: torch.nn.Module | None,
+        pair: Callable[[Mapping[str, Any]], Mapping[str, str]],
+    ) -> Outcome:
+        """Runs the compiled model. `pair` tells which of its outputs stands for each of the reference's."""
+        with self.rewound():
+            inputs = self.fresh_inputs.copy()
+            state, wanted = _State(inputs, module), _needing_gradients(inputs, module)
+            returned = model(*inputs.args, **inputs.kwargs)
+            outputs = dict(nests.leaves("output", returned))
+            outcome = Outcome(returned, {label: _taken(label, x) for label, x in outputs.items()})
+            outcome.drew_alike = self._start[1].now().drew_as(self._drawn)
+            if self._with_backward:
+                paired = {own: outputs[other] for own, other in pair(outputs).items()}
+                self._add_gradients(outcome, paired, wanted)
+            weights = keeping.named_tensors(module, "parameter")
+            written = {label: weights[label] for label in self.outcome.changed if label in weights}
+            outcome.changed = state.changed()
+            outcome.state = {label: _taken(label, x) for label, x in (state.now() | written).items()}
+            self._add_shared_state(outcome, keeping.original_of(model) is self._original)
+        return outcome
+
+    def _add_shared_state(self, outcome: Outcome, shares_all: bool) -> None:
+        """What the compiled model did to the reference's own tensors, which it need not hold by name."""
+        for memory, live, before in self.recorder.found:
+            label = self.names.get(memory, "a tensor of the framework model")
+            own, changed = self.outcome.state.get(label), not _same(live, before)
+            if label in outcome.state or not (changed or (shares_all and memory.written)):
+                continue
+            if memory.written and own and (window := own.window):
+                outcome.state[label] = _taken(
+                    label, live.as_strided(window.shape, window.strides, window.offset)
+                )
+            else:
+                outcome.damaged = label
+
+    def _add_gradients(self, outcome: Outcome, outputs: Mapping[str, Any], own: dict[str, Any]) -> None:
+        roots, given = [], []
+        for label, values in self._given.items():
+            output = outputs.get(label)
+            if isinstance(output, torch.Tensor) and output.requires_grad and output.numel() == values.numel():
+                roots.append(output)
+                given.append(values.to(output.device, output.dtype).reshape(output.shape))
+        wanted = {label: own.get(label, self._wanted[label]) for label in self._wanted}
+        known = {id(x) for x, _ in (*wanted.values(), *own.values())} - {
+            id(x) for label, (x, _) in own.items() if label not in wanted and label.startswith("parameter")
+        }
+        inputs = gradients.leaves_under([x for label, (x, _) in own.items() if label.startswith("input")])
+        strangers = [x for x in gradients.leaves_under(roots) if id(x) not in known | set(map(id, inputs))]
+        found = gradients.backward(roots, given, [edge for _, edge in wanted.values()], keep_graph=False)
+        for label, gradient in zip(wanted, found, strict=True):
+            outcome.gradients[label] = None if gradient is None else _taken(label, gradient)
+            if gradient is None and strangers and self.outcome.gradients[label] is not None:
+                outcome.unmatched = f"the compiled model has weights of its own, and none is named as {label}"
+                del outcome.gradients[label]
+
+
+class _State:
+    def __init__(self, inputs: Inputs, module: torch.nn.Module | None) -> None:
+        self._inputs, self._module = inputs, module
+        self._before = {label: x.detach().clone() for label, x in self.now().items()}
+
+    def now(self) -> dict[str, torch.Tensor]:
+        found = self._inputs.tensors() | keeping.named_tensors(self._module, "buffer")
+        return {label: x for label, x in found.items() if storages.has_storage(x)}
+
+    def changed(self) -> set[str]:
+        before = self._before
+        return {
+            label for label, x in self.now().items() if label not in before or not _same(x, before[label])
+        }
+
+
+def _needing_gradients(inputs: Inputs, module: torch.nn.Module | None) -> dict[str, Any]:
+    """Each with its edge in the graph as it is now: the model may write to an input, which moves that."""
+    found = inputs.tensors() | keeping.named_tensors(module, "parameter")
+    tracked = torch.is_grad_enabled()
+    return {label: (x, get_gradient_edge(x)) for label, x in found.items() if x.requires_grad and tracked}
+
+
+def _taken(label: str, value: Any) -> Taken:
+    if isinstance(value, torch.Tensor) and value.layout != torch.strided:
+        value = value.to_dense()
+    is_values = nests.is_tensor(value) or isinstance(value, nests.NUMBERS)
+    return Taken(nests.on_host(label, value).clone() if is_values else value, live=value)
+
+
+def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return tensors.same_bits(nests.on_host("a tensor", first), nests.on_host("a tensor", second))

@@ -1,0 +1,107 @@
+"""The ATen ops of one run. Tensors are windows onto storages, so views and aliases need no steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from compmode import formats, tensors
+from compmode.formats import Format
+
+
+@dataclass(eq=False)
+class Memory:
+    """One storage."""
+
+    dtype: torch.dtype
+    nbytes: int
+    format: Format  # the narrowest in the history of its values
+    external: bool  # it was there before the run
+    filled: bool = True  # false while it is only allocated
+    written: bool = False  # in place
+    random: bool = False  # a draw is in its history
+    exact: bool = True  # no step that rounds is in its history
+
+    @property
+    def length(self) -> int:
+        return self.nbytes // self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Window:
+    memory: Memory
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    conjugated: bool = False
+
+    def is_all_of(self, tensor: torch.Tensor) -> bool:
+        """Whether a tensor of this window's values can serve as the whole memory."""
+        return (
+            tensor.stride() == self.strides
+            and tensor.numel() == self.memory.length
+            and tensor.shape == self.shape
+            and self.dtype == self.memory.dtype
+            and not self.offset
+            and not self.conjugated
+            and tensors.is_dense(tensor)
+        )
+
+
+@dataclass(frozen=True)
+class Step:
+    op: OpOverload
+    args: Any  # with a Window for each tensor
+    kwargs: Any
+    reads: list[Window]
+    writes: list[Window]
+    results: list[Window | None]  # None where the result is no new tensor
+    recorded: list[Any]  # its results, if it draws them or their shapes depend on the values
+    draws: bool
+    narrows: bool  # it is where values enter a narrower format
+    exact: bool  # whole numbers in and out, as in `1 - mask`: no device rounds here
+
+
+@dataclass(frozen=True)
+class Source:
+    """Values that the run found in place: an input, a weight or a constant."""
+
+    window: Window
+    values: torch.Tensor
+    is_mask: bool  # floats that are all 0 or 1
+
+
+@dataclass
+class Tape:
+    sources: list[Source] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    gap: str = ""  # why playing it would not do what the run did
+
+
+def computed_format(dtype: torch.dtype) -> Format:
+    """Float8 only holds values, and a cast to it is part of the model's meaning."""
+    format = formats.of_dtype(dtype)
+    return formats.FLOAT32 if format.storage_only else format
+
+
+def mapped(change: Callable[[Any], Any], kind: type, value: Any) -> Any:
+    """For an op's arguments, in which it is several times faster than a pytree."""
+    if isinstance(value, kind):
+        return change(value)
+    if isinstance(value, list | tuple):
+        items = [mapped(change, kind, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, dict):
+        return {name: mapped(change, kind, item) for name, item in value.items()}
+    return value
+
+
+def found_in(kind: type, value: Any) -> list[Any]:
+    found: list[Any] = []
+    mapped(found.append, kind, value)
+    return found

@@ -1,0 +1,160 @@
+"""`verify`: a compiled model against the model that it was made from."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from loguru import logger
+
+from compmode import formats
+from compmode.errors import ConfigError, UncheckedError, VerificationError
+from compmode.formats import Format
+from compmode.verification import comparing, keeping, nests, watching
+from compmode.verification.comparing import Item, ValueCheck
+from compmode.verification.config import VerifyConfig, validated_checker
+from compmode.verification.recording import apart_from_any_run
+from compmode.verification.running import Inputs, Outcome, Reference
+from compmode.verification.tape import computed_format
+
+Model = Callable[..., Any]
+
+
+def verify(
+    inputs: Any,
+    framework_model: Model,
+    compiled_model: Model,
+    verify_cfg: VerifyConfig | None = None,
+    with_backward: bool = False,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+) -> tuple[Any, Any]:
+    """Runs both models from the same state, and checks the number, dtypes, shapes and values of the outputs.
+
+    Args:
+        inputs: A list or tuple of positional arguments, a mapping of keyword arguments, or one tensor.
+        with_backward: Also compare the gradients of the parameters, and of the inputs that require one.
+        kwargs: Keyword arguments to go with positional ones.
+
+    Returns:
+        The outputs of each model: as a list, unless they are a mapping or some other object.
+
+    Raises:
+        MismatchError: which is also a `ValueError`, if a check fails.
+        UncheckedError: if some values could not be compared.
+    """
+    __tracebackhide__ = True
+    config = VerifyConfig() if verify_cfg is None else verify_cfg
+    if not isinstance(config, VerifyConfig):
+        raise ConfigError(f"verify_cfg must be a VerifyConfig or None, got a {type(config).__name__}")
+    if not callable(framework_model) or not callable(compiled_model):
+        kinds = ", ".join(type(given).__name__ for given in (inputs, framework_model, compiled_model))
+        raise ConfigError(f"verify takes the inputs, the framework model and the compiled model; got {kinds}")
+    checker = validated_checker(config)
+    with apart_from_any_run(), torch.enable_grad() if with_backward else contextlib.nullcontext():
+        with watching.uncompiled():
+            reference = Reference(framework_model, as_inputs(inputs, kwargs), with_backward)
+        compiled = _Compiled(reference, compiled_model)
+        if not config.enabled:
+            logger.warning("verify ran both models and checked nothing, since enabled is false")
+        else:
+            items = comparing.matched(reference, compiled.outcome, config)
+            check = ValueCheck(reference, compiled.outcome, comparing.options_for(config.precision))
+            if checker is not None:
+                check.with_checker(items, checker)
+            else:
+                compiled.check_by_rounding(check, items)
+            if config.verify_values:
+                _require_complete(reference, compiled.outcome, items, with_backward)
+    return _listed(reference.outcome.returned), _listed(compiled.outcome.returned)
+
+
+def as_inputs(inputs: Any, kwargs: Mapping[str, Any] | None) -> Inputs:
+    if isinstance(inputs, Mapping):
+        return Inputs((), {**inputs, **(kwargs or {})})
+    if not isinstance(inputs, list | tuple) and not nests.is_tensor(inputs):
+        raise ConfigError(
+            f"inputs must be a list or tuple of arguments, a dict of keyword arguments or one tensor, "
+            f"got a {type(inputs).__name__}"
+        )
+    return Inputs(inputs if isinstance(inputs, list | tuple) else [inputs], kwargs or {})
+
+
+class _Compiled:
+    """One watched run of the compiled model."""
+
+    def __init__(self, reference: Reference, model: Model) -> None:
+        self._reference, self._model, self._module = reference, model, keeping.module_of(model)
+        self._watcher = watching.Watcher()
+        self.outcome = self._run(self._watcher)
+
+    def _run(self, watcher: watching.Watcher) -> Outcome:
+        pair = functools.partial(comparing.pairing, self._reference.outcome.outputs)
+        with watcher.watching():
+            return self._reference.run_beside(self._model, self._module, pair)
+
+    def check_by_rounding(self, check: ValueCheck, items: Mapping[str, Item]) -> None:
+        __tracebackhide__ = True
+        seen = {id(item.live): self._watcher.history_of(item.live) for item in items.values()}
+        check = dataclasses.replace(check, seen=lambda item: seen[id(item.live)])
+        try:
+            return check.by_rounding(items, coarse_will_do=True)
+        except VerificationError:
+            before = [check.format_of(item) for item in items.values()]
+            for key, format in self._unseen_formats().items():
+                seen[key] = formats.narrowest((seen.get(key, format), format))
+            if before == [check.format_of(item) for item in items.values()]:
+                raise
+        check.by_rounding(items, coarse_will_do=True)
+
+    def _unseen_formats(self) -> dict[int, Format]:
+        """Runs the source of any compiled region, since a fused kernel hides its casts."""
+        watcher, attributes = watching.Watcher(), keeping.Attributes(self._module)
+        buffers = [(x, x.detach().clone()) for x in keeping.named_tensors(self._module, "buffer").values()]
+        try:
+            with watching.uncompiled():
+                again = self._run(watcher)
+        finally:
+            attributes.restore()
+            for buffer, values in buffers:
+                buffer.data.copy_(values)
+        unseen = self._watcher.formats - watcher.formats  # the compiler's own doing
+        weights = keeping.named_tensors(self._module, "parameter").values()
+        if not any(
+            map(watcher.has_read, weights)
+        ):  # it works out of sight, so they are all there is to go by
+            unseen |= {computed_format(weight.dtype) for weight in weights}
+        return {
+            id(taken.live): formats.narrowest((watcher.history_of(twin.live), *unseen))
+            for part in ("outputs", "state", "gradients")
+            for label, taken in getattr(self.outcome, part).items()
+            if taken and (twin := getattr(again, part).get(label))
+        }
+
+
+def _require_complete(
+    reference: Reference, compiled: Outcome, items: Mapping[str, Item], with_backward: bool
+) -> None:
+    __tracebackhide__ = True
+    own = reference.outcome
+    if not items:
+        raise UncheckedError("nothing was checked: the models give no tensor or number to compare")
+    if with_backward and not any(own.gradients.values()):
+        raise UncheckedError("no gradient was checked: no output depends on a tensor that requires one")
+    if compiled.unmatched:
+        raise UncheckedError(f"not every gradient was checked: {compiled.unmatched}")
+    unseen = sorted(own.changed - compiled.state.keys())
+    if unseen:
+        logger.warning(
+            "{} changes, and was not checked: the compiled model shows none of that name", unseen[0]
+        )
+
+
+def _listed(outputs: Any) -> Any:
+    if isinstance(outputs, list | tuple) and not hasattr(outputs, "_fields"):
+        return list(outputs)
+    return [outputs] if nests.is_tensor(outputs) else outputs

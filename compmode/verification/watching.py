@@ -1,0 +1,75 @@
+"""Finds out which dtypes a compiled model computes in."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from compmode import formats
+from compmode.formats import Format
+from compmode.frontends import aten_calls, aten_mode
+from compmode.verification import storages
+from compmode.verification.tape import computed_format, found_in
+
+
+class Watcher(TorchDispatchMode):
+    """Follows the narrowest format through the ops that it sees. In compiled code those may be few."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        TorchDispatchMode.__init__(self)
+        self.formats: set[Format] = set()
+        self._histories: weakref.WeakKeyDictionary[torch.UntypedStorage, Format] = weakref.WeakKeyDictionary()
+        self._read: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or Dynamo would run the model uncompiled, and go on doing so
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        torch._C._push_on_torch_dispatch_stack(self)  # `with` would also set process-wide flags
+        try:
+            yield
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
+
+    def history_of(self, tensor: Any) -> Format:
+        if not isinstance(tensor, torch.Tensor) or not storages.has_storage(tensor):
+            return formats.EXACT
+        return self._histories.get(storages.storage_of(tensor), computed_format(tensor.dtype))
+
+    def has_read(self, tensor: torch.Tensor) -> bool:
+        return storages.has_storage(tensor) and storages.storage_of(tensor) in self._read
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(func, OpOverload):
+            return func(*args, **kwargs)
+        result = aten_mode._run(func, args, kwargs)
+        reads = [x for x in found_in(torch.Tensor, (args, kwargs)) if storages.has_storage(x)]
+        changed = found_in(torch.Tensor, (result, aten_calls.written_arguments(func, args, kwargs)))
+        changed = list(filter(storages.has_storage, changed))
+        past = formats.narrowest(map(self.history_of, (*reads, *changed)))
+        for tensor in changed:
+            self._histories[storages.storage_of(tensor)] = past
+        if not aten_mode._computes_nothing(func):
+            self.formats.update(computed_format(x.dtype) for x in (*reads, *changed))
+            self._read.update(map(storages.storage_of, reads))
+        return result
+
+
+def uncompiled() -> contextlib.AbstractContextManager[Any]:
+    """Has `torch.compile` regions run as plain PyTorch."""
+    if "torch._dynamo" not in sys.modules:
+        return contextlib.nullcontext()
+    stance: Callable[[str], contextlib.AbstractContextManager[Any]] = torch.compiler.set_stance
+    return stance("force_eager")

@@ -1,0 +1,142 @@
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import compmode
+from compmode import checked_backend
+from tests import models
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using `torch.compile")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_dynamo():
+    torch._dynamo.reset()
+
+
+def small():
+    return nn.Sequential(nn.Linear(8, 16), nn.SiLU(), nn.Linear(16, 4)), torch.randn(8, 8)
+
+
+def test_forward_and_backward_are_one_op_each_and_change_nothing():
+    model, x = small()
+    model.insert(1, nn.BatchNorm1d(16)).append(nn.Dropout())
+    plain = copy.deepcopy(model)
+    compiled = torch.compile(model, backend=checked_backend("aot_eager"))
+    torch.manual_seed(1)
+    with compmode.comparison_mode() as run:
+        for _ in range(2):
+            compiled(x).square().sum().backward()
+    assert (run.checked, run.ok, run.unchecked) == (4, True, [])
+    torch.manual_seed(1)
+    for _ in range(2):
+        torch.compile(plain, backend="aot_eager")(x).square().sum().backward()
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    assert torch.equal(model[0].weight.grad, plain[0].weight.grad)
+
+
+def test_a_failure_is_minimized_and_saved(tmp_path):
+    model, x = small()
+    compiled = torch.compile(model, backend=checked_backend(models.wrong_silu))
+    with compmode.comparison_mode(devices="cpu", report=tmp_path) as run, torch.no_grad():
+        compiled(x).exp()
+    (culprit,) = run.culprits
+    assert culprit.op.startswith("wrong_silu.graph")
+    assert "wrong: input_2" in culprit.diagnosis
+    assert "silu" in Path(culprit.reproducer).read_text()
+    assert [m.op for m in run.mismatches if m.downstream] == ["aten.exp.default"]
+
+
+def test_a_wrong_backward():
+    model, x = small()
+    compiled = torch.compile(model, backend=checked_backend(models.wrong_silu_backward))
+    with compmode.comparison_mode() as run:
+        compiled(x).sum().backward()
+    (culprit,) = run.culprits
+    assert culprit.op.endswith(".backward")
+    assert "wrong: input_2" in culprit.diagnosis
+
+
+def test_outside_a_run_it_raises():
+    model, x = small()
+    torch.compile(model, backend=checked_backend(models.decomposing))(x).sum().backward()
+    with pytest.raises(compmode.MismatchError, match="wrong: input_2"):
+        torch.compile(model, backend=checked_backend(models.wrong_silu))(x)
+
+
+def test_graph_breaks_writes_dynamic_shapes_and_eager_ops_between():
+    def model(x, weight):
+        hidden = x @ weight
+        torch._dynamo.graph_break()
+        hidden.relu_()
+        torch._dynamo.graph_break()
+        return hidden.sin(), hidden.argmax(-1), hidden.shape[0] * 2
+
+    weight = torch.randn(8, 8, requires_grad=True)
+    compiled = torch.compile(model, backend=checked_backend(models.decomposing))
+    for rows in (4, 6):
+        x = torch.randn(rows, 8)
+        with compmode.comparison_mode(devices="cpu") as run:
+            result = compiled(x, weight)
+            (found,) = torch.autograd.grad(result[0].sum(), weight)
+        assert run.ok
+        assert result[2] == rows * 2
+        torch.testing.assert_close(found, torch.autograd.grad(model(x, weight)[0].sum(), weight)[0])
+
+
+def test_autocast_and_a_device():
+    model, x = models.transformer()
+    with compmode.comparison_mode() as run:
+        with torch.autocast("cpu", torch.bfloat16):
+            output = torch.compile(model, backend=checked_backend(models.decomposing))(x)
+        output.square().sum().backward()
+    assert (run.checked, run.ok) == (2, True)
+
+
+def test_other_draws_are_unchecked(logged):
+    def backend(graph, examples):
+        return lambda *args: (torch.rand(1), graph(*args))[1]
+
+    compiled = torch.compile(nn.Dropout(), backend=checked_backend(backend))
+    compiled(torch.ones(64))
+    assert "draws other ones" in logged[0]
+    with compmode.comparison_mode() as run:
+        compiled(torch.ones(64))
+    assert (run.ok, run.mismatches, len(run.unchecked)) == (False, [], 1)
+
+
+def test_a_wrong_dtype_and_a_write_to_an_input():
+    def in_half(graph, examples):
+        return lambda *args: [y.half() for y in graph(*args)]
+
+    def writing(graph, examples):
+        return lambda x: (graph(x), x.zero_())[0]
+
+    with compmode.comparison_mode() as run:
+        for backend in (in_half, writing):
+            torch.compile(lambda x: x.sin(), backend=checked_backend(backend))(torch.randn(8))
+    assert [culprit.kind for culprit in run.culprits] == ["structure", "corruption"]
+
+
+def test_options_of_the_run_apply():
+    model, x = small()
+    compiled = torch.compile(model, backend=checked_backend(models.wrong_silu))
+    with compmode.comparison_mode(checker="pcc:0.9") as run:
+        compiled(x)
+    assert run.ok
+    with compmode.comparison_mode(exclude="wrong_silu.*") as run:
+        compiled(x)
+    assert (run.checked, run.mismatches) == (0, [])
+
+
+def test_a_plain_region_is_still_refused():
+    def work(x):
+        return x.sin()
+
+    with compmode.comparison_mode():
+        torch.compile(work, backend=checked_backend("eager"))(torch.ones(2))
+        with pytest.raises(compmode.FastDispatchError):
+            torch.compile(work, backend="eager")(torch.ones(2))
