@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from compmode import startup
-from compmode.cli import diff, run, show, targets
+from compmode.cli import diff, onnx, run, show, targets
 from compmode.config import values
 from compmode.errors import CompmodeError, ConfigError
 from compmode.reports.plain import one_line
@@ -43,6 +43,7 @@ def _parser() -> argparse.ArgumentParser:
         ("show", "show a report", show.configure),
         ("diff", "list the ops that got worse or better between two reports", diff.configure),
         ("shrink", "make a reproducer smaller, and state what triggers it", _configure_shrink),
+        ("onnx", "check an ONNX runtime", onnx.configure),
     ):
         # An abbreviation that works today would break when a flag is added.
         configure(commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False))

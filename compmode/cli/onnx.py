@@ -1,0 +1,243 @@
+"""`compmode onnx compare` and `compmode onnx conformance`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from compmode.cli import run, targets
+from compmode.config import sources, values
+from compmode.errors import ConfigError, MismatchError, UncheckedError
+from compmode.onnx import outcomes
+from compmode.onnx.installed import require_onnx
+from compmode.onnx.outcomes import Outcome
+from compmode.onnx.runtime import DEFAULT_TIMEOUT, Runtime, seconds
+from compmode.reports import files
+from compmode.reports.messages import shown_path
+from compmode.reports.plain import one_line
+from compmode.reports.summary import count
+
+_RUNTIMES = (
+    "onnxruntime[:PROVIDER], openvino[:DEVICE], tract, wonnx, reference, or a Backend as MODULE[:CLASS]"
+)
+_OPTIONS = (
+    "on_mismatch",
+    "levels",
+    "precision",
+    "checker",
+    "max_drift",
+    "include",
+    "exclude",
+    "require",
+    "known",
+    "repair",
+    "fallback",
+    "report",
+    "report_budget",
+)
+_PRINT = "-"
+_MOST_LISTED = 20
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, purpose, configure_command in (
+        ("compare", "check a model on a runtime, node by node and then whole", _configure_compare),
+        ("conformance", "run ONNX's official node cases on a runtime", _configure_conformance),
+    ):
+        command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        command.add_argument("--runtime", metavar="NAME", required=True, help=_RUNTIMES)
+        command.add_argument(
+            "--timeout",
+            metavar="SECONDS",
+            default=DEFAULT_TIMEOUT,
+            help="for one node (default: %(default)g)",
+        )
+        configure_command(command)
+
+
+def _configure_compare(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exit status: 0 ok; 1 mismatch; 2 nodes unchecked, or bad use."
+    parser.add_argument("model", metavar="MODEL", help="an .onnx file")
+    parser.add_argument(
+        "--reference", metavar="NAME", help="any runtime (default: ONNX's ReferenceEvaluator)"
+    )
+    for flags, metavar, purpose in (
+        (("--inputs", "--input"), "[NAME=]FILE", "a .npz, .npy or .pb file, or a test-data folder"),
+        (("--shape",), "NAME=SIZES", "of a generated input, as x=2x3, or of a named dimension, as batch=4"),
+        (("--range",), "NAME=LOW:HIGH", "of a generated input's values, both ends included"),
+    ):
+        parser.add_argument(*flags, metavar=metavar, action="append", default=[], help=purpose)
+    parser.add_argument("--seed", metavar="N", type=int, help="for generated inputs (default: 0)")
+    run.add_options(parser, _OPTIONS)
+    parser.set_defaults(action=_compare)
+
+
+def _configure_conformance(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exit status: 0 ok; 1 a case is wrong or crashed (with --baseline: got worse); 2 bad use, or no case passed."
+    for name in ("include", "exclude"):
+        parser.add_argument(
+            f"--{name}", metavar="PATTERNS", action="append", default=[], help="ops or case names"
+        )
+    parser.add_argument(
+        "--baseline", metavar="FILE", type=Path, help="an earlier --json: fail only on regressions"
+    )
+    for name, purpose in (("json", "JSON"), ("junit", "JUnit XML")):
+        parser.add_argument(
+            f"--{name}",
+            metavar="FILE",
+            nargs="?",
+            const=_PRINT,
+            help=f"{purpose}, into FILE or in place of the table",
+        )
+    parser.set_defaults(action=_conformance)
+
+
+def _compare(arguments: argparse.Namespace) -> int:
+    given: dict[str, Any] = run.given_options(arguments)
+    given["report"] = sources.resolve(given).options.report or targets.DEFAULT_FOLDER
+    options, timeout = sources.resolve(given).options, seconds(arguments.timeout, "--timeout")
+    shapes = dict(map(_shape, arguments.shape))
+    ranges = dict(map(_range, arguments.range))
+    require_onnx()
+    from compmode.onnx import generating
+    from compmode.onnx.model import Model
+
+    model = Model(arguments.model)
+    feeds = generating.completed(model, arguments.inputs or None, arguments.seed, shapes, ranges)
+    # These import torch, which takes seconds, so bad input is refused first.
+    from compmode.engine.session import Session
+    from compmode.onnx import comparing
+
+    with comparing.started(model, arguments.runtime, arguments.reference, timeout) as (runtime, references):
+        session = Session(options)
+        session.log.silent = True
+        listed = (
+            f"{name} {v.dtype}{list(v.shape)}" if hasattr(v, "dtype") else name for name, v in feeds.items()
+        )
+        print(
+            one_line(
+                f"{count(len(model.nodes), 'node')} on {runtime.name}; inputs: {', '.join(listed) or 'none'}"
+            ),
+            flush=True,
+        )
+        with _progress("nodes") as progress, contextlib.suppress(MismatchError, UncheckedError):
+            comparing.run(session, model, feeds, runtime, references, progress)
+    found = session.run
+    for mismatch in found.culprits[:_MOST_LISTED] or found.mismatches[:1]:
+        print("\n" + _safe(str(mismatch)))
+    print("\n" + _safe(found.summary()))
+    if session.reporting.is_on:
+        print(f"\nreport: compmode show {shown_path(given['report'])}")
+    return 1 if found.mismatches else 0 if found.ok else 2
+
+
+def _safe(text: str) -> str:
+    """A model's names and a runtime's messages must not steer the terminal."""
+    return "\n  ".join(one_line(line) for line in text.split("\n  "))
+
+
+def _shape(text: str) -> tuple[str, list[int]]:
+    """As x=2x3, and as other tools write it: x:2x3, x=2,3 or x:[2, 3]."""
+    match = re.fullmatch(
+        r"\s*(.+?)\s*[=:]\s*[\[(]?\s*((?:\d+\s*[x,X\N{MULTIPLICATION SIGN}]\s*)*\d*)\s*[\])]?\s*", text
+    )
+    if match is None:
+        raise ConfigError(f"--shape: expected a name and sizes, such as x=2x3, got {text!r}")
+    return match[1], [int(size) for size in re.findall(r"\d+", match[2])]
+
+
+def _range(text: str) -> tuple[str, tuple[float, ...]]:
+    name, _, span = text.rpartition("=")
+    with contextlib.suppress(ValueError):
+        ends = [end.strip() for end in re.split(r"[:,]|\.\.", span.strip(" []"))]
+        if name.strip() and len(ends) == 2:
+            return name.strip(), tuple(int(end) if end.lstrip("-").isdigit() else float(end) for end in ends)
+    raise ConfigError(f"--range: expected a name and two numbers, such as ids=0:99, got {text!r}")
+
+
+@contextlib.contextmanager
+def _progress(title: str) -> Iterator[Callable[[int, int], None]]:
+    from rich import console, progress
+
+    terminal = console.Console(stderr=True)
+    columns = (
+        progress.TextColumn(title),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+    )
+    with progress.Progress(
+        *columns, console=terminal, transient=True, disable=not terminal.is_terminal
+    ) as bar:
+        task = bar.add_task(title, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def _conformance(arguments: argparse.Namespace) -> int:
+    if arguments.json == arguments.junit == _PRINT:
+        raise ConfigError("--json and --junit cannot both print: give one of them a file")
+    for target in (arguments.json, arguments.junit):
+        if target not in (None, _PRINT) and Path(target).is_dir():
+            raise ConfigError(f"cannot write {target}: it is a folder")
+    baseline = None if arguments.baseline is None else outcomes.read_baseline(arguments.baseline)
+    require_onnx()
+    import onnx
+
+    from compmode.onnx import conformance
+
+    with Runtime(arguments.runtime, seconds(arguments.timeout, "--timeout")) as runtime:
+        runtime.start()
+        cases = conformance.cases(
+            *(values.names(",".join(p)) for p in (arguments.include, arguments.exclude))
+        )
+        if baseline is not None and not any(case.name in baseline for _, case in cases):
+            raise ConfigError(
+                f"the baseline {arguments.baseline} has none of these cases, so it would allow anything"
+            )
+        with _progress("cases") as progress:
+            found = conformance.run(runtime, cases, progress)
+
+    if _PRINT not in (arguments.json, arguments.junit):
+        _print_table(found, baseline)
+    for target, text in (
+        (arguments.json, outcomes.as_json(found, runtime.name, onnx.__version__, baseline)),
+        (arguments.junit, outcomes.as_junit(found, runtime.name, baseline)),
+    ):
+        if target == _PRINT:
+            sys.stdout.write(text)
+        elif target is not None:
+            files.write_whole(Path(target), text)
+    if outcomes.failures(found, baseline):
+        return 1
+    return 0 if baseline is not None or outcomes.totals(found)["pass"] else 2
+
+
+def _print_table(found: Sequence[Outcome], baseline: Mapping[str, str] | None) -> None:
+    rows = {**outcomes.by_op(found), "total": outcomes.totals(found)}
+    width = max(map(len, rows))
+    print(f"{'op':{width}}" + "".join(f"{status:>13}" for status in outcomes.STATUSES))
+    for op, counts in rows.items():
+        print(
+            f"{op:{width}}" + "".join(f"{f'{number:,}' if number else '-':>13}" for number in counts.values())
+        )
+    failures = outcomes.failures(found, baseline)
+    lines = [
+        f"{o.case}: {f'was {baseline[o.case]}, now ' if baseline else ''}{o.status}: {o.detail}"
+        for o in failures
+    ]
+    if baseline is not None:
+        better, new = outcomes.improvements(found, baseline), sum(o.case not in baseline for o in found)
+        lines.append(
+            f"against the baseline: {count(len(failures), 'regression')}, {len(better):,} better, {new:,} not in it"
+        )
+    elif len(lines) > _MOST_LISTED:
+        lines[_MOST_LISTED:] = [
+            f"... and {len(lines) - _MOST_LISTED:,} more: see --json, or narrow with --include"
+        ]
+    print("".join(f"\n{one_line(line)}" for line in lines))

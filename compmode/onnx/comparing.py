@@ -1,0 +1,91 @@
+"""`compmode.onnx.compare`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import onnx
+
+from compmode.config import sources
+from compmode.engine import state
+from compmode.engine.run import Run
+from compmode.engine.session import Session
+from compmode.onnx import generating, whole
+from compmode.onnx.groups import WHOLE
+from compmode.onnx.inputs import File
+from compmode.onnx.model import Model
+from compmode.onnx.references import References
+from compmode.onnx.runtime import DEFAULT_TIMEOUT, Runtime, seconds
+from compmode.onnx.stepping import Stepper
+from compmode.reports.messages import shown_path
+
+
+def compare(
+    model: str | os.PathLike[str] | onnx.ModelProto,
+    inputs: Mapping[str, Any] | File | Sequence[File] | None = None,
+    runtime: Any = "onnxruntime",
+    reference: Any = None,
+    *,
+    shapes: Mapping[str, int | Sequence[int]] | None = None,
+    ranges: Mapping[str, tuple[float, float]] | None = None,
+    seed: int | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    **options: Any,
+) -> Run:
+    """Checks each node of `model` alone on `runtime`, and then the whole model, against `reference`.
+
+    `inputs` are arrays by name, or `.npz`, `.npy` or `.pb` files. They are generated if there are none; with
+    a `seed`, `shapes` or `ranges`, so are those that are left out. A runtime is "onnxruntime[:PROVIDER]",
+    "openvino[:DEVICE]", "tract", "wonnx", "reference" or an `onnx.backend.base.Backend`. `timeout` is the
+    seconds that one node may take. The `options` are those of `comparison_mode`.
+    """
+    __tracebackhide__ = True
+    settings = sources.resolve(options)
+    loaded = Model(model)
+    feeds = generating.completed(loaded, inputs, seed, shapes or {}, ranges or {})
+    with started(loaded, runtime, reference, seconds(timeout, "timeout")) as (under_test, references):
+        return run(Session(settings.options), loaded, feeds, under_test, references)
+
+
+@contextlib.contextmanager
+def started(
+    model: Model, runtime: Any, reference: Any, timeout: float
+) -> Iterator[tuple[Runtime, References]]:
+    with Runtime(runtime, timeout) as under_test, References(model, under_test, reference) as references:
+        under_test.start()
+        references.first.start()
+        yield under_test, references
+
+
+def run(
+    session: Session,
+    model: Model,
+    feeds: Mapping[str, Any],
+    runtime: Runtime,
+    references: References,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Run:
+    """Ends the session too."""
+    __tracebackhide__ = True
+    if runtime.spec and runtime.spec == references.first.spec:
+        session.note("itself", f"{runtime.name} is its own reference: a fault that it always has will pass")
+    stopped = True
+    try:
+        with state.on_host():
+            stepper = Stepper(session, model, feeds, runtime, references)
+            stepper.run(progress)
+            whole.check(stepper)
+        stopped = False
+    finally:
+        if stopped and not session.tally.totals:
+            session.tally.add_unchecked(WHOLE, "the comparison was stopped before its end")
+        unmet = session.close()
+        page = session.reporting.close(session.tally, session.summary(), keep=True)
+        report = f"\n  report: {shown_path(page)}" if page else ""
+        session.log.summary(session.summary() + report, session.tally.ok)
+    if unmet is not None:
+        raise unmet
+    return session.run

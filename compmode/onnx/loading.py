@@ -1,0 +1,72 @@
+"""Reads a model's file, and says what is wrong with one that cannot be used."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper
+
+from compmode.errors import ConfigError
+from compmode.onnx import protos
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def load(given: str | os.PathLike[str] | onnx.ModelProto) -> tuple[onnx.ModelProto, Path | None]:
+    """The model without its external data, and its file if it has one."""
+    if isinstance(given, onnx.ModelProto):
+        model, path = given, None
+    elif isinstance(given, str | os.PathLike):
+        path = Path(given).expanduser()
+        model = _parsed(path)
+    else:
+        raise ConfigError(f"a model is a path or an onnx.ModelProto, not a {type(given).__name__}")
+    # A file that was cut between two fields still parses.
+    if not model.graph.output or not model.opset_import:
+        lacks = "opset" if model.graph.output else "graph with outputs"
+        raise ConfigError(f"{path or 'the model'} is truncated or is not an ONNX model: it has no {lacks}")
+    for tensor in (*model.graph.initializer, *protos.tensors_in(model.graph.node)):
+        if external_data_helper.uses_external_data(tensor):
+            _require_data(tensor, path)
+    return model, path and path.absolute()
+
+
+def read(path: Path) -> bytes:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    if data.startswith(_LFS_POINTER):
+        raise ConfigError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
+    return data
+
+
+def _parsed(path: Path) -> onnx.ModelProto:
+    try:
+        return onnx.load_model_from_string(read(path))
+    except DecodeError:
+        raise ConfigError(f"{path} is truncated or is not an ONNX model: it cannot be parsed") from None
+
+
+def _require_data(tensor: onnx.TensorProto, model: Path | None) -> None:
+    try:
+        where = external_data_helper.ExternalDataInfo(tensor)
+    except ValueError as error:
+        raise ConfigError(f"the external data of {tensor.name!r} is not valid: {error}") from None
+    if model is None:
+        raise ConfigError(
+            f"the weight {tensor.name!r} is in the external data file {where.location}, which was not "
+            "loaded: pass the model's path"
+        )
+    file = model.parent / where.location
+    if not file.is_file():
+        raise ConfigError(f"{model} keeps its weights in the external data file {file}, which is missing")
+    size, needed = file.stat().st_size, (where.offset or 0) + (where.length or 0)
+    if size < needed:
+        raise ConfigError(
+            f"the external data file {file} is truncated: it has {size:,} bytes, and {tensor.name!r} "
+            f"ends at {needed:,}"
+        )

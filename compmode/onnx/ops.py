@@ -1,0 +1,125 @@
+"""What is special about particular ONNX ops."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+
+from compmode import formats
+from compmode.formats import Format
+from compmode.onnx import protos
+from compmode.onnx.model import Model, Node
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_MOVES = _names(
+    """Abs BitCast CenterCropPad Clip Compress Concat ConcatFromSequence ConstantOfShape DepthToSpace Expand
+    EyeLike Flatten Gather GatherElements GatherND GlobalMaxPool Identity Max MaxPool MaxUnpool Min Neg
+    Optional OptionalGetElement Pad ReduceMax ReduceMin Relu Reshape ReverseSequence SequenceAt
+    SequenceConstruct SequenceErase SequenceInsert Shape Size Slice SpaceToDepth Split SplitToSequence Squeeze
+    TensorScatter Tile Transpose Trilu Unsqueeze Where"""
+)
+_EXACT_STEPS = _names(
+    """ArgMax ArgMin Ceil Equal Floor Greater GreaterOrEqual Hardmax IsInf IsNaN Less LessOrEqual NonZero
+    OneHot Round Sign TopK Unique"""
+)
+_OTHER_STEPS = _names(
+    """DynamicQuantizeLinear Mod NonMaxSuppression QLinearConv QLinearMatMul QuantizeLinear Shrink
+    ThresholdedRelu"""
+)
+_SCATTERS = _names("Scatter ScatterElements ScatterND")
+CASTS = _names("Cast CastLike")
+RANDOM = _names("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")
+# A wider input would change what these mean.
+_NOT_WIDENED = CASTS | RANDOM | _names("BitCast EyeLike Range")
+# The evaluator loops over each element of these in Python.
+SLOW = _names(
+    """AveragePool Col2Im ConvTranspose DeformConv GridSample LpPool MaxPool MaxUnpool NonMaxSuppression
+    RoiAlign ScatterElements"""
+)
+# The inputs that are settings and not data, which rounding does not move.
+_SETTINGS = {"Dropout": (1,), "Range": (0, 1, 2), "Resize": (1, 2), "Upsample": (1,), "OneHot": (0, 1)}
+
+
+def is_float(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and "float" in value.dtype.name
+
+
+def only_moves(node: Node) -> bool:
+    op = node.standard_op
+    return op in _MOVES or (op in _SCATTERS and node.attribute("reduction", "none") in ("none", "min", "max"))
+
+
+def is_exact(node: Node, values: Mapping[str, Any], dtypes: list[Any]) -> bool:
+    if node.standard_op in CASTS:  # only a narrowing cast rounds
+        source, target = formats.of_dtype(values[node.proto.input[0]].dtype), formats.of_dtype(dtypes[0])
+        return not target.bits or 0 < source.bits <= target.bits
+    return only_moves(node) or node.standard_op in _EXACT_STEPS
+
+
+def jumps(node: Node) -> bool:
+    """Whether a rounding error in its input can move its output by a whole step."""
+    if node.standard_op in CASTS:
+        return not _format_of(node.attribute("to", 0)).bits or _format_of(node.attribute("to")).storage_only
+    return node.proto.domain != "" or is_control_flow(node) or node.op in _EXACT_STEPS | _OTHER_STEPS
+
+
+def is_control_flow(node: Node) -> bool:
+    return any(protos.subgraphs(node.proto))
+
+
+def draws(node: Node, values: Mapping[str, Any]) -> bool:
+    if node.standard_op == "Dropout":
+        training = (*node.proto.input, "", "")[2]
+        return bool(training and values[training])
+    return any(inner.op_type in RANDOM and not inner.domain for inner in protos.nested([node.proto]))
+
+
+def settings(node: Node, values: Mapping[str, Any]) -> set[str]:
+    names = list(node.proto.input)
+    places = _SETTINGS.get(node.standard_op, ())
+    if node.standard_op == "Pow" and names[0] != names[1] and bool(np.all(values[names[1]] % 1 == 0)):
+        places = (1,)  # a negative number has only whole powers
+    return {name for place, name in enumerate(names) if name and place in places}
+
+
+def widenable(model: Model, node: Node, values: Mapping[str, Any]) -> set[str]:
+    """The float inputs that may be doubles.
+
+    A body is not widened, so that the rounding inside it shows in the judge's samples.
+    """
+    op = node.op
+    if op in _NOT_WIDENED or "Sequence" in op or "Optional" in op or is_control_flow(node):
+        return set()
+    try:
+        formals = onnx.defs.get_schema(op, model.opsets[node.proto.domain], node.proto.domain).inputs
+    except (onnx.defs.SchemaError, KeyError):
+        return set()
+    narrow = {
+        name
+        for place, name in enumerate(node.proto.input)
+        if not formals or "tensor(double)" not in formals[min(place, len(formals) - 1)].types
+    }
+    return {name for name in node.inputs if is_float(values[name]) and name not in narrow}
+
+
+def inner_format(node: Node) -> Format:
+    """The narrowest format that its body casts to, which its inputs and outputs need not show."""
+    casts = (
+        inner for inner in protos.nested([node.proto]) if inner.op_type == "Cast" and inner is not node.proto
+    )
+    found = (
+        _format_of(attribute.i) for cast in casts for attribute in cast.attribute if attribute.name == "to"
+    )
+    return formats.narrowest(format for format in found if not format.storage_only)
+
+
+def _format_of(element_type: Any) -> Format:
+    known = element_type in onnx.helper.get_all_tensor_dtypes()
+    return formats.of_dtype(onnx.helper.tensor_dtype_to_np_dtype(element_type)) if known else formats.EXACT

@@ -1,0 +1,219 @@
+"""Runs a model one node at a time, each as one call of the engine."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from compmode import formats
+from compmode.engine.call import Args, Call, Kwargs, Reading, RunFailed
+from compmode.engine.session import Session
+from compmode.formats import Format
+from compmode.judge.case import Arithmetic, NoVerdict
+from compmode.onnx import arrays, choices, cutting, ops, saving
+from compmode.onnx.goldens import Golden
+from compmode.onnx.model import Model, Node, with_last_uses
+from compmode.onnx.references import References, run_alone
+from compmode.onnx.runtime import NoResult, Runtime
+from compmode.rules.rule import Outputs
+
+_USE_TF32 = ("onnxruntime:cuda", "onnxruntime:tensorrt", "onnxruntime:nvtensorrt")
+
+
+@dataclass(frozen=True)
+class Step:
+    """What the check of the whole model needs to know of a node that has run."""
+
+    source: Runtime | None  # the reference that it passed against
+    format: Format
+    draws: bool
+    jumps: bool
+
+
+class Values(dict[str, Any]):
+    """The live values. A weight is read on first use."""
+
+    def __init__(self, model: Model, feeds: Mapping[str, Any]) -> None:
+        super().__init__(feeds)
+        self._model = model
+
+    def __missing__(self, name: str) -> Any:
+        self[name] = self._model.constant(name)
+        return self[name]
+
+
+class Stepper:
+    def __init__(
+        self,
+        session: Session,
+        model: Model,
+        feeds: Mapping[str, Any],
+        runtime: Runtime,
+        references: References,
+    ) -> None:
+        self.session = session
+        self.model = model
+        self.feeds = feeds
+        self.runtime = runtime
+        self.references = references
+        self.values = Values(model, feeds)
+        self.static = model.constants.keys() - feeds.keys()  # known once the inputs' shapes are
+        self.steps: dict[Node, Step] = {}  # of the nodes whose outputs are the runtime's own
+        self.dtypes: dict[str, Any] = {}  # of the float tensors that nodes gave
+        self._stood_in: set[str] = set()
+
+    def run(self, progress: Callable[[int, int], None]) -> None:
+        lost: set[str] = set()
+        for place, (node, unneeded) in enumerate(with_last_uses(self.model.nodes, self.model.outputs)):
+            progress(place, len(self.model.nodes))
+            if lost.intersection(node.inputs):
+                outputs = None
+                leave_unchecked(self.session, node.op, node.name, "nothing could compute its input")
+            else:
+                outputs = self._step(node, {name: self.values[name] for name in node.inputs})
+            if outputs is None:
+                lost.update(node.outputs)
+            else:
+                self.values.update(zip(node.outputs, outputs, strict=True))
+                self.dtypes |= {n: self.values[n].dtype for n in node.outputs if ops.is_float(self.values[n])}
+            for name in unneeded:
+                self.values.pop(name, None)
+        if self._stood_in:
+            listed = ", ".join(sorted(self._stood_in))
+            self.session.tally.notes["stand-in"] = f"onnxruntime stood in for ONNX's reference in: {listed}"
+
+    def arithmetic(self, format: Format) -> Arithmetic:
+        tf32 = (
+            formats.TF32
+            if format is formats.FLOAT32 and self.runtime.spec.lower().startswith(_USE_TF32)
+            else None
+        )
+        return Arithmetic(format, matmul=tf32, convolution=tf32)
+
+    def _step(self, node: Node, given: dict[str, Any]) -> list[Any] | None:
+        session, attempt = self.session, _Attempt(self, node, given)
+        checked = session.tally.checked
+        try:
+            result = session.execute(attempt.call())
+        except (RunFailed, NoVerdict):
+            return attempt.from_golden()
+        if attempt.golden.source is not None and attempt.golden.source is self.references.stand_in:
+            self._stood_in.add(node.op)
+        draws = ops.draws(node, given)
+        if node.standard_op in ("Shape", "Size") or (not draws and self.static.issuperset(node.inputs)):
+            self.static.update(node.outputs)
+        if attempt.outputs is None:  # it fell back to the reference
+            return attempt.from_golden()
+        if not attempt.is_well_formed():  # the next node would get inputs that the model does not allow
+            return attempt.from_golden()
+        choice = session.selection.choose(node.op, node.name)
+        vouched = session.tally.checked > checked and choice.known is None and choice.checker is None
+        dtypes = arrays.format_of([*given.values(), *attempt.outputs])
+        format = formats.narrowest((dtypes, ops.inner_format(node)))
+        format = formats.narrowest((format, choice.precision or format)) if format.bits else format
+        jumps = ops.jumps(node) and any(map(ops.is_float, given.values()))
+        self.steps[node] = Step(attempt.golden.source if vouched else None, format, draws, jumps)
+        # These are the runtime's own arrays, which the shadows follow, unless they were repaired.
+        results = [result] if len(node.outputs) == 1 else result
+        return [
+            new if arrays.is_readable(old) else old for old, new in zip(attempt.outputs, results, strict=True)
+        ]
+
+
+class _Attempt:
+    """One node on the runtime."""
+
+    def __init__(self, stepper: Stepper, node: Node, given: dict[str, Any]) -> None:
+        self._stepper = stepper
+        self._node = node
+        self._given = given
+        self._piece = cutting.cut(stepper.model, [node], given, node.outputs, stepper.static)
+        self._dtypes = self._piece.dtypes()
+        self.golden = Golden(stepper.references, node, given)
+        self.outputs: list[Any] | None = None
+
+    def call(self) -> Call:
+        node, given, stepper = self._node, self._given, self._stepper
+        settle = choices.settle_for(node, stepper.model.opsets.get("", 0), given, self._dtypes)
+        exact, inner = ops.is_exact(node, given, self._dtypes), ops.inner_format(node)
+        hidden_draws = settle is None and ops.draws(node, given)
+        return Call(
+            node.op,
+            [value if arrays.is_readable(value) else None for value in given.values()],
+            {},
+            self._run,
+            () if hidden_draws else [Reading(self.golden, exact=exact, settle=settle, pure=True)],
+            no_golden="its body draws random numbers",
+            argument_names=node.inputs,
+            casts=node.standard_op in ops.CASTS,
+            jumps=ops.jumps(node),
+            backend=lambda format: stepper.arithmetic(formats.narrowest((format, inner))),
+            check_dtypes=self._check_dtypes,
+            on_cpu=lambda: None,
+            node=node.name,
+            bundle=lambda: saving.bundle(
+                self._piece, self.from_golden(), stepper.runtime, stepper.references, stepper.session
+            ),
+        )
+
+    def from_golden(self) -> list[Any] | None:
+        return self._expected if isinstance(self._expected, list) else None
+
+    @functools.cached_property
+    def _expected(self) -> list[Any] | str:
+        try:
+            return self.golden.in_dtypes(self._dtypes)
+        except NoVerdict as reason:
+            return str(reason)
+
+    def is_well_formed(self) -> bool:
+        assert self.outputs is not None
+        right_form = self.golden.form in (None, arrays.form(self.outputs))
+        return right_form and self._wrong_dtype() is None
+
+    def _run(self) -> Any:
+        stepper, node = self._stepper, self._node
+        try:
+            outputs = run_alone(
+                stepper.runtime, stepper.model, node, self._given, stepper.static, piece=self._piece
+            )
+        except NoResult as failure:
+            raise RunFailed(
+                f"{stepper.runtime.name}: {failure}", failure.kind, self._excuse(failure)
+            ) from None
+        if len(outputs) != len(node.outputs):
+            raise RunFailed(
+                f"it gave {len(outputs)} outputs, and the node has {len(node.outputs)}", "structure"
+            )
+        self.outputs = outputs
+        return arrays.as_result(outputs)
+
+    def _excuse(self, failure: NoResult) -> str:
+        """An error is the right answer to an index out of range, and so is a hang to an endless loop."""
+        if failure.how in ("panic", "abort") or self.from_golden() is not None:
+            return ""
+        if failure.how == "declined" and not self.golden.rejects_inputs:
+            return ""
+        name = self._stepper.runtime.name
+        return f"its inputs may be invalid: it fails on {name} ({failure}), and {self._expected}"
+
+    def _wrong_dtype(self) -> int | None:
+        pairs = enumerate(zip(self.outputs or (), self._dtypes, strict=False))
+        return next((p for p, (v, d) in pairs if d is not None and getattr(v, "dtype", d) != d), None)
+
+    def _check_dtypes(
+        self, args: Args, kwargs: Kwargs, actual: Outputs, goldens: Outputs
+    ) -> tuple[int, str, torch.dtype] | None:
+        place = self._wrong_dtype()
+        if place is None or len(actual) != len(self._dtypes):
+            return None
+        wanted = self._dtypes[place].name
+        return place, f"the op gives {wanted}", getattr(torch, wanted, goldens[place].dtype)
+
+
+def leave_unchecked(session: Session, op: str, node: str, reason: str) -> None:
+    session.execute(Call(op, [], {}, lambda: None, no_golden=reason, dispatched=True, node=node))

@@ -1,0 +1,161 @@
+"""Runs the model as it is, fully optimized, and narrows down a failure that no node shows alone."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import pickle
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from compmode.engine.call import Call, RunFailed
+from compmode.onnx.groups import WHOLE, Group
+from compmode.onnx.model import Node, boundary, with_last_uses
+from compmode.onnx.references import run_alone
+from compmode.onnx.runtime import NoResult
+from compmode.onnx.stepping import Stepper, Values, leave_unchecked
+from compmode.reports.summary import count
+from compmode.search import Answer, Graph, Progress, search
+
+_MOST_RUNS = 300
+_MOST_NODES_KEPT = 8  # the evidence of a larger set is too much to keep for each run
+
+
+def check(stepper: Stepper) -> None:
+    session, model = stepper.session, stepper.model
+    notes = session.tally.notes
+    if session.selection.choose(WHOLE, "").left_out or not session.selection.checks_step(0):
+        leave_unchecked(session, WHOLE, "", "")  # the run counts it among what the options left out
+    elif session.tally.totals or len(stepper.steps) < len(model.nodes):
+        why = "a node fails alone" if session.tally.totals else "not every node ran on the runtime"
+        notes["whole"] = f"the whole model was not run, since {why}"
+    elif model.nodes:
+        _Whole(stepper).check()
+
+
+class _Whole:
+    def __init__(self, stepper: Stepper) -> None:
+        self._stepper = stepper
+        self._session = stepper.session
+        self._model = stepper.model
+        # Together the nodes may take as long as they did one by one, and compiling takes more.
+        self._extra_seconds = 4 * stepper.runtime.seconds_spent
+        self._folder = Path()
+        self._files: dict[str, Path] = {}
+        self._steady = [node for node in self._model.nodes if not stepper.steps[node].draws]
+
+    def check(self) -> None:
+        answer = self._unmodified()
+        with tempfile.TemporaryDirectory(prefix="compmode-") as folder:
+            self._folder = Path(folder)
+            try:
+                if answer.status == "pass" and 0 < len(self._steady) < len(self._model.nodes):
+                    self._save_values()  # what follows a random draw is checked on one given draw
+                    answer = self._probe(self._steady)
+                if answer.status in ("mismatch", "crash"):
+                    self._narrow(answer)
+            except (NoResult, OSError) as failure:
+                self._session.note("search", f"the search could not go on: {failure}")
+                answer = answer if answer.evidence else Answer("no verdict", reason=str(failure))
+                if answer.evidence:
+                    self._record(answer.evidence)
+        if answer.status == "no verdict":
+            leave_unchecked(self._session, WHOLE, "", answer.reason)
+        elif self._session.tally.totals["local"] == 0:
+            self._session.tally.notes.setdefault(
+                "whole", "the whole model, unmodified and optimized, agrees with its nodes"
+            )
+
+    def _unmodified(self) -> Answer:
+        stepper, model = self._stepper, self._model
+        drawn: set[str] = set()
+        for node in model.nodes:
+            if stepper.steps[node].draws or drawn.intersection(node.inputs):
+                drawn.update(node.outputs)
+        settled = [name for name in dict.fromkeys(model.outputs) if name not in drawn]
+        group = Group(stepper, model.nodes, self._value, settled, is_whole=True)
+        given = str(model.path) if model.path else model.proto.SerializeToString()
+        return self._run(group, given, stepper.feeds, model.outputs)
+
+    def _probe(self, nodes: Sequence[Node]) -> Answer:
+        inside = set(nodes)
+        wanted = {*self._model.outputs, *boundary([node for node in self._model.nodes if node not in inside])}
+        used = {name for node in nodes for name in node.inputs}
+        outputs = [name for node in nodes for name in node.outputs if name in wanted or name not in used]
+        group = Group(self._stepper, nodes, self._value, outputs)
+        piece = group.piece()
+        return self._run(group, piece.proto.SerializeToString(), piece.feeds, outputs)
+
+    def _run(self, group: Group, model: bytes | str, feeds: Any, outputs: Sequence[str]) -> Answer:
+        try:
+            results = self._stepper.runtime.run(
+                model, feeds, optimize=True, extra_seconds=self._extra_seconds
+            )
+            if len(results) != len(outputs):
+                raise NoResult("error", f"it gave {count(len(results), 'output')} of {len(outputs)}")
+        except NoResult as failure:
+            return group.crashed(failure)
+        return group.judged(dict(zip(outputs, results, strict=True)))
+
+    def _narrow(self, whole: Answer) -> None:
+        self._save_values()
+        nodes = {node.name: node for node in self._steady}
+        makers = {name: node.name for node in self._steady for name in node.outputs}
+        graph = Graph({node.name: [makers.get(name, "") for name in node.inputs] for node in self._steady})
+
+        def probe(names: Sequence[str]) -> Answer:
+            answer = self._probe([nodes[name] for name in names])
+            if answer.status == "crash" and answer != whole:  # the cut caused it, and not the user's model
+                return Answer("no verdict", reason="the runtime cannot run this cut")
+            return answer if len(names) <= _MOST_NODES_KEPT else dataclasses.replace(answer, evidence=None)
+
+        found = search(
+            graph, probe, max_runs=_MOST_RUNS, progress=Progress("narrowing the whole model's failure")
+        )
+        shown = []
+        for failure in found.failures:
+            call = failure.answer.evidence or self._probe([nodes[name] for name in failure.nodes]).evidence
+            if call is not None and self._record(call):
+                shown.append(failure)
+        if shown:
+            doubts = "; it fails only now and then" * any(failure.kind == "flaky" for failure in shown)
+            doubts += "; a smaller set may fail too" * any(not failure.minimal for failure in shown)
+            outcome = f"{count(found.runs, 'run')} narrowed it to {count(len(shown), 'subgraph')}{doubts}"
+        elif self._record(whole.evidence):
+            outcome = "no subgraph shows it"
+        else:
+            return
+        self._session.tally.notes["whole"] = (
+            f"each node is right alone, but the optimized model is not: {outcome}"
+        )
+
+    def _record(self, call: Call) -> bool:
+        """Gives the run its say. False if it finds nothing wrong, with no option to thank for that."""
+        tally = self._session.tally
+        counters = (tally.totals, tally.left_out, tally.known_deviated, tally.unchecked)
+        before = [counter.total() for counter in counters]
+        with contextlib.suppress(RunFailed):
+            self._session.execute(call)
+        return before != [counter.total() for counter in counters]
+
+    def _value(self, name: str) -> Any:
+        if name in self._files:
+            return pickle.loads(self._files[name].read_bytes())
+        if name in self._stepper.feeds:
+            return self._stepper.feeds[name]
+        return self._model.constant(name) if name in self._model.constants else self._stepper.values[name]
+
+    def _save_values(self) -> None:
+        """Any value may be at the edge of a cut. They go to disk, so that memory follows the live ones."""
+        if self._files:
+            return
+        stepper, live = self._stepper, Values(self._model, self._stepper.feeds)
+        for node, unneeded in with_last_uses(self._model.nodes, ()):
+            results = run_alone(stepper.runtime, self._model, node, live, stepper.static)
+            for name, value in zip(node.outputs, results, strict=True):
+                live[name], self._files[name] = value, self._folder / str(len(self._files))
+                self._files[name].write_bytes(pickle.dumps(value, protocol=5))
+            for name in unneeded:
+                live.pop(name, None)

@@ -1,0 +1,247 @@
+"""How each runtime loads and runs a model."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import importlib.util
+import os
+import pickle
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, numpy_helper
+
+Feeds = dict[str, Any]
+Runner = Callable[[Feeds], Sequence[Any]]  # gives the graph's outputs, in order
+Prepare = Callable[[bytes | str, bool], Runner]  # of a serialized model or its path, and whether to optimize
+
+
+class Declined(NotImplementedError):
+    """The runtime, or its Python binding, cannot do this."""
+
+
+def opened(spec: str | bytes) -> Prepare:
+    """`spec` is a runtime's name, where to import a backend from, or a pickled backend."""
+    if isinstance(spec, bytes):
+        return _backend(pickle.loads(spec))
+    name, _, device = spec.partition(":")
+    return _BUILT_IN[name](device) if name in _BUILT_IN else _backend(_imported(name, device))
+
+
+def _parsed(model: bytes | str) -> onnx.ModelProto:
+    return onnx.load_model_from_string(model) if isinstance(model, bytes) else onnx.load(model, "protobuf")
+
+
+def _is_foreign(value: Any) -> bool:
+    """A dtype that NumPy has only through ml_dtypes, which the bindings take as raw bytes."""
+    return isinstance(value, np.ndarray) and value.dtype.type.__module__ != "numpy"
+
+
+def _from_bytes(element_type: int, shape: Sequence[int], data: bytes) -> Any:
+    return numpy_helper.to_array(TensorProto(data_type=element_type, dims=shape, raw_data=data))
+
+
+def _reference(_: str) -> Prepare:
+    from compmode.onnx.worker.corrections import evaluator
+
+    def prepare(model: bytes | str, optimize: bool) -> Runner:
+        session = evaluator(_parsed(model))
+        return lambda feeds: list(session.run(None, feeds))
+
+    return prepare
+
+
+def _onnxruntime(provider: str) -> Prepare:
+    import onnxruntime as ort
+
+    ort.disable_telemetry_events()
+    ort.set_default_logger_severity(4)
+    available = ort.get_available_providers()
+    asked = provider.lower().removesuffix("executionprovider") or "cpu"
+    chosen = next((name for name in available if name.lower() == f"{asked}executionprovider"), None)
+    if chosen is None:
+        raise Declined(f"it has no execution provider {provider!r}, only {', '.join(available)}")
+
+    def to_ort(array: Any) -> Any:
+        if not _is_foreign(array):
+            return ort.OrtValue.ortvalue_from_numpy(array)
+        tensor = numpy_helper.from_array(array)
+        value = ort.OrtValue.ortvalue_from_shape_and_type(array.shape, tensor.data_type)
+        ctypes.memmove(
+            value.data_ptr(), tensor.raw_data, min(len(tensor.raw_data), value.tensor_size_in_bytes())
+        )
+        return value
+
+    def from_ort(value: Any) -> Any:
+        size = value.tensor_size_in_bytes()
+        data = ctypes.string_at(value.data_ptr(), size) if size else b""
+        return _from_bytes(value.element_type(), value.shape(), data)
+
+    def prepare(model: bytes | str, optimize: bool) -> Runner:
+        options = ort.SessionOptions()
+        options.log_severity_level = 4
+        if not optimize:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+            if asked != "cpu":  # or a node that the provider lacks would pass on the CPU
+                options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+        session = ort.InferenceSession(model, options, providers=[chosen], enable_fallback=False)
+        if chosen not in session.get_providers():
+            raise Declined(f"{chosen} could not be loaded")
+        narrow = ("bfloat", "float8", "float6", "float4", "int4", "int2")
+        gives_foreign = any(name in output.type for output in session.get_outputs() for name in narrow)
+
+        def run(feeds: Feeds) -> Sequence[Any]:
+            if not gives_foreign:
+                return list(
+                    session.run(None, {k: to_ort(v) if _is_foreign(v) else v for k, v in feeds.items()})
+                )
+            outputs = session.run_with_ort_values(None, {name: to_ort(v) for name, v in feeds.items()})
+            return [from_ort(value) for value in outputs]
+
+        return run
+
+    return prepare
+
+
+_OPENVINO_TYPES = {
+    "bf16": "BFLOAT16",
+    "f8e4m3": "FLOAT8E4M3FN",
+    "f8e5m2": "FLOAT8E5M2",
+    "f8e8m0": "FLOAT8E8M0",
+    "f4e2m1": "FLOAT4E2M1",
+    "i4": "INT4",
+    "u4": "UINT4",
+    "u2": "UINT2",
+}
+
+
+def _openvino(device: str) -> Prepare:
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # openvino then uses its own stub
+    import openvino as ov
+
+    core, device = ov.Core(), device.upper() or "CPU"
+    if not any(name.startswith(device) for name in core.available_devices):
+        raise Declined(f"it has no device {device!r}, only {', '.join(core.available_devices)}")
+
+    def to_openvino(port: Any, array: Any) -> Any:
+        if not isinstance(array, np.ndarray):
+            raise Declined("OpenVINO takes only tensors")
+        if not _is_foreign(array):
+            return ov.Tensor(array.astype(str) if array.dtype == object else array)
+        tensor = ov.Tensor(port.element_type, ov.Shape(array.shape))
+        tensor.data.reshape(-1).view(np.uint8)[:] = bytearray(numpy_helper.from_array(array).raw_data)
+        return tensor
+
+    def from_openvino(tensor: Any) -> Any:
+        name = tensor.element_type.get_type_name()
+        if name not in _OPENVINO_TYPES:
+            return np.array(tensor.str_data if name == "string" else tensor.data)
+        element_type = getattr(TensorProto, _OPENVINO_TYPES[name])
+        return _from_bytes(element_type, list(tensor.shape), tensor.data.tobytes())
+
+    def prepare(model: bytes | str, optimize: bool) -> Runner:
+        # By default it lowers float32 to 16 bits on some processors, which the model did not ask for.
+        compiled = core.compile_model(core.read_model(model), device, {"EXECUTION_MODE_HINT": "ACCURACY"})
+
+        def run(feeds: Feeds) -> Sequence[Any]:
+            request = compiled.create_infer_request()
+            for place, port in enumerate(compiled.inputs):
+                # An input that goes straight to an output may take that output's name.
+                name = next((name for name in feeds if name in port.names), None) or list(feeds)[place]
+                request.set_tensor(port, to_openvino(port, feeds[name]))
+            request.infer()
+            return [from_openvino(tensor) for tensor in request.output_tensors]
+
+        return run
+
+    return prepare
+
+
+def _tract(_: str) -> Prepare:
+    import tract
+
+    def prepare(model: bytes | str, optimize: bool) -> Runner:
+        with tempfile.NamedTemporaryFile(suffix=".onnx") as file:
+            if isinstance(model, bytes):
+                file.write(model)
+                file.flush()
+            loaded = tract.onnx().load(file.name if isinstance(model, bytes) else model)
+        names = [loaded.input_name(place) for place in range(loaded.input_count())]
+        runnable = loaded.into_model().into_runnable()
+
+        def run(feeds: Feeds) -> Sequence[Any]:
+            for value in feeds.values():
+                if not isinstance(value, np.ndarray) or _is_foreign(value) or value.dtype.kind not in "biuf":
+                    raise Declined("tract's Python binding takes only tensors of NumPy's real types")
+            results = runnable.run([feeds[name] for name in names])
+            try:
+                return [tensor.to_numpy() for tensor in results]
+            except ValueError as error:
+                raise Declined(f"tract's Python binding cannot give this output: {error}") from None
+
+        return run
+
+    return prepare
+
+
+def _wonnx(_: str) -> Prepare:
+    from compmode.onnx.worker import wonnx_session
+
+    wonnx_session.require_adapter()
+    return lambda model, optimize: wonnx_session.runner(_parsed(model))
+
+
+def _imported(where: str, name: str) -> Any:
+    if where.endswith(".py"):
+        sys.path.append(str(Path(where).parent))
+        spec = importlib.util.spec_from_file_location("_compmode_backend", where)
+        assert spec is not None
+        assert spec.loader is not None
+        found = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(found)
+    else:
+        sys.path.append(os.getcwd())
+        found = importlib.import_module(where)
+    for part in filter(None, name.split(".")):
+        found = getattr(found, part)
+    return found
+
+
+def _backend(backend: Any) -> Prepare:
+    if not callable(getattr(backend, "prepare", None)):
+        raise Declined("it is not an onnx.backend.base.Backend: it has no prepare()")
+    supports = getattr(backend, "supports_device", lambda _: True)
+    device = "CUDA" if supports("CPU") is False and supports("CUDA") else "CPU"
+
+    def prepare(model: bytes | str, optimize: bool) -> Runner:
+        proto = _parsed(model)
+        if getattr(backend, "is_compatible", lambda *_: True)(proto, device) is False:
+            raise Declined("its is_compatible() says no")
+        prepared = backend.prepare(proto, device)
+        names = [value.name for value in proto.graph.input]
+        wanted = [value.name for value in proto.graph.output]
+
+        def run(feeds: Feeds) -> Sequence[Any]:
+            outputs = prepared.run([feeds[name] for name in names if name in feeds])
+            if isinstance(outputs, dict):
+                return [outputs[name] for name in wanted]
+            return list(outputs) if isinstance(outputs, list | tuple) else [outputs]
+
+        return run
+
+    return prepare
+
+
+_BUILT_IN: dict[str, Callable[[str], Prepare]] = {
+    "onnxruntime": _onnxruntime,
+    "openvino": _openvino,
+    "reference": _reference,
+    "tract": _tract,
+    "wonnx": _wonnx,
+}
