@@ -79,7 +79,7 @@ def _configure_compare(parser: argparse.ArgumentParser) -> None:
 
 
 def _configure_conformance(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Exit status: 0 ok; 1 a case is wrong or crashed (with --baseline: got worse); 2 bad use, or no case passed."
+    parser.epilog = "Exit status: 0 ok; 1 a wrong or crashed case, or a regression; 2 no pass, or bad use."
     for name in ("include", "exclude"):
         parser.add_argument(
             f"--{name}", metavar="PATTERNS", action="append", default=[], help="ops or case names"
@@ -234,7 +234,7 @@ def _print_table(found: Sequence[Outcome], baseline: Mapping[str, str] | None) -
     if baseline is not None:
         better, new = outcomes.improvements(found, baseline), sum(o.case not in baseline for o in found)
         lines.append(
-            f"against the baseline: {count(len(failures), 'regression')}, {len(better):,} better, {new:,} not in it"
+            f"{count(len(failures), 'regression')}; {len(better):,} better than the baseline, {new:,} new"
         )
     elif len(lines) > _MOST_LISTED:
         lines[_MOST_LISTED:] = [

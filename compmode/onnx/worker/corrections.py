@@ -11,6 +11,11 @@ import onnx
 from onnx import helper, inliner
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
+from onnx.reference.ops.op_dequantize_linear import DequantizeLinear_19
+
+from compmode.onnx import protos
+
+_USUAL_ACTIVATIONS = {"GRU": [b"Sigmoid", b"Tanh"], "LSTM": [b"Sigmoid", b"Tanh", b"Tanh"]}
 
 
 def evaluator(model: onnx.ModelProto) -> Any:
@@ -19,10 +24,50 @@ def evaluator(model: onnx.ModelProto) -> Any:
     for opset in model.opset_import:
         opset.domain = "" if opset.domain == "ai.onnx" else opset.domain
     version = next((opset.version for opset in model.opset_import if not opset.domain), 0)
-    corrected: list[type[OpRun]] = [Loop, Erf]
+    corrected: list[type[OpRun]] = [Loop, Erf, Optional]
     corrected += [Softmax, LogSoftmax, Hardmax] if version < 13 else []
     corrected += [BatchNormalization] if 7 <= version < 14 else []
+    corrected += [DequantizeLinear] if version < 19 else []
+    for node in protos.nested(model.graph.node):
+        _refuse_what_it_ignores(node)
+        _spell_out(node, version)
     return ReferenceEvaluator(model, new_ops=corrected)
+
+
+def _refuse_what_it_ignores(node: onnx.NodeProto) -> None:
+    if node.op_type not in ("RNN", "GRU", "LSTM"):
+        return
+    given = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+    ignored = [name for name in ("clip", "input_forget") if given.get(name)]
+    ignored += ["sequence_lens"] if any(node.input[4:5]) else []
+    usual = _USUAL_ACTIVATIONS.get(node.op_type)
+    ignored += ["activations"] if usual and given.get("activations", usual) not in (usual, usual * 2) else []
+    if ignored:
+        raise NotImplementedError(f"it ignores the {ignored[0]} of {node.op_type}")
+
+
+def _spell_out(node: onnx.NodeProto, version: int) -> None:
+    """The evaluator knows only the later forms of these."""
+    if node.op_type == "Scatter":
+        node.op_type = "ScatterElements"
+    if node.op_type == "RoiAlign" and version < 16:
+        node.attribute.append(helper.make_attribute("coordinate_transformation_mode", "output_half_pixel"))
+
+
+class DequantizeLinear(DequantizeLinear_19):
+    """The evaluator lacks the earlier versions, which only have fewer types."""
+
+    op_schema = onnx.defs.get_schema("DequantizeLinear", 19)
+
+
+class Optional(OpRun):
+    """The evaluator's puts the value in a list, which its other ops do not expect."""
+
+    def _run(self, value: Any = None, **_: Any) -> Any:  # type: ignore[override]
+        return (value,)
+
+    def _check_and_fix_outputs(self, res: Any) -> Any:
+        return res  # None is an empty optional
 
 
 class _OverRows(OpRun):

@@ -1,8 +1,4 @@
-"""The ops that round, written in torch so that the judge sees their steps.
-
-A twin is used for a node only after the reference has given the same values on that node's inputs. One
-that ignores an attribute is therefore harmless: it disagrees, and the reference is used instead.
-"""
+"""Twins of the ops that are one step, or a few."""
 
 from __future__ import annotations
 
@@ -16,7 +12,7 @@ from torch.nn import functional
 
 from compmode.onnx.model import Node
 
-Twin = Callable[..., Any]  # of the node and its inputs, with None for one that is left out
+Twin = Callable[..., Any]
 
 
 def _gemm(node: Node, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
