@@ -56,7 +56,10 @@ def qdq(source, folder):
 
     path = folder / f"{source.stem}-qdq.onnx"
     if not path.exists():
-        kinds = {"activation_type": quantization.QuantType.QUInt8, "weight_type": quantization.QuantType.QUInt8}
+        kinds = {
+            "activation_type": quantization.QuantType.QUInt8,
+            "weight_type": quantization.QuantType.QUInt8,
+        }
         quantization.quantize_static(source, path, Images(), quantization.QuantFormat.QDQ, **kinds)
     return path
 

@@ -40,6 +40,7 @@ def completed(
     if given is None or seed is not None or shapes or ranges:
         found |= _generated(model, found, 0 if seed is None else seed, shapes, ranges)
     inputs.require_all(model, found)
+    inputs.named_sizes(model, {name: v.shape for name, v in found.items() if isinstance(v, np.ndarray)})
     return {name: found[name] for name in model.inputs if name in found}
 
 
@@ -97,29 +98,32 @@ def _shape(name: str, given: Any) -> list[int]:
 
 def _dimensions(model: Model, stated: Mapping[str, list[int]], given: Mapping[str, Any]) -> dict[str, int]:
     """The sizes of named dimensions. One input's shape settles them for the others."""
-    dims = {name: model.inputs[name].tensor_type.shape.dim for name in model.inputs}
-    named = [dim.dim_param for listed in dims.values() for dim in listed if dim.dim_param]
-    sizes = {}
-    for name, shape in {**given, **stated}.items():
+    named = [dim.dim_param for kind in model.inputs.values() for dim in kind.tensor_type.shape.dim]
+    shapes, sizes = dict(given), {}
+    for name, shape in stated.items():
         if name in model.inputs:
             inputs.require_shape(name, shape, model.inputs[name])
-            sizes |= {
-                dim.dim_param: size for dim, size in zip(dims[name], shape, strict=False) if dim.dim_param
-            }
+            shapes[name] = shape
         elif name not in named:
             raise unknown("input or dimension", name, (*inputs.required(model), *named))
         elif len(shape) != 1:
             raise ConfigError(f"{name!r} is one dimension, so it takes one size; got {shape}")
         else:
             sizes[name] = shape[0]
-    return sizes
+    implied = inputs.named_sizes(model, shapes)
+    for name in sizes.keys() & implied.keys():
+        if sizes[name] != implied[name]:
+            raise ConfigError(
+                f"the dimension {name!r} is set to {sizes[name]}, but an input has {implied[name]}"
+            )
+    return implied | sizes
 
 
 def _size(axis: int, dim: onnx.TensorShapeProto.Dimension, sizes: dict[str, int]) -> int:
     fixed, default = inputs.fixed_size(dim), _OTHER_DIMENSIONS if axis else _FIRST_DIMENSION
     if fixed is not None:
         return fixed
-    return sizes.setdefault(dim.dim_param, default) if dim.dim_param else default
+    return sizes.setdefault(dim.dim_param, default) if inputs.dimension_name(dim) else default
 
 
 def _values(

@@ -55,6 +55,23 @@ def require_all(model: Model, found: Mapping[str, Any]) -> None:
         raise ConfigError(f"the model also needs the input {listed}")
 
 
+def named_sizes(model: Model, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+    """The sizes that these inputs' shapes give to named dimensions, on which they must agree."""
+    found: dict[str, tuple[int, str]] = {}
+    for name, shape in shapes.items():
+        for dim, size in zip(model.inputs[name].tensor_type.shape.dim, shape, strict=False):
+            label = dimension_name(dim)
+            first, source = found.setdefault(label, (size, name))
+            if label and first != size:
+                raise ConfigError(f"the dimension {label!r} is {first} in {source!r}, but {size} in {name!r}")
+    return {label: size for label, (size, _) in found.items() if label}
+
+
+def dimension_name(dim: onnx.TensorShapeProto.Dimension) -> str:
+    """Some exporters write a placeholder for every dynamic dimension."""
+    return "" if dim.dim_param in ("?", "*", "-1", "None", "unk", "dynamic") else dim.dim_param
+
+
 def describe(declared: onnx.TypeProto) -> str:
     tensor = declared.tensor_type
     if not tensor.elem_type:

@@ -32,7 +32,7 @@ class References:
 
     def __exit__(self, *_: object) -> None:
         for runtime in filter(None, (self.first, self.stand_in)):
-            runtime.stop()
+            runtime.__exit__()
 
     def for_node(self, node: Node, values: Mapping[str, Any]) -> list[Runtime]:
         """In the order in which to try them."""
