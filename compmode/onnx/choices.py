@@ -63,7 +63,7 @@ def _dropout(node: Node, values: Mapping[str, Any]) -> Settle:
 
 
 def _cast_to_integers(dtype: Any) -> Settle:
-    limits = ml_dtypes.iinfo(dtype)
+    limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
 
     def settle(args: Args, kwargs: Kwargs, actual: Outputs, golden: Outputs) -> Settled:
         source = args[0].double().trunc()

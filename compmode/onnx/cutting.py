@@ -98,7 +98,7 @@ def _complete_outputs(model: Model, graph: onnx.GraphProto) -> None:
 
 
 def _type_of(model: Model, name: str, value: Any) -> onnx.TypeProto:
-    declared = model.types.get(name, onnx.TypeProto())
+    declared: onnx.TypeProto = model.types.get(name, onnx.TypeProto())
     if declared.WhichOneof("value") not in (None, "tensor_type"):
         return declared
     if isinstance(value, list) and value:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import helper, numpy_helper
 
 from compmode.errors import ConfigError, unknown
@@ -28,7 +28,7 @@ def gather(model: Model, given: Mapping[str, Any] | File | Sequence[File]) -> di
     if isinstance(given, Mapping):
         pairs = [(name, _from_file(model, name, v) if _is_file(v) else v) for name, v in given.items()]
     else:
-        files = [given] if _is_file(given) else given
+        files: Any = [given] if _is_file(given) else given
         if not isinstance(files, list | tuple) or not all(map(_is_file, files)):
             raise ConfigError(
                 f"inputs are a dict of arrays by name, or paths of files; got a {type(given).__name__}"
@@ -162,7 +162,7 @@ def _from_files(model: Model, texts: Sequence[str]) -> Iterator[tuple[str, Any]]
         elif isinstance(content := _content(path), dict):
             names = required(model)
             unnamed = {f"arr_{n}": name for n, name in enumerate(names) if f"arr_{n}" not in model.inputs}
-            yield from ((unnamed.get(key, key), value) for key, value in content.items())
+            yield from ((unnamed.get(key, str(key)), value) for key, value in content.items())
         else:
             name = _input_for(model, path, content)
             yield name, _decoded(model, name, path, content)

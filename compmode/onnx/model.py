@@ -128,8 +128,8 @@ class Model:
                     raise ConfigError(f"the model is not valid: {user} uses {name!r}, which nothing produces")
         missing = [set(node.inputs) - given for node in nodes]
         readers = defaultdict(list)
-        for place, names in enumerate(missing):
-            for name in names:
+        for place, awaited in enumerate(missing):
+            for name in awaited:
                 readers[name].append(place)
         ready, ordered = [place for place, names in enumerate(missing) if not names], []
         while ready:

@@ -21,11 +21,11 @@ _ACTIVATIONS: dict[bytes, Callable[[Tensor], Tensor]] = {
 _DEFAULTS = {"RNN": [b"tanh"], "GRU": [b"sigmoid", b"tanh"], "LSTM": [b"sigmoid", b"tanh", b"tanh"]}
 
 
-def _recurrent(node: Node, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    weights, recurrences, biases, lengths, first_h, first_c, peepholes = (*rest, *[None] * 5)[:7]
+def _recurrent(node: Node, x: Any, weights: Tensor, recurrences: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    biases, lengths, first_h, first_c, peepholes = (*rest, *[None] * 5)[:5]
     batch_first = node.attribute("layout", 0)
     if batch_first:
-        x, first_h, first_c = (None if t is None else t.transpose(0, 1) for t in (x, first_h, first_c))  # type: ignore[assignment]
+        x, first_h, first_c = (None if t is None else t.transpose(0, 1) for t in (x, first_h, first_c))
     zeros = x.new_zeros(x.shape[1], recurrences.shape[-1])
     results = []
     for way in range(len(weights)):
@@ -85,7 +85,7 @@ def _cell(
     return activated(0, out + peep_out * c) * activated(2, c), c
 
 
-def _likelihood_loss(node: Node, logs: Tensor, target: Tensor, weight: Tensor | None = None) -> Tensor:
+def _likelihood_loss(node: Node, logs: Tensor, target: Tensor, weight: Tensor | None = None) -> Any:
     counted = target != node.attribute("ignore_index", -(2**31))
     classes = target.long() * counted
     weights = (logs.new_ones(()) if weight is None else weight[classes]) * counted

@@ -95,7 +95,7 @@ def _layer_norm(node: Node, x: Tensor, scale: Tensor, bias: Tensor | None = None
     return normal * scale if bias is None else normal * scale + bias, mean, inverse
 
 
-def _rms_norm(node: Node, x: Tensor, scale: Tensor) -> Tensor:
+def _rms_norm(node: Node, x: Tensor, scale: Tensor) -> Any:
     dims = list(range(node.attribute("axis", -1) % x.dim(), x.dim()))
     return x * ((x * x).mean(dims, keepdim=True) + node.attribute("epsilon", 1e-5)).rsqrt() * scale
 
@@ -106,7 +106,7 @@ def _group_norm(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     return normal * _per_channel(scale, x) + _per_channel(bias, x)
 
 
-def _batch_norm(node: Node, x: Tensor, *statistics: Tensor) -> Tensor:
+def _batch_norm(node: Node, x: Tensor, *statistics: Tensor) -> Any:
     scale, bias, mean, variance = (_per_channel(values, x) for values in statistics)
     return (x - mean) * (variance + node.attribute("epsilon", 1e-5)).rsqrt() * scale + bias
 

@@ -63,7 +63,7 @@ class DequantizeLinear(DequantizeLinear_19):
 class Optional(OpRun):
     """The evaluator's puts the value in a list, which its other ops do not expect."""
 
-    def _run(self, value: Any = None, **_: Any) -> Any:  # type: ignore[override]
+    def _run(self, value: Any = None, **_: Any) -> Any:
         return (value,)
 
     def _check_and_fix_outputs(self, res: Any) -> Any:
@@ -73,7 +73,7 @@ class Optional(OpRun):
 class _OverRows(OpRun):
     """Before opset 13 these ops flatten their input to a matrix at `axis`, which is 1 by default."""
 
-    def _run(self, x: Any, **_: Any) -> Any:  # type: ignore[override]
+    def _run(self, x: Any, **_: Any) -> Any:
         axis = next((attribute.i for attribute in self.onnx_node.attribute if attribute.name == "axis"), 1)
         if not x.size:
             return (x,)
@@ -103,7 +103,7 @@ class Hardmax(_OverRows):
 class BatchNormalization(OpRun):
     """Before opset 14, one output means inference. The evaluator mixes in the batch's statistics."""
 
-    def _run(self, x: Any, *statistics: Any, epsilon: float = 1e-5, **_: Any) -> Any:  # type: ignore[override]
+    def _run(self, x: Any, *statistics: Any, epsilon: float = 1e-5, **_: Any) -> Any:
         if any(self.onnx_node.output[1:]):
             raise NotImplementedError("BatchNormalization in training mode before opset 14")
         scale, bias, mean, variance = (s.reshape(s.shape + (1,) * (x.ndim - 1 - s.ndim)) for s in statistics)
@@ -113,7 +113,7 @@ class BatchNormalization(OpRun):
 class Erf(OpRun):
     """The evaluator's rounds to float32, whatever it is given."""
 
-    def _run(self, x: Any) -> Any:  # type: ignore[override]
+    def _run(self, x: Any) -> Any:
         values = np.fromiter(map(math.erf, x.ravel().tolist()), np.float64, x.size)
         return (values.reshape(x.shape).astype(x.dtype),)
 
@@ -124,7 +124,7 @@ class Loop(OpRun):
     def need_context(self) -> bool:
         return True
 
-    def _run(  # type: ignore[override]
+    def _run(
         self,
         count: Any = None,
         condition: Any = None,
