@@ -9,17 +9,33 @@ from typing import Any
 import numpy as np
 import torch
 
+from compmode import formats
 from compmode.adapters.base import TensorAdapter
+
+_NARROW_FLOATS = ("bfloat", "float8_", "float6_", "float4_")
+_NARROW_INTEGERS = frozenset(f"{sign}int{bits}" for sign in ("", "u") for bits in (1, 2, 4))
 
 
 def to_torch(values: Any) -> torch.Tensor:
-    """A copy with the same bits, the bfloat16 and float8 of ml_dtypes included."""
+    """A copy with the same values. The types of ml_dtypes keep their bits, or widen if torch lacks them."""
     array = np.array(values, order="C")
     array = array.astype(array.dtype.newbyteorder("="), copy=False) if not array.dtype.isnative else array
-    if array.dtype.name.startswith(("bfloat", "float8")):
-        bits = torch.from_numpy(array.view(f"int{8 * array.itemsize}"))
-        return bits.view(getattr(torch, array.dtype.name))
+    if array.dtype.isbuiltin == 1:  # NumPy's own; a dtype's name is slow to get
+        return torch.from_numpy(array)
+    name = array.dtype.name
+    if name.startswith(_NARROW_FLOATS) and hasattr(torch, name):
+        return torch.from_numpy(array.view(f"int{8 * array.itemsize}")).view(getattr(torch, name))
+    if name.startswith(_NARROW_FLOATS) or name in _NARROW_INTEGERS:
+        array = array.astype(np.int8 if name in _NARROW_INTEGERS else np.float32)
     return torch.from_numpy(array)
+
+
+def to_numpy(values: torch.Tensor) -> Any:
+    """A copy with the same bits. For bfloat16 and float8, ml_dtypes must have been imported."""
+    name = str(values.dtype).removeprefix("torch.")
+    if not name.startswith(_NARROW_FLOATS):
+        return values.numpy(force=True).copy()
+    return values.detach().view(getattr(torch, f"int{8 * values.element_size()}")).numpy().copy().view(name)
 
 
 def _owner(array: Any) -> Any:
@@ -44,6 +60,10 @@ class NumpyAdapter(TensorAdapter):
 
     def write(self, tensor: Any, values: torch.Tensor) -> None:
         tensor[...] = self.from_host(values, tensor)
+
+    def number_format(self, tensor: Any) -> str | None:
+        name: str = "" if tensor.dtype.isbuiltin == 1 else tensor.dtype.name
+        return name if name in formats.FLOATS and not hasattr(torch, name) else None
 
     def storage_key(self, tensor: Any) -> Hashable | None:
         return id(_owner(tensor)) if isinstance(tensor, np.ndarray) else None

@@ -11,6 +11,7 @@ import torch
 
 from compmode.adapters import libraries
 from compmode.adapters.base import TensorAdapter
+from compmode.adapters.dlpack import DLPackAdapter, speaks_dlpack
 from compmode.adapters.numpy_arrays import NumpyAdapter, to_torch
 from compmode.adapters.torch_tensors import TorchAdapter
 from compmode.errors import ConfigError
@@ -23,6 +24,7 @@ _adapters: dict[type, TensorAdapter] = {
     np.number: NumpyAdapter(),
     np.bool_: NumpyAdapter(),
 }
+_DLPACK = DLPackAdapter()
 _snapshots: dict[type, Callable[[Any], Any]] = {}
 
 
@@ -58,7 +60,7 @@ def _adapter_of(kind: type) -> TensorAdapter | None:
         adapter = _adapters.get(base) or libraries.adapter_of(base)
         if adapter is not None:
             return adapter
-    return None
+    return _DLPACK if speaks_dlpack(kind) else None
 
 
 def adapter_for(value: object) -> TensorAdapter | None:

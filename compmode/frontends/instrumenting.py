@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -21,7 +22,10 @@ class Instrumented:
     """The ops that `instrument` wrapped. Leaving it as a context manager undoes that."""
 
     def __init__(self) -> None:
-        self._originals: list[tuple[Any, str, Any, Any]] = []
+        self._undoing: list[Callable[[], object]] = []
+
+    def _on_undo(self, callback: Callable[[], object]) -> None:
+        self._undoing.append(callback)
 
     def _replace(self, owner: Any, attribute: str, wrapper: Any) -> None:
         original = vars(owner).get(attribute, _INHERITED)
@@ -30,23 +34,26 @@ class Instrumented:
         except (AttributeError, TypeError) as error:
             self.undo()
             raise ConfigError(f"cannot instrument {owner.__name__}: {error}") from None
-        self._originals.append((owner, attribute, original, wrapper))
+        self._on_undo(functools.partial(_restore, owner, attribute, original, wrapper))
 
     def undo(self) -> None:
-        while self._originals:
-            owner, attribute, original, wrapper = self._originals.pop()
-            if vars(owner).get(attribute) is not wrapper:
-                continue  # someone has replaced it since
-            if original is _INHERITED:
-                delattr(owner, attribute)
-            else:
-                setattr(owner, attribute, original)
+        while self._undoing:
+            self._undoing.pop()()
 
     def __enter__(self) -> Instrumented:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.undo()
+
+
+def _restore(owner: Any, attribute: str, original: Any, wrapper: Any) -> None:
+    if vars(owner).get(attribute) is not wrapper:
+        return  # someone has replaced it since
+    if original is _INHERITED:
+        delattr(owner, attribute)
+    else:
+        setattr(owner, attribute, original)
 
 
 def instrument(target: ModuleType | type, goldens: Mapping[str, Golden] | None = None) -> Instrumented:
