@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from compmode.adapters.base import TensorAdapter
 from compmode.adapters.numpy_arrays import to_torch
@@ -20,7 +21,7 @@ class DLPackAdapter(TensorAdapter):
         try:  # NumPy goes first, as torch cannot take a reversed view
             return to_torch(np.from_dlpack(tensor))
         except (BufferError, RuntimeError, TypeError):  # it is on a device, or in bfloat16 or float8
-            return torch.from_dlpack(tensor).cpu()
+            return from_dlpack(tensor).cpu()
 
     def from_host(self, values: torch.Tensor, like: Any) -> Any:
         if not hasattr(like, "__array_namespace__"):

@@ -24,7 +24,8 @@ def test_repair_hands_on_the_librarys_own_type():
     x = values()
     with compmode.comparison_mode(repair=True) as run:
         result = compmode.operation(lambda x: x * 1.01, golden=golden.relu)(x)
-    assert len(run.culprits) == 1 and type(result) is type(x)
+    assert len(run.culprits) == 1
+    assert type(result) is type(x)
     assert xp.all(result == xp.clip(x, min=0.0))
 
 

@@ -35,7 +35,7 @@ def names(dtype):
 def test_every_golden_agrees_with_the_library(instrumented, monkeypatch):
     from compmode.frontends.libraries.jax.preset import PRESET
 
-    calls = samples.calls(samples.SHARED, samples.JAX, samples.SHARED_ONCE, samples.JAX_ONCE)
+    calls = samples.calls("SHARED", "JAX", "SHARED_ONCE", "JAX_ONCE")
     complaints, reached = samples.run_each(calls, names("float32"), monkeypatch)
     assert not complaints
     assert {name for name, op in PRESET._ops.items() if op.preset} <= reached
@@ -44,7 +44,7 @@ def test_every_golden_agrees_with_the_library(instrumented, monkeypatch):
 @pytest.mark.parametrize(("dtype", "first"), [("bfloat16", 0), ("float16", 6)])
 def test_a_share_of_them_agrees_in_16_bits(instrumented, monkeypatch, dtype, first):
     """Each new dtype compiles every op again, which is slow."""
-    calls = itertools.islice(samples.calls(samples.SHARED, samples.JAX), first, None, 12)
+    calls = itertools.islice(samples.calls("SHARED", "JAX"), first, None, 12)
     weak = ["tenths > 0.3, tenths == 0.3, tenths - 0.3, a + big, a * weak, tenths > weak, square @ square32"]
     assert not samples.run_each([*calls, *weak], names(dtype), monkeypatch)[0]
 
@@ -56,7 +56,7 @@ def test_a_wrong_element_is_caught_in_every_op(instrumented, monkeypatch):
         values.flat[0] = not first if values.dtype == bool else first * 2 + 3 if np.isfinite(first) else 1
         return jax.device_put(values)
 
-    calls = samples.calls(samples.SHARED, samples.JAX, samples.SHARED_ONCE, samples.JAX_ONCE)
+    calls = samples.calls("SHARED", "JAX", "SHARED_ONCE", "JAX_ONCE")
     assert not samples.missed_faults(calls, names("float32"), jax.Array, spoil, monkeypatch)
 
 
@@ -85,7 +85,8 @@ def test_a_healthy_transformer_passes(instrumented, dtype):
     inputs = model_inputs(dtype)
     with compmode.comparison_mode() as run:
         checked = transformer(*inputs)
-    assert run.ok and run.checked > 60, run.summary()
+    assert run.ok, run.summary()
+    assert run.checked > 60
     assert np.array_equal(checked, transformer(*inputs))
 
 
@@ -100,6 +101,15 @@ def test_a_fault_in_an_operator_is_named_with_its_line(monkeypatch):
     assert "@ down" in run.culprits[0].stack[-1].line
 
 
+def test_the_alarm_on_a_long_16_bit_cumsum_is_real(instrumented):
+    x = normal(8, 4096, dtype="float16")
+    with compmode.comparison_mode() as run:
+        sums = np.float64(jnp.cumsum(x, -1))
+    exact, torchs = np.float64(x).cumsum(-1), torch.from_numpy(np.array(x)).cumsum(-1).numpy()
+    assert [culprit.op for culprit in run.culprits] == ["jax.numpy.cumsum"]
+    assert np.linalg.norm(sums - exact) > 2 * np.linalg.norm(torchs - exact)
+
+
 @pytest.mark.parametrize("warm", [False, True])
 def test_a_jitted_function_meets_the_guard_unless_it_is_one_op(warm):
     jitted, x = jax.jit(lambda x: jnp.tanh(x @ x)), normal(4, 4)
@@ -110,7 +120,9 @@ def test_a_jitted_function_meets_the_guard_unless_it_is_one_op(warm):
             jitted(x)
         compmode.operation(jitted, name="right", golden=lambda x: (x @ x).tanh())(x)
         compmode.operation(jitted, name="wrong", golden=lambda x: (x * x).tanh())(x)
-    assert [culprit.op for culprit in run.culprits] == ["wrong"] and run.checked == 2 and not run.unchecked
+    assert [culprit.op for culprit in run.culprits] == ["wrong"]
+    assert run.checked == 2
+    assert not run.unchecked
 
 
 def test_a_jit_inside_an_op_that_is_left_out_runs(instrumented):
@@ -121,14 +133,16 @@ def test_a_jit_inside_an_op_that_is_left_out_runs(instrumented):
             op(x)
             run.step()
             jnp.exp(x)
-        assert run.ok and run.checked == 1
+        assert run.ok
+        assert run.checked == 1
 
 
 def test_with_jit_disabled_the_ops_inside_are_checked(instrumented):
     x = normal(4, 4)
     with jax.disable_jit(), compmode.comparison_mode() as run:
         jax.jit(lambda x: lax.scan(lambda x, _: (jnp.tanh(x @ x), None), x, length=2)[0])(x)
-    assert run.ok and run.checked == 4
+    assert run.ok
+    assert run.checked == 4
 
 
 @pytest.mark.parametrize("transform", ["jit", "grad", "vmap"])
@@ -152,7 +166,9 @@ def test_a_donated_input_is_judged_from_its_copy():
     first = normal(4, 4) + 0
     with compmode.comparison_mode() as run:
         step(step(first))
-    assert first.is_deleted() and run.ok and run.checked == 2
+    assert first.is_deleted()
+    assert run.ok
+    assert run.checked == 2
 
 
 def test_nothing_that_xla_runs_goes_unlisted():
@@ -163,12 +179,14 @@ def test_nothing_that_xla_runs_goes_unlisted():
 
     with compmode.instrument(jax), compmode.comparison_mode() as run:
         early(x), lax.add(x, x), repr(x), x.shape, jnp.ndim(x), x.tolist(), jax.device_put(x)
-        assert run.ok and run.checked == 2
+        assert run.ok
+        assert run.checked == 2
         jnp.kron(x, x), jnp.add.reduce(x), jax.image.resize(x, (2, 2), "nearest"), lax.scan(body, x[0], x)
         jnp.cumsum(x, 0, jnp.int4)
     listed = [entry.op for entry in run.unchecked]
     assert listed[:4] == ["jax.numpy.kron", "jax.jit(reduce)", "jax.jit(_resize)", "jax.lax.scan_p"]
-    assert listed[4:] == ["jax.numpy.cumsum"] and not run.mismatches
+    assert listed[4:] == ["jax.numpy.cumsum"]
+    assert not run.mismatches
 
 
 def test_jax_works_as_before_while_it_is_instrumented():
@@ -179,7 +197,8 @@ def test_jax_works_as_before_while_it_is_instrumented():
     before = [{name: id(value) for name, value in vars(kind).items()} for kind in kinds]
     with compmode.instrument(jax):
         gradient = jax.jit(jax.grad(pooled))(x)
-        assert np.array_equal(jax.vmap(jnp.sin)(x), jnp.sin(x)) and isinstance(jnp.add, jnp.ufunc)
+        assert np.array_equal(jax.vmap(jnp.sin)(x), jnp.sin(x))
+        assert isinstance(jnp.add, jnp.ufunc)
     assert [{name: id(value) for name, value in vars(kind).items()} for kind in kinds] == before
     assert np.allclose(gradient, jax.grad(pooled)(x))
 
@@ -205,7 +224,8 @@ def test_every_code_crosses_without_loss(name):
     host = adapter.to_host(array)
     back = adapter.from_host(host, array)
     assert np.array_equal(host.float().numpy(), values.astype(np.float32), equal_nan=True)
-    assert back.dtype == dtype and np.array_equal(np.float32(back), np.float32(values), equal_nan=True)
+    assert back.dtype == dtype
+    assert np.array_equal(np.float32(back), np.float32(values), equal_nan=True)
     assert (adapter.number_format(array) or str(host.dtype)).endswith(name)
 
 
@@ -215,7 +235,8 @@ def test_repair_and_fallback_hand_on_jax_arrays():
     for options in ({"repair": True}, {"fallback": "op"}):
         with compmode.comparison_mode(**options):
             result = op(x)
-        assert isinstance(result, jax.Array) and result.dtype == x.dtype
+        assert isinstance(result, jax.Array)
+        assert result.dtype == x.dtype
         assert np.allclose(np.float32(result).sum(-1), 1, atol=0.01)
 
 
@@ -238,5 +259,5 @@ def test_an_accelerators_matmul_precision(platform, precision, expected):
 
 def test_the_variables_switch_it_on(python):
     script = "from jax.numpy import arange, exp\nx = exp(arange(4.0))\nx @ x\n"
-    done = python(script, COMPMODE="raise", COMPMODE_INSTRUMENT="jax")
+    done = python(script, COMPMODE="raise", COMPMODE_INSTRUMENT="jax.numpy")
     assert "compmode: ok. 3 op calls checked" in done.stderr, done.stderr

@@ -43,8 +43,8 @@ def names(dtype):
 def test_every_golden_agrees_with_the_library(instrumented, monkeypatch, dtype):
     from compmode.frontends.libraries.mlx.preset import PRESET
 
-    once = (samples.SHARED_ONCE, samples.MLX_ONCE) if dtype == "float32" else ()
-    calls = samples.calls(samples.SHARED, samples.MLX, *once)
+    once = ("SHARED_ONCE", "MLX_ONCE") if dtype == "float32" else ()
+    calls = samples.calls("SHARED", "MLX", *once)
     complaints, reached = samples.run_each(calls, names(dtype), monkeypatch)
     assert not complaints
     if once:
@@ -58,7 +58,7 @@ def test_a_wrong_element_is_caught_in_every_op(instrumented, monkeypatch):
         wrong = ~first if array.dtype == mx.bool_ else mx.where(mx.isfinite(first), first * 2 + 3, 1)
         return mx.concatenate([wrong.astype(array.dtype), flat[1:]]).reshape(array.shape)
 
-    calls = samples.calls(samples.SHARED, samples.MLX, samples.SHARED_ONCE, samples.MLX_ONCE)
+    calls = samples.calls("SHARED", "MLX", "SHARED_ONCE", "MLX_ONCE")
     assert not samples.missed_faults(calls, names("float32"), mx.array, spoil, monkeypatch)
 
 
@@ -72,6 +72,18 @@ def test_the_bfloat16_softmax_fault_is_found_and_real(instrumented):
     assert run.culprits[0].stack[-1].filename == __file__
     assert exactly(rough).sum(-1).min() > 1.2
     assert np.allclose(exactly(precise).sum(-1), 1, atol=0.01)
+
+
+@pytest.mark.parametrize(("name", "dtype", "times"), [("erf", "float32", 3), ("cumsum", "bfloat16", 10)])
+def test_the_other_alarms_on_its_cpu_kernels_are_real(instrumented, name, dtype, times):
+    """Each is many times further from the exact result than torch's own kernel is, in the same dtype."""
+    x, axis = normal(8, 4096, dtype=dtype), [1] if name == "cumsum" else []
+    with compmode.comparison_mode() as run:
+        result = getattr(mx, name)(x, *axis)
+    exact = torch.from_numpy(exactly(x))
+    exact, torchs = (getattr(torch, name)(t, *axis) for t in (exact, exact.to(getattr(torch, dtype))))
+    assert [culprit.op for culprit in run.culprits] == [f"mlx.core.{name}"]
+    assert (torch.from_numpy(exactly(result)) - exact).norm() > times * (torchs - exact).norm()
 
 
 class Block(nn.Module):
@@ -105,7 +117,8 @@ def test_a_healthy_transformer_passes(instrumented, dtype):
 
     with compmode.comparison_mode() as run:
         checked = logits()
-    assert run.ok and run.checked > 100, run.summary()
+    assert run.ok, run.summary()
+    assert run.checked > 100
     assert mx.array_equal(checked, logits())
 
 
@@ -114,7 +127,8 @@ def test_a_function_held_since_before_is_checked():
     with compmode.instrument(mx), compmode.comparison_mode(require="mlx.core.max") as run:
         pool(normal(1, 4, 4, 3))
         held(normal(2, 4096, dtype="bfloat16"), axis=-1)
-    assert [culprit.op for culprit in run.culprits] == ["mlx.core.softmax"] and not run.unchecked
+    assert [culprit.op for culprit in run.culprits] == ["mlx.core.softmax"]
+    assert not run.unchecked
 
 
 def test_an_op_with_no_golden_is_listed_and_can_be_given_one(instrumented):
@@ -122,7 +136,8 @@ def test_an_op_with_no_golden_is_listed_and_can_be_given_one(instrumented):
     with compmode.comparison_mode() as run:
         mx.eval(mx.kron(x, x) + 1)
         x.tolist(), repr(x), x.shape, mx.result_type(x), mx.fast.rope
-    assert [entry.op for entry in run.unchecked] == ["mlx.core.kron"] and not run.ok
+    assert [entry.op for entry in run.unchecked] == ["mlx.core.kron"]
+    assert not run.ok
     with compmode.instrument(mx, goldens={"kron": torch.kron}), compmode.comparison_mode() as run:
         mx.kron(x, x)
     assert run.ok
@@ -163,7 +178,9 @@ def test_a_compiled_function_meets_the_guard_unless_it_is_one_op(warm):
             compiled(x)
         compmode.operation(compiled, name="right", golden=lambda x: (x @ x).tanh())(x)
         compmode.operation(compiled, name="wrong", golden=lambda x: (x * x).tanh())(x)
-    assert [culprit.op for culprit in run.culprits] == ["wrong"] and run.checked == 2 and not run.unchecked
+    assert [culprit.op for culprit in run.culprits] == ["wrong"]
+    assert run.checked == 2
+    assert not run.unchecked
 
 
 def test_a_wrapped_op_under_tracing_meets_the_guard():
@@ -180,7 +197,8 @@ def test_with_compile_disabled_the_ops_inside_are_checked(instrumented):
             mx.compile(lambda x: mx.tanh(x @ x))(normal(4, 4))
     finally:
         mx.enable_compile()
-    assert run.ok and run.checked == 2
+    assert run.ok
+    assert run.checked == 2
 
 
 def test_under_grad_the_forward_is_checked_and_the_backward_listed(instrumented):
@@ -190,7 +208,9 @@ def test_under_grad_the_forward_is_checked_and_the_backward_listed(instrumented)
     x = normal(4, 4)
     with compmode.comparison_mode() as run:
         gradient = mx.grad(loss)(x)
-    assert run.checked == 3 and not run.mismatches and not run.ok
+    assert run.checked == 3
+    assert not run.mismatches
+    assert not run.ok
     assert [entry.op for entry in run.unchecked] == ["mlx.transformed(loss)"]
     assert mx.array_equal(gradient, mx.grad(loss)(x))
     compmode.check(mx.grad(loss), torch.func.grad(lambda x: (x @ x).relu().sum()), x)
@@ -201,7 +221,8 @@ def test_repair_mends_the_output_and_keeps_the_gradient(instrumented):
     with compmode.comparison_mode(repair=True) as run:
         mended = mx.softmax(x)
         gradient = mx.grad(lambda x: mx.softmax(x)[0])(x)
-    assert len(run.culprits) == 2 and abs(exactly(mended).sum() - 1) < 0.01
+    assert len(run.culprits) == 2
+    assert abs(exactly(mended).sum() - 1) < 0.01
     assert gradient[0] > 0
 
 
@@ -211,7 +232,8 @@ def test_fallback_runs_the_golden_in_the_ops_place(instrumented):
         result = mx.softmax(x)
         result *= 2
         wide = result.astype(mx.float32)
-    assert (result.dtype, wide.dtype) == (mx.bfloat16, mx.float32) and abs(exactly(wide).sum() - 2) < 0.02
+    assert (result.dtype, wide.dtype) == (mx.bfloat16, mx.float32)
+    assert abs(exactly(wide).sum() - 2) < 0.02
 
 
 def test_the_shadow_follows_updates_in_place(instrumented):
@@ -234,7 +256,8 @@ def test_an_update_that_was_not_seen_is_no_corruption():
         op(x)
         x += normal(2, 3)
         op(x)
-    assert run.ok and run.checked == 3
+    assert run.ok
+    assert run.checked == 3
 
 
 def test_a_narrowed_output_is_a_wrong_dtype(instrumented, monkeypatch):
@@ -253,7 +276,8 @@ def test_every_bfloat16_crosses_without_loss():
     array = mx.array(bits.numpy()).view(mx.bfloat16).T
     adapter = registry.adapter_for(array)
     host = adapter.to_host(adapter.from_host(adapter.to_host(array), None))
-    assert host.dtype == torch.bfloat16 and torch.equal(host.view(torch.int16), bits.T)
+    assert host.dtype == torch.bfloat16
+    assert torch.equal(host.view(torch.int16), bits.T)
 
 
 def test_the_variables_switch_it_on_and_the_reproducer_fails(python, tmp_path):

@@ -79,14 +79,14 @@ def _logaddexp(x: Tensor, y: Tensor) -> Tensor:
 
 
 _TRANSCENDENTAL = """
-    exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh
-    erf erfc erfinv sigmoid reciprocal deg2rad rad2deg lgamma
+    exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan sinh cosh tanh asin acos atan asinh acosh
+    atanh erf erfc erfinv sigmoid reciprocal deg2rad rad2deg lgamma
 """
 _UNARY = "negative square isnan isinf isfinite isposinf isneginf logical_not bitwise_not signbit"
 _BINARY = """
-    add subtract multiply remainder fmod maximum minimum fmax fmin
-    not_equal less less_equal greater greater_equal logical_and logical_or logical_xor
-    bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift
+    add subtract multiply remainder fmod maximum minimum fmax fmin not_equal less less_equal greater
+    greater_equal logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor bitwise_left_shift
+    bitwise_right_shift
 """
 
 GOLDENS = aliased(
@@ -117,15 +117,16 @@ GOLDENS = aliased(
     """
     arcsin=asin arccos=acos arctan=atan arcsinh=asinh arccosh=acosh arctanh=atanh arctan2=atan2 absolute=abs
     radians=deg2rad degrees=rad2deg true_divide=divide mod=remainder pow=power conjugate=conj around=round
-    invert=bitwise_not bitwise_invert=bitwise_not left_shift=bitwise_left_shift right_shift=bitwise_right_shift
+    invert=bitwise_not bitwise_invert=bitwise_not left_shift=bitwise_left_shift
+    right_shift=bitwise_right_shift
     """,
 )
 
 _OPERATORS = """
-    add=add sub=subtract mul=multiply truediv=divide floordiv=floor_divide mod=remainder divmod=divmod pow=power
-    matmul=matmul and=bitwise_and or=bitwise_or xor=bitwise_xor lshift=left_shift rshift=right_shift
-    neg=negative pos=positive abs=abs invert=invert
-    eq=equal ne=not_equal lt=less le=less_equal gt=greater ge=greater_equal
+    add=add sub=subtract mul=multiply truediv=divide floordiv=floor_divide mod=remainder divmod=divmod
+    pow=power matmul=matmul and=bitwise_and or=bitwise_or xor=bitwise_xor lshift=left_shift
+    rshift=right_shift neg=negative pos=positive abs=abs invert=invert eq=equal ne=not_equal lt=less
+    le=less_equal gt=greater ge=greater_equal
 """
 
 

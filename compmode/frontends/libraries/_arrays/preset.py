@@ -82,14 +82,18 @@ class Preset:
 
     def _named(self, target: ModuleType, name: str) -> LibraryOperation:
         prefix = target.__name__
-        library = prefix.partition(".")[0]
-        for full in (f"{prefix}.{name}", f"{library}.{name}", f"{library}.core.{name}", name):
-            if full in self._ops:
-                return self._ops[full]
+        if f"{prefix}.{name}" in self._ops:
+            return self._ops[f"{prefix}.{name}"]
         *path, attribute = name.split(".")
-        owner = functools.reduce(lambda found, part: getattr(found, part, None), path, target)
+        owner: Any = target
+        for part in path:
+            owner = getattr(owner, part, None)
         function = getattr(owner, attribute, None)
-        if not callable(function) or isinstance(function, type):
+        if not _is_function(function):
+            library = prefix.partition(".")[0]
+            for full in (f"{library}.{name}", f"{library}.core.{name}", name):
+                if full in self._ops:
+                    return self._ops[full]
             ours = (full.removeprefix(f"{prefix}.") for full in self._ops if full.startswith(f"{prefix}."))
             raise unknown(f"op of {prefix}", name, ours)
         op = self.operation(f"{prefix}.{name}", function, _source(target, name))
@@ -117,14 +121,15 @@ class Preset:
         """For a function that is called by a name bound before it was wrapped."""
         return self._by_function.get(id(function))
 
+    def _is_op(self, owner: str, name: str) -> bool:
+        return not (name.startswith("_") or name in self._not_ops or f"{owner}.{name}" in self._not_ops)
+
     def wrap_module(self, module: ModuleType) -> None:
         location.skip_frames_of(sys.modules[module.__name__.partition(".")[0]])
         for attribute, function in list(vars(module).items()):
-            name = f"{module.__name__}.{attribute}"
-            if attribute.startswith("_") or attribute in self._not_ops or name in self._not_ops:
-                continue
-            if wrappers.operation_of(function) is None and _is_function(function):
-                op = self.operation(name, function, _source(module, attribute))
+            is_bare = _is_function(function) and wrappers.operation_of(function) is None
+            if is_bare and self._is_op(module.__name__, attribute):
+                op = self.operation(f"{module.__name__}.{attribute}", function, _source(module, attribute))
                 self._patches._replace(module, attribute, wrappers.WrappedOp(function, op))
 
     def wrap_arrays(self, cls: type, prefix: str) -> None:
@@ -139,9 +144,8 @@ class Preset:
                 self._patches._replace(
                     cls, attribute, property(wrapped(attribute, member.fget, f"{path}.fget"))
                 )
-            elif attribute in _OPERATORS or not (attribute.startswith("_") or attribute in self._not_ops):
-                if callable(member):
-                    self._patches._replace(cls, attribute, wrapped(attribute, member, path))
+            elif callable(member) and (attribute in _OPERATORS or self._is_op(prefix, attribute)):
+                self._patches._replace(cls, attribute, wrapped(attribute, member, path))
         rows = _as_method(self.operation(f"{prefix}.__iter__", lambda a: list(members["__iter__"](a)), None))
 
         def iterate(array: Any) -> Iterator[Any]:

@@ -43,7 +43,7 @@ def convolve(
     kernel_dilation: Sequence[int],
     groups: int,
 ) -> Tensor:
-    """[N, C, ...] by [O, C / groups, ...]. Padding, which may be negative, comes after the input's dilation."""
+    """[N, C, ...] by [O, C / groups, ...]. Padding, which may be negative, follows the input's dilation."""
     if any(gap != 1 for gap in input_dilation):
         sizes = [(size - 1) * gap + 1 for size, gap in zip(x.shape[2:], input_dilation, strict=True)]
         spread = x.new_zeros(*x.shape[:2], *sizes)

@@ -39,3 +39,7 @@ def aliased(table: Table, aliases: str) -> dict[str, Golden]:
     """The table with more names, given as "new=old new=old"."""
     pairs = (pair.split("=") for pair in aliases.split())
     return {**table, **{new: table[old] for new, old in pairs}}
+
+
+def words(text: str) -> frozenset[str]:
+    return frozenset(text.split())

@@ -14,4 +14,7 @@ def instrument(target: ModuleType, goldens: Mapping[str, Any]) -> Instrumented:
     # Any run in a process that holds JAX imports this package, and most need none of the rest.
     from compmode.frontends.libraries.jax.preset import PRESET
 
-    return PRESET.instrument(target, goldens)
+    done = PRESET.instrument(target, goldens)
+    if done._undoing and target.__name__ != "jax":
+        PRESET.wrap_module(target)  # it may be one, such as jax.image, that is not wrapped unasked
+    return done

@@ -16,12 +16,12 @@ from compmode.frontends.libraries._arrays.traits import Golden, traits
 from compmode.frontends.libraries.jax.goldens import NUMPY
 
 _SAME_AS_NUMPY = """
-    abs add exp exp2 expm1 log log1p sqrt rsqrt sin cos tan sinh cosh tanh asin acos atan atan2 asinh acosh atanh
-    erf erfc reciprocal square sign floor ceil pow real imag conj bitwise_and bitwise_or bitwise_xor bitwise_not
-    stop_gradient transpose broadcast_to
-    sub=subtract mul=multiply rem=fmod neg=negative max=maximum min=minimum logistic=sigmoid erf_inv=erfinv
-    eq=equal ne=not_equal lt=less le=less_equal gt=greater ge=greater_equal is_finite=isfinite select=where
-    convert_element_type=astype concatenate rev=flip
+    abs add exp exp2 expm1 log log1p sqrt rsqrt sin cos tan sinh cosh tanh asin acos atan atan2 asinh acosh
+    atanh erf erfc reciprocal square sign floor ceil pow real imag conj bitwise_and bitwise_or bitwise_xor
+    bitwise_not stop_gradient transpose broadcast_to sub=subtract mul=multiply rem=fmod neg=negative
+    max=maximum min=minimum logistic=sigmoid erf_inv=erfinv eq=equal ne=not_equal lt=less le=less_equal
+    gt=greater ge=greater_equal is_finite=isfinite select=where convert_element_type=astype concatenate
+    rev=flip
 """
 
 

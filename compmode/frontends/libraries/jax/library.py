@@ -15,11 +15,13 @@ from compmode import formats
 from compmode.engine.call import Args, Kwargs
 from compmode.formats import Format
 from compmode.frontends.libraries._arrays.library import Library
+from compmode.frontends.libraries._arrays.traits import words
 
 # They choose a placement or an algorithm, and leave the meaning alone.
-_IGNORED = frozenset(
-    ["device", "out_sharding", "copy", "precision", "optimize", "accuracy", "implementation", "unique_indices", "indices_are_sorted", "_dot_general"]
-)
+_IGNORED = words("""
+    device out_sharding copy precision optimize accuracy implementation unique_indices indices_are_sorted
+    _dot_general
+""")
 _RENAMED = {"preferred_element_type": "dtype"}
 
 

@@ -16,20 +16,28 @@ from compmode.errors import FastDispatchError
 from compmode.frontends.instrumenting import Instrumented
 from compmode.frontends.libraries._arrays import interception
 from compmode.frontends.libraries._arrays.preset import Preset
+from compmode.frontends.libraries._arrays.traits import words
 from compmode.frontends.libraries.jax import goldens, lax_goldens
 from compmode.frontends.libraries.jax.library import Jax
 from compmode.repro.case import Source
 
 _MODULES = ("numpy", "nn", "lax", "numpy.linalg", "numpy.fft", "scipy.special", "random")
-# lax.reduce and reduce_window know these by identity, so they stay as they are and their primitives are checked.
+# lax.reduce and reduce_window know these by identity, so they stay bare and their primitives are checked.
 _BY_PRIMITIVE = {
     **{name: name for name in ("add", "mul", "max", "min")},
     **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
 }
 # They answer questions, move or allocate memory, or call the user's own functions, whose ops should be seen.
-_NOT_OPS = frozenset(
-    ["shape", "ndim", "size", "dtype", "result_type", "promote_types", "can_cast", "issubdtype", "isdtype", "isscalar", "iscomplexobj", "isrealobj", "iterable", "broadcast_shapes", "einsum_path", "array_repr", "array_str", "save", "savez", "load", "from_dlpack", "empty", "empty_like", "printoptions", "get_printoptions", "set_printoptions", "conv_dimension_numbers", "padtype_to_pads", "with_sharding_constraint", "item", "tolist", "tobytes", "devices", "platform", "block_until_ready", "is_ready", "is_deleted", "clone", "to_device", "jax.Array.delete", "copy_to_host_async", "addressable_data", "unsafe_buffer_pointer", "on_device_size_in_bytes", "scan", "cond", "switch", "while_loop", "fori_loop", "map", "associative_scan", "custom_root", "custom_linear_solve", "platform_dependent", "composite", "vectorize", "frompyfunc", "fromfunction", "apply_along_axis", "apply_over_axes", "piecewise"]
-) | {f"jax.lax.{name}" for name in _BY_PRIMITIVE.values()}
+_NOT_OPS = words("""
+    shape ndim size dtype result_type promote_types can_cast issubdtype isdtype isscalar iscomplexobj
+    isrealobj iterable broadcast_shapes einsum_path array_repr array_str save savez load from_dlpack empty
+    empty_like printoptions get_printoptions set_printoptions conv_dimension_numbers padtype_to_pads
+    with_sharding_constraint item tolist tobytes devices platform block_until_ready is_ready is_deleted
+    clone to_device jax.Array.delete copy_to_host_async addressable_data unsafe_buffer_pointer
+    on_device_size_in_bytes scan cond switch while_loop fori_loop map associative_scan custom_root
+    custom_linear_solve platform_dependent composite vectorize frompyfunc fromfunction apply_along_axis
+    apply_over_axes piecewise
+""") | {f"jax.lax.{name}" for name in _BY_PRIMITIVE.values()}
 
 
 def _wrap(patches: Instrumented) -> None:
@@ -59,7 +67,8 @@ def _run_jitted(session: Session, jitted: Any, run: Callable[[], Any], args: Arg
     if not interception.is_inside_an_op():
         if not str(getattr(jitted, "__module__", "")).startswith("jax."):
             raise FastDispatchError(
-                f"{label} was called in comparison mode: its fused kernels cannot be seen. {WAYS_ROUND_TRACING}"
+                f"{label} was called in comparison mode: its fused kernels cannot be seen. "
+                + WAYS_ROUND_TRACING
             )
         for traced in (x for x in args if isinstance(x, jax.core.Tracer)):
             JaxAdapter().to_host(traced)  # it raises the guard's error

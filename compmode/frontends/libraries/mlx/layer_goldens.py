@@ -1,4 +1,4 @@
-"""The goldens of what MLX's layers call: convolution, quantized weights, mx.fast and the compiled activations."""
+"""The goldens of what MLX's layers call: convolution, quantized weights, mx.fast and activations."""
 
 from __future__ import annotations
 

@@ -17,14 +17,18 @@ from compmode.frontends.instrumenting import Instrumented
 from compmode.frontends.libraries._arrays import interception
 from compmode.frontends.libraries._arrays.operation import hidden, holds_array
 from compmode.frontends.libraries._arrays.preset import Preset
+from compmode.frontends.libraries._arrays.traits import words
 from compmode.frontends.libraries.mlx import goldens, layer_goldens
 from compmode.frontends.libraries.mlx.library import Mlx
 from compmode.repro.case import Source
 
 # They answer questions, move or allocate memory, or make functions.
-_NOT_OPS = frozenset(
-    ["eval", "async_eval", "synchronize", "item", "tolist", "save", "savez", "savez_compressed", "save_safetensors", "save_gguf", "load", "from_dlpack", "empty", "empty_like", "depends", "result_type", "can_cast", "issubdtype", "isdtype", "broadcast_shapes", "einsum_path", "export_to_dot", "compile", "grad", "value_and_grad", "vmap", "checkpoint", "enable_compile", "disable_compile", "seed", "default_device", "set_default_device", "default_stream", "set_default_stream", "new_stream", "stream"]
-)
+_NOT_OPS = words("""
+    eval async_eval synchronize item tolist save savez savez_compressed save_safetensors save_gguf load
+    from_dlpack empty empty_like depends result_type can_cast issubdtype isdtype broadcast_shapes
+    einsum_path export_to_dot compile grad value_and_grad vmap checkpoint enable_compile disable_compile
+    seed default_device set_default_device default_stream set_default_stream new_stream stream
+""")
 
 
 def _wrap(patches: Instrumented) -> None:
