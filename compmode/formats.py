@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 from compmode.errors import unknown
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Format:
     """How finely a format rounds. Integers and booleans have no bits to round: they are exact."""
 
@@ -19,16 +20,24 @@ class Format:
     block: int = 0  # how many neighbours share a scale
     block_bits: int = 0  # how many binary places below the block's leading bit are kept, plus one
 
-    @property
+    @functools.cached_property
     def eps(self) -> float:
         """The gap between 1 and the next number; a rounding moves a value by at most half of it."""
         return 2.0 ** (1 - self.bits) if self.bits else 0.0
 
-    @property
+    @functools.cached_property
     def tiny(self) -> float:
         return 2.0**self.min_exponent if self.bits else 0.0
 
-    @property
+    @functools.cached_property
+    def fineness(self) -> tuple[int, int, int]:
+        """Sorts formats from the one that rounds most coarsely to the one that does not round."""
+        return self.bits or 99, -self.block, -self.min_exponent
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return of_dtype, (self.name,)  # each format is one object
+
+    @functools.cached_property
     def storage_only(self) -> bool:
         """Devices keep values in float8, but do their arithmetic in something wider."""
         return self.name.startswith(("float8_", "float6_", "float4_"))
@@ -89,14 +98,15 @@ def _canonical(name: object) -> str:
     return _ALIASES.get(text, text)
 
 
-def of_dtype(dtype: object) -> Format:
+@functools.lru_cache(maxsize=256)
+def of_dtype(dtype: Hashable) -> Format:
     """The format of a torch or NumPy dtype; a complex number has that of its parts."""
     return FLOATS.get(_canonical(dtype), EXACT)
 
 
 def named(name: object) -> Format:
     """The floating-point format that a user named."""
-    found = of_dtype(name)
+    found = of_dtype(str(name))
     if found is EXACT:
         raise unknown("precision", name, FLOATS)
     return found
@@ -104,4 +114,8 @@ def named(name: object) -> Format:
 
 def narrowest(formats: Iterable[Format]) -> Format:
     """The format that rounds most coarsely; `EXACT` if none rounds at all."""
-    return min(formats, key=lambda f: (f.bits or 99, -f.block, -f.min_exponent), default=EXACT)
+    found = EXACT
+    for format in formats:
+        if format.fineness < found.fineness:
+            found = format
+    return found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 
 import torch
 
@@ -11,12 +12,16 @@ _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 _memcmp = (ctypes.cdll.msvcrt if hasattr(ctypes, "windll") else ctypes.CDLL(None)).memcmp
 _memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
+# A run patches these two on Tensor, to learn that memory was handed out.
+_address = torch._C.TensorBase.data_ptr
+_storage = torch._C.TensorBase.untyped_storage
 
 
 def is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
+@functools.cache
 def widened_dtype(dtype: torch.dtype, width: torch.dtype) -> torch.dtype:
     """`width` (float32 or float64) for floats, its complex twin for complex numbers, else `dtype`."""
     if dtype.is_complex:
@@ -24,8 +29,33 @@ def widened_dtype(dtype: torch.dtype, width: torch.dtype) -> torch.dtype:
     return width if dtype.is_floating_point else dtype
 
 
-def widened(tensor: torch.Tensor, width: torch.dtype, copy: bool = False) -> torch.Tensor:
-    return tensor.to(widened_dtype(tensor.dtype, width), copy=copy)
+@functools.cache
+def shadow_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which a tensor's global golden is kept."""
+    part = dtype.itemsize // 2 if dtype.is_complex else dtype.itemsize
+    return widened_dtype(dtype, torch.float64 if part >= 4 else torch.float32)
+
+
+def widened(tensor: torch.Tensor, width: torch.dtype) -> torch.Tensor:
+    dtype = widened_dtype(tensor.dtype, width)
+    return tensor if dtype == tensor.dtype else tensor.to(dtype=dtype)
+
+
+def lazy_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy that takes no memory until it, or the original, is written."""
+    is_whole = tensor.nbytes == _storage(tensor).nbytes() and is_dense(tensor)
+    if is_whole:
+        try:
+            return torch._lazy_clone(tensor)
+        except RuntimeError:  # its memory is not PyTorch's own
+            pass
+    return tensor.clone()
+
+
+def unshared(tensor: torch.Tensor) -> torch.Tensor:
+    """Ends the sharing of a lazy copy, which is free once the original is gone."""
+    _address(tensor)
+    return tensor
 
 
 def as_real(tensor: torch.Tensor) -> torch.Tensor:
@@ -52,15 +82,22 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
-    if first.shape != second.shape or first.dtype != second.dtype:
+    if first.dtype != second.dtype or first.shape != second.shape:
         return False
-    if first.numel() == 0:
-        return True
-    address = torch._C.TensorBase.data_ptr
-    if first.stride() == second.stride() and is_dense(first) and address(first) and address(second):
+    if (first.is_contiguous() and second.is_contiguous()) or (
+        first.stride() == second.stride() and is_dense(first)
+    ):
         # This runs on every input of every op, and torch.equal is several times slower.
-        return bool(_memcmp(address(first), address(second), first.numel() * first.element_size()) == 0)
+        here, there = _address(first), _address(second)
+        if here and there:
+            return bool(_memcmp(here, there, first.nbytes) == 0)
     return torch.equal(bits(first), bits(second))
+
+
+def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """`same_bits`, for two dense host tensors that are known to have one dtype, shape and layout."""
+    here, there = _address(first), _address(second)
+    return bool(here and there and not _memcmp(here, there, first.nbytes))
 
 
 def norm(tensor: torch.Tensor) -> float:

@@ -23,13 +23,23 @@ class Slot:
         self.place = place
 
 
+ATOMS = frozenset((type(None), bool, int, float, str))
+
+
 def filled(template: Any, tensors: Sequence[Any], is_leaf: IsLeaf = lambda _: False) -> Any:
+    kind = type(template)
+    if kind is Slot:
+        return tensors[template.place]
+    if kind in ATOMS:
+        return template
+    if kind is list:
+        return [filled(child, tensors, is_leaf) for child in template]
     return replace(template, is_leaf, lambda _, leaf: tensors[leaf.place] if isinstance(leaf, Slot) else leaf)
 
 
 def children(node: Any) -> Iterable[tuple[Any, Any]] | None:
     """The (key, child) pairs of a container, or None for a leaf."""
-    if isinstance(node, list | tuple):
+    if isinstance(node, (list, tuple)):
         return enumerate(node)
     if isinstance(node, Mapping):
         return node.items()

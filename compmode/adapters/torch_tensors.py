@@ -29,18 +29,19 @@ class TorchAdapter(TensorAdapter):
     def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.layout != torch.strided:
             raise TypeError(f"{_kind(tensor)} tensors are not compared")
-        host = tensor.detach()
-        if not is_plain(tensor):
-            host = host.cpu()
-        elif not tensor.is_cpu:
-            host = _download(host)
-        if not (host.is_cpu and is_plain(host)):
-            raise TypeError(f"unknown tensor type {type(tensor).__name__}: it needs register_adapter")
-        if type(host) is not torch.Tensor:
+        if type(tensor) is torch.Tensor and tensor.is_cpu and not tensor.requires_grad:
+            host = tensor
+        elif not is_plain(tensor):
+            host = tensor.detach().cpu()
+        else:
+            host = tensor.detach() if tensor.is_cpu else _download(tensor.detach())
+        if type(host) is not torch.Tensor or not host.is_cpu:
+            if not (host.is_cpu and is_plain(host)):
+                raise TypeError(f"unknown tensor type {type(tensor).__name__}: it needs register_adapter")
             host = host.as_subclass(torch.Tensor)
         if host._is_zerotensor():
             return torch.zeros(host.shape, dtype=host.dtype)
-        return host.resolve_conj().resolve_neg()
+        return host.resolve_conj().resolve_neg() if host.is_conj() or host.is_neg() else host
 
     def from_host(self, values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         if values.shape != like.shape:

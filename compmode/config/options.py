@@ -29,12 +29,14 @@ class Options:
     steps: tuple[range, ...] = ()
     ranks: tuple[range, ...] = ()
     collective_timeout: float = 60.0  # seconds
+    sample: int = 0  # the stride that sampling settles into; 0 checks every call
     require: tuple[str, ...] = ()
     known: tuple[values.Known, ...] = ()
     repair: bool = False
     fallback: tuple[str, ...] = ()
     report: Path | None = None
     report_budget: int = 256_000_000  # bytes of tensors that one run may save
+    memory_budget: int | None = None  # bytes of shadows and caches; by default a share of the host's
 
 
 def _levels(value: object) -> tuple[str, ...]:
@@ -63,10 +65,12 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "steps": values.steps,
     "ranks": lambda value: values.steps(value, "rank"),
     "collective_timeout": values.positive,
+    "sample": values.stride,
     "require": values.names,
     "known": values.known,
     "repair": values.boolean,
     "fallback": values.names,
     "report": values.folder,
     "report_budget": values.size,
+    "memory_budget": values.size,
 }

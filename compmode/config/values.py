@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 TRUE_WORDS = ("1", "true", "on", "yes")
 FALSE_WORDS = ("0", "false", "off", "no", "")
+# A prime, so that it does not keep landing on the same one of a model's like layers.
+DEFAULT_STRIDE = 101
 CHECKER_NAMES = ("rounding", "pcc", "allclose", "ulp", "exact")
 
 
@@ -138,6 +140,16 @@ def _step_range(text: str, noun: str) -> range:
         return range(int(text), int(text) + 1)
     start, stop, stride = (*parts, "")[:3]
     return range(int(start or 0), int(stop or 2**62), int(stride or 1))
+
+
+def stride(value: object) -> int:
+    """Off (0), on, or a number of calls."""
+    text = bare(value).lower()
+    if text in (*TRUE_WORDS, *FALSE_WORDS):
+        return DEFAULT_STRIDE if text in TRUE_WORDS else 0
+    if not text.isdecimal():
+        raise ConfigError(f"expected on, off or a whole number of calls such as 100, got {value!r}")
+    return int(text)
 
 
 def checker(value: Any) -> Any:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ class RunFailed(Exception):
         self.excuse = excuse
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Context:
     """What a golden may know beside its arguments."""
 
@@ -38,7 +38,7 @@ class Context:
     actual: Outputs  # the device's outputs on the host
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Reading:
     """One way to get a call's golden."""
 
@@ -51,9 +51,12 @@ class Reading:
     pure: bool = False  # it writes only what the call declares, so it can share its inputs
     gives_values: bool = True  # false if it gives only the form of the outputs
     last_resort: bool = False  # tried only if every earlier reading threw
+    bare: Callable[[Args, Kwargs], Any] | None = None  # `golden`, for a caller that guards the random state
+    # The engine's memory of the calls that passed by this reading.
+    routines: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Call:
     name: str
     args: Args

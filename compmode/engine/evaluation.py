@@ -12,8 +12,9 @@ from compmode import formats, tensors
 from compmode.engine import outputs as outputs_module
 from compmode.engine import precision
 from compmode.engine.call import Call, Context, Kwargs, Reading
-from compmode.engine.inputs import Inputs
+from compmode.engine.inputs import Inputs, Operand
 from compmode.engine.outputs import Output, Repacked, WrongStructure
+from compmode.engine.shadows import Shadows
 from compmode.engine.values import first_line
 from compmode.formats import Format
 from compmode.judge.case import AtenCall, Experiment, NoVerdict, Pair
@@ -35,17 +36,18 @@ class Goldens:
 
 class Evaluation:
     def __init__(
-        self, call: Call, inputs: Inputs, outputs: Sequence[Output], declared: Format | None
+        self, call: Call, inputs: Inputs, outputs: Sequence[Output], declared: Format | None, shadows: Shadows
     ) -> None:
         self.call = call
         self.inputs = inputs
         self.declared = declared
+        self._shadows = shadows
         self.outputs = outputs
         self.values = {
             place: output.value for place, output in enumerate(outputs) if output.value is not None
         }
         made = [value for value in self.values.values() if value.adapter is not None]
-        implied = {
+        self.implied = implied = {
             p: precision.implied(call, inputs.operands, made, value) for p, value in self.values.items()
         }
         self.arithmetic = {
@@ -56,15 +58,21 @@ class Evaluation:
         self.context = Context(width, [None if o.value is None else o.value.host for o in outputs])
 
     def local(self, reading: Reading) -> Goldens:
-        hosts = [operand.value.host for operand in self.inputs.operands]
-        return self.run(reading, [self._widened(host) for host in hosts] if reading.widen else hosts)
+        operands = self.inputs.operands
+        return self.run(reading, [self._widened(op) if reading.widen else op.value.host for op in operands])
 
     def global_(self, reading: Reading) -> Goldens:
-        shadows = [op.value.host if op.shadow is None else op.shadow for op in self.inputs.operands]
-        return self.run(reading, [self._widened(shadow) for shadow in shadows])
+        width = self.context.width
+        given = [
+            self._widened(operand) if operand.shadow is None else tensors.widened(operand.shadow, width)
+            for operand in self.inputs.operands
+        ]
+        return self.run(reading, given)
 
-    def _widened(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensors.widened(tensor, self.context.width)
+    def _widened(self, operand: Operand) -> torch.Tensor:
+        return self._shadows.widened(
+            operand.value.host, operand.entry, operand.value.region, self.context.width
+        )
 
     def place_of(self, label: str) -> int | None:
         return next((place for place, output in enumerate(self.outputs) if output.label == label), None)
@@ -72,7 +80,11 @@ class Evaluation:
     def run(self, reading: Reading, given: Sequence[torch.Tensor], settings: Kwargs | None = None) -> Goldens:
         """`settings` replace arguments that are not tensors, by name."""
         own = [
-            tensor.clone() if operand.written or operand.consumed or not reading.pure else tensor
+            tensor.clone()
+            if operand.written or operand.consumed
+            else tensor
+            if reading.pure
+            else tensors.lazy_copy(tensor)
             for operand, tensor in zip(self.inputs.operands, given, strict=True)
         ]
         args, kwargs = self.inputs.arguments(own)

@@ -26,7 +26,7 @@ CANCELLATION = "after cancellation"
 NOISE = "where noise rivalled the value"
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Outcome:
     """What becomes of one output at the global level."""
 
@@ -37,7 +37,7 @@ class Outcome:
     drifted: History | None = None  # set if accumulated rounding is past the limit here
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class GlobalLevel:
     evaluation: Evaluation
     goldens: Goldens
@@ -66,7 +66,7 @@ class GlobalLevel:
         if self.evaluation.call.jumps and not self.past.culprit:
             pair, forked = self._following_jumps(pair, limit)
         measured = drift.measure(pair)
-        history = self._history(format, measured)
+        history = drifted(self.past, format, measured, self.where)
         if self.checker is not None:
             finding = chosen.judge([pair], self.checker, self.evaluation.call.name, self.module, "global")
             return Outcome(pair.golden, history, finding)
@@ -134,13 +134,20 @@ class GlobalLevel:
                 return FORK
         return ""
 
-    def _history(self, format: formats.Format, measured: float) -> History:
-        gain = measured / max(self.past.drift, format.eps / 2)
-        amplifiers = self.past.amplifiers
-        if gain > _AMPLIFIES:
-            ranked = sorted((*amplifiers, (gain, self.where)), reverse=True)
-            amplifiers = tuple(ranked[:_AMPLIFIERS_KEPT])
-        return History(format, self.past.culprit, self.past.unjudged, measured, amplifiers)
+
+def is_usual(past: History, format: formats.Format, measured: float, max_drift: float | None) -> bool:
+    """Whether a drift passes with no need to ask where it came from."""
+    suspect = past.culprit or past.unjudged
+    limit = drift.limit(format) if suspect else drift.accumulated_limit(format)
+    return measured <= limit and (max_drift is None or measured <= max_drift)
+
+
+def drifted(past: History, format: formats.Format, measured: float, where: str) -> History:
+    gain = measured / max(past.drift, format.eps / 2)
+    amplifiers = past.amplifiers
+    if gain > _AMPLIFIES:
+        amplifiers = tuple(sorted((*amplifiers, (gain, where)), reverse=True)[:_AMPLIFIERS_KEPT])
+    return History(format, past.culprit, past.unjudged, measured, amplifiers)
 
 
 def amplified_by(history: History) -> str:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from compmode import formats
 from compmode.formats import Format
 
 
-@dataclass(frozen=True)
-class History:
+class History(NamedTuple):
     format: Format = formats.EXACT  # the narrowest that rounded since the shadow was seeded
     culprit: str = ""  # the first failed call that fed it
     unjudged: bool = False  # a call with no local verdict fed it
@@ -25,15 +25,18 @@ class History:
 CLEAN = History()
 
 
-def merge(histories: Iterable[History]) -> History:
-    eventful = [history for history in histories if history is not CLEAN]
-    if len(eventful) <= 1:
-        return eventful[0] if eventful else CLEAN
-    most_drifted = max(eventful, key=lambda history: history.drift)
+def joined(first: History, second: History) -> History:
+    if first is CLEAN or second is CLEAN:
+        return second if first is CLEAN else first
+    most_drifted = second if second.drift > first.drift else first
     return History(
-        formats.narrowest(history.format for history in eventful),
-        next((history.culprit for history in eventful if history.culprit), ""),
-        any(history.unjudged for history in eventful),
+        formats.narrowest((first.format, second.format)),
+        first.culprit or second.culprit,
+        first.unjudged or second.unjudged,
         most_drifted.drift,
         most_drifted.amplifiers,
     )
+
+
+def merge(histories: Iterable[History]) -> History:
+    return functools.reduce(joined, histories, CLEAN)

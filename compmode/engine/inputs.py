@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -18,8 +20,11 @@ from compmode.engine.history import CLEAN, History
 from compmode.engine.values import Value
 from compmode.judge.case import NoVerdict
 
+if TYPE_CHECKING:
+    from compmode.engine.shadows import Entry
 
-@dataclass
+
+@dataclass(slots=True)
 class Operand:
     value: Value
     written: bool = False
@@ -27,7 +32,8 @@ class Operand:
     consumed: bool = False
     repacked: bool = False
     shadow: torch.Tensor | None = None  # None: the device's values are their own golden
-    history: History = field(default=CLEAN)
+    history: History = CLEAN
+    entry: Entry | None = None  # of its storage, among the shadows
 
 
 _PLAIN = (float, complex, bytes, slice, enum.Enum, torch.dtype, torch.device, type(...))
@@ -44,27 +50,31 @@ def tensors_in(nested: Any) -> list[Any]:
 class Inputs:
     """The tensors among the arguments, and a template to put others in their places."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, before: Mapping[int, Value] | None = None) -> None:
+        """For a call that has run, `before` has the values that its tensors had, by their ids."""
         self.operands: list[Operand] = []
         self.has_opaque = False  # an object that may hold tensors of its own, such as `self`
+        self._before = before
         self._call = call
         self._places: dict[int, int] = {}
         self._repeated: set[str] = set()  # an `out` that is also an input is read
-        self._template = tree.replace((tuple(call.args), dict(call.kwargs)), _is_leaf, self._capture)
+        self._args = [self._template((0, place), arg) for place, arg in enumerate(call.args)]
+        self._kwargs = {name: self._template((1, name), arg) for name, arg in call.kwargs.items()}
         for marked, flag in (
             (call.writes, "written"),
             (call.consumes, "consumed"),
             (call.repacks, "repacked"),
         ):
-            for operand in self.among(marked):
+            for operand in self.among(marked) if marked else ():
                 setattr(operand, flag, True)
-        for operand in self.among(call.unread):
+        for operand in self.among(call.unread) if call.unread else ():
             operand.read = operand.value.label in self._repeated
 
     def untouchable(self) -> list[Operand]:
         """The device tensors that the op must leave as they are."""
-        changing = [op for op in self.operands if op.written or op.consumed or op.repacked]
-        return [op for op in self.operands if op.value.adapter and not any(op is other for other in changing)]
+        return [
+            op for op in self.operands if op.value.adapter and not (op.written or op.consumed or op.repacked)
+        ]
 
     def among(self, objects: Any) -> list[Operand]:
         found = (self._places.get(id(leaf)) for _, leaf in tree.leaves(objects, _is_leaf))
@@ -72,13 +82,25 @@ class Inputs:
 
     def arguments(self, tensors: Sequence[Any]) -> tuple[Args, Kwargs]:
         """The call's arguments, with these tensors in the operands' places."""
-        args, kwargs = tree.filled(self._template, tensors, _is_leaf)
-        return args, kwargs
+        args = tuple([tree.filled(arg, tensors, _is_leaf) for arg in self._args])
+        if not self._kwargs:
+            return args, {}
+        return args, {name: tree.filled(arg, tensors, _is_leaf) for name, arg in self._kwargs.items()}
+
+    def _template(self, path: tree.Path, argument: Any) -> Any:
+        kind = type(argument)
+        if kind in tree.ATOMS:
+            return argument
+        if kind is list and tree.ATOMS.issuperset(map(type, argument)):
+            return list(argument)
+        if registry.adapter_for(argument) is not None:
+            return self._capture(path, argument)
+        return tree.replace(argument, _is_leaf, self._capture, path)
 
     def _capture(self, path: tree.Path, leaf: Any) -> Any:
-        if leaf is None or isinstance(leaf, bool | int | str):
+        if leaf is None or isinstance(leaf, (int, str)):
             return leaf
-        if isinstance(leaf, torch.Generator) and not self._call.dispatched:
+        if type(leaf) is not torch.Tensor and isinstance(leaf, torch.Generator) and not self._call.dispatched:
             return leaf.clone_state()  # a golden that drew from the user's own would move it on
         if id(leaf) in self._places:
             self._repeated |= {self.operands[self._places[id(leaf)]].value.label}
@@ -87,7 +109,10 @@ class Inputs:
         if to_plain is not None:
             self.has_opaque = True
             return self._snapshot(path, leaf, to_plain)
-        value = None if self._call.dispatched else stand_ins.recall(self._label(path), leaf)
+        is_repacked = stand_ins.is_known(leaf) and not self._call.dispatched
+        value = stand_ins.recall(self._label(path), leaf) if is_repacked else None
+        if self._before is not None and id(leaf) in self._before:
+            value = dataclasses.replace(self._before[id(leaf)], label=self._label(path))
         adapter = registry.adapter_for(leaf)
         if value is None and adapter is not None:
             if isinstance(leaf, np.generic):  # a NumPy scalar is just a number
@@ -114,8 +139,11 @@ class Inputs:
         return tree.replace(plain, _is_leaf, self._capture, path)
 
     def _label(self, path: tree.Path) -> str:
-        _, name, *inner = path
-        names = self._call.argument_names
-        if isinstance(name, int) and name < len(names):
-            name = names[name]
-        return tree.show(f"argument {name!r}", tuple(inner))
+        name, names = path[1], self._call.argument_names
+        label = _argument_label(names[name] if isinstance(name, int) and name < len(names) else name)
+        return label if len(path) == 2 else tree.show(label, path[2:])
+
+
+@functools.lru_cache(maxsize=1024)
+def _argument_label(name: str | int) -> str:
+    return f"argument {name!r}"

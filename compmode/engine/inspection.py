@@ -3,11 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 from compmode import tensors
-from compmode.engine import corruption, global_level, history, local_level, outputs, repairing, stand_ins
+from compmode.engine import (
+    corruption,
+    global_level,
+    history,
+    local_level,
+    outputs,
+    repairing,
+    routine,
+    stand_ins,
+    storing,
+)
 from compmode.engine.call import Call, RunFailed
 from compmode.engine.evaluation import Evaluation, Goldens
 from compmode.engine.failures import Failures
@@ -19,6 +29,7 @@ from compmode.engine.location import Site
 from compmode.engine.outputs import WrongStructure
 from compmode.engine.selection import Choice
 from compmode.engine.shadows import Corruption
+from compmode.engine.values import Value
 from compmode.judge import drift
 from compmode.judge.case import Finding, NoVerdict, Verdict
 from compmode.records import CallRecord, Mismatch
@@ -40,24 +51,30 @@ class Inspection:
         self._site = site
         self.number = number
         self.result: Any = None  # what to hand on: the device's result, unless it is repaired
-        self._failures = Failures(session, call.name, site, number)
-        self._accepted = False
         self.inner_writes: list[Any] = []
+        self._accepted = False
+        self._judged: Local | None = None
         self._figures: dict[str, float] = {}
         self._name = call_name(call.name, site.module, number)
         self._checker = choice.checker if choice.has_checker and call.checker is None else call.checker
 
-    def prepare(self) -> None:
-        """Before the op runs."""
-        self._inputs = Inputs(self.call)
+    @property
+    def _failures(self) -> Failures:
+        return Failures(self._session, self.call.name, self._site, self.number)
+
+    def prepare(self, before: dict[int, Value] | None = None) -> None:
+        """Before the op runs; or after, given what its tensors held `before`."""
+        self._inputs, shadows = Inputs(self.call, before), self._session.shadows
+        pasts = []
         for operand in self._inputs.operands:
-            change = self._session.shadows.attach(operand, self._name)
+            change = shadows.attach(operand, self._name)
             if change is not None:
                 self._corrupted(change)
-        self._past = history.merge(operand.history for operand in self._inputs.operands)
+            pasts.append(operand.history)
+        self._past = history.merge(pasts)
 
-    def finish(self, result: Any) -> None:
-        """After it has run."""
+    def finish(self, result: Any, routine_key: Hashable | None) -> None:
+        """After it has run. If it passes, later calls with that key can take the short way."""
         call, session = self.call, self._session
         self._look_at(result)
         restarts = call.restarts_drift or session.location.in_optimizer()
@@ -69,9 +86,13 @@ class Inspection:
         elif "local" in session.options.levels or restarts or call.readings[0].settle:
             outcomes = self._judged_locally(restarts)
         else:
-            self._past = dataclasses.replace(self._past, unjudged=True)
+            self._past = self._past._replace(unjudged=True)
             outcomes = self._judged_globally(None)
-        self._store(outcomes)
+        spoilt = self._blamed(self._past) if self._damaged else None
+        storing.store(session.shadows, self._evaluation, outcomes, self._past, self._name, spoilt)
+        session.shadows.end_call()
+        if routine_key is not None and not self.mismatches and self._local.goldens is not None:
+            routine.learn(routine_key, self._evaluation, self._local.goldens)
 
     def gave_nothing(self, failure: RunFailed) -> NoVerdict | None:
         """In place of `finish`. Returns the reason if this leaves the call unchecked."""
@@ -83,7 +104,8 @@ class Inspection:
     def _look_at(self, result: Any) -> None:
         call, self.result = self.call, result
         found = outputs.collect(call.comparable(result) if call.comparable else result, self._inputs)
-        self._evaluation = Evaluation(call, self._inputs, found, self.choice.precision or call.precision)
+        declared = self.choice.precision or call.precision
+        self._evaluation = Evaluation(call, self._inputs, found, declared, self._session.shadows)
 
     def record(self, failure: NoVerdict | None) -> CallRecord:
         levels = {mismatch.level for mismatch in self.mismatches}
@@ -102,9 +124,11 @@ class Inspection:
         except NoVerdict:
             return Local(Verdict())
 
-    @functools.cached_property
+    @property
     def _local(self) -> Local:
-        return local_level.judge(self._evaluation, self._checker, self._site.module)
+        if self._judged is None:
+            self._judged = local_level.judge(self._evaluation, self._checker, self._site.module)
+        return self._judged
 
     def _judged_locally(self, restarts: bool) -> dict[int, Outcome]:
         local, session = self._local, self._session
@@ -129,7 +153,7 @@ class Inspection:
         if local.goldens is None or local.goldens.reading is not self.call.readings[0]:
             return self._reseeded("where the golden depends on the device's dtype or choices")
         if "local" not in session.options.levels:
-            self._past = dataclasses.replace(self._past, unjudged=True)
+            self._past = self._past._replace(unjudged=True)
         return self._judged_globally(local)
 
     def _global_goldens(self, local: Goldens | None) -> Goldens:
@@ -227,37 +251,12 @@ class Inspection:
         return outcomes
 
     def _blamed(self, past: History) -> History:
-        return dataclasses.replace(past, culprit=past.culprit or self._name)
+        return past._replace(culprit=past.culprit or self._name)
 
     def _reseeded(self, why: str) -> dict[int, Outcome]:
         return {
             place: Outcome(None, self._past.reseeded(), reseeded=why) for place in self._evaluation.values
         }
-
-    def _store(self, outcomes: dict[int, Outcome]) -> None:
-        shadows, damaged = self._session.shadows, self._damaged
-        for operand in self._inputs.operands:
-            if operand.repacked and operand.value.adapter is not None:
-                stand_ins.remember(operand.value.device, operand.value)
-            if operand.consumed or operand.repacked or damaged:
-                shadows.forget(operand.value.device, self._blamed(self._past) if damaged else history.CLEAN)
-        # A golden may be a view of an input's shadow, which storing an earlier output would overwrite.
-        several = len(outcomes) > 1 and any(operand.written for operand in self._inputs.operands)
-        kept = {
-            p: o.shadow.clone() if several and o.shadow is not None else o.shadow for p, o in outcomes.items()
-        }
-        for place, output in enumerate(self._evaluation.outputs):
-            outcome = outcomes.get(place) or Outcome(None, self._past.reseeded())
-            if output.value is None:
-                shadows.forget(output.device, outcome.history)
-            elif output.value.adapter is not None:
-                # PyTorch counts a dispatched op's write only after the op returns.
-                pending = (
-                    self.call.dispatched and output.operand is not None and not output.device.is_inference()
-                )
-                shadows.store(output.value, kept.get(place), outcome.history, self._name, int(pending))
-            if outcome.reseeded and "global" in self._session.options.levels:
-                self._session.tally.reseeds[outcome.reseeded] += 1
 
     def _remember_repacked(self, goldens: Goldens | None) -> None:
         for place, repacked in goldens.repacked.items() if goldens else ():

@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import weakref
-from collections import OrderedDict
+from array import array
 from dataclasses import dataclass
 from pathlib import Path
 from traceback import StackSummary
@@ -55,9 +55,13 @@ class Site:
     in_graph: bool = False  # a graph's node, which has no source line
 
 
+_NOWHERE = Site("")
+_next_node = torch._C._autograd._get_sequence_nr
+
+
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.modules: list[tuple[int, str]] = []
+        self.modules: list[tuple[int, Site]] = []
         self.last_node = -1
         self.optimizer_frame: FrameType | None = None
 
@@ -70,12 +74,14 @@ class Location:
         self._owner = threading.get_ident()
         self._thread = _Thread()
         self._paths: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
-        self._names: dict[int, str] = {}
+        self._names: dict[int, Site] = {}
         self._distinct_sites: weakref.WeakValueDictionary[object, Site] = weakref.WeakValueDictionary()
-        self._forward_sites: OrderedDict[int, Site] = OrderedDict()
+        # A ring by autograd node number, so that its size does not follow the length of the run.
+        self._forward_nodes = array("q")
+        self._forward_sites: list[Site] = []
 
     def release(self) -> None:
-        self._forward_sites.clear()
+        self._forward_nodes, self._forward_sites = array("q"), []
 
     def next_step(self) -> None:
         self._manual_steps += 1
@@ -87,7 +93,7 @@ class Location:
             self.step = self._top_level_calls
             self._top_level_calls += 1
         if self._paths.get(id(module)) is not module:
-            self._name(module, stack[-1][1] if stack else None)
+            self._name(module, stack[-1][1].module if stack else None)
         stack.append((id(module), self._names[id(module)]))
 
     def _name(self, root: torch.nn.Module, caller: str | None) -> None:
@@ -96,11 +102,13 @@ class Location:
         self._names = {key: name for key, name in self._names.items() if key in self._paths}
         for name, module in root.named_modules(prefix=prefix):
             if caller is None or self._paths.get(id(module)) is not module:
-                self._paths[id(module)], self._names[id(module)] = module, name
+                self._paths[id(module)], self._names[id(module)] = module, Site(name)
 
     def leave_module(self, module: torch.nn.Module) -> None:
         stack = self._thread.modules
-        if any(key == id(module) for key, _ in stack):
+        if stack and stack[-1][0] == id(module):
+            stack.pop()
+        elif any(key == id(module) for key, _ in stack):
             while stack.pop()[0] != id(module):
                 pass
 
@@ -112,37 +120,45 @@ class Location:
 
     def in_optimizer(self) -> bool:
         wanted = self._thread.optimizer_frame
-        frame: FrameType | None = sys._getframe() if wanted else None
+        if wanted is None:
+            return False
+        frame: FrameType | None = sys._getframe()
         while frame is not None and frame is not wanted:
             frame = frame.f_back
         if frame is None:  # the step raised, and so never said that it ended
             self.leave_optimizer()
         return frame is not None
 
-    def note_forward(self) -> None:
+    def note_forward(self, with_frames: bool = True) -> None:
         """Remembers where the autograd node of the current op, if it has one, was made."""
-        node = torch._C._autograd._get_sequence_nr() - 1
-        if node != self._thread.last_node:
-            self._thread.last_node = node
-            if not _in_backward():
-                site = Site(self.site().module, user_frames(sys._getframe()))
-                # Each step repeats the same few sites, so they are kept once.
-                self._forward_sites[node] = self._distinct_sites.setdefault(
-                    (site.module, site.forward_frames), site
-                )
-                if len(self._forward_sites) > _MOST_FORWARD_SITES:
-                    self._forward_sites.popitem(last=False)
+        node = _next_node() - 1
+        if node == self._thread.last_node:
+            return
+        self._thread.last_node = node
+        if _in_backward():
+            return
+        site = self.site()
+        if with_frames:
+            site = Site(site.module, user_frames(sys._getframe()))
+            # Each step repeats the same few sites, so they are kept once.
+            site = self._distinct_sites.setdefault((site.module, site.forward_frames), site)
+        if not self._forward_nodes:
+            self._forward_sites = [_NOWHERE] * _MOST_FORWARD_SITES
+            self._forward_nodes = array("q", [-1]) * _MOST_FORWARD_SITES
+        place = node % _MOST_FORWARD_SITES
+        self._forward_nodes[place], self._forward_sites[place] = node, site
 
     def site(self) -> Site:
         stack = self._thread.modules
         if stack:
-            return Site(stack[-1][1])
+            return stack[-1][1]
         node = torch._C._current_autograd_node()
-        if node is None:
-            return Site("")
-        # An in-place op on a view gets further nodes just after its own.
-        number = node._sequence_nr()
-        return next(filter(None, (self._forward_sites.get(number - back) for back in range(3))), Site(""))
+        if node is not None and self._forward_nodes:
+            # An in-place op on a view gets further nodes just after its own.
+            for number in range(node._sequence_nr(), node._sequence_nr() - 3, -1):
+                if self._forward_nodes[number % _MOST_FORWARD_SITES] == number:
+                    return self._forward_sites[number % _MOST_FORWARD_SITES]
+        return _NOWHERE
 
     def stack(self) -> StackSummary:
         frames = user_frames(sys._getframe())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from compmode import ranks
 from compmode.config import patterns
 from compmode.config.options import Options
 from compmode.config.values import Known
@@ -15,6 +16,7 @@ EXCLUDED = "left out by exclude"
 NOT_INCLUDED = "left out by include"
 ON_CPU = "run on the CPU by fallback"
 OTHER_RANK = "left out by ranks"
+NOT_SAMPLED = "left out by sample"
 OUTSIDE_STEPS = "left out by steps"
 
 
@@ -44,16 +46,28 @@ class Selection:
             "require": options.require,
             "fallback": options.fallback,
         }
+        self.has_patterns = any(pattern != "*" for listed in self._patterns.values() for pattern in listed)
+        self._rank_may_matter, self._is_other_rank = bool(options.ranks), False
+        self._last_step = -1, ""
         self._matched: set[tuple[str, str]] = set()
         self._choices: dict[tuple[str, str], Choice] = {}
 
-    def checks_step(self, step: int) -> bool:
-        return not self._options.steps or any(step in span for span in self._options.steps)
+    def skips(self, step: int) -> str:
+        """Why `ranks` or `steps` leaves out every call of this step; "" if neither does."""
+        if self._rank_may_matter and ranks.current() is not None:
+            self._rank_may_matter, self._is_other_rank = False, ranks.is_left_out(self._options.ranks)
+        if self._is_other_rank:
+            return OTHER_RANK
+        if step != self._last_step[0]:
+            wanted = not self._options.steps or any(step in span for span in self._options.steps)
+            self._last_step = step, "" if wanted else OUTSIDE_STEPS
+        return self._last_step[1]
 
     def choose(self, op: str, module: str) -> Choice:
-        if (op, module) not in self._choices:
-            self._choices[op, module] = self._choose(op, module)
-        return self._choices[op, module]
+        choice = self._choices.get((op, module))
+        if choice is None:
+            choice = self._choices[op, module] = self._choose(op, module)
+        return choice
 
     def _choose(self, op: str, module: str) -> Choice:
         hits = {option: patterns.matching(listed, op, module) for option, listed in self._patterns.items()}

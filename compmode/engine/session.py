@@ -4,28 +4,30 @@ from __future__ import annotations
 
 import dataclasses
 import threading
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from compmode import ranks, tree
 from compmode.adapters import registry
 from compmode.config.options import Options
-from compmode.engine import history, selection, state
-from compmode.engine.call import Call, RunFailed
+from compmode.engine import history, routine, selection, state
+from compmode.engine.call import Args, Call, Kwargs, RunFailed
 from compmode.engine.inputs import tensors_in
 from compmode.engine.inspection import Inspection
 from compmode.engine.location import Location, Site
 from compmode.engine.reporting import Reporting
 from compmode.engine.run import Run
+from compmode.engine.sampling import Sampling
 from compmode.engine.selection import Choice, Selection
 from compmode.engine.shadows import Shadows
 from compmode.engine.values import first_line
 from compmode.errors import FastDispatchError, MismatchError, UncheckedError
+from compmode.judge import drift
 from compmode.judge.case import NoVerdict
 from compmode.records import CallRecord
 from compmode.reports import summary
 from compmode.reports.log import Log
+from compmode.reports.messages import call_name
 from compmode.reports.tally import KEPT_PER_LEVEL, Tally
 
 
@@ -35,7 +37,9 @@ class Session:
         self.selection = Selection(options)
         self.location = Location()
         self.tally = Tally()
-        self.shadows = Shadows(self.tally.reseeds if "global" in options.levels else Counter())
+        self.shadows = Shadows(self.tally, "global" in options.levels, options.memory_budget)
+        self._sampling = Sampling(options.sample) if options.sample else None
+        self.may_skip = bool(options.steps or options.ranks or options.sample) and not options.fallback
         self.log = Log()
         self.explains = True
         self.spared: tuple[str, str] | None = None  # an op and module that `blame` wants left wrong
@@ -57,7 +61,6 @@ class Session:
         self.lock = threading.RLock()
         vars(self.tally).update(vars(Tally()))
         self.shadows.clear()
-        self.shadows.reseeds = self.tally.reseeds
         self.reporting = Reporting(self.options, self.note)
 
     def note(self, topic: str, text: str) -> None:
@@ -68,15 +71,32 @@ class Session:
 
     def skips_step(self, op: str) -> bool:
         """Whether `steps` or `ranks` leaves this call out; if so it is counted, and the caller runs it."""
-        other_rank = ranks.is_left_out(self.options.ranks)
-        if not other_rank and self.selection.checks_step(self.location.step):
+        why = self.selection.skips(self.location.step)
+        if not why:
             return False
         if self.options.fallback and self.selection.choose(op, self.location.site().module).falls_back:
             return False
-        self._leave_out(op, selection.OTHER_RANK if other_rank else selection.OUTSIDE_STEPS)
+        self._leave_out(op, why)
         if self._mirroring:  # writes go unrecorded from here on
             self._mirroring = False
             self.shadows.clear()
+        return True
+
+    def skips_at_once(self, op: str, args: Args, kwargs: Kwargs, written: Any) -> bool:
+        """Like `skips_step`, and for `sample` too where that needs no more than the arguments.
+
+        It spares a front end describing a call that writes no more than the one tensor `written`.
+        """
+        if self.skips_step(op):
+            return True
+        if self._sampling is None or self.selection.has_patterns or self.tally.totals:
+            return False
+        if not self._sampling.skips(op, args, kwargs, last_word=False):
+            return False
+        self._leave_out(op, selection.NOT_SAMPLED)
+        self.location.note_forward(with_frames=False)
+        if written is not None:
+            self.shadows.forget(written)
         return True
 
     def execute(self, call: Call, insist: bool = False) -> Any:
@@ -95,46 +115,88 @@ class Session:
             )
             return self._run_unchecked(dataclasses.replace(call, run=call.on_cpu), hide_inner_ops=True)
         left_out = choice.left_out or (selection.EXCLUDED if (call.name, site.module) == self.spared else "")
+        if not (left_out or insist) and self._is_not_sampled(call):
+            left_out = selection.NOT_SAMPLED
         if left_out and not insist:
             self._leave_out(call.name, left_out)
-            return self._run_unchecked(call, hide_inner_ops=left_out == selection.EXCLUDED)
+            return self._run_unchecked(call, hide_inner_ops=left_out != selection.NOT_INCLUDED)
         if not call.readings:
             return self._without_golden(call, choice, site.module, insist)
 
+        return self._check(call, choice, site, insist)
+
+    def _check(self, call: Call, choice: Choice, site: Site, insist: bool) -> Any:
+        __tracebackhide__ = True
+        is_plain = "local" in self.options.levels and not self.location.in_optimizer()
+        key = routine.signature(call, choice) if is_plain else None
+        known = call.readings[0].routines.get(key)
+        shortcut = None if known is None else routine.Shortcut(self, call, choice, known)
+        inspection, failure = None, None
         with self.lock:
-            inspection = Inspection(self, call, choice, site, self._next_call())
-            self.reporting.begin(inspection.number, call.name, site.module, self.location.step)
-            failure = self._attempt(inspection.prepare)
+            self.shadows.tick = self._calls = number = self._calls + 1
+            if self.reporting.is_on:
+                self.reporting.begin(number, call.name, site.module, self.location.step)
+            if shortcut is None or not shortcut.prepare():
+                inspection = Inspection(self, call, choice, site, number)
+                failure = self._attempt(insist, inspection.prepare)
+        if inspection is not None and failure is not None:
+            return self._conclude(inspection, failure, self._run_unchecked(call, hide_inner_ops=True), insist)
+
+        inner_writes: list[Any] = []
+        thread = state.thread
+        outer_writes, thread.inner_writes = thread.inner_writes, inner_writes
+        try:
+            result = self._run(call, hide_inner_ops=True)
+        except RunFailed as error:
+            inspection = inspection or Inspection(self, call, choice, site, number)
+            self._conclude(inspection, inspection.gave_nothing(error), None, insist)
+            raise
+        finally:
+            thread.inner_writes = outer_writes
+        if result is NotImplemented:  # Python goes on to the other operand
+            return result
+        with self.lock:
+            if inspection is None:
+                assert shortcut is not None
+                if not inner_writes and shortcut.finish(result, call_name(call.name, site.module, number)):
+                    self._passed_shortly(shortcut, call, choice, site, number)
+                    return result
+                inspection = Inspection(self, call, choice, site, number)
+                failure = self._attempt(insist, inspection.prepare, shortcut.values_before())
+            inspection.inner_writes = inner_writes
+            failure = failure or self._attempt(insist, inspection.finish, result, key)
         if failure is not None:
-            result = self._run_unchecked(call, hide_inner_ops=True)
-        else:
-            outer_writes, state.thread.inner_writes = state.thread.inner_writes, inspection.inner_writes
-            try:
-                result = self._run(call, hide_inner_ops=True)
-            except RunFailed as error:
-                with self.lock:
-                    self._record(inspection, inspection.gave_nothing(error), insist)
-                if inspection.mismatches and (insist or self.options.on_mismatch == "raise"):
-                    raise MismatchError(inspection.mismatches[0]) from None
-                raise
-            finally:
-                state.thread.inner_writes = outer_writes
-            if result is NotImplemented:  # Python goes on to the other operand
-                return result
-            with self.lock:
-                failure = self._attempt(inspection.finish, result)
-            if failure is not None:
-                self._after_unchecked(call, result)
-            else:
-                result = inspection.result
+            self._after_unchecked(call, result)
+        return self._conclude(inspection, failure, result if failure else inspection.result, insist)
+
+    def _passed_shortly(
+        self, shortcut: routine.Shortcut, call: Call, choice: Choice, site: Site, number: int
+    ) -> None:
+        self.tally.checked += 1
+        if choice.required_by:
+            self._requirements_met.update(choice.required_by)
+        if self.reporting.is_on:
+            with state.on_host():
+                pair = shortcut.local_pair()
+                local = drift.measure(pair)
+            drifted = shortcut.history.drift if "global" in self.options.levels else None
+            figures = local, drifted, pair.arithmetic.narrowest.eps
+            self.reporting.end(CallRecord(number, call.name, site.module, self.location.step, "ok", *figures))
+
+    def _conclude(self, inspection: Inspection, failure: NoVerdict | None, result: Any, insist: bool) -> Any:
+        __tracebackhide__ = True
         with self.lock:
             self._record(inspection, failure, insist)
-        del failure  # its traceback holds this frame, which would keep device memory until a collection
         if inspection.mismatches and (insist or self.options.on_mismatch == "raise"):
-            if call.raise_later is None:
-                raise MismatchError(inspection.mismatches[0])
-            call.raise_later(MismatchError(inspection.mismatches[0]))
+            if inspection.call.raise_later is None:
+                raise MismatchError(inspection.mismatches[0]) from None
+            inspection.call.raise_later(MismatchError(inspection.mismatches[0]))
         return result
+
+    def _is_not_sampled(self, call: Call) -> bool:
+        if self._sampling is None or not call.readings:
+            return False
+        return self._sampling.skips(call.name, call.args, call.kwargs, last_word=True)
 
     def _leave_out(self, op: str, why: str) -> None:
         self.tally.left_out[op, why] += 1
@@ -163,16 +225,18 @@ class Session:
             self._unchecked(call, choice, NoVerdict(call.no_golden), insist)
         return result
 
-    def _attempt(self, phase: Any, *args: Any) -> NoVerdict | None:
+    def _attempt(self, insist: bool, phase: Any, *args: Any) -> NoVerdict | None:
         try:
             with state.on_host():
                 phase(*args)
-        except NoVerdict as reason:
-            return reason
         except FastDispatchError:
             raise
         except Exception as error:  # whatever goes wrong in checking, the model goes on
-            return _caused(NoVerdict(f"checking it raised {first_line(error)}"), error)
+            is_reason = isinstance(error, NoVerdict)
+            failure = NoVerdict(str(error) if is_reason else f"checking it raised {first_line(error)}")
+            # A traceback would keep the call's device memory until a collection.
+            failure.__cause__ = (error.__cause__ if is_reason else error) if insist else None
+            return failure
         return None
 
     def _record(self, inspection: Inspection, failure: NoVerdict | None, insist: bool) -> None:
@@ -186,7 +250,8 @@ class Session:
                 self.log.mismatch(mismatch)
         if failure is None:
             self.tally.checked += 1
-            self._requirements_met.update(inspection.choice.required_by)
+            if inspection.choice.required_by:
+                self._requirements_met.update(inspection.choice.required_by)
         else:
             self._unchecked(inspection.call, inspection.choice, failure, insist and not inspection.mismatches)
 
@@ -251,11 +316,6 @@ class Session:
         ]
         unmet = self.tally.unmet_requirements
         return UncheckedError("required, but " + "; ".join(unmet)) if unmet else None
-
-
-def _caused(failure: NoVerdict, error: Exception) -> NoVerdict:
-    failure.__cause__ = error
-    return failure
 
 
 def _tensors(nested: Any) -> Sequence[Any]:

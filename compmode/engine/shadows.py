@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from compmode import tensors
 from compmode.adapters import registry
 from compmode.adapters.extensions import unseen_kernels_loaded
-from compmode.engine import history, values
+from compmode.engine import budget, history, state, values
 from compmode.engine.history import CLEAN, History
 from compmode.engine.inputs import Operand
 from compmode.engine.mirror import Mirror
-from compmode.engine.values import Value
+from compmode.engine.values import Region, Value
+from compmode.reports.tally import Tally
 
+_storage = torch._C.TensorBase.untyped_storage
 _MOST_UNWATCHED = 256
+# What has been read more often than this, or was there before the run, is likely to be read again.
+_READS_OF_A_WEIGHT = 2
 
 
-@dataclass
-class _Entry:
+@dataclass(slots=True)
+class Entry:
     handle: object | None
     mirror: Mirror | None = None
     history: History = CLEAN
@@ -29,6 +33,13 @@ class _Entry:
     touched: bool = False  # an op wrote somewhere in it, and it has not been read whole since
     write_count: int | None = None
     last_call: str = ""
+    last_use: int = 0  # the tick of that call
+    given_up: bool = False  # its mirror went to make room
+    reads: int = 0  # since an op last wrote it
+
+
+# An argument's place and tensor, its storage's entry and mirror, its region, and the values last seen there
+Held = tuple[int, torch.Tensor, Entry, Mirror, Region, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -40,10 +51,27 @@ class Corruption:
 
 
 class Shadows:
-    def __init__(self, reseeds: Counter[str]) -> None:
-        self._entries: dict[Hashable, _Entry] = {}
+    def __init__(self, tally: Tally, counts_reseeds: bool, size: int | None) -> None:
+        self._entries: dict[Hashable, Entry] = {}
         self._unwatched: dict[Hashable, None] = {}  # oldest first
-        self.reseeds = reseeds
+        self._tally = tally
+        self._counts_reseeds = counts_reseeds
+        size = budget.default_budget() if size is None else size
+        self.budget = budget.Budget(size, lambda: list(self._entries.values()), self._note_loss)
+        self.tick = 0  # the number of the call in hand
+
+    def count_reseed(self, why: str) -> None:
+        if self._counts_reseeds:
+            self._tally.reseeds[why] += 1
+
+    def _note_loss(self, had_shadow: bool) -> None:
+        if had_shadow:
+            self.count_reseed(budget.OVER_BUDGET)
+        self._tally.notes.setdefault(
+            "memory",
+            f"memory_budget ({self.budget.size / 1e6:,.0f} MB) was reached: some tensors' copies were "
+            "given up, and a change in those between two ops would not be seen",
+        )
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -64,31 +92,102 @@ class Shadows:
             value.host = value.host.clone()
             return None
         entry = self._entry(region.key, value.device)
-        corruption = None
-        if entry.mirror is None or entry.mirror.dtype != value.host.dtype:
-            self.reseeds["written by something unchecked" if entry.last_call else "with no shadow"] += 1
-            entry.mirror, entry.history = Mirror(value.host.dtype, region), entry.history.reseeded()
-            entry.mirror.write(region, value.host, None)
-        elif (changed := entry.mirror.changes(region, value.host)) is not None:
+        entry.last_use = self.tick
+        mirror, corruption = entry.mirror, None
+        if mirror is None or mirror.dtype != value.host.dtype:
+            if not entry.given_up:
+                self.count_reseed("written by something unchecked" if entry.last_call else "with no shadow")
+            self.budget.spend(value.host.nbytes, self.tick)
+            mirror = entry.mirror = Mirror(region, value.host, None)
+            self.budget.spend(mirror.nbytes - value.host.nbytes, self.tick)
+            entry.history, entry.given_up, entry.reads = entry.history.reseeded(), False, _READS_OF_A_WEIGHT
+        elif not mirror.holds(region, value.host):
+            corruption = self._take_in(entry, mirror, value, call)
+        assert value.adapter is not None
+        if mirror.is_covered_by(region) or not entry.last_call:
+            entry.write_count, entry.touched = value.adapter.write_count(value.device), False
+        entry.last_call = call
+        value.host = mirror.seen(region)
+        operand.shadow, operand.history = mirror.golden(region), entry.history
+        entry.reads += 1
+        operand.entry = entry
+        return corruption
+
+    def _take_in(self, entry: Entry, mirror: Mirror, value: Value, call: str) -> Corruption | None:
+        """For a view that has parts not seen before, or that has changed."""
+        region, before, corruption = value.region, mirror.nbytes, None
+        assert region is not None
+        changed = mirror.changes(region, value.host)
+        if changed is not None:
             if not self._is_explained(entry, value):
-                expected = entry.mirror.seen(region).clone()
+                expected = mirror.seen(region).clone()
                 corruption = Corruption(value, expected, entry.last_call, not unseen_kernels_loaded())
-            self.reseeds["written by something unchecked"] += 1
-            if bool(changed.all()) and entry.mirror.is_covered_by(region):
-                entry.mirror.write(region, value.host, None)
+            self.count_reseed("written by something unchecked")
+            if bool(changed.all()) and mirror.is_covered_by(region):
+                mirror.write(region, value.host, None)
                 entry.history = entry.history.reseeded()
             else:
-                entry.mirror.reseed(region, value.host, changed)
+                mirror.reseed(region, value.host, changed)
             if corruption is not None and corruption.certain:
                 entry.history = history.merge((entry.history, History(culprit=call)))
             entry.touched = True  # the same write may have reached parts that are read later
-        assert value.adapter is not None
-        if entry.mirror.is_covered_by(region) or not entry.last_call:
-            entry.write_count, entry.touched = value.adapter.write_count(value.device), False
-        entry.last_call = call
-        value.host = entry.mirror.seen(region)
-        operand.shadow, operand.history = entry.mirror.golden(region), entry.history
+        self.budget.spend(mirror.nbytes - before, self.tick)
         return corruption
+
+    def hold(self, args: Sequence[Any], places: Sequence[int]) -> list[Held] | None:
+        """In place of `attach`, for the torch tensors at those places, if each is as it was last seen."""
+        held = []
+        for place in places:
+            tensor = args[place]
+            key = values.TORCH_ID, _storage(tensor)._cdata
+            entry = self._entries.get(key)
+            if entry is None or (mirror := entry.mirror) is None or entry.touched:
+                return None
+            form: tuple[Any, ...] = key, tensor.shape, tensor.stride(), tensor.storage_offset()
+            region = mirror.layout if mirror.layout is not None and mirror.layout == form else Region(*form)
+            seen = mirror.known_view(region)
+            if seen is None or tensor.is_conj() or tensor.is_neg():
+                return None
+            held.append((place, tensor, entry, mirror, region, seen))
+        return held if self.are_unchanged(held) else None
+
+    def are_unchanged(self, held: Sequence[Held]) -> bool:
+        for _, tensor, _, _, _, seen in held:
+            if not tensor.is_cpu:
+                with state.on_host():
+                    if not tensors.same_bits(values.TORCH.to_host(tensor), seen):
+                        return False
+            elif not tensors.same_bits(tensor, seen):
+                return False
+        return True
+
+    def let_go(self, held: Sequence[Held], call: str) -> None:
+        for _, tensor, entry, mirror, region, _ in held:
+            entry.last_call, entry.last_use = call, self.tick
+            entry.reads += 1
+            if mirror.is_covered_by(region):
+                entry.write_count = values.TORCH.write_count(tensor)
+
+    def widened(
+        self, seen: torch.Tensor, entry: Entry | None, region: Region | None, width: torch.dtype
+    ) -> torch.Tensor:
+        """A view's device values at that width. A weight's are kept for as long as it is unchanged."""
+        dtype = tensors.widened_dtype(seen.dtype, width)
+        if dtype == seen.dtype:
+            return seen
+        mirror = None if entry is None or entry.reads <= _READS_OF_A_WEIGHT else entry.mirror
+        if mirror is None or region is None:
+            return seen.to(dtype=dtype)
+        wide = mirror.widened(region, dtype)
+        if wide is None and mirror.is_covered_by(region):
+            self.budget.spend(seen.numel() * dtype.itemsize, self.tick)
+            mirror.keep_widened(dtype)
+            wide = mirror.widened(region, dtype)
+        return seen.to(dtype=dtype) if wide is None else wide
+
+    def end_call(self) -> None:
+        """The call's own tensors were let past the budget while it needed them."""
+        self.budget.spend(0, self.tick + 1)
 
     def store(
         self, value: Value, golden: torch.Tensor | None, past: History, call: str, pending_writes: int
@@ -99,10 +198,16 @@ class Shadows:
             self.forget(value.device, past)
             return
         entry = self._entry(region.key, value.device)
-        if entry.mirror is None or entry.mirror.dtype != value.host.dtype:
-            entry.mirror = Mirror(value.host.dtype, region)
-        entry.mirror.write(region, value.host, golden)
-        if entry.mirror.is_covered_by(region):
+        mirror = entry.mirror
+        if mirror is None or mirror.dtype != value.host.dtype:
+            before, mirror = 0, Mirror(region, value.host, golden)
+        else:
+            before = mirror.nbytes
+            mirror.write(region, value.host, golden)
+        entry.last_use, entry.given_up = self.tick, False
+        self.budget.spend(mirror.nbytes - before, self.tick)
+        entry.mirror, entry.reads = mirror, 0
+        if mirror.is_covered_by(region):
             entry.history, entry.touched = past, False
         else:
             entry.history = history.merge((entry.history, past))
@@ -146,18 +251,18 @@ class Shadows:
         entry = self._entries.get(values.storage_of(tensor))
         return CLEAN if entry is None else entry.history
 
-    def _is_explained(self, entry: _Entry, value: Value) -> bool:
+    def _is_explained(self, entry: Entry, value: Value) -> bool:
         if entry.exported or entry.touched or entry.write_count is None or entry.handle is None:
             return True
         assert value.adapter is not None
         return value.adapter.write_count(value.device) not in (entry.write_count, None)
 
-    def _entry(self, key: Hashable, tensor: Any) -> _Entry:
+    def _entry(self, key: Hashable, tensor: Any) -> Entry:
         entry = self._entries.get(key)
         if entry is None:
             adapter, entries = registry.adapter_for(tensor), self._entries
             assert adapter is not None
-            entry = entries[key] = _Entry(adapter.on_free(tensor, lambda _: _drop(entries, key)))
+            entry = entries[key] = Entry(adapter.on_free(tensor, lambda _: _drop(entries, key)))
         if entry.handle is None:
             self._unwatched.pop(key, None)
             self._unwatched[key] = None
@@ -167,5 +272,5 @@ class Shadows:
         return entry
 
 
-def _drop(entries: dict[Hashable, _Entry], key: Hashable) -> None:
+def _drop(entries: dict[Hashable, Entry], key: Hashable) -> None:
     entries.pop(key, None)

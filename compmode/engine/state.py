@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import _C
 from torch._C import DispatchKey, DispatchKeySet
 
 if TYPE_CHECKING:
@@ -57,23 +56,51 @@ AUTOCAST_KEYS = key_set(
 _USUAL_KEYS = key_set(DispatchKey.BackendSelect, DispatchKey.ADInplaceOrView)
 
 
-@contextlib.contextmanager
-def on_host() -> Iterator[None]:
+class on_host:
     """Plain eager PyTorch, whatever modes, autocast or inference state the model runs under."""
-    dispatch_modes = [
-        torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())
-    ]
-    function_modes = [
-        torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())
-    ]
-    before, thread.inside_op = thread.inside_op, True
-    try:
-        with torch._C._InferenceMode(False), torch._C._ForceDispatchKeyGuard(_USUAL_KEYS, AUTOCAST_KEYS):
-            torch._C._set_grad_enabled(False)  # the inference guard restores it
-            yield
-    finally:
-        thread.inside_op = before
-        for mode in reversed(function_modes):
-            torch._C._push_on_torch_function_stack(mode)
-        for mode in reversed(dispatch_modes):
-            torch._C._push_on_torch_dispatch_stack(mode)
+
+    __slots__ = ("_dispatch_modes", "_function_modes", "_inference", "_inside_op", "_keys")
+
+    def __enter__(self) -> None:
+        self._dispatch_modes = []
+        for _ in range(_C._len_torch_dispatch_stack()):
+            self._dispatch_modes.append(_C._pop_torch_dispatch_stack(None))
+        self._function_modes = []
+        for _ in range(_C._len_torch_function_stack()):
+            self._function_modes.append(_C._pop_torch_function_stack())
+        self._inside_op, thread.inside_op = thread.inside_op, True
+        self._inference = _C._InferenceMode(False)
+        self._inference.__enter__()
+        self._keys = _C._ForceDispatchKeyGuard(_USUAL_KEYS, AUTOCAST_KEYS)
+        self._keys.__enter__()
+        _C._set_grad_enabled(False)  # the inference guard restores it
+
+    def __exit__(self, *exception: Any) -> None:
+        self._keys.__exit__(*exception)
+        self._inference.__exit__(*exception)
+        thread.inside_op = self._inside_op
+        for mode in reversed(self._function_modes):
+            _C._push_on_torch_function_stack(mode)
+        for mode in reversed(self._dispatch_modes):
+            _C._push_on_torch_dispatch_stack(mode)
+
+
+_MODE_KEYS = AUTOCAST_KEYS | key_set(DispatchKey.Python, DispatchKey.PythonTLSSnapshot)
+
+
+class _Lightly:
+    __slots__ = ("_inside_op", "_keys")
+
+    def __enter__(self) -> None:
+        self._inside_op, thread.inside_op = thread.inside_op, True
+        self._keys = _C._ForceDispatchKeyGuard(_USUAL_KEYS, _MODE_KEYS)
+        self._keys.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._keys.__exit__(None, None, None)
+        thread.inside_op = self._inside_op
+
+
+def on_host_lightly() -> on_host | _Lightly:
+    """A cheaper `on_host`, for work that needs no dispatch mode of its own and no tensor subclass."""
+    return on_host() if torch.is_inference_mode_enabled() or _C._len_torch_function_stack() else _Lightly()

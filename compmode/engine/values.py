@@ -4,27 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from compmode import formats
 from compmode.adapters import registry
 from compmode.adapters.base import TensorAdapter
+from compmode.adapters.torch_tensors import TorchAdapter
 from compmode.errors import FastDispatchError
 from compmode.formats import Format
 from compmode.judge.case import NoVerdict
 
+TORCH = TorchAdapter()
+TORCH_ID = id(TorchAdapter)  # a storage's key starts with that of its adapter
 
-@dataclass(frozen=True)
-class Region:
+
+class Region(NamedTuple):
     key: Hashable
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
 
 
-@dataclass
+@dataclass(slots=True)
 class Value:
     label: str
     host: torch.Tensor
@@ -52,10 +55,16 @@ def _region(tensor: Any, adapter: TensorAdapter, host: torch.Tensor) -> Region |
     if key is None or host.numel() == 0:
         return None
     try:
-        strides, offset = adapter.geometry(tensor) or (torch.empty(host.shape, device="meta").stride(), 0)
+        strides, offset = adapter.geometry(tensor) or (_dense_strides(host), 0)
     except LookupError:
         return None
-    return Region((id(type(adapter)), key), tuple(host.shape), tuple(strides), offset)
+    return Region((id(type(adapter)), key), host.shape, tuple(strides), offset)
+
+
+def _dense_strides(host: torch.Tensor) -> tuple[int, ...]:
+    return (
+        host if host.is_contiguous() and 1 not in host.shape else torch.empty(host.shape, device="meta")
+    ).stride()
 
 
 def storage_of(tensor: Any) -> Hashable | None:

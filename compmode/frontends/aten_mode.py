@@ -18,11 +18,13 @@ from torch.utils._python_dispatch import (
 from compmode.engine import state
 from compmode.engine.call import Args, Call, Kwargs
 from compmode.engine.session import Session
-from compmode.frontends import aten_calls, collectives, goldens, repeats
-from compmode.rules import kinds, schemas
+from compmode.frontends import aten_calls, aten_facts, collectives, goldens, repeats
+from compmode.rules import schemas
 
 # PyTorch switches these off while a mode's handler runs, though kernels rely on them for their inner ops.
-_LAZY_VIEW_KEYS = state.key_set(DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor)
+_CONJUGATE, _NEGATIVE, _ZERO = DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor
+_LAZY_VIEW_KEYS = state.key_set(_CONJUGATE, _NEGATIVE, _ZERO)
+_exclude = torch._C._dispatch_tls_set_dispatch_key_excluded
 _MOST_INNER_WRITES = 256
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 # Dispatch modes that are themselves a device. Such a device's own front end checks its ops, so a run's
@@ -37,6 +39,12 @@ class AtenMode(TorchDispatchMode):
         TorchDispatchMode.__init__(self)
         self.compmode_session = session
         self._draws = repeats.Draws()
+        self._is_chosen: dict[torch.device, bool] = {}
+        _hide_from_dynamo()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # its wrapper costs as much as a small op, and `_hide_from_dynamo` does the same
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -63,9 +71,26 @@ class AtenMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
-        kwargs = kwargs or {}
         thread = state.thread
-        if thread.inside_op or thread.in_handler:
+        facts = aten_facts.known.get(id(func)) or aten_facts.of(func)
+        kwargs = kwargs or {}
+        was_inside = thread.inside_op
+        hidden = was_inside or thread.in_handler
+        if (
+            facts.is_plain
+            and not types
+            and (not facts.writes if hidden else self._passes(facts, args, kwargs))
+        ):
+            # The same as `_run_hidden`, at the least cost. PyTorch puts the keys back itself.
+            _exclude(_CONJUGATE, False)
+            _exclude(_NEGATIVE, False)
+            _exclude(_ZERO, False)
+            thread.inside_op = True
+            try:
+                return func._op(*args, **kwargs)
+            finally:
+                thread.inside_op = was_inside
+        if hidden:
             if not isinstance(func, OpOverload):
                 return func(*args, **kwargs)
             if func.namespace in collectives.NAMESPACES:
@@ -85,6 +110,23 @@ class AtenMode(TorchDispatchMode):
             return self._handle(func, types, args, kwargs)
         finally:
             thread.in_handler = False
+
+    def _passes(self, facts: aten_facts.Facts, args: Args, kwargs: Kwargs) -> bool:
+        """Whether a plain op can just run: it is a view, or is skipped. `_handle` would say the same."""
+        session = self.compmode_session
+        if facts.computes_nothing:
+            session.location.note_forward(not session.may_skip)
+            return True
+        if not session.may_skip or not args or (facts.writes and not facts.writes_only_self):
+            return False
+        first = args[0][0] if type(args[0]) is list and args[0] and not facts.writes else args[0]
+        device = first.device if isinstance(first, torch.Tensor) else kwargs.get("device")
+        is_chosen = self._is_chosen.get(device)  # type: ignore[arg-type]
+        if is_chosen is None and device is not None:
+            is_chosen = self._is_chosen[device] = self._chosen([device]) is not None
+        if not is_chosen or type(first) is list:
+            return False
+        return session.skips_at_once(facts.name, args, kwargs, first if facts.writes else None)
 
     def _handle(self, op: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True
@@ -116,14 +158,15 @@ class AtenMode(TorchDispatchMode):
             device = devices[0] if devices else torch.device("cpu")
         if device is None:
             return self._pass_over(op, args, kwargs, devices)
+        facts = aten_facts.of(op)
+        if not facts.computes_nothing and session.skips_step(facts.name):
+            return _run_hidden(op, args, kwargs)
         if _is_composite(op, device.type) and not any(
             t.is_nested or t.layout != torch.strided for t in operands
         ):
             return self._decompose(op, args, kwargs)
-        if _computes_nothing(op):
+        if facts.computes_nothing:
             session.location.note_forward()
-            return _run_hidden(op, args, kwargs)
-        if session.skips_step(str(op)):
             return _run_hidden(op, args, kwargs)
         run = functools.partial(_run, op, args, kwargs)
         return session.execute(aten_calls.describe(op, args, kwargs, run, device, self._draws))
@@ -142,7 +185,7 @@ class AtenMode(TorchDispatchMode):
         session = self.compmode_session
         session.location.note_forward()  # a wrapped op's backward may be checked
         result = _run_hidden(op, args, kwargs) if op.namespace == "aten" else _run(op, args, kwargs)
-        if not _computes_nothing(op):
+        if not aten_facts.of(op).computes_nothing:
             session.tally.other_devices[devices[0].type if devices else "cpu"] += 1
             if len(session.shadows):
                 session.pass_over((args, kwargs), aten_calls.written_arguments(op, args, kwargs), result)
@@ -232,7 +275,11 @@ def _is_composite(op: OpOverload, device: str) -> bool:
 
 
 @functools.cache
-def _computes_nothing(op: OpOverload) -> bool:
-    if op.is_view or torch.Tag.inplace_view in op.tags or op.namespace == "profiler":
-        return True
-    return schemas.family(op) in kinds.COMPUTES_NOTHING
+def _hide_from_dynamo() -> None:
+    """Ops reach the mode from inside compiled regions too, and Dynamo must not trace what it then calls."""
+    from torch._C._dynamo import eval_frame
+
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(
+        AtenMode.__torch_dispatch__.__code__, eval_frame._FrameExecStrategy(skip, skip)
+    )

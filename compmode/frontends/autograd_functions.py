@@ -107,7 +107,7 @@ def _describe_backward(
         assert forward_golden is not None
         golden = functools.partial(
             _by_autograd,
-            functools.partial(forward.call_golden, forward_golden, False),
+            forward.caller_of(forward_golden, False),
             len(gradients),
             needed,
         )

@@ -40,7 +40,7 @@ def check_aten(op: OpOverload, args: Args, kwargs: Kwargs, actual: Outputs, gold
         if not tensors.is_inexact(output.dtype) and output.dtype != golden[place].dtype:
             return place, f"PyTorch gives {dtype_name(golden[place].dtype)}", golden[place].dtype
     floats = [(place, output) for place, output in compared if tensors.is_inexact(output.dtype)]
-    leaves = tree_leaves((args, kwargs))
+    leaves = [leaf for arg in (*args, *kwargs.values()) for leaf in (arg if type(arg) is list else (arg,))]
     given = {formats.of_dtype(x.dtype) for x in leaves if isinstance(x, torch.Tensor)} - {formats.EXACT}
     given = {formats.of_dtype(x) for x in leaves if isinstance(x, torch.dtype)} or given
     if not floats or (len(given) == 1 and given == {formats.of_dtype(output.dtype) for _, output in floats}):

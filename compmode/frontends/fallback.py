@@ -76,7 +76,9 @@ def wrapped(golden: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwargs, w
     like = next(iter(floats or given), None)
     dtype = hosts[id(like)].dtype if floats else torch.get_default_dtype()
     width = torch.float32 if formats.of_dtype(dtype).bits < formats.FLOAT32.bits else torch.float64
-    copies = {key: tensors.widened(host, width, copy=True) for key, host in hosts.items()}
+    copies = {
+        key: host.to(tensors.widened_dtype(host.dtype, width), copy=True) for key, host in hosts.items()
+    }
 
     def for_golden(path: tree.Path, leaf: Any) -> Any:
         to_plain = registry.snapshot_for(leaf)

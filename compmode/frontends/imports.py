@@ -48,7 +48,7 @@ class _Finder:
         finally:
             self._asking.remove(threading.get_ident())
         if spec is not None and spec.loader is not None:
-            spec.loader = _Loader(spec.loader, self)
+            spec.loader = _Loader(spec.loader, self)  # type: ignore[assignment]
         return spec
 
 

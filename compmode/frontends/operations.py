@@ -8,7 +8,7 @@ import inspect
 import operator
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,11 +16,11 @@ from compmode import formats, tree
 from compmode.adapters import registry
 from compmode.config import values
 from compmode.engine import state
-from compmode.engine.call import Args, Call, Kwargs
+from compmode.engine.call import Args, Call, Kwargs, Reading
 from compmode.engine.inputs import tensors_in
 from compmode.errors import ConfigError, unknown
 from compmode.formats import Format
-from compmode.frontends import backend_flags, dtypes, fallback, goldens, user_goldens
+from compmode.frontends import backend_flags, dtypes, fallback, fitting, goldens, user_goldens
 from compmode.frontends.goldens import Golden, Registration
 from compmode.judge import chosen
 from compmode.repro.case import Target, source_of
@@ -29,6 +29,7 @@ _OPERATORS = (
     *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"),
     *("and", "or", "xor", "lshift", "rshift"),
 )
+_ONLY_OUT = ("out",)
 _IN_PLACE_METHODS = frozenset((*(f"__i{name}__" for name in _OPERATORS), "__setitem__"))
 
 
@@ -62,6 +63,16 @@ def default_name(function: Any) -> str:
     return f"{module}.{name}" if module and module != "__main__" else name
 
 
+class _Prepared(NamedTuple):
+    """What stays the same from one call of an op to the next."""
+
+    golden: Golden
+    has_self: bool
+    golden_of: Callable[[Args, Kwargs], Any]
+    readings: tuple[Reading, ...]
+    target: Callable[[], Target]
+
+
 @dataclass(eq=False)
 class Operation:
     name: str
@@ -76,6 +87,7 @@ class Operation:
     postprocess: Callable[[Any, Args, Kwargs], Any] | None = None
     function: Any = None  # the op itself, for a reproducer
     promotions: dict[Hashable, torch.dtype | None] = field(default_factory=dict)
+    _prepared: _Prepared | None = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
         for what in ("preprocess", "postprocess"):
@@ -104,12 +116,14 @@ class Operation:
     def with_golden(self, golden: Golden) -> Operation:
         return dataclasses.replace(self, registered=goldens.registration(golden), promotions={})
 
-    @property
-    def positional(self) -> list[str]:
-        parameters = self.parameters.parameters.values() if self.parameters else ()
-        return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_prepared": None}
 
-    @property
+    @functools.cached_property
+    def positional(self) -> list[str]:
+        return fitting.positional_names(self.parameters)
+
+    @functools.cached_property
     def written(self) -> tuple[str | int, ...]:
         if self.mutates is not None:
             return self.mutates
@@ -117,9 +131,15 @@ class Operation:
         in_place = last in _IN_PLACE_METHODS or (last.endswith("_") and not last.endswith("__"))
         names = self.positional
         first = 1 if names[:1] in (["self"], ["cls"]) and not last.startswith("__") and len(names) > 1 else 0
-        return ("out", *range(first + 1)) if in_place else ("out",)
+        return ("out", *range(first + 1)) if in_place else _ONLY_OUT
+
+    @functools.cached_property
+    def _has_out(self) -> bool:
+        return self.parameters is not None and "out" in self.parameters.parameters
 
     def _pick(self, arguments: Iterable[str | int], args: Args, kwargs: Kwargs) -> list[Any]:
+        if arguments == _ONLY_OUT and "out" not in kwargs and not self._has_out:
+            return []
         by_name: dict[str | int, Any] = dict(enumerate(args))
         by_name.update(zip(self.positional, args, strict=False))
         by_name.update(kwargs.items())
@@ -134,37 +154,42 @@ class Operation:
         writes = self._pick(self.written, args, kwargs)
         if self.mutates is None and has_self and tensors_in(writes[:1]) and len(writes) > 1:
             writes = writes[:1]  # `a.add_(b)` writes a, while `module.add_(a, b)` writes its first argument
-        call = Call(
-            self.name, args, kwargs, run, writes=writes, consumes=self._pick(self.consumes, args, kwargs)
-        )
+        consumes = self._pick(self.consumes, args, kwargs) if self.consumes else ()
+        call = Call(self.name, args, kwargs, run, writes=writes, consumes=consumes)
         golden = self.golden
         if golden is None:
             if has_self and not writes and (tensors_in(args[0]) or registry.looks_like_tensor(args[0])):
                 # A tensor's method that gives no tensor of its kind, such as `numpy`, computes nothing.
-                call = dataclasses.replace(call, counts=functools.partial(_holds_a, type(args[0])))
-            return dataclasses.replace(call, no_golden="it has no golden: give it one with register_golden")
+                call.counts = functools.partial(_holds_a, type(args[0]))
+            call.no_golden = "it has no golden: give it one with register_golden"
+            return call
         try:
-            precision = self._precision(args, kwargs)
+            call.precision = self._precision(args, kwargs)
         except Exception as error:
-            return dataclasses.replace(call, no_golden=f"its precision function raised {error!r}")
-        device = next((x.device.type for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)), "")
+            call.no_golden = f"its precision function raised {error!r}"
+            return call
+        prepared = self._prepared
+        if prepared is None or prepared.golden is not golden or prepared.has_self != has_self:
+            prepared = self._prepared = self._prepare(golden, has_self)
+        device = _device_of((*args, *kwargs.values()) if kwargs else args)
         autocast = backend_flags.autocast_format(device) if device else None
-        golden_of = functools.partial(self.call_golden, golden, has_self)
-        may_narrow = precision is not None or autocast is not None
-        return dataclasses.replace(
-            call,
-            readings=user_goldens.readings(golden_of),
-            argument_names=self.positional,
-            on_cpu=functools.partial(fallback.wrapped, golden_of, args, kwargs, writes),
-            target=lambda: Target(self.name, source=source_of(self.function), golden=source_of(golden)),
-            repacks=self._pick(self.repacks, args, kwargs),
-            precision=precision,
-            checker=self.checker,
-            backend=backend_flags.with_launches(
-                functools.partial(backend_flags.for_kernel, device, autocast)
-            ),
-            check_dtypes=functools.partial(dtypes.check_wrapped, golden_of, self.promotions, may_narrow),
+        may_narrow = call.precision is not None or autocast is not None
+        call.readings, call.target, call.checker = prepared.readings, prepared.target, self.checker
+        call.argument_names = self.positional
+        call.on_cpu = functools.partial(fallback.wrapped, prepared.golden_of, args, kwargs, writes)
+        call.repacks = self._pick(self.repacks, args, kwargs) if self.repacks else ()
+        call.backend = backend_flags.with_launches(
+            functools.partial(backend_flags.for_kernel, device, autocast)
         )
+        call.check_dtypes = functools.partial(
+            dtypes.check_wrapped, prepared.golden_of, self.promotions, may_narrow
+        )
+        return call
+
+    def _prepare(self, golden: Golden, has_self: bool) -> _Prepared:
+        golden_of = self.caller_of(golden, has_self)
+        target = functools.partial(_target, self.name, self.function, golden)
+        return _Prepared(golden, has_self, golden_of, user_goldens.readings(golden_of), target)
 
     def _precision(self, args: Args, kwargs: Kwargs) -> Format | None:
         if not callable(self.precision):
@@ -173,58 +198,39 @@ class Operation:
             name = self.precision(*args, **kwargs)
         return None if name is None else formats.named(name)
 
-    def call_golden(self, golden: Golden, has_self: bool, args: Args, kwargs: Kwargs) -> Any:
-        if self.preprocess is None:
-            golden_args, golden_kwargs = self._fitted(golden, has_self, args, kwargs)
-        else:
-            golden_args, golden_kwargs = self.preprocess(tuple(args), dict(kwargs))
-        result = golden(*golden_args, **golden_kwargs)
-        return result if self.postprocess is None else self.postprocess(result, tuple(args), dict(kwargs))
+    def caller_of(self, golden: Golden, has_self: bool) -> Callable[[Args, Kwargs], Any]:
+        """Calls the golden with the op's own arguments."""
+        ours, written, preprocess, postprocess = (
+            self.parameters,
+            self.written,
+            self.preprocess,
+            self.postprocess,
+        )
+        fits: dict[Hashable, fitting.Fit] = {}
 
-    def _fitted(self, golden: Golden, has_self: bool, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        """A golden need not take the op's `self` or output argument, nor use the op's parameter names."""
-        theirs = signature(golden)
-        named = list(zip([*self.positional, *[""] * len(args)], args, strict=False))
-        takes_self = theirs is not None and next(iter(theirs.parameters), "") in ("self", "cls")
-        skips_self = has_self and not takes_self and not isinstance(args[0], torch.Tensor)
-        starts = (1, 0) if skips_self else (0,)
-        if theirs is None:
-            return args[starts[0] :], kwargs
-        outputs = {name for name in self.written if name not in theirs.parameters}
-        for dropped in ((), outputs):
-            for start in starts:
-                kept = [
-                    value for place, (name, value) in enumerate(named) if not {name, place} & set(dropped)
-                ][start:]
-                rest = {name: value for name, value in kwargs.items() if name not in dropped}
-                following = [name for name in self.positional[len(args) :] if name not in dropped]
-                for by_place in range(len(following) + 1):
-                    if not set(following[:by_place]) <= rest.keys():
-                        break
-                    fitted = [*kept, *(rest[name] for name in following[:by_place])]
-                    keywords = {
-                        name: value for name, value in rest.items() if name not in following[:by_place]
-                    }
-                    try:
-                        bound = theirs.bind(*fitted, **keywords)
-                    except TypeError:
-                        continue
-                    return fitted, {**self._defaults(theirs, bound.arguments), **keywords}
-        return args, kwargs  # the golden's own TypeError will say what does not fit
+        def call(args: Args, kwargs: Kwargs) -> Any:
+            if preprocess is None:
+                form = len(args), tuple(kwargs), has_self and not isinstance(args[0], torch.Tensor)
+                if form not in fits:
+                    fits[form] = fitting.fit(ours, signature(golden), written, *form)
+                golden_args, golden_kwargs = fits[form].apply(args, kwargs)
+            else:
+                golden_args, golden_kwargs = preprocess(tuple(args), dict(kwargs))
+            result = golden(*golden_args, **golden_kwargs)
+            return result if postprocess is None else postprocess(result, tuple(args), dict(kwargs))
 
-    def _defaults(self, theirs: inspect.Signature, given: Iterable[str]) -> dict[str, Any]:
-        """The op's default, such as its eps, is what it was called with. None leaves the choice to each."""
-        ours = self.parameters.parameters.values() if self.parameters else ()
-        by_keyword = {
-            name
-            for name, p in theirs.parameters.items()
-            if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
-        }
-        return {
-            p.name: p.default
-            for p in ours
-            if p.name in by_keyword - set(given) and p.default not in (p.empty, None)
-        }
+        return call
+
+
+def _target(name: str, function: Any, golden: Golden) -> Target:
+    return Target(name, source=source_of(function), golden=source_of(golden))
+
+
+def _device_of(arguments: Iterable[Any]) -> str:
+    for argument in arguments:
+        if isinstance(argument, torch.Tensor):
+            return "cpu" if argument.is_cpu else argument.device.type
+    return ""
 
 
 def _holds_a(kind: type, result: Any) -> bool:

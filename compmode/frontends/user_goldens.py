@@ -6,11 +6,11 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from compmode import formats, tensors
+from compmode.engine import random_state
 from compmode.engine.call import Args, Context, Kwargs, Reading
 from compmode.engine.inputs import tensors_in
 from compmode.judge.case import AtenCall, NoVerdict
@@ -24,21 +24,17 @@ Golden = Callable[[Args, Kwargs], Any]
 
 def readings(golden: Golden) -> tuple[Reading, ...]:
     def plain(args: Args, kwargs: Kwargs, context: Context | None = None) -> Any:
-        torch_state, numpy_state = torch.get_rng_state(), np.random.get_state()
+        saved = random_state.save()
         try:
             result = golden(args, kwargs)
         finally:
-            if not tensors.same_bits(torch_state, torch.get_rng_state()):
-                torch.set_rng_state(torch_state)
-            numpy_drew = not all(map(np.array_equal, numpy_state, np.random.get_state()))
-            if numpy_drew:
-                np.random.set_state(numpy_state)
+            numpy_drew = random_state.restore(saved)
         if numpy_drew:
             raise NoVerdict("its golden draws random numbers")
         return result
 
     return (
-        Reading(plain),
+        Reading(plain, bare=golden),
         Reading(functools.partial(_in_device_dtypes, plain), widen=False),
         Reading(plain, settle=functools.partial(_by_inner_rules, plain)),
         Reading(functools.partial(_with_device_mask, plain), settle=functools.partial(_mask_rate, plain)),

@@ -27,8 +27,8 @@ class WrappedOp(wrapt.FunctionWrapper):  # type: ignore[type-arg]
     def __init__(self, function: Any, operation: Operation) -> None:
         def call(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
             __tracebackhide__ = True
-            session = state.watching() if state.live else None
-            if session is None:
+            session = state.watching()
+            if session is None or session.skips_step(operation.name):
                 return wrapped(*args, **kwargs)
             has_self = instance is not None and not is_bound
             given = (instance, *args) if has_self else args
@@ -38,7 +38,8 @@ class WrappedOp(wrapt.FunctionWrapper):  # type: ignore[type-arg]
 
         is_bound = getattr(function, "__self__", None) is not None
         call.operation = operation  # type: ignore[attr-defined]
-        super().__init__(function, call)
+        # wrapt tests the list in C, and calls the bare function while it is empty.
+        super().__init__(function, call, enabled=state.live)  # type: ignore[arg-type]
         by_name[operation.name] = operation
 
     def __reduce_ex__(self, protocol: object) -> Any:

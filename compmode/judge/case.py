@@ -32,10 +32,12 @@ class Arithmetic:
 
     @property
     def narrowest(self) -> Format:
+        if self.matmul is None and self.convolution is None:
+            return self.format
         return formats.narrowest(filter(None, (self.format, self.matmul, self.convolution)))
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Pair:
     """One output of the device beside its golden."""
 
@@ -48,7 +50,7 @@ class Pair:
     before: torch.Tensor | None = None  # what an in-place op found in this tensor
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class AtenCall:
     op: OpOverload
     args: Sequence[Any]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -9,7 +10,7 @@ import torch
 
 from compmode import formats, tensors
 from compmode.formats import Format
-from compmode.judge import metrics
+from compmode.judge import chunks, metrics
 from compmode.judge.case import Pair
 from compmode.judge.difference import Difference
 
@@ -19,13 +20,24 @@ _ACCUMULATED_STEPS = 24
 _MASK_SIZE = 1e4
 _PROBE = 2.0**-10
 _CANCELLATION = 4.0
+# Between these, the squares of values and of their errors stay inside float32's range.
+_SMALLEST_PLAIN = 1e-6
+_LARGEST_PLAIN = 1e15
+_PLAIN_DTYPES = {
+    (wide, dtype)
+    for wide in (torch.float32, torch.float64)
+    for dtype in (torch.bfloat16, torch.float16, torch.float32, wide)
+}
+_norm = torch.linalg.vector_norm
 
 
+@functools.cache
 def limit(format: Format) -> float:
     """The relative error at which half of the format's significant bits are lost."""
     return 0.0 if format is formats.EXACT else math.sqrt(format.eps / 2)
 
 
+@functools.cache
 def accumulated_limit(format: Format) -> float:
     """For drift that right ops built up. Half of bfloat16's bits are only 8 steps, which deep models pass."""
     return max(limit(format), min(_ACCUMULATED_STEPS * format.eps, RIVAL))
@@ -33,6 +45,9 @@ def accumulated_limit(format: Format) -> float:
 
 def measure(pair: Pair) -> float:
     """The relative L2 error; infinite if a NaN or an infinity stands in the wrong place."""
+    plain = measure_plain(pair.actual, pair.golden, pair.stored)
+    if plain is not None:
+        return plain
     difference = Difference(pair)
     if difference.misplaced is not None:
         return math.inf
@@ -50,6 +65,25 @@ def measure(pair: Pair) -> float:
     # Values too small for the format carry no relative precision.
     scale = max(scale, pair.stored.tiny * math.sqrt(difference.golden.numel()))
     return metrics.relative(tensors.norm(difference.error), scale)
+
+
+def measure_plain(actual: torch.Tensor, golden: torch.Tensor, stored: Format) -> float | None:
+    """`measure`, piece by piece, for finite floats of ordinary size. None for any others."""
+    dtype = golden.dtype
+    if (dtype, actual.dtype) not in _PLAIN_DTYPES:
+        return None
+    error = scale = 0.0
+    for wanted, found in chunks.pieces(golden, actual):
+        size = _norm(wanted).item()
+        if size >= _MASK_SIZE:
+            low, high = map(float, torch.aminmax(wanted))
+            if low <= -_MASK_SIZE or high > stored.largest:
+                return None
+        scale = math.hypot(scale, size)
+        error = math.hypot(error, _norm(found.to(dtype=dtype, copy=True).sub_(wanted)).item())
+    if not (_SMALLEST_PLAIN < scale < _LARGEST_PLAIN and error < _LARGEST_PLAIN):
+        return None
+    return error / max(scale, stored.tiny * math.sqrt(golden.numel()))
 
 
 def within(pair: Pair, bound: float, worst_element: float) -> bool:

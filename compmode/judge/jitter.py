@@ -107,7 +107,7 @@ class Jitter(stepwise.StepwiseMode):
             return moved * (1 + drift * dither.sign()) if format is self._fine.format else moved
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        args, kwargs = schemas.with_tensors(func, args), kwargs or {}
         if (result := self._as_aten(func, args, kwargs)) is not NotImplemented:
             return result
         on_data = self._all_is_data or any(self._is_data(operand) for operand in _floats((args, kwargs)))

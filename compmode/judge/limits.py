@@ -18,7 +18,7 @@ TAIL_SHARE = 0.01
 RMS_LIMIT = 1.5
 _SMALL_SAMPLE_SIGMAS = 3.0
 _SLOPE_SIGMAS = 4.0
-_SIGNAL_SIGMAS = 2.0
+SIGNAL_SIGMAS = 2.0
 _SLOPE_SAMPLE_MARGIN = 1.5
 _KEPT_ELEMENTS = 1 << 15
 
@@ -115,7 +115,7 @@ def _slope(difference: Difference, unit: torch.Tensor, spread: Spread) -> str | 
         unit = torch.hypot(unit, difference.grain / math.sqrt(12))
         systematic = difference.arithmetic_step
     # What cancellation leaves may be the very rounding error that the device lacks, so it has no scale.
-    unit = torch.where((unit > 0) & (difference.golden.abs() > _SIGNAL_SIGMAS * unit), unit, math.inf)
+    unit = torch.where((unit > 0) & (difference.golden.abs() > SIGNAL_SIGMAS * unit), unit, math.inf)
     golden = difference.golden / unit
 
     def slope(error: torch.Tensor, golden: torch.Tensor, unit: torch.Tensor) -> float:

@@ -9,8 +9,8 @@ import torch
 
 from compmode import formats, tensors
 from compmode.formats import Format
-from compmode.judge import limits, metrics, steps, structure, trial
-from compmode.judge.case import Arithmetic, Experiment, Finding, NoVerdict, Pair, Verdict
+from compmode.judge import least_noise, limits, metrics, screen, steps, structure, trial
+from compmode.judge.case import Arithmetic, AtenCall, Experiment, Finding, NoVerdict, Pair, Verdict
 from compmode.judge.difference import Difference
 from compmode.judge.survey import Survey, survey
 from compmode.rules.registry import is_written_out
@@ -74,11 +74,26 @@ def allowances(pairs: Sequence[Pair], experiment: Experiment) -> list[torch.Tens
     return allowed
 
 
+def passes_quickly(pair: Pair, aten: AtenCall | None, place: int = 0) -> bool:
+    """Whether one of the cheap tests passes an output of the right form, with nothing to remark on."""
+    if not screen.applies(pair):
+        return tensors.same_bits(pair.actual, pair.golden)
+    if screen.is_nearest(pair):
+        return True
+    if screen.within_one_step(pair):
+        first = Difference(screen.head(pair, _ONE_SIDED_SAMPLE))
+        return not _is_one_sided(first) and (aten is not None or not steps.fits(first.golden, pair.stored))
+    if aten is None or is_written_out(aten.op):
+        return False
+    sigmas = least_noise.sigmas(aten, place, pair.golden, pair.arithmetic.format)
+    return any(screen.within_noise(pair, sigma) for sigma in sigmas)
+
+
 def _judge_as_given(pairs: Sequence[Pair], experiment: Experiment) -> Verdict:
     differing: dict[int, Difference] = {}
     for place, pair in enumerate(pairs):
         finding = structure.check_form(pair)
-        if finding is None and not tensors.same_bits(pair.actual, pair.golden):
+        if finding is None and not passes_quickly(pair, experiment.aten, place):
             differing[place] = Difference(pair)
             finding = structure.check_specials(differing[place])
         if finding is not None:

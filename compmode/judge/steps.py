@@ -18,7 +18,7 @@ def library_steps(format: Format) -> float:
     return _LIBRARY_STEPS.get(format, 1.0)
 
 
-def _leading_power(values: torch.Tensor) -> torch.Tensor:
+def leading_power(values: torch.Tensor) -> torch.Tensor:
     integer, mask = _EXPONENT_BITS[values.dtype]
     return (values.view(integer) & mask).view(values.dtype)
 
@@ -27,7 +27,7 @@ def step(values: torch.Tensor, format: Format) -> torch.Tensor:
     """The gap between neighbouring numbers of `format` around each float32 or float64 value."""
     limits = torch.finfo(values.dtype)
     smallest = max(format.tiny * format.eps, limits.tiny * limits.eps)
-    gaps = _leading_power(values).mul_(format.eps).clamp_(smallest, limits.max)
+    gaps = leading_power(values).mul_(format.eps).clamp_(smallest, limits.max)
     if format.block and values.numel():
         gaps = torch.maximum(gaps, block_step(values, format, -1))
     return gaps
@@ -38,7 +38,7 @@ def block_step(values: torch.Tensor, format: Format, dim: int) -> torch.Tensor:
     rows = torch.atleast_1d(values).abs().nan_to_num(0.0, 0.0).movedim(dim, -1)
     length = rows.shape[-1]
     blocks = F.pad(rows, (0, -length % format.block)).unflatten(-1, (-1, format.block))
-    gaps = _leading_power(blocks.amax(-1)) * 2.0 ** (1 - format.block_bits)
+    gaps = leading_power(blocks.amax(-1)) * 2.0 ** (1 - format.block_bits)
     return gaps.repeat_interleave(format.block, -1)[..., :length].movedim(-1, dim).reshape(values.shape)
 
 
@@ -53,4 +53,4 @@ def fits(values: torch.Tensor, format: Format) -> bool:
 
 
 def is_power_of_two(values: torch.Tensor) -> torch.Tensor:
-    return _leading_power(values) == values.abs()
+    return leading_power(values) == values.abs()

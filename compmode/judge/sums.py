@@ -103,7 +103,9 @@ def multiplies(op: OpOverload) -> bool:
 
 def worst_order(terms: Any, accumulator: formats.Format) -> Any:
     """The noise of adding that many terms one by one in the worst order, relative to their summed sizes."""
-    return torch.as_tensor(terms).clamp(max=_LONGEST_WORST_ORDER).sqrt() * (_PER_TERM * accumulator.eps)
+    is_tensor = isinstance(terms, torch.Tensor)
+    longest = terms.clamp(max=_LONGEST_WORST_ORDER) if is_tensor else min(terms, _LONGEST_WORST_ORDER)
+    return longest**0.5 * (_PER_TERM * accumulator.eps)
 
 
 def noise(

@@ -62,7 +62,7 @@ class Replayer:
         try:
             with state.on_host():
                 if self._golden is not None:
-                    decorators.described(self._op).call_golden(self._golden, False, args, kwargs)
+                    decorators.described(self._op).caller_of(self._golden, False)(args, kwargs)
                 elif not aten_goldens.why_no_golden(self._op, args, kwargs):
                     args, kwargs = moved_to("meta" if is_written_out(self._op) else "cpu", args, kwargs)
                     self._op(*args, **kwargs)

@@ -31,7 +31,7 @@ MOVES = _names("""
     select_copy slice_copy lift_fresh_copy _local_scalar_dense neg complex conj_physical _conj_physical
     zero zeros zeros_like new_zeros ones ones_like new_ones eye _foreach_zero _foreach_neg
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
-    _upsample_nearest_exact2d _upsample_nearest_exact3d
+    _upsample_nearest_exact2d _upsample_nearest_exact3d _lazy_clone
 """)
 
 # Continuous, and each output value is an input value: exact too, but the choice depends on the values.

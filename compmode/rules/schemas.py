@@ -36,9 +36,41 @@ def out_arguments(op: OpOverload) -> tuple[str, ...]:
 def bind(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Every argument by name, with the defaults filled in."""
     return {
-        argument.name: args[place] if place < len(args) else kwargs.get(argument.name, argument.default_value)
-        for place, argument in enumerate(op._schema.arguments)
+        name: args[place] if place < len(args) else kwargs.get(name, default)
+        for place, (name, default) in enumerate(_defaults(op))
     }
+
+
+@functools.cache
+def _defaults(op: OpOverload) -> tuple[tuple[str, Any], ...]:
+    return tuple((argument.name, argument.default_value) for argument in op._schema.arguments)
+
+
+def with_tensors(op: OpOverload, args: Sequence[Any]) -> Sequence[Any]:
+    """A mode is handed a number where a kernel passed it on as a tensor, and few ops take it back so."""
+    places = [place for place in _strictly_tensors(op) if place < len(args) and type(args[place]) in _NUMBERS]
+    return (
+        [
+            torch.tensor(arg, dtype=_NUMBERS[type(arg)]) if place in places else arg
+            for place, arg in enumerate(args)
+        ]
+        if places
+        else args
+    )
+
+
+_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+
+
+@functools.cache
+def _strictly_tensors(op: OpOverload) -> tuple[int, ...]:
+    if op.namespace != "aten" or torch._C._should_allow_numbers_as_tensors(
+        op._schema.name.partition("::")[2]
+    ):
+        return ()
+    return tuple(
+        place for place, argument in enumerate(op._schema.arguments) if str(argument.type) == "Tensor"
+    )
 
 
 def call(op: OpOverload, named: Mapping[str, Any], /, **changes: Any) -> Any:

@@ -1,0 +1,67 @@
+"""How time and memory grow with the work."""
+
+import tempfile
+
+import torch
+from loguru import logger
+
+import compmode
+from benchmarks.speed.measures import megabytes, passing, seconds, side_by_side
+
+_OPS = 100_000
+_WARM_UP = 20_000
+_FLAT_MB = 5
+
+
+def scaling():
+    def chain(ops, size):
+        x, y = torch.randn(size), torch.randn(size)
+
+        def work():
+            total = x
+            for _ in range(ops // 2):
+                total = (total + y).tanh()
+
+        with passing(devices="cpu"):
+            return seconds(work)
+
+    chain(2, 8)
+    for case, small, large in (
+        ("ten times the ops (1,000 to 10,000)", (1000, 1024), (10_000, 1024)),
+        ("ten times the tensor (40 to 400 MB)", (2, 10**7), (2, 10**8)),
+    ):
+        found = side_by_side(
+            3, small=lambda given=small: chain(*given), large=lambda given=large: chain(*given)
+        )
+        ratio = found["large"] / found["small"]
+        yield case, f"{ratio:.1f}x the time", "11x", ratio <= 11
+
+
+def long_healthy_run():
+    yield _long_run("healthy", lambda x: x.flip(0), culprits=0)
+
+
+def long_failing_run():
+    yield _long_run("all failing", lambda x: x.roll(1), culprits=_OPS)
+
+
+def _long_run(name, kernel, culprits):
+    op, x = compmode.operation(golden=lambda x: x.flip(0), name="flip")(kernel), torch.randn(256)
+    lines = []
+    logger.remove()
+    logger.add(lambda message: lines.extend(message.splitlines()))
+    with tempfile.TemporaryDirectory() as folder, compmode.comparison_mode(report=folder) as run:
+        for number in range(_OPS):
+            if number == _WARM_UP:
+                warm = megabytes()
+            x = op(x)
+        grown = megabytes() - warm
+    if (run.checked, run.culprit_count) != (_OPS, culprits):
+        raise RuntimeError(run.summary())
+    measured = f"{grown:+.1f} MB after the first {_WARM_UP:,}; {len(lines)} lines of log"
+    return (
+        f"{_OPS:,} ops, {name}, with a report",
+        measured,
+        "flat; bounded",
+        grown <= _FLAT_MB and len(lines) < 100,
+    )

@@ -1,0 +1,45 @@
+"""What is worked out once about each dispatched op."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from compmode.rules import kinds, schemas
+from compmode.rules.registry import rule_for
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    op: Any
+    name: str = ""
+    is_plain: bool = False  # an ATen op with kernels of its own, not one that is made of others
+    computes_nothing: bool = False
+    writes: bool = True
+    writes_only_self: bool = False
+
+
+known: dict[int, Facts] = {}  # by id, as an op's hash is slow; each entry keeps its op alive
+
+
+def of(op: Any) -> Facts:
+    facts = known.get(id(op))
+    if facts is None:
+        facts = known[id(op)] = _work_out(op) if isinstance(op, OpOverload) else Facts(op)
+    return facts
+
+
+def _work_out(op: OpOverload) -> Facts:
+    written, undeclared = schemas.written(op), rule_for(op).also_writes is not None
+    only_metadata = op.is_view or torch.Tag.inplace_view in op.tags or op.namespace == "profiler"
+    return Facts(
+        op,
+        str(op),
+        is_plain=op.namespace == "aten" and not schemas.has_kernel(op, "CompositeImplicitAutograd"),
+        computes_nothing=only_metadata or schemas.family(op) in kinds.COMPUTES_NOTHING,
+        writes=bool(written) or undeclared,
+        writes_only_self=written == ("self",) and not undeclared,
+    )
