@@ -154,6 +154,12 @@ def test_a_wrapped_op_under_tracing_meets_the_guard(transform):
         getattr(jax, transform)(lambda x: (x * x).sum())(x)
 
 
+def test_asking_for_a_shape_is_no_op(instrumented):
+    with compmode.comparison_mode() as run:
+        assert jax.eval_shape(lambda: jnp.ones((2, 3)).T * 2).shape == (3, 2)
+    assert (run.checked, run.unchecked) == (0, [])
+
+
 def test_a_gradient_function_is_checked_as_one_op(instrumented):
     x, gradient = normal(4, 4), jax.grad(lambda x: jnp.tanh(x @ x).sum())
     compmode.check(gradient, torch.func.grad(lambda x: (x @ x).tanh().sum()), x)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from compmode.engine.session import Session
 from compmode.errors import FastDispatchError
 from compmode.frontends.instrumenting import Instrumented
 from compmode.frontends.libraries._arrays import interception
+from compmode.frontends.libraries._arrays.operation import hidden
 from compmode.frontends.libraries._arrays.preset import Preset
 from compmode.frontends.libraries._arrays.traits import words
 from compmode.frontends.libraries.jax import goldens, lax_goldens
@@ -46,8 +48,14 @@ def _wrap(patches: Instrumented) -> None:
     for name in _BY_PRIMITIVE.values():
         PRESET.operation(f"jax.lax.{name}", getattr(jax.lax, name), Source("jax.lax", name, ""))
     PRESET.wrap_arrays(ArrayImpl, "jax.Array")
+    patches._replace(jax, "eval_shape", _unwatched(jax.eval_shape))
     # Whatever XLA runs, a lone primitive included, is called through an object of this type.
     patches._on_undo(interception.intercept(type(jax.jit(abs)), _run_jitted))
+
+
+def _unwatched(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For tracing that leads to no computation. Flax does it for each parameter that it reads."""
+    return functools.wraps(function)(lambda *args, **kwargs: hidden(lambda: function(*args, **kwargs)))
 
 
 def _run_jitted(session: Session, jitted: Any, run: Callable[[], Any], args: Args, kwargs: Kwargs) -> Any:
