@@ -43,8 +43,9 @@ def widened(tensor: torch.Tensor, width: torch.dtype) -> torch.Tensor:
 
 def lazy_copy(tensor: torch.Tensor) -> torch.Tensor:
     """A copy that takes no memory until it, or the original, is written."""
-    is_whole = tensor.nbytes == _storage(tensor).nbytes() and is_dense(tensor)
-    if is_whole:
+    storage = _storage(tensor)
+    # Whichever is written first moves, so memory that NumPy points into, which is pinned, is not shared.
+    if tensor.nbytes == storage.nbytes() and storage.resizable() and is_dense(tensor):
         try:
             return torch._lazy_clone(tensor)
         except RuntimeError:  # its memory is not PyTorch's own

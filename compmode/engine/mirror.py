@@ -62,6 +62,9 @@ class Mirror:
     def seen(self, region: Region) -> torch.Tensor:
         return self._view(self._seen, region)
 
+    def owns(self, view: torch.Tensor) -> bool:
+        return view is self._seen or view._base is self._seen
+
     def golden(self, region: Region) -> torch.Tensor | None:
         return None if self._golden is None else self._view(tensors.unshared(self._golden), region)
 

@@ -69,7 +69,7 @@ class Shadows:
             self.count_reseed(budget.OVER_BUDGET)
         self._tally.notes.setdefault(
             "memory",
-            f"memory_budget ({self.budget.size / 1e6:,.0f} MB) was reached: some tensors' copies were "
+            f"memory_budget ({self.budget.size:,} bytes) was reached: some tensors' copies were "
             "given up, and a change in those between two ops would not be seen",
         )
 
@@ -153,12 +153,16 @@ class Shadows:
 
     def are_unchanged(self, held: Sequence[Held]) -> bool:
         for _, tensor, _, _, _, seen in held:
-            if not tensor.is_cpu:
+            same_form = tensor.is_cpu and tensor.dtype == seen.dtype and tensor.shape == seen.shape
+            if not (
+                same_form
+                and tensor.is_contiguous()
+                and seen.is_contiguous()
+                and tensors.same_bytes(tensor, seen)
+            ):
                 with state.on_host():
                     if not tensors.same_bits(values.TORCH.to_host(tensor), seen):
                         return False
-            elif not tensors.same_bits(tensor, seen):
-                return False
         return True
 
     def let_go(self, held: Sequence[Held], call: str) -> None:
@@ -176,7 +180,7 @@ class Shadows:
         if dtype == seen.dtype:
             return seen
         mirror = None if entry is None or entry.reads <= _READS_OF_A_WEIGHT else entry.mirror
-        if mirror is None or region is None:
+        if mirror is None or region is None or not mirror.owns(seen):
             return seen.to(dtype=dtype)
         wide = mirror.widened(region, dtype)
         if wide is None and mirror.is_covered_by(region):

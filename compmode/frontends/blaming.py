@@ -47,7 +47,7 @@ def blame(function: Callable[[], Any], /, **options: Any) -> list[Blame]:
         raise ConfigError(
             f"blame takes a function of no arguments, such as `lambda: model(x)`; got {function!r}"
         )
-    options = {**options, "on_mismatch": "log", "levels": "local", "repair": True}
+    options = {**options, "on_mismatch": "log", "levels": "local", "repair": True, "sample": False}
     run, healthy = _rerun(function, options, None)
     if not run.checked:
         raise UncheckedError(run.summary())

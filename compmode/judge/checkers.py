@@ -5,6 +5,8 @@ A checker sees one output at a time, after its shape and kind of dtype have been
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,7 +14,7 @@ import torch
 
 from compmode import formats, tensors
 from compmode.errors import ConfigError
-from compmode.judge import metrics, steps
+from compmode.judge import chunks, metrics, steps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,13 +51,9 @@ class Exact:
     """Equal to the golden rounded to the device's dtype. NaN equals NaN."""
 
     def __call__(self, comparison: Comparison, /) -> Result:
-        actual, golden = comparison.actual, comparison.golden
-        if tensors.is_inexact(actual.dtype):
-            actual, golden = _wide(actual), _wide(golden.to(actual.dtype))
-            differs = (actual != golden) & ~(actual.isnan() & golden.isnan())
-        else:
-            differs = actual.to(torch.int64) != golden.to(torch.int64)
-        return _count(differs, "differ")
+        return _count(
+            (_differs(*piece) for piece in chunks.pieces(comparison.golden, comparison.actual)), "differ"
+        )
 
 
 @dataclass(frozen=True)
@@ -70,11 +68,10 @@ class AllClose:
         _require("atol", self.atol, 0)
 
     def __call__(self, comparison: Comparison, /) -> Result:
-        finite = _finite_values(comparison)
-        if isinstance(finite, Result):
-            return finite
-        actual, golden = finite
-        beyond = (actual - golden).abs() > self.atol + self.rtol * golden.abs()
+        if (settled := _without_tolerance(comparison)) is not None:
+            return settled
+        pieces = metrics.finite_pieces(comparison.actual, comparison.golden)
+        beyond = ((actual - golden).abs() > self.atol + self.rtol * golden.abs() for actual, golden in pieces)
         return _count(beyond, f"are beyond rtol={self.rtol:g}, atol={self.atol:g}")
 
 
@@ -88,12 +85,14 @@ class ULP:
         _require("ulps", self.ulps, 0)
 
     def __call__(self, comparison: Comparison, /) -> Result:
-        finite = _finite_values(comparison)
-        if isinstance(finite, Result):
-            return finite
-        actual, golden = finite
-        step = steps.step(golden, formats.of_dtype(comparison.actual.dtype))
-        return _count((actual - golden).abs() > self.ulps * step, f"are more than {self.ulps:g} ULP off")
+        if (settled := _without_tolerance(comparison)) is not None:
+            return settled
+        format = formats.of_dtype(comparison.actual.dtype)
+        pieces = metrics.finite_pieces(comparison.actual, comparison.golden)
+        beyond = (
+            (actual - golden).abs() > self.ulps * steps.step(golden, format) for actual, golden in pieces
+        )
+        return _count(beyond, f"are more than {self.ulps:g} ULP off")
 
 
 @dataclass(frozen=True)
@@ -110,16 +109,17 @@ class PCC:
         _require("minimum", self.minimum, 0, 1)
 
     def __call__(self, comparison: Comparison, /) -> Result:
-        finite = _finite_values(comparison)
-        if isinstance(finite, Result):
-            return finite
-        actual, golden = finite
-        eps = formats.of_dtype(comparison.actual.dtype).eps
-        varies = golden.numel() > 2 and float(golden.max() - golden.min()) > eps * float(golden.abs().max())
+        if (settled := _without_tolerance(comparison)) is not None:
+            return settled
+        actual, golden = comparison.actual, comparison.golden
+        eps = formats.of_dtype(actual.dtype).eps
+        count, (_, low), (_, high) = metrics.Extents.of(actual, golden)
+        varies = count > 2 and high - low > eps * max(-low, high)
         if varies:
             found = metrics.pcc(actual, golden) or 0.0
             return Result(found >= self.minimum - 1e-12, f"PCC {found:.6f}, and {self.minimum:g} is required")
-        error = metrics.relative(tensors.norm(actual - golden), tensors.norm(golden))
+        norms = [(tensors.norm(a - g), tensors.norm(g)) for a, g in metrics.finite_pieces(actual, golden)]
+        error = metrics.relative(math.hypot(*(n for n, _ in norms)), math.hypot(*(n for _, n in norms)))
         bound = max((2 * (1 - self.minimum)) ** 0.5, eps)
         return Result(
             error <= bound, f"PCC is undefined here; relative error {error:.3g}, allowed {bound:.3g}"
@@ -130,22 +130,31 @@ def _wide(values: torch.Tensor) -> torch.Tensor:
     return tensors.as_real(values).double()
 
 
-def _finite_values(comparison: Comparison) -> tuple[torch.Tensor, torch.Tensor] | Result:
-    """The finite floats of both sides, or the answer if it does not depend on them."""
+def _differs(golden: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
+    if not tensors.is_inexact(actual.dtype):
+        return actual.to(torch.int64) != golden.to(torch.int64)
+    actual, golden = _wide(actual), _wide(golden.to(actual.dtype))
+    return (actual != golden) & ~(actual.isnan() & golden.isnan())
+
+
+def _without_tolerance(comparison: Comparison) -> Result | None:
+    """The answer, if it does not depend on the finite floats."""
     if not tensors.is_inexact(comparison.actual.dtype):
         return Exact()(comparison)
-    actual, golden = _wide(comparison.actual), _wide(comparison.golden)
-    narrowed = _wide(comparison.golden.to(comparison.actual.dtype))  # it may overflow, as the device does
-    finite = actual.isfinite() & golden.isfinite()
-    misplaced = ~finite & (actual != narrowed) & ~(actual.isnan() & narrowed.isnan())
-    if bool(misplaced.any()):
-        return _count(misplaced, "differ in being NaN or infinite")
-    return actual[finite], golden[finite]
+    # `_differs` narrows the golden, which may then overflow as the device does.
+    misplaced = (
+        ~(_wide(actual).isfinite() & _wide(golden).isfinite()) & _differs(golden, actual)
+        for golden, actual in chunks.pieces(comparison.golden, comparison.actual)
+    )
+    result = _count(misplaced, "differ in being NaN or infinite")
+    return None if result else result
 
 
-def _count(bad: torch.Tensor, what: str) -> Result:
-    count = int(bad.sum())
-    return Result(count == 0, f"{count:,} of {bad.numel():,} values {what}")
+def _count(pieces: Iterable[torch.Tensor], what: str) -> Result:
+    count = total = 0
+    for bad in pieces:
+        count, total = count + int(bad.sum()), total + bad.numel()
+    return Result(count == 0, f"{count:,} of {total:,} values {what}")
 
 
 def _require(name: str, value: object, low: float, high: float = float("inf")) -> None:

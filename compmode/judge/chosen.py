@@ -44,13 +44,14 @@ def resolve(choice: Any) -> checkers.Checker | None:
 def judge(
     pairs: Sequence[Pair], checker: checkers.Checker, op: str, module: str, level: str
 ) -> Finding | None:
+    is_built_in = type(checker) in _BUILT_IN.values()  # another might change what it is given
     for pair in pairs:
         finding = structure.check_form(pair)
         if finding is not None:
             return finding
         comparison = checkers.Comparison(
-            actual=pair.actual.clone(),
-            golden=pair.golden.clone(),
+            actual=pair.actual if is_built_in else pair.actual.clone(),
+            golden=pair.golden if is_built_in else pair.golden.clone(),
             op=op,
             module=module,
             level=level,

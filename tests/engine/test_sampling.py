@@ -1,0 +1,84 @@
+import contextlib
+
+import pytest
+import torch
+
+import compmode
+from compmode import sim
+
+
+def checked_calls(calls, **options):
+    numbers = []
+    with compmode.comparison_mode(**options) as run:
+        for number, call in enumerate(calls, 1):
+            before = run.checked
+            call()
+            numbers += [number] * (run.checked - before)
+    return numbers, run
+
+
+@pytest.mark.parametrize("options", [{}, {"require": "*sin*"}])
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_powers_of_two_and_then_the_stride_are_checked(wrapped, options):
+    x = torch.randn(4, device="sim")
+    op = compmode.operation(golden=torch.sin)(torch.sin) if wrapped else torch.sin
+    numbers, run = checked_calls([lambda: op(x)] * 70, sample=20, **options)
+    assert numbers == [1, 2, 4, 8, 16, 20, 40, 60]
+    assert run.ok
+    assert [(entry.reason, entry.count) for entry in run.unchecked] == [("left out by sample", 62)]
+
+
+def test_each_shape_stride_and_dtype_is_counted_apart():
+    x = torch.randn(4, 4, device="sim")
+    others = [x[:2], x.t(), x.half()]
+    numbers, _ = checked_calls([x.sin] * 5 + [other.sin for other in others] + [x.cos], sample=True)
+    assert numbers == [1, 2, 4, 6, 7, 8, 9]
+
+
+def test_calls_that_are_left_out_anyway_use_up_no_samples():
+    model = torch.nn.Sequential(*(torch.nn.Tanh() for _ in range(3)))
+    x = torch.randn(4, device="sim")
+    with compmode.comparison_mode(sample=True, include="2") as run:
+        model(x)
+    assert run.checked == 1
+
+
+@pytest.mark.parametrize("grad_mode", [torch.no_grad, torch.inference_mode])
+def test_a_skipped_write_is_no_corruption(grad_mode):
+    with grad_mode():
+        x = torch.randn(4, device="sim")
+        with compmode.comparison_mode(sample=True) as run:
+            for size in range(1, 5):
+                x.mul_(2), torch.add(x, 1, out=x), x.expand(size, 4).sin()
+    assert run.ok
+
+
+def test_a_fault_is_found_in_a_sampled_training_run():
+    model, x = torch.nn.Linear(8, 8).to("sim"), torch.randn(4, 8, device="sim")
+    with compmode.comparison_mode(sample=True) as run:
+        for step in range(9):
+            with sim.fault("scale", "mm", factor=2) if step >= 5 else contextlib.nullcontext():
+                model(x).sum().backward()
+    assert [(culprit.op, culprit.step) for culprit in run.culprits] == [("aten.mm.default", 7)]
+
+
+def test_skipped_ops_give_the_plain_results():
+    x = torch.randn(3, 3, dtype=torch.complex64)
+
+    def work():
+        return torch.linalg.pinv(x), torch.linalg.solve(x.mH, x.conj()), torch.vdot(x[0], x[1].conj())
+
+    with compmode.comparison_mode(devices="cpu", steps=5):
+        skipped = work()
+    assert all(map(torch.equal, skipped, work()))
+
+
+@pytest.mark.parametrize(("given", "stride"), [("on", 101), (True, 101), ("off", 0), (" 50 ", 50)])
+def test_the_option_as_people_write_it(given, stride):
+    assert compmode.config.sources.resolve({"sample": given}).options.sample == stride
+
+
+@pytest.mark.parametrize("given", [0.1, -3, "often"])
+def test_a_share_is_refused(given):
+    with pytest.raises(compmode.ConfigError, match=r"sample.*whole number"):
+        compmode.comparison_mode(sample=given)

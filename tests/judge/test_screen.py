@@ -1,0 +1,124 @@
+"""The cheap passes must never pass what the full tests fail."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+import compmode
+from compmode import checkers, formats, sim
+from compmode.judge import chunks, drift, least_noise, metrics, rounding, screen, trial
+from compmode.judge.case import Arithmetic, Pair
+from compmode.judge.difference import Difference
+
+OPS = {
+    "mm": lambda r: r(40, 600) @ r(600, 50),
+    "addmm": lambda r: torch.addmm(r(50), r(40, 600), r(600, 50), alpha=0.25),
+    "bmm": lambda r: r(3, 20, 70) @ r(3, 70, 30),
+    "baddbmm": lambda r: torch.baddbmm(r(30), r(3, 20, 70), r(3, 70, 30)),
+    "convolution": lambda r: F.conv2d(r(1, 128, 7, 7), r(8, 64, 3, 3), r(8), padding=1, groups=2),
+    "native_batch_norm": lambda r: F.batch_norm(r(4, 30, 8, 8), r(30), r(30).abs() + 0.1, r(30), r(30)),
+    "native_layer_norm": lambda r: F.layer_norm(r(40, 96) + 3, (96,), r(96), r(96)),
+    "_softmax": lambda r: (r(40, 96) * 3).softmax(-1),
+    "_log_softmax": lambda r: (r(40, 96) * 9).log_softmax(-1),
+    "gelu": lambda r: F.gelu(r(40, 96) * 2),
+}
+
+
+def judged(name, dtype, monkeypatch):
+    """What the judge was given for that op."""
+    seen, judge = [], rounding.judge
+    with (
+        monkeypatch.context() as patch,
+        compmode.comparison_mode(devices="cpu", levels="local", include=f"aten.{name}"),
+    ):
+        patch.setattr(rounding, "judge", lambda *case: seen.append(case) or judge(*case))
+        OPS[name](lambda *shape: torch.randn(shape).to(dtype))
+    return seen[-1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", OPS)
+def test_each_bound_is_below_the_trials_own_spread(name, dtype, monkeypatch):
+    pairs, experiment = judged(name, dtype, monkeypatch)
+    pair = pairs[0]
+    found = rounding._survey(pairs, experiment)
+    sigma = trial.spreads({0: Difference(pair)}, experiment, found, pair.arithmetic)[0].sigma
+    bounds = list(least_noise.sigmas(experiment.aten, 0, pair.golden, pair.arithmetic.format))
+    assert bounds
+    for bound in bounds:
+        # The trial's spread comes from 24 samples, so a few of its own values fall short.
+        assert (bound > 1.01 * sigma).float().mean() < 0.02
+        assert (bound > 0).any()
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_the_cheap_passes_change_no_verdict(name, monkeypatch):
+    (pair, *_), experiment = judged(name, torch.float32, monkeypatch)
+    golden, verdicts = pair.golden, set()
+    lone = torch.zeros(golden.numel()).index_fill(0, torch.tensor(77), 1).view(golden.shape)
+    errors = (golden, torch.randn_like(golden) * golden.std(), lone * golden.std() * 10)
+    for error in errors:
+        for size in (1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3):
+            case = Pair("", (golden + size * error).float(), golden, pair.stored, pair.arithmetic)
+            quick = rounding.passes_quickly(case, experiment.aten)
+            verdicts.add(quick)
+            if quick:
+                with monkeypatch.context() as patch:
+                    patch.setattr(rounding, "passes_quickly", lambda *_: False)
+                    assert rounding.judge([case], experiment).finding is None
+    assert verdicts == {True, False}
+
+
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=4), st.randoms())
+def test_pieces_cover_each_element_once_in_any_layout(shape, random):
+    order = random.sample(range(len(shape)), len(shape))
+    numbers = torch.arange(torch.Size(shape).numel()).view(shape).permute(order)
+    visits = torch.zeros(numbers.shape)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(chunks, "SIZE", 7)
+        for piece, same, counts in chunks.pieces(numbers, numbers.contiguous(), visits):
+            assert piece.numel() <= 7
+            assert torch.equal(piece, same)
+            counts += 1
+    assert (visits == 1).all()
+
+
+@pytest.mark.parametrize("wrong", [2.0, float("nan"), float("inf")])
+def test_one_bad_value_in_the_last_piece_is_seen(wrong):
+    golden = torch.rand(3 * chunks.SIZE + 5, dtype=torch.float64)
+    actual = golden.float()
+    pair = Pair("", actual, golden, formats.FLOAT32, Arithmetic(formats.FLOAT32))
+    assert screen.is_nearest(pair)
+    assert drift.measure(pair) == pytest.approx(float((actual - golden).norm() / golden.norm()), rel=1e-6)
+    actual[-1] = wrong
+    assert not screen.is_nearest(pair)
+    assert not screen.within_one_step(pair)
+    assert not screen.within_noise(pair, torch.tensor(1e-6))
+    assert drift.measure(pair) > 1e-3
+    comparison = checkers.Comparison(actual=actual, golden=golden)
+    for checker in (checkers.Exact(), checkers.AllClose(), checkers.ULP(), checkers.PCC(0.999999)):
+        assert not checker(comparison)
+
+
+def test_correlation_in_pieces_is_that_of_the_whole():
+    golden = torch.randn(3 * chunks.SIZE, dtype=torch.float64) + 100
+    actual = golden + torch.randn_like(golden)
+    assert metrics.pcc(actual, golden) == pytest.approx(float(torch.stack([actual, golden]).corrcoef()[0, 1]))
+
+
+def test_a_small_wrong_scale_in_a_large_product_is_still_caught():
+    a, b = torch.randn(2, 300, 300, device="sim")
+    with sim.fault("scale", "mm", factor=1 + 3e-6), compmode.comparison_mode() as run:
+        a @ b
+    assert [culprit.op for culprit in run.culprits] == ["aten.mm.default"]
+
+
+def test_a_golden_with_a_number_for_a_tensor_gets_a_verdict():
+    with pytest.raises(compmode.MismatchError):
+        compmode.check(lambda x: x + 3, lambda x: torch.xlogy(x, 0.75), torch.rand(64).bfloat16())
+
+
+def test_float64_is_not_a_storage_format():
+    assert [name for name, format in formats.FLOATS.items() if format.storage_only and format.bits > 5] == []
