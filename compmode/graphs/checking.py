@@ -62,25 +62,23 @@ class CheckedGraph:
         devices = (x.device for x in args if isinstance(x, torch.Tensor))
         forward = _Forward(args, Ambient(args), keeping.Generators(devices), [])
         rehearsal = rehearsing.forward(self._graph, args, forward.ambient, forward.generators)
-        if rehearsal.writes:
-            with apart_from_any_run():
-                forward = dataclasses.replace(forward, args=nests.copied(args))
-        if not torch.is_grad_enabled() or not any(getattr(x, "requires_grad", False) for x in args):
+        tracks = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in args)
+        if tracks or rehearsal.writes:
+            forward = dataclasses.replace(forward, args=_as_they_are_now(args, rehearsal.writes))
+        if not tracks or rehearsal.tape.gap:
             return self._checked_forward(session, rehearsal, forward, args)
-        # Autograd cannot see a write to an input inside a function, so it is done on a copy, and copied back.
-        rewritten = [
-            place for place in rehearsal.writes if args[place].requires_grad and not args[place].is_leaf
-        ]
-        held: list[Any] = []
+        # Autograd cannot see a write inside a function, so each written tensor is one more output.
+        rewritten = [p for p in rehearsal.writes if not (args[p].requires_grad and args[p].is_leaf)]
+        results: list[Any] = []
         run = functools.partial(self._checked_forward, session, rehearsal, forward)
         check = functools.partial(self._checked_backward, forward, rewritten)
-        tracked = list(_AsOneOp.apply(run, check, rewritten, held, *args))  # type: ignore[no-untyped-call]
+        tracked = list(_AsOneOp.apply(run, check, rewritten, results, *args))  # type: ignore[no-untyped-call]
         with apart_from_any_run():
             for place in reversed(rewritten):
-                args[place].copy_(tracked.pop())
-        same = {id(held[0][place]): args[place] for place in rewritten}
-        rest = iter(tracked)
-        return tuple(same.get(id(x), next(rest)) if isinstance(x, torch.Tensor) else x for x in held[1])
+                if (written := tracked.pop()).requires_grad:
+                    args[place].copy_(written)
+            outputs = [tracked.pop(0) if isinstance(x, torch.Tensor) else x for x in results]
+            return rehearsal.with_aliases(args, outputs)
 
     def _checked_forward(
         self, session: Session, rehearsal: Rehearsal, forward: _Forward, args: Sequence[Any]
@@ -168,6 +166,14 @@ class CheckedGraph:
         return f"minimized on {found}" + elusive * found.ok
 
 
+def _as_they_are_now(args: Sequence[Any], writes: Sequence[int]) -> list[Any]:
+    """The caller may overwrite an input before the backward, but would not do so to a weight."""
+    weights = {id(x) for p, x in enumerate(args) if isinstance(x, torch.nn.Parameter) and p not in writes}
+    with apart_from_any_run():
+        copies = iter(nests.copied([x for x in args if id(x) not in weights]))
+    return [x if id(x) in weights else next(copies) for x in args]
+
+
 def _session() -> Session:
     """Outside a run, each call has one of its own, which raises."""
     session = state.watching()
@@ -182,13 +188,15 @@ class _AsOneOp(torch.autograd.Function):
     """Keeps the compiled graph's own autograd graph inside, so that its backward is one call too."""
 
     @staticmethod
-    def forward(ctx: Any, run: Any, check: Any, rewritten: Sequence[int], held: list[Any], *args: Any) -> Any:
+    def forward(
+        ctx: Any, run: Any, check: Any, rewritten: Sequence[int], results: list[Any], *args: Any
+    ) -> Any:
         __tracebackhide__ = True
         with apart_from_any_run():
             leaves, fed = rehearsing.tracked(args, rewritten)
         with torch.enable_grad():
             result = run(fed)
-        held += [fed, result]
+        results += result or ()
         ctx.check, ctx.leaves = check, leaves
         ctx.outputs = rehearsing.differentiated(result, fed, rewritten)
         ctx.set_materialize_grads(False)

@@ -82,6 +82,29 @@ class Rehearsal:
             check_dtypes=self._wrong_dtype,
         )
 
+    def with_aliases(self, args: Args, outputs: Sequence[Any]) -> tuple[Any, ...]:
+        """Makes views, for autograd too, of the outputs that share memory with an argument or each other."""
+        sources = zip(self.tape.sources, self.places, strict=False)
+        bases = {source.window.memory: args[place] for source, place in sources if args[place].requires_grad}
+        tracked = [
+            (place, x, window)
+            for place, (x, window) in enumerate(zip(outputs, self.windows, strict=False))
+            if window and getattr(x, "requires_grad", False)
+        ]
+        for _, x, window in tracked:
+            if window.is_all_of(x) and not window.memory.external:
+                bases.setdefault(window.memory, x)
+        linked = list(outputs)
+        for place, x, window in tracked:
+            base = bases.get(window.memory, x)
+            if (
+                base is not x
+                and base.dtype == x.dtype
+                and storages.storage_of(base) is storages.storage_of(x)
+            ):
+                linked[place] = base.as_strided(x.shape, x.stride(), x.storage_offset())
+        return tuple(linked)
+
     def _same_as_eager(self, args: Args, kwargs: Kwargs, actual: Outputs, golden: Outputs) -> Settled:
         """A compiler that gives the very bits of PyTorch's CPU kernels has done no wrong, as among ties."""
         same = {
@@ -146,7 +169,7 @@ def _rehearse(
                 Tape(gap="it takes a tensor that is sparse, nested or of a subclass"), now, places
             )
         made = storages.copies(args[place] for place in places)
-        copies = [made.get(id(x), x) for x in args]
+        copies: list[Any] = [made.get(id(x), x) for x in args]
         recorder = Recorder([(copies[place], args[place]) for place in places])
         try:
             start.restore()
@@ -168,11 +191,26 @@ def _rehearse(
     return Rehearsal(recorder.tape, end, places, results, windows, writes)
 
 
+class _Writable(torch.autograd.Function):
+    """The same memory, as a tensor that is no leaf."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: torch.Tensor) -> torch.Tensor:
+        return leaf.data
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient
+
+
 def tracked(args: Args, rewritten: Sequence[int]) -> tuple[list[Any], list[Any]]:
     """Leaves that stand for the arguments, and what to feed a graph, which cannot write to a leaf."""
     leaves = [x.detach().requires_grad_() if getattr(x, "requires_grad", False) else x for x in args]
+    fed = list(leaves)
     with torch.enable_grad():
-        return leaves, [x.clone() if place in rewritten else x for place, x in enumerate(leaves)]
+        for place in rewritten:
+            fed[place] = _Writable.apply(leaves[place])  # type: ignore[no-untyped-call]
+    return leaves, fed
 
 
 def differentiated(result: Any, fed: Args, rewritten: Sequence[int]) -> list[torch.Tensor]:

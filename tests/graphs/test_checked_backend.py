@@ -87,7 +87,38 @@ def test_graph_breaks_writes_dynamic_shapes_and_eager_ops_between():
         torch.testing.assert_close(found, torch.autograd.grad(model(x, weight)[0].sum(), weight)[0])
 
 
-def test_autocast_and_a_device():
+def test_gradients_survive_writes_and_views_across_the_boundary():
+    def inner(x, weight, cache):
+        hidden = (x * 2).sin() @ weight
+        cache[0] = hidden.exp()
+        return hidden, hidden[1:], x.t()
+
+    def gradient(inner):
+        x, cache = start * 1, torch.zeros(2, 4, 4)
+        hidden, rows, turned = inner(x, weight, cache)
+        rows.mul_(3)
+        turned.mul_(5)
+        return torch.autograd.grad(hidden.sum() + cache.sum() + x.sum(), [start, weight])
+
+    start, weight = torch.randn(2, 4, 4, requires_grad=True).unbind()
+    with compmode.comparison_mode() as run:
+        found = gradient(torch.compile(inner, backend=checked_backend("eager")))
+    assert (run.checked, run.ok) == (2, True)
+    torch.testing.assert_close(found, gradient(inner))
+
+
+def test_a_device():
+    model, x = small()
+    compiled = torch.compile(model.to("sim"), backend=checked_backend("eager"))
+    with compmode.comparison_mode() as run:
+        compiled(x.to("sim")).sum().backward()
+    assert run.ok
+    with compmode.sim.fault("tail_tile"), compmode.comparison_mode() as run, torch.no_grad():
+        compiled(x.to("sim"))
+    assert run.culprits[0].op.startswith("eager.graph")
+
+
+def test_autocast():
     model, x = models.transformer()
     with compmode.comparison_mode() as run:
         with torch.autocast("cpu", torch.bfloat16):
