@@ -76,3 +76,41 @@ def averaging_hook(group, bucket):
     """For DDP: has the backend average the gradients."""
     work = dist.all_reduce(bucket.buffer(), dist.ReduceOp.AVG, group, async_op=True)
     return work.get_future().then(lambda done: done.value()[0])
+
+
+class Wrapper(dist.ProcessGroup):
+    """A process group in Python, round the world's. It divides when it is waited for, unless it forgets."""
+
+    def __init__(self, forgets=False):
+        super().__init__(dist.get_rank(), dist.get_world_size())
+        self.forgets = forgets
+
+    def allreduce(self, tensors, opts=None):
+        divides = opts is not None and opts.reduceOp == dist.ReduceOp.AVG and not self.forgets
+        return _Dividing(dist.group.WORLD.allreduce(tensors), tensors, self.size() if divides else 1)
+
+    def allgather(self, outputs, inputs, opts):
+        return dist.group.WORLD._get_backend(CPU).allgather(outputs, inputs, opts)
+
+    def broadcast(self, tensors, opts):
+        return dist.group.WORLD.broadcast(tensors, opts)
+
+    def getBackendName(self):
+        return "wrapper"
+
+
+class _Dividing(dist.Work):
+    def __init__(self, work, tensors, divisor):
+        super().__init__()
+        self._work, self._tensors, self._divisor = work, tensors, divisor
+
+    def wait(self, timeout=None):
+        self._work.wait()
+        self._tensors[0].div_(self._divisor)
+        return True
+
+    def get_future(self):
+        self.wait()
+        future = torch.futures.Future()
+        future.set_result(self._tensors)
+        return future

@@ -183,6 +183,17 @@ def scenario_only_the_rank_with_the_wrong_result_is_blamed_and_repaired(rank):
     assert (run.culprit_count, x.tolist()) == (rank == 1, [6.0] * 8)
 
 
+def scenario_a_repair_outlasts_the_callers_wait(rank):
+    def summing(output, given, group, reduce_op, async_op=True, timeout=-1):
+        backend = dist.ProcessGroup.unbox(group)._get_backend(faults.CPU)
+        return output, backend._reduce_scatter_base(output, given).boxed()
+
+    part = torch.empty(1)
+    with faults.kernel("c10d::_reduce_scatter_base_", summing), collectives(repair=True) as run:
+        dist.reduce_scatter_tensor(part, torch.ones(3), ReduceOp.AVG, async_op=True).wait()
+    assert (run.culprit_count, part.tolist()) == (1, [1])
+
+
 def scenario_a_wrong_input_is_not_the_collectives_fault(rank):
     with faults.rough_gelu(rank == 1), checking() as run:
         dist.all_reduce(torch.nn.functional.gelu(torch.randn(50)))

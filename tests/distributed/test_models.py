@@ -79,6 +79,31 @@ def scenario_ddp_with_other_steps_on_each_rank(rank):
     assert_ok(run)
 
 
+def scenario_ddp_over_a_process_group_in_python(rank):
+    def build(**fault):
+        model = DistributedDataParallel(mlp(), process_group=(group := faults.Wrapper(**fault)))
+        model.register_comm_hook(group, faults.averaging_hook)
+        return model
+
+    assert_healthy(build, rank, "c10d.Wrapper.allreduce", "c10d.Wrapper.allgather", "c10d.Wrapper.broadcast")
+    with checking() as run:
+        train(build(forgets=True), rank)
+    assert {(m.op, m.rank) for m in run.culprits} == {("c10d.Wrapper.allreduce", rank)}
+    assert "the golden with 'sum' for 'avg' matches" in run.culprits[0].diagnosis
+    with checking() as run:
+
+        class Later(faults.Wrapper):
+            def allreduce(self, *args):
+                return super().allreduce(*args)
+
+        group, x = Later(), torch.ones(2)
+        dist.all_reduce(x, dist.ReduceOp.AVG, group)
+        group.allreduce([x]).wait()
+    assert (x.tolist(), run.mismatches) == ([2, 2], [])
+    assert gaps(run) == {("c10d.Later.allreduce", "its arguments cannot be read")}
+    assert not hasattr(Later.allreduce, "__wrapped__")
+
+
 def fsdp(**options):
     model, mesh = mlp(), init_device_mesh("cpu", (2,))
     for module in (model[0], model[2], model):

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -24,6 +24,7 @@ from compmode.frontends.collectives.goldens import Share
 from compmode.frontends.collectives.launching import Launch
 from compmode.judge.case import Arithmetic
 from compmode.repro.case import NoReproducer
+from compmode.rules import schemas
 
 
 class _Thread(threading.local):
@@ -31,6 +32,17 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+
+
+class Request(NamedTuple):
+    """One call, whether it came through the dispatcher or to a group's own method."""
+
+    name: str
+    op: OpOverload
+    named: Mapping[str, Any] | None  # the op's arguments, if they could be read
+    tensors: Sequence[torch.Tensor]
+    run: Callable[[], Any]
+    start: Callable[[], Launch]  # does the same, and keeps the handles
 
 
 def handle(
@@ -43,27 +55,35 @@ def handle(
 ) -> Any:
     __tracebackhide__ = True
     given = flat([*args, *kwargs.values()])
+    if op.namespace == "c10d":
+        start = functools.partial(Launch.of_c10d, run, given)
+    else:
+        start = functools.partial(Launch.of_functional, op, args, kwargs, given)
+    return check(session, Request(str(op), op, schemas.bind(op, args, kwargs), given, run, start), device)
+
+
+def check(session: Session, request: Request, device: torch.device | None) -> Any:
+    __tracebackhide__ = True
+    name, op, named, given, run, start = request
     if _thread.busy or not given or given[0].is_meta:
         return _left_to_the_backend(session, given, run())
-    group = forms.group_of(op, args, kwargs)
+    group = forms.group_of(named or {})
     line = channel.of(group, given[0].device) if isinstance(group, dist.ProcessGroup) else None
     _thread.busy = True
     try:
-        counting = line.counting(forms.is_point_to_point(op)) if line else contextlib.nullcontext()
-        with counting:
+        with line.counting(forms.is_point_to_point(op)) if line else contextlib.nullcontext():
             if forms.computes_nothing(op):
                 session.location.note_forward()
                 return run()
             if device is None:
                 return _left_to_the_backend(session, given, run())
-            found = forms.read(op, args, kwargs)
+            found = "its arguments cannot be read" if named is None else forms.read(op, named)
             if isinstance(found, str):
-                call = Call(str(op), args, kwargs, run, (), found, dispatched=True)
+                call = Call(name, given, {}, run, (), found, dispatched=True)
                 return _left_to_the_backend(session, given, session.execute(call))
             assert line is not None
             exchange = Exchange(found, line, session.options.collective_timeout)
-            start = functools.partial(Launch, op, args, kwargs, run, device)
-            return _checked(session, describe(str(op), found, exchange, start, device), found, exchange)
+            return _checked(session, describe(name, found, exchange, start, device), found, exchange)
     finally:
         _thread.busy = False
 
@@ -80,7 +100,7 @@ def _checked(session: Session, call: Call, collective: Collective, exchange: Exc
         exchange.close()
     assert exchange.launch is not None
     if exchange.is_over:
-        return exchange.launch.result
+        return exchange.launch.finished(collective.outputs or ())
     return _left_to_the_backend(session, flat(call.args), exchange.launch.result)
 
 

@@ -40,6 +40,7 @@ _LONGEST_PAUSE = 0.05  # seconds between looks at the store
 _MOST_REMEMBERED = 256
 
 _channels: weakref.WeakKeyDictionary[Any, dict[str, Channel]] = weakref.WeakKeyDictionary()
+_wrappers: collections.Counter[str] = collections.Counter()
 
 
 def of(group: Any, device: torch.device) -> Channel:
@@ -48,6 +49,18 @@ def of(group: Any, device: torch.device) -> Channel:
     if device.type not in by_device:
         by_device.setdefault(device.type, Channel(group, device))
     return by_device[device.type]
+
+
+def _store_of(group: Any) -> Any:
+    c10d = dist.distributed_c10d
+    if group in c10d._world.pg_map:
+        return c10d._get_process_group_store(group)
+    if (group.rank(), group.size()) != (dist.get_rank(), dist.get_world_size()):
+        raise LookupError("torch.distributed does not know the group")
+    # A wrapper round the whole world, which only its order of first use tells from another.
+    _wrappers[type(group).__name__] += 1
+    name = f"{type(group).__name__}/{_wrappers[type(group).__name__]}"
+    return PrefixStore(name, c10d._get_default_store())
 
 
 class Channel:
@@ -64,10 +77,11 @@ class Channel:
         self._store: Any = None
         ranks.place()  # so that it is still known once the group is destroyed
         try:
-            c10d = dist.distributed_c10d
-            self._store = PrefixStore(f"compmode/{device.type}", c10d._get_process_group_store(group))
+            self._store = PrefixStore(f"compmode/{device.type}", _store_of(group))
             if not ranks.known.job:
-                job = c10d._get_default_store().compare_set("compmode/job", "", uuid.uuid4().hex)
+                job = dist.distributed_c10d._get_default_store().compare_set(
+                    "compmode/job", "", uuid.uuid4().hex
+                )
                 ranks.known.job = job.decode()
         except Exception as error:
             self._store, self.broken = None, f"its group's store cannot be used: {first_line(error)}"
@@ -115,7 +129,7 @@ class Channel:
         # A program that lets its ranks call in different orders would otherwise stall at every step.
         share = 0.25 ** self._timeouts.get(call, 0) if is_over or not self._someone_absent else 0.0
         deadline, why = time.monotonic() + limit * max(share, _LEAST_PATIENCE), LATE
-        began = time.monotonic()
+        began, gave_up_at = time.monotonic(), None
         while True:
             if why == LATE and is_over is not None and is_over():
                 deadline, why = time.monotonic() + (0 if self._someone_absent else limit * _GRACE), ABSENT
@@ -126,7 +140,10 @@ class Channel:
                 return ""
             if count < 0:
                 return self._missed(key, call, _REASONS[min(len(_REASONS), -(count // _APART)) - 1])
+            if count == gave_up_at:
+                raise NoVerdict("its group's store does not keep what is written to it")
             if time.monotonic() >= deadline:
+                gave_up_at = count
                 why = ABSENT if self._someone_absent and is_over is None else why
                 self._store.compare_set(key, str(count), str(-_APART * (_REASONS.index(why) + 1)))
             else:

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
 from torch._ops import OpOverload
-
-from compmode.rules import schemas
 
 
 class Form(NamedTuple):
@@ -100,8 +98,7 @@ def flat(nested: Any) -> list[torch.Tensor]:
     return [nested] if isinstance(nested, torch.Tensor) else []
 
 
-def group_of(op: OpOverload, args: Any, kwargs: Any) -> Any:
-    named = schemas.bind(op, args, kwargs)
+def group_of(named: Mapping[str, Any]) -> Any:
     group = named.get("process_group", named.get("group_name"))
     if isinstance(group, torch.ScriptObject):
         return dist.ProcessGroup.unbox(group)
@@ -112,12 +109,12 @@ def group_of(op: OpOverload, args: Any, kwargs: Any) -> Any:
     )
 
 
-def read(op: OpOverload, args: Any, kwargs: Any) -> Collective | str:
+def read(op: OpOverload, named: Mapping[str, Any]) -> Collective | str:
     """The description, or why there is none."""
     form = _FORMS.get(op.namespace, {}).get(_name(op))
     if form is None:
         return "point-to-point transfers are not checked" if is_point_to_point(op) else "it has no golden"
-    named, group = schemas.bind(op, args, kwargs), group_of(op, args, kwargs)
+    group = group_of(named)
     if not isinstance(group, dist.ProcessGroup):
         return "its process group cannot be found"
     if _is_held_back(group):
@@ -134,8 +131,7 @@ def read(op: OpOverload, args: Any, kwargs: Any) -> Collective | str:
         inputs = inputs if outputs is None else []
     elif form.kind == "reduce" and group.rank() != root:
         outputs, scratch = [], inputs
-    reduction = named.get("reduce_op", "")
-    reduction = reduction.lower() if isinstance(reduction, str) else _REDUCTIONS[reduction.op()]
+    reduction = _reduction(named.get("reduce_op", ""))
     return Collective(
         form.kind,
         group,
@@ -148,6 +144,12 @@ def read(op: OpOverload, args: Any, kwargs: Any) -> Collective | str:
         [int(rows) for rows in named.get("input_split_sizes", ())],
         blocks=not named.get("async_op", True),
     )
+
+
+def _reduction(op: Any) -> str:
+    if isinstance(op, str):
+        return op.lower()
+    return _REDUCTIONS[op.op() if isinstance(op, torch.ScriptObject) else op.op.value]
 
 
 def _is_for_several_devices(op: OpOverload, inputs: Sequence[Any]) -> bool:

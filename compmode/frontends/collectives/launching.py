@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -37,37 +37,68 @@ class _KeepingWorks(TorchDispatchMode):
 
 
 class Launch:
-    def __init__(
-        self, op: OpOverload, args: Args, kwargs: Kwargs, run: Callable[[], Any], device: torch.device
-    ) -> None:
-        __tracebackhide__ = True
-        self._is_functional = op.namespace != "c10d"
-        self._buffers = flat(args)
+    def __init__(self, result: Any, works: Sequence[Any], buffers: Sequence[torch.Tensor]) -> None:
+        self.result, self.works, self._buffers = result, works, buffers
         self._inference = torch.is_inference_mode_enabled()
-        if self._is_functional:
-            keeper = _KeepingWorks()
-            key = getattr(torch._C.DispatchKey, torch._C._dispatch_key_for_device(device.type))
-            torch._C._push_on_torch_dispatch_stack(keeper)
-            try:
-                self.result = op.redispatch(state.key_set(key), *args, **kwargs)
-            finally:
-                torch._C._pop_torch_dispatch_stack(None)
-            self.works = keeper.works
-        else:
-            self.result = run()
-            self.works = _works_in(self.result)
+
+    @staticmethod
+    def of_c10d(run: Callable[[], Any], buffers: Sequence[torch.Tensor]) -> Launch:
+        __tracebackhide__ = True
+        result = run()
+        return Launch(result, _works_in(result), buffers)
+
+    @staticmethod
+    def of_method(run: Callable[[], Any], buffers: Sequence[torch.Tensor]) -> Launch:
+        __tracebackhide__ = True
+        work = run()
+        return Launch(work, [] if work is None else [work], buffers)
+
+    @staticmethod
+    def of_functional(op: OpOverload, args: Args, kwargs: Kwargs, buffers: Sequence[torch.Tensor]) -> Launch:
+        __tracebackhide__ = True
+        keeper = _KeepingWorks()
+        key = getattr(torch._C.DispatchKey, torch._C._dispatch_key_for_device(buffers[0].device.type))
+        torch._C._push_on_torch_dispatch_stack(keeper)
+        try:
+            result = op.redispatch(state.key_set(key), *args, **kwargs)
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
+        return _Functional(result, keeper.works, buffers)
 
     def is_over(self) -> bool:
-        return all(work.is_completed() for work in self.works)
+        return all(getattr(work, "is_completed", bool)() for work in self.works)
 
     def wait(self) -> None:
         """If it failed, the caller's own wait still raises."""
         with torch.inference_mode(self._inference), torch.no_grad():  # a wait may write the outputs
-            for work in self.works:
-                work.wait()
-            for tensor in flat(self.result) if self._is_functional else ():
-                torch.ops._c10d_functional.wait_tensor(tensor)
+            self._wait()
         for tensor in self._buffers:
             if not tensor.is_cpu and tensor.numel() and tensor.layout == torch.strided:
                 tensor.as_strided((1,), (1,)).cpu()  # there, a wait only orders the streams
                 break
+
+    def _wait(self) -> None:
+        for work in self.works:
+            work.wait()
+
+    def finished(self, outputs: Sequence[torch.Tensor]) -> Any:
+        """The result, after `wait`. A handle that does work when it is waited for must not do that twice."""
+        is_python = any(type(work) is not dist.Work for work in self.works)
+        if not is_python and (self.is_over() or not all(tensor.is_cpu for tensor in self._buffers)):
+            return self.result
+        future: torch.futures.Future[Any] = torch.futures.Future()
+        future.set_result(list(outputs))
+        work = torch._C._distributed_c10d._create_work_from_future(future)
+        if isinstance(self.result, tuple):
+            return (*self.result[:-1], work.boxed())
+        return work.boxed() if isinstance(self.result, torch.ScriptObject) else work
+
+
+class _Functional(Launch):
+    def _wait(self) -> None:
+        super()._wait()
+        for tensor in flat(self.result):
+            torch.ops._c10d_functional.wait_tensor(tensor)
+
+    def finished(self, outputs: Sequence[torch.Tensor]) -> Any:
+        return self.result
