@@ -149,7 +149,7 @@ def read(op: OpOverload, named: Mapping[str, Any]) -> Collective | str:
 def _reduction(op: Any) -> str:
     if isinstance(op, str):
         return op.lower()
-    return _REDUCTIONS[op.op() if isinstance(op, torch.ScriptObject) else op.op.value]
+    return _REDUCTIONS[cast(Any, op).op() if isinstance(op, torch.ScriptObject) else op.op.value]
 
 
 def _is_for_several_devices(op: OpOverload, inputs: Sequence[Any]) -> bool:

@@ -88,7 +88,7 @@ class Launch:
             return self.result
         future: torch.futures.Future[Any] = torch.futures.Future()
         future.set_result(list(outputs))
-        work = torch._C._distributed_c10d._create_work_from_future(future)
+        work = torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
         if isinstance(self.result, tuple):
             return (*self.result[:-1], work.boxed())
         return work.boxed() if isinstance(self.result, torch.ScriptObject) else work

@@ -47,7 +47,7 @@ _OPTIONS = {"reduce_op": "reduceOp", "root_rank": "rootRank", "async_op": "async
 
 
 def watch(undo: contextlib.ExitStack) -> None:
-    def wrap_class(group_class: Any, **_: Any) -> None:
+    def wrap_class(group_class: Any, /, **_: Any) -> None:
         for method in _OPS:
             if inspect.isfunction(vars(group_class).get(method)):
                 patch(undo, group_class, method, functools.partial(_wrapped, method))
