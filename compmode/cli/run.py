@@ -37,6 +37,8 @@ _HELP = {
     "include": ("PATTERNS", "check only these ops and modules"),
     "exclude": ("PATTERNS", "leave these out"),
     "steps": ("STEPS", "check only these, such as 295:305"),
+    "sample": ("STRIDE", "of each op and shape, check calls 1, 2, 4, ... and then one in STRIDE"),
+    "memory_budget": ("SIZE", "the most host memory that shadows may take, such as 4GB"),
     "ranks": ("RANKS", "check only these ranks of a distributed job, such as 0 or 0:8"),
     "collective_timeout": ("SECONDS", "how long a rank waits for the others, to check a collective"),
     "require": ("PATTERNS", "fail unless these get verdicts"),

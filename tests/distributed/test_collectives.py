@@ -214,6 +214,15 @@ def scenario_ranks_with_other_options_still_give_their_inputs(rank):
         assert run.mismatch_count == (rank == 0 or "levels" in options), run.summary()
 
 
+def scenario_ranks_that_sample_other_calls_still_give_their_inputs(rank):
+    with checking(**({"sample": 4 * rank} if rank else {})) as run:
+        x = torch.randn(9)
+        for _ in range(12):
+            dist.all_reduce(x.mul_(0.5), async_op=True).wait()
+    assert_ok(run)
+    assert any(op.startswith("c10d") for op, _, _ in run.unchecked) == (rank != 0)
+
+
 def scenario_a_rank_outside_the_mode_holds_nobody_up(rank):
     def work():
         x, started = torch.ones(3), time.monotonic()
