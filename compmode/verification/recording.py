@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from compmode import formats, tensors
 from compmode.engine import state
-from compmode.frontends import aten_calls, aten_goldens, aten_mode, goldens
+from compmode.frontends import aten_calls, aten_facts, aten_goldens, aten_mode, goldens
 from compmode.judge.survey import Escapes, HostMode, role
 from compmode.rules import kinds, schemas
 from compmode.verification import storages
@@ -102,7 +102,7 @@ class Recorder(HostMode):
                 return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if schemas.family(func) == "lift_fresh":  # a literal, which no later run will find
             self._add_source(self._window(args[0], self._new(args[0], external=False)), args[0].clone())
-        if aten_mode._computes_nothing(func) or schemas.family(func) in _FLAGS:
+        if aten_facts.of(func).computes_nothing or schemas.family(func) in _FLAGS:
             mapped(self.window, torch.Tensor, operands if func.is_view else ())
             result = aten_mode._run(func, args, kwargs)
             for tensor in found_in(torch.Tensor, result) if "empty" in schemas.family(func) else ():

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from compmode import formats
 from compmode.formats import Format
-from compmode.frontends import aten_calls, aten_mode
+from compmode.frontends import aten_calls, aten_facts, aten_mode
 from compmode.verification import storages
 from compmode.verification.tape import computed_format, found_in
 
@@ -61,7 +61,7 @@ class Watcher(TorchDispatchMode):
         past = formats.narrowest(map(self.history_of, (*reads, *changed)))
         for tensor in changed:
             self._histories[storages.storage_of(tensor)] = past
-        if not aten_mode._computes_nothing(func):
+        if not aten_facts.of(func).computes_nothing:
             self.formats.update(computed_format(x.dtype) for x in (*reads, *changed))
             self._read.update(map(storages.storage_of, reads))
         return result
