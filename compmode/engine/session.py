@@ -39,7 +39,8 @@ class Session:
         self.tally = Tally()
         self.shadows = Shadows(self.tally, "global" in options.levels, options.memory_budget)
         self._sampling = Sampling(options.sample) if options.sample else None
-        self.may_skip = bool(options.steps or options.ranks or options.sample) and not options.fallback
+        self._skips_steps = bool(options.steps or options.ranks)
+        self.may_skip = (self._skips_steps or bool(options.sample)) and not options.fallback
         self.log = Log()
         self.explains = True
         self.spared: tuple[str, str] | None = None  # an op and module that `blame` wants left wrong
@@ -71,7 +72,7 @@ class Session:
 
     def skips_step(self, op: str) -> bool:
         """Whether `steps` or `ranks` leaves this call out; if so it is counted, and the caller runs it."""
-        why = self.selection.skips(self.location.step)
+        why = self._skips_steps and self.selection.skips(self.location.step)
         if not why:
             return False
         if self.options.fallback and self.selection.choose(op, self.location.site().module).falls_back:
@@ -87,7 +88,7 @@ class Session:
 
         It spares a front end describing a call that writes no more than the one tensor `written`.
         """
-        if self.skips_step(op):
+        if self._skips_steps and self.skips_step(op):
             return True
         if self._sampling is None or self.selection.has_patterns or self.tally.totals:
             return False
@@ -200,7 +201,7 @@ class Session:
 
     def _leave_out(self, op: str, why: str) -> None:
         self.tally.left_out[op, why] += 1
-        if self.reporting.is_on:  # it has no number, but it too may bring the process down
+        if self.options.report is not None:  # it has no number, but it too may bring the process down
             self.reporting.begin(0, op, self.location.site().module, self.location.step)
 
     def _next_call(self) -> int:

@@ -13,8 +13,6 @@ from compmode.judge import steps, sums
 from compmode.judge.case import AtenCall
 from compmode.rules import device_only, schemas
 
-_MASKED = 1e4  # scores this large are masks, which all round alike
-
 
 def covers(call: AtenCall) -> bool:
     return str(call.op) in device_only.LOGSUMEXP_OUTPUTS
@@ -29,7 +27,7 @@ def sigmas(call: AtenCall, output: torch.Tensor, format: Format) -> tuple[torch.
 
     scores = attention.scores()
     weights = scores.softmax(-1).nan_to_num_(0.0)
-    scores.masked_fill_(scores.abs() > _MASKED, 0.0)
+    scores.masked_fill_(scores.abs() > steps.MASK_SIZE, 0.0)
     # The variance of each score is the relative variance of its weight.
     if format is summing:
         terms = query.abs() @ key.abs().mT * sums.worst_order(query.shape[-1], summing)

@@ -13,11 +13,11 @@ from compmode.formats import Format
 from compmode.judge import chunks, metrics
 from compmode.judge.case import Pair
 from compmode.judge.difference import Difference
+from compmode.judge.steps import MASK_SIZE
 
 # Past this relative error, noise rivals the value and the shadow says nothing more about the device.
 RIVAL = 0.5
 _ACCUMULATED_STEPS = 24
-_MASK_SIZE = 1e4
 _PROBE = 2.0**-10
 _CANCELLATION = 4.0
 # Between these, the squares of values and of their errors stay inside float32's range.
@@ -54,10 +54,10 @@ def measure(pair: Pair) -> float:
     if not difference.is_float:
         return math.inf if bool(difference.error.any()) else 0.0
     scale = tensors.norm(difference.golden)
-    if scale >= _MASK_SIZE:
+    if scale >= MASK_SIZE:
         # Masks such as finfo.min would swamp the scale, and hide any error in the other values.
         difference.forgive_range_ends()
-        masks = (difference.golden <= -_MASK_SIZE) & (difference.error.abs() <= difference.step)
+        masks = (difference.golden <= -MASK_SIZE) & (difference.error.abs() <= difference.step)
         if 0 < int(masks.sum()) < masks.numel() and _stands_apart(difference.golden, masks):
             return metrics.relative(
                 tensors.norm(difference.error[~masks]), tensors.norm(difference.golden[~masks])
@@ -75,9 +75,9 @@ def measure_plain(actual: torch.Tensor, golden: torch.Tensor, stored: Format) ->
     error = scale = 0.0
     for wanted, found in chunks.pieces(golden, actual):
         size = _norm(wanted).item()
-        if size >= _MASK_SIZE:
+        if size >= MASK_SIZE:
             low, high = map(float, torch.aminmax(wanted))
-            if low <= -_MASK_SIZE or high > stored.largest:
+            if low <= -MASK_SIZE or high > stored.largest:
                 return None
         scale = math.hypot(scale, size)
         error = math.hypot(error, _norm(found.to(dtype=dtype, copy=True).sub_(wanted)).item())

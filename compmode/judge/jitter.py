@@ -174,7 +174,11 @@ class Jitter(stepwise.StepwiseMode):
         if name not in ("mul", "div") and (len(self._survey.calls) > 1 or self._opened or kwargs):
             # A kernel may scale the terms before it adds them, so it rounds at their size.
             operands = _on_floats(lambda values: dither.rounded(values, format), operands)
-        return _on_floats(lambda values: dither.rounded(values, format), op(*operands, **kwargs))
+        result = _on_floats(lambda values: dither.rounded(values, format), op(*operands, **kwargs))
+        if name == "sub" and not kwargs and _holds_masks(args[1]):
+            # A row that is masked whole has its mask taken from itself; noise there would only overflow.
+            result = result.masked_fill((args[0] == args[1]) & (args[1] <= -steps.MASK_SIZE), 0.0)
+        return result
 
     def _sum(self, call: AtenCall, arithmetic: Arithmetic) -> Any:
         self._exact_so_far = False
@@ -252,6 +256,10 @@ class Jitter(stepwise.StepwiseMode):
                 # The grid's gradient: over the channels, gradient times pixel times the image's size
                 noise = (typical * operands[1].flatten(2).abs().mean(-1)).sum(1, keepdim=True) * size
             values += noise.view(*noise.shape, *[1] * (values.dim() - 2)) * self._dither.signs(values)
+
+
+def _holds_masks(values: Any) -> bool:
+    return _is_float(values) and not values.is_complex() and bool((values <= -steps.MASK_SIZE).any())
 
 
 def _longest_sum(named: Kwargs) -> int:

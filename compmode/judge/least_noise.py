@@ -22,7 +22,6 @@ Bounds = Callable[[Named, int, torch.Tensor, Format], Iterator[torch.Tensor]]
 
 # One rounding moves a value by at least this many steps, as a standard deviation, anywhere in its binade.
 _ROUNDING = 0.5 / math.sqrt(12)
-_MASKED = 1e4
 # A share of a sum's terms is enough where the limit is far above what the accumulator leaves.
 _SHARES = {True: (32, 4), False: (4,)}
 _FEWEST_TERMS = {True: 16, False: 128}
@@ -133,7 +132,7 @@ def _below_the_peak(named: Named) -> torch.Tensor:
     """How far each logit is below the largest: that difference is rounded. A mask rounds to itself."""
     x = named["self"]
     below: torch.Tensor = x.amax(named["dim"], keepdim=True) - x
-    return below.masked_fill_(below > _MASKED, 0.0)
+    return below.masked_fill_(below > steps.MASK_SIZE, 0.0)
 
 
 def _softmax(named: Named, place: int, golden: torch.Tensor, format: Format) -> Iterator[torch.Tensor]:

@@ -11,6 +11,7 @@ from compmode.formats import Format
 # Vendors' float32 functions (exp, tanh, pow) are good to about 4 steps, not to half of one. A float64
 # golden is no wider than the device, so it has the same error again. In 16 bits that error vanishes.
 _LIBRARY_STEPS = {formats.FLOAT32: 4.0, formats.FLOAT64: 8.0}
+MASK_SIZE = 1e4  # scores this far below zero are masks, which all round alike
 _EXPONENT_BITS = {torch.float32: (torch.int32, 0x7F800000), torch.float64: (torch.int64, 0x7FF << 52)}
 
 

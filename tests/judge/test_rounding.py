@@ -173,3 +173,20 @@ def test_numpy_goldens_allow_long_sums_but_not_wrong_ties():
     x, halves = torch.rand(8, 2048).numpy(), torch.arange(-9, 9) + 0.5
     assert mismatch(lambda x: x.cumsum(-1), lambda x: x.numpy().cumsum(-1), x) is None
     assert mismatch(lambda x: (x + 0.5).floor(), lambda x: x.numpy().round(), halves) is not None
+
+
+@pytest.mark.parametrize("mask", [-1e9, -1e30, torch.finfo(torch.float32).min])
+def test_attention_over_rows_that_are_masked_whole(mask):
+    def attention(query, key, value, bias):
+        return (query @ key.mT / 8 + bias).softmax(-1) @ value
+
+    given = (*torch.randn(3, 2, 40, 64), torch.zeros(40, 40).index_fill(0, torch.arange(5), mask))
+    compmode.check(attention, attention, *given)
+    with pytest.raises(compmode.MismatchError):
+        compmode.check(lambda *args: attention(*args) * 1.001, attention, *given)
+
+
+def test_a_golden_with_a_number_for_a_tensor_gets_a_verdict():
+    for golden in (lambda x: torch.xlogy(x, 0.75), lambda x: x * ((x > 0) & True)):
+        with pytest.raises(compmode.MismatchError):
+            compmode.check(lambda x: x + 3, golden, torch.rand(64).bfloat16())

@@ -115,10 +115,5 @@ def test_a_small_wrong_scale_in_a_large_product_is_still_caught():
     assert [culprit.op for culprit in run.culprits] == ["aten.mm.default"]
 
 
-def test_a_golden_with_a_number_for_a_tensor_gets_a_verdict():
-    with pytest.raises(compmode.MismatchError):
-        compmode.check(lambda x: x + 3, lambda x: torch.xlogy(x, 0.75), torch.rand(64).bfloat16())
-
-
 def test_float64_is_not_a_storage_format():
     assert [name for name, format in formats.FLOATS.items() if format.storage_only and format.bits > 5] == []

@@ -176,7 +176,7 @@ class TtnnAdapter(TensorAdapter):
 
 
 def _bytes_of(tensor: Any) -> torch.Tensor:
-    return torch.from_dlpack(tensor.host_buffer().get_shard(ttnn.MeshCoordinate(0, 0)))
+    return torch.utils.dlpack.from_dlpack(tensor.host_buffer().get_shard(ttnn.MeshCoordinate(0, 0)))
 
 
 @dataclass(frozen=True, eq=False)
