@@ -4,10 +4,10 @@ import torch
 import transformers
 
 from benchmarks.speed.measures import megabytes, passing, reset_peak
-from compmode import formats
+from compmode import checkers, formats
 from compmode.engine import budget, state
 from compmode.judge import drift, rounding
-from compmode.judge.case import Arithmetic, Experiment, Pair
+from compmode.judge.case import Arithmetic, AtenCall, Experiment, Pair
 
 _BUDGET_MB = 600
 _TOKENS = 300
@@ -46,26 +46,32 @@ def decode():
 
 
 def scratch():
-    golden = torch.rand(250_000_000)
-    actual = golden.nextafter(torch.tensor(float("inf")))  # off everywhere, so that no pass is spared
-    actual[::2] = golden[::2]
-    for case, size in (
-        ("comparing two 1 GB tensors that agree", None),
-        ("two 100 MB tensors that do not", 25),
-    ):
-        count = size and size * 1_000_000
-        if count:
-            actual[7] += 1
-        used, verdict = _compare(actual[:count], golden[:count])
-        if (verdict.finding is None) == bool(count):
-            raise RuntimeError(f"{case}: the verdict is wrong")
-        yield case, f"{used:,.0f} MB of scratch", "64 MB", used <= 64
+    """A float32 output beside its float64 golden, which is twice its size."""
+    given = torch.rand(250_000_000, dtype=torch.float64)
+    golden = given.exp()
+    actual = golden.float()
+    actual[::2] *= 1 + 2**-23  # not correctly rounded, so that no pass is spared
+
+    def by_default(count=None):
+        pair = Pair("output", actual[:count], golden[:count], formats.FLOAT32, Arithmetic(formats.FLOAT32))
+        call = AtenCall(torch.ops.aten.exp.default, [given[:count]], {})
+        experiment = Experiment(call.args, [formats.FLOAT32], lambda inputs: [inputs[0].exp()], call)
+        return rounding.judge([pair], experiment).finding is None and drift.measure(pair) < 1e-6
+
+    def by_fixed_checkers():
+        comparison = checkers.Comparison(actual=actual, golden=golden)
+        return all(checker(comparison) for checker in (checkers.PCC(), checkers.AllClose(), checkers.ULP(3)))
+
+    yield _scratch_of("comparing a 1 GB output with its golden", by_default)
+    yield _scratch_of("the same with PCC, allclose and ULP", by_fixed_checkers)
+    actual[7] += 1
+    yield _scratch_of("a 100 MB output that is wrong", lambda: not by_default(25_000_000))
 
 
-def _compare(actual, golden):
-    pair = Pair("output", actual, golden, formats.FLOAT32, Arithmetic(formats.FLOAT32))
+def _scratch_of(case, is_right):
     before = megabytes()
     reset_peak()
-    verdict = rounding.judge([pair], Experiment([], [], lambda inputs: [golden.abs()]))
-    drift.measure(pair)
-    return megabytes("VmHWM") - before, verdict
+    if not is_right():
+        raise RuntimeError(f"{case}: the verdict is wrong")
+    used = megabytes("VmHWM") - before
+    return case, f"{used:,.0f} MB of scratch", "64 MB", used <= 64
