@@ -1,16 +1,24 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# TT-NN needs Python 3.12 and NumPy 1, so it has an environment of its own.
+TTNN_ENV ?= .venv-ttnn
 # The release that development and CI use. Users get any that pyproject.toml allows.
-TORCH ?= torch==2.13.0
+TORCH_VERSION ?= 2.13.0
+TORCH ?= torch==$(TORCH_VERSION)
 
-.PHONY: demo test lint benchmarks
+.PHONY: demo test test-ttnn libraries lint benchmarks speed
 
 demo: $(VENV)/.installed
 	$(BIN)/compmode demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --ignore tests/ttnn
+
+test-ttnn: $(TTNN_ENV)/.installed
+	OMP_NUM_THREADS=1 $(TTNN_ENV)/bin/python -m pytest -q tests/ttnn
+
+libraries: $(VENV)/.installed-libraries
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -24,6 +32,9 @@ benchmarks: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.models
 	$(BIN)/python -m benchmarks.op_db
 
+speed: $(VENV)/.installed-dev $(TTNN_ENV)/.installed
+	$(BIN)/python -m benchmarks.speed --ttnn-python $(TTNN_ENV)/bin/python
+
 $(VENV)/.installed: pyproject.toml $(wildcard compmode/boot/*.p*)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q "$(TORCH)" -e .
@@ -31,4 +42,16 @@ $(VENV)/.installed: pyproject.toml $(wildcard compmode/boot/*.p*)
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/pip install -q "$(TORCH)" -e ".[dev]"
+	touch $@
+
+# Beside NumPy, OpenVINO depends only on its telemetry.
+$(VENV)/.installed-libraries: $(VENV)/.installed-dev tests/libraries.txt
+	$(BIN)/pip install -q "$(TORCH)" -r tests/libraries.txt
+	$(BIN)/pip install -q --no-deps openvino==2026.5.1
+	touch $@
+
+$(TTNN_ENV)/.installed: pyproject.toml $(wildcard compmode/boot/*.p*)
+	test -x $(TTNN_ENV)/bin/python || micromamba create -y -q -p $(abspath $(TTNN_ENV)) -c conda-forge \
+		python=3.12 "pytorch=$(TORCH_VERSION)=cpu*" "numpy<2" pip
+	$(TTNN_ENV)/bin/python -m pip install -q ttnn==0.81.1 pytest hypothesis -e .
 	touch $@

@@ -131,7 +131,8 @@ def _floored(sigma: torch.Tensor, pointwise: bool) -> torch.Tensor:
     dims = [dim for dim in range(sigma.dim()) if sigma.shape[dim] >= _FLOOR_MIN_LENGTH][-2:]
     floor = None
     for dim in dims:
-        picked = torch.linspace(0, sigma.shape[dim] - 1, min(_FLOOR_SAMPLES, sigma.shape[dim])).long()
+        count = min(_FLOOR_SAMPLES, sigma.shape[dim])
+        picked = torch.arange(count) * (sigma.shape[dim] - 1) // (count - 1)
         median = sigma.index_select(dim, picked).median(dim, keepdim=True).values
         floor = median if floor is None else torch.minimum(floor, median)
     if floor is None:

@@ -117,3 +117,8 @@ def test_a_small_wrong_scale_in_a_large_product_is_still_caught():
 
 def test_float64_is_not_a_storage_format():
     assert [name for name, format in formats.FLOATS.items() if format.storage_only and format.bits > 5] == []
+
+
+def test_an_axis_too_long_for_float32_to_count_gets_its_floor():
+    length = 2**24 + 4
+    assert trial._floored(torch.ones(1).expand(length), pointwise=True).shape == (length,)
