@@ -64,6 +64,7 @@ class Stepper:
         self.static = model.constants.keys() - feeds.keys()  # known once the inputs' shapes are
         self.steps: dict[Node, Step] = {}  # of the nodes whose outputs are the runtime's own
         self.dtypes: dict[str, Any] = {}  # of the float tensors that nodes gave
+        self.has_hung = False
         self._stood_in: set[str] = set()
 
     def run(self, progress: Callable[[int, int], None]) -> None:
@@ -96,6 +97,9 @@ class Stepper:
 
     def _step(self, node: Node, given: dict[str, Any]) -> list[Any] | None:
         session, attempt = self.session, _Attempt(self, node, given)
+        draws = ops.draws(node, given)
+        if node.standard_op in ("Shape", "Size") or (not draws and self.static.issuperset(node.inputs)):
+            self.static.update(node.outputs)
         checked = session.tally.checked
         try:
             result = session.execute(attempt.call())
@@ -103,12 +107,8 @@ class Stepper:
             return attempt.from_golden()
         if attempt.golden.source is not None and attempt.golden.source is self.references.stand_in:
             self._stood_in.add(node.op)
-        draws = ops.draws(node, given)
-        if node.standard_op in ("Shape", "Size") or (not draws and self.static.issuperset(node.inputs)):
-            self.static.update(node.outputs)
-        if attempt.outputs is None:  # it fell back to the reference
-            return attempt.from_golden()
-        if not attempt.is_well_formed():  # the next node would get inputs that the model does not allow
+        # It fell back to the reference, or gave what the next node must not get.
+        if attempt.outputs is None or not attempt.is_well_formed():
             return attempt.from_golden()
         choice = session.selection.choose(node.op, node.name)
         vouched = session.tally.checked > checked and choice.known is None and choice.checker is None
@@ -182,6 +182,7 @@ class _Attempt:
                 stepper.runtime, stepper.model, node, self._given, stepper.static, piece=self._piece
             )
         except NoResult as failure:
+            stepper.has_hung |= failure.how == "hang"
             raise RunFailed(
                 f"{stepper.runtime.name}: {failure}", failure.kind, self._excuse(failure)
             ) from None

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from compmode.engine.call import Call, RunFailed
+from compmode.errors import ConfigError
 from compmode.onnx.groups import WHOLE, Group
-from compmode.onnx.model import Node, boundary, with_last_uses
+from compmode.onnx.model import Model, Node, boundary, with_last_uses
 from compmode.onnx.references import run_alone
 from compmode.onnx.runtime import NoResult
 from compmode.onnx.stepping import Stepper, Values, leave_unchecked
@@ -20,6 +21,7 @@ from compmode.reports.summary import count
 from compmode.search import Answer, Graph, Progress, search
 
 _MOST_RUNS = 300
+_SLOWER_TOGETHER = 4  # than one by one, since compiling takes time
 _MOST_NODES_KEPT = 8  # the evidence of a larger set is too much to keep for each run
 
 
@@ -28,11 +30,39 @@ def check(stepper: Stepper) -> None:
     notes = session.tally.notes
     if session.selection.choose(WHOLE, "").left_out or not session.selection.checks_step(0):
         leave_unchecked(session, WHOLE, "", "")  # the run counts it among what the options left out
+    elif _runs_only_whole(stepper):
+        notes["whole"] = "these nodes fail only alone: the whole model runs, but its outputs were not checked"
     elif session.tally.totals or len(stepper.steps) < len(model.nodes):
         why = "a node fails alone" if session.tally.totals else "not every node ran on the runtime"
-        notes["whole"] = f"the whole model was not run, since {why}"
+        notes["whole"] = f"the whole model was not checked, since {why}"
     elif model.nodes:
         _Whole(stepper).check()
+
+
+def _runs_only_whole(stepper: Stepper) -> bool:
+    """An optimizer may remove or replace a node that has no kernel."""
+    kinds = {mismatch.kind for mismatch in stepper.session.tally.mismatches}
+    if not kinds or kinds - {"crash", "unsupported"} or stepper.has_hung:
+        return False
+    try:
+        extra_seconds = _SLOWER_TOGETHER * stepper.runtime.seconds_spent
+        stepper.runtime.run(
+            _as_given(stepper.model), stepper.feeds, optimize=True, extra_seconds=extra_seconds
+        )
+    except NoResult:
+        return False
+    return True
+
+
+def _as_given(model: Model) -> bytes | str:
+    if model.path is not None:
+        return str(model.path)
+    try:
+        return bytes(model.proto.SerializeToString())
+    except Exception as error:  # its type depends on protobuf's version
+        raise ConfigError(
+            "the model is too large for one protobuf: save it with external data, and pass its path"
+        ) from error
 
 
 class _Whole:
@@ -40,8 +70,7 @@ class _Whole:
         self._stepper = stepper
         self._session = stepper.session
         self._model = stepper.model
-        # Together the nodes may take as long as they did one by one, and compiling takes more.
-        self._extra_seconds = 4 * stepper.runtime.seconds_spent
+        self._extra_seconds = _SLOWER_TOGETHER * stepper.runtime.seconds_spent
         self._folder = Path()
         self._files: dict[str, Path] = {}
         self._steady = [node for node in self._model.nodes if not stepper.steps[node].draws]
@@ -76,8 +105,7 @@ class _Whole:
                 drawn.update(node.outputs)
         settled = [name for name in dict.fromkeys(model.outputs) if name not in drawn]
         group = Group(stepper, model.nodes, self._value, settled, is_whole=True)
-        given = str(model.path) if model.path else model.proto.SerializeToString()
-        return self._run(group, given, stepper.feeds, model.outputs)
+        return self._run(group, _as_given(model), stepper.feeds, model.outputs)
 
     def _probe(self, nodes: Sequence[Node]) -> Answer:
         inside = set(nodes)

@@ -25,7 +25,7 @@ def test_a_culprit_is_named_and_what_follows_fails_only_globally(compare):
     assert [(m.module, m.level, m.downstream) for m in run.mismatches[1:]] == [
         (name, "global", True) for name in ("gate", "flip", "normalize")
     ]
-    assert "the whole model was not run" in run.summary()
+    assert "the whole model was not checked" in run.summary()
 
 
 @pytest.mark.parametrize(("op", "factor"), [("MatMul", 1.00001), ("Softmax", 1.000003), ("Neg", 1.0000002)])

@@ -58,6 +58,18 @@ def test_each_fault_of_wonnx_is_the_only_culprit(compare, wrong, right, culprit)
     assert compare(right, runtime="wonnx").ok
 
 
+def test_wonnx_runs_a_node_alone_that_only_forwards_its_input(compare):
+    needs("wonnx")
+    text = """g (float[batch, 4, 8, 8] x) => (float[batch, 4] y) {
+        a = Conv<kernel_shape = [1, 1]>(x, w)
+        b = GlobalAveragePool(a)
+        c = Flatten(b)
+        y = Relu(c)
+    }"""
+    run = compare(making.model(text, 13, w=normal(4, 4, 1, 1)), runtime="wonnx", shapes={"batch": 1})
+    assert run.ok, run.summary()
+
+
 def test_an_op_that_wonnx_lacks_is_a_finding_and_the_rest_is_checked(compare):
     needs("wonnx")
     run = compare(
@@ -74,6 +86,19 @@ def test_a_runtime_passes_a_healthy_model_and_can_be_the_reference(compare, name
     assert compare(making.chain(), runtime=name).ok
     run = compare(making.chain(), runtime=making.WrongTanh, reference=name)
     assert [m.module for m in run.culprits] == ["squash"]
+
+
+@pytest.mark.parametrize("name", ["tract", "openvino"])
+def test_arithmetic_on_shapes_runs_alone(compare, name):
+    needs(name)
+    text = """g (float[batch, 6] x) => (float[batch, 2, 3] y) {
+        shape = Shape(x)
+        size = Gather(shape, first)
+        wanted = Concat<axis = 0>(size, rest)
+        y = Reshape(x, wanted)
+    }"""
+    run = compare(making.model(text, 13, first=np.array([0]), rest=np.array([2, 3])), runtime=name)
+    assert run.ok, run.summary()
 
 
 def test_openvino_cannot_reach_its_telemetry(tmp_path, monkeypatch):

@@ -39,6 +39,18 @@ def test_a_failure_that_no_subgraph_shows_is_the_whole_models(compare):
     assert "no subgraph shows it" in run.summary()
 
 
+def test_it_is_said_when_a_node_fails_only_alone(compare):
+    class NeedsCompany(making.Healthy):
+        @classmethod
+        def rewrite(cls, graph):
+            if [node.op_type for node in graph.node] == ["Neg"]:
+                raise NotImplementedError
+
+    run = compare(chain(), runtime=NeedsCompany)
+    assert [(m.module, m.kind) for m in run.mismatches] == [("flip", "unsupported")]
+    assert "these nodes fail only alone" in run.summary()
+
+
 MIXED = """g (float[8, 16] x) => (float[8, 16] half, float[8, 16] full) {
     a = Cast<to = 10>(x)
     b = MatMul(a, w)

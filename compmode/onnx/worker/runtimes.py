@@ -166,6 +166,14 @@ def _openvino(device: str) -> Prepare:
 def _tract(_: str) -> Prepare:
     import tract
 
+    def from_tract(tensor: Any) -> Any:
+        try:
+            return tensor.to_numpy()
+        except tract.TractError as error:
+            if "TDim" not in str(error):  # its own type for the int64 values of shapes
+                raise
+            return tensor.convert_to(tract.DatumType.I64).to_numpy()
+
     def prepare(model: bytes | str, optimize: bool) -> Runner:
         with tempfile.NamedTemporaryFile(suffix=".onnx") as file:
             if isinstance(model, bytes):
@@ -181,7 +189,7 @@ def _tract(_: str) -> Prepare:
                     raise Declined("tract's Python binding takes only tensors of NumPy's real types")
             results = runnable.run([feeds[name] for name in names])
             try:
-                return [tensor.to_numpy() for tensor in results]
+                return [from_tract(tensor) for tensor in results]
             except ValueError as error:
                 raise Declined(f"tract's Python binding cannot give this output: {error}") from None
 
@@ -194,7 +202,7 @@ def _wonnx(_: str) -> Prepare:
     from compmode.onnx.worker import wonnx_session
 
     wonnx_session.require_adapter()
-    return lambda model, optimize: wonnx_session.runner(_parsed(model))
+    return lambda model, optimize: wonnx_session.runner(_parsed(model), as_it_is=optimize)
 
 
 def _imported(where: str, name: str) -> Any:

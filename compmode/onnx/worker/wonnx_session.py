@@ -13,6 +13,7 @@ from onnx import helper, parser, shape_inference
 from compmode.onnx.worker.runtimes import Declined, Feeds, Runner
 
 _PROBE = '<ir_version: 8, opset_import: ["": 13]> probe (float[4] x) => (float[4] y) { y = Relu(x) }'
+_FORWARDING = ("Dropout", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _REFUSAL = "on an `Err` value: "
 
 
@@ -25,7 +26,10 @@ def require_adapter() -> None:
         ) from None
 
 
-def runner(model: onnx.ModelProto) -> Runner:
+def runner(model: onnx.ModelProto, as_it_is: bool) -> Runner:
+    if not as_it_is and model.graph.node[0].op_type in _FORWARDING:
+        _copy_the_input(model.graph)
+
     def run(feeds: Feeds) -> Sequence[Any]:
         if any(getattr(value, "dtype", None) != np.float32 for value in feeds.values()):
             raise Declined("wonnx's Python binding takes only float32 tensors")
@@ -40,6 +44,14 @@ def runner(model: onnx.ModelProto) -> Runner:
         return [_as_declared(results[output.name], output.type.tensor_type) for output in shaped.graph.output]
 
     return run
+
+
+def _copy_the_input(graph: onnx.GraphProto) -> None:
+    """wonnx cannot hand an input's buffer straight out. Only cutting such a node out asks that of it."""
+    name = graph.node[0].input[0]
+    if any(value.name == name for value in graph.input):
+        graph.node[0].input[0] = f"{name} copied"
+        graph.node.insert(0, helper.make_node("Cast", [name], [f"{name} copied"], to=onnx.TensorProto.FLOAT))
 
 
 def _with_static_shapes(model: onnx.ModelProto, feeds: Feeds) -> onnx.ModelProto:
