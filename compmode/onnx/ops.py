@@ -53,6 +53,8 @@ def is_float(value: Any) -> bool:
 
 def only_moves(node: Node) -> bool:
     op = node.standard_op
+    if any(attribute.type == onnx.AttributeProto.FLOAT for attribute in node.proto.attribute):
+        return False  # an old Clip's bounds, or an old Pad's value, are rounded to the tensor's dtype
     return op in _MOVES or (op in _SCATTERS and node.attribute("reduction", "none") in ("none", "min", "max"))
 
 

@@ -101,6 +101,8 @@ WHERE_THE_REFERENCE_ERRS = {
     "old roi align": one("y = RoiAlign(x, r, b)", 11, x=IMAGE, r=np.float32([[1, 1, 6, 7]]), b=np.array([1])),
     "old scatter": one("y = Scatter(x, i, u)", 10, x=FOUR, i=np.array([2]), u=normal(1)),
     "old dropout": one("y, m = Dropout(x)", 10, "y m", x=ROWS),
+    "old unsqueeze": one("y = Unsqueeze<axes = [1, 0]>(x)", 11, x=ROWS),
+    "old upsample": one('y = Upsample<mode = "linear">(x, s)', 9, x=IMAGE, s=np.float32([1, 1, 2, 3])),
     "optional": one("o = Optional(x)\n y = OptionalGetElement(o)", x=FOUR),
     "lengths": one("y = GRU<hidden_size = 4>(x, w, r, , n)", w=normal(1, 12, 3), r=normal(1, 12, 4), **TIMES),
     "clip": one(
@@ -117,6 +119,7 @@ ODD_VALUES = {
     "bfloat16": one("b = Transpose(x)\n y = Cast<to = 1>(b)", x=ROWS.astype(ml_dtypes.bfloat16)),
     "float8": one("q = Cast<to = 17>(x)\n y = Cast<to = 1>(q)", 21, x=ROWS),
     "int4": one("y = DequantizeLinear(q, s)", 21, q=np.arange(-3, 4).astype(ml_dtypes.int4), s=normal()),
+    "old clip": one("y = Clip<min = 0.1>(x)", 10, x=ROWS.astype(np.float16)),
     "empty": one("y = Exp(x)", x=normal(0, 3)),
     "undefined cast": one("y = Cast<to = 2>(x)", x=np.float32([np.nan, 1e20, -700, 3.9])),
     "unsorted": one("y, i = TopK<sorted = 0>(x, k)", outputs="y i", x=ROWS.round(), k=np.array([9])),
@@ -139,6 +142,17 @@ TWINNED = {
     "resize": one(
         'y = Resize<mode = "linear">(x, , , n)', x=normal(1, 1, 7, 300), n=np.array([1, 1, 9, 701])
     ),
+    "cubic": one(
+        'y = Resize<mode = "cubic", coordinate_transformation_mode = "asymmetric">(x, , s)',
+        x=IMAGE,
+        s=np.float32([1, 1, 1.7, 6.1]),
+    ),
+    "range": one(
+        "y = Range(a, b, c)",
+        **{name: np.array(v, np.float32) for name, v in zip("abc", (1, 30.05, 0.1), strict=True)},
+    ),
+    "selu": one("y = Selu(x)", x=ROWS),
+    "mish": one("y = Mish(x)", x=ROWS * 9),
     "power": one("y = Pow(x, p)", x=ROWS, p=np.array(3, np.float32)),
     "saturated": one(
         "y = GRU<hidden_size = 4>(x, w, r)", x=TIMES["x"] * 9, w=normal(1, 12, 3), r=normal(1, 12, 4)
@@ -205,6 +219,18 @@ def test_a_quantizer_may_differ_only_at_a_boundary(compare):
     assert compare(
         *one("y = QuantizeLinear(x, s)", x=halves, s=np.ones((), np.float32)), runtime=away
     ).culprits
+
+
+@pytest.mark.parametrize(("attribute", "value"), [("nearest_mode", "round_prefer_ceil"), ("mode", "linear")])
+def test_resize_by_another_rule_is_wrong(compare, attribute, value):
+    class Other(making.Healthy):
+        @classmethod
+        def rewrite(cls, graph):
+            graph.node[0].attribute.append(onnx.helper.make_attribute(attribute, value))
+
+    halving = one("y = Resize(x, , s)", x=normal(1, 1, 8, 8), s=np.float32([1, 1, 0.5, 0.5]))
+    assert compare(*halving).ok
+    assert [m.op for m in compare(*halving, runtime=Other).culprits] == ["Resize"]
 
 
 def test_agreement_is_not_fooled_by_one_element_or_a_mask():

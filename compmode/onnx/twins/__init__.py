@@ -5,6 +5,12 @@ ignores an attribute is therefore harmless: it disagrees, and the reference is u
 node and its inputs, with None for one that is left out.
 """
 
-from compmode.onnx.twins import composites, layers
+from compmode.onnx.twins import activations, composites, layers, resizing
 
-TWINS = {**layers.TWINS, **composites.TWINS}
+TWINS = {
+    **layers.TWINS,
+    **activations.TWINS,
+    **composites.TWINS,
+    "Resize": resizing.resize,
+    "Upsample": resizing.resize,
+}

@@ -111,12 +111,17 @@ def _batch_norm(node: Node, x: Tensor, *statistics: Tensor) -> Any:
     return (x - mean) * (variance + node.attribute("epsilon", 1e-5)).rsqrt() * scale + bias
 
 
-def _resize(node: Node, x: Tensor, roi: Any = None, scales: Any = None, sizes: Any = None) -> Any:
-    cubic, rank = node.attribute("mode") == "cubic", x.dim() - 2
-    mode = "bicubic" if cubic else ("linear", "bilinear", "trilinear")[rank - 1]
-    size, factors = (None, scales.tolist()[2:]) if sizes is None else (sizes.tolist()[2:], None)
-    corners = node.attribute("coordinate_transformation_mode") == "align_corners"
-    return functional.interpolate(x, size, factors, mode, corners)
+def _mean_variance_norm(node: Node, x: Tensor) -> Tensor:
+    dims = node.attribute("axes", [0, 2, 3])
+    mean = x.mean(dims, keepdim=True)
+    return (x - mean) / (((x * x).mean(dims, keepdim=True) - mean * mean).sqrt() + 1e-9)
+
+
+def _range(node: Node, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    """As a running sum, which is how the op's function body defines it."""
+    terms = delta.repeat(math.ceil((limit.item() - start.item()) / delta.item()))
+    terms[0] = start
+    return terms.cumsum(0)
 
 
 def _grid_sample(node: Node, x: Tensor, grid: Tensor) -> Tensor:
@@ -155,7 +160,8 @@ _SAME_NAME = (
 TWINS: dict[str, Twin] = {
     **{op: _plain(getattr(torch, op.lower())) for op in (*_SAME_NAME, "Relu", "Sin", "Cos")},
     "Pow": lambda node, x, power: x ** (power.item() if power.numel() == 1 else power),
-    "Gelu": lambda node, x: functional.gelu(x, approximate=node.attribute("approximate", "none")),
+    "Sum": lambda node, *terms: sum(terms[1:], terms[0]),
+    "Mean": lambda node, *terms: sum(terms[1:], terms[0]) / len(terms),
     "Gemm": _gemm,
     "Einsum": lambda node, *operands: torch.einsum(node.attribute("equation"), *operands),
     "Conv": _conv,
@@ -178,7 +184,8 @@ TWINS: dict[str, Twin] = {
     "GroupNormalization": _group_norm,
     "InstanceNormalization": _group_norm,
     "BatchNormalization": _batch_norm,
-    "Resize": _resize,
+    "MeanVarianceNormalization": _mean_variance_norm,
+    "Range": _range,
     "GridSample": _grid_sample,
     "QuantizeLinear": _quantize,
 }

@@ -25,7 +25,7 @@ def evaluator(model: onnx.ModelProto) -> Any:
         opset.domain = "" if opset.domain == "ai.onnx" else opset.domain
     version = next((opset.version for opset in model.opset_import if not opset.domain), 0)
     corrected: list[type[OpRun]] = [Loop, Erf, Optional]
-    corrected += [Softmax, LogSoftmax, Hardmax] if version < 13 else []
+    corrected += [Softmax, LogSoftmax, Hardmax, Unsqueeze] if version < 13 else []
     corrected += [BatchNormalization] if 7 <= version < 14 else []
     corrected += [DequantizeLinear] if version < 19 else []
     for node in protos.nested(model.graph.node):
@@ -98,6 +98,13 @@ class LogSoftmax(_OverRows):
 class Hardmax(_OverRows):
     def _of_rows(self, shifted: Any) -> Any:
         return np.arange(shifted.shape[1]) == shifted.argmax(1, keepdims=True)
+
+
+class Unsqueeze(OpRun):
+    """Before opset 13, the evaluator's inserts one axis after another, so their order matters."""
+
+    def _run(self, x: Any, axes: Any = (), **_: Any) -> Any:
+        return (np.expand_dims(x, tuple(axes)),)
 
 
 class BatchNormalization(OpRun):
