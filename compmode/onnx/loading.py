@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
-from onnx import external_data_helper
+from onnx import external_data_helper, numpy_helper
 
 from compmode.errors import ConfigError
 from compmode.onnx import protos
@@ -42,6 +44,26 @@ def read(path: Path) -> bytes:
     if data.startswith(_LFS_POINTER):
         raise ConfigError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
     return data
+
+
+def array_of(tensor: onnx.TensorProto, model: Path | None) -> Any:
+    """The values of a tensor of the model in that file."""
+    if model is None or not external_data_helper.uses_external_data(tensor):
+        return numpy_helper.to_array(tensor)
+    # ONNX refuses links, lest a model read any file. In Hugging Face's cache the model and its data are both
+    # links into one folder, and that much is safe.
+    data = (model.parent / external_data_helper.ExternalDataInfo(tensor).location).resolve()
+    if not model.is_symlink() or data.parent != model.resolve().parent:
+        return numpy_helper.to_array(tensor, str(model.parent))
+    moved = onnx.TensorProto.FromString(tensor.SerializeToString())
+    for entry in moved.external_data:
+        entry.value = data.name if entry.key == "location" else entry.value
+    return numpy_helper.to_array(moved, str(data.parent))
+
+
+def embed_data(tensors: Iterable[onnx.TensorProto], model: Path | None) -> None:
+    for tensor in filter(external_data_helper.uses_external_data, tensors):
+        tensor.CopyFrom(numpy_helper.from_array(array_of(tensor, model), tensor.name))
 
 
 def _parsed(path: Path) -> onnx.ModelProto:

@@ -8,12 +8,11 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import external_data_helper, helper, numpy_helper
+from onnx import helper, numpy_helper
 
 from compmode.errors import ConfigError
 from compmode.onnx import loading, protos
@@ -53,7 +52,6 @@ class Model:
         }
         for function in self.proto.functions:
             self.opsets = {opset.domain: opset.version for opset in function.opset_import} | self.opsets
-        self._folder = str((self.path or Path("model")).parent)
         self.constants: dict[str, Any] = {tensor.name: tensor for tensor in graph.initializer}
         self.constants |= {sparse.values.name: sparse for sparse in graph.sparse_initializer}
         self.inputs = {value.name: value.type for value in graph.input}
@@ -67,12 +65,12 @@ class Model:
         try:
             if isinstance(stored, onnx.SparseTensorProto):
                 return self._dense(stored)
-            return numpy_helper.to_array(stored, self._folder)
+            return loading.array_of(stored, self.path)
         except (ValueError, TypeError, OSError, onnx.checker.ValidationError) as error:
             raise ConfigError(f"the weight {name!r} cannot be read: {error}") from None
 
     def _dense(self, sparse: onnx.SparseTensorProto) -> Any:
-        values, indices = (numpy_helper.to_array(t, self._folder) for t in (sparse.values, sparse.indices))
+        values, indices = (loading.array_of(t, self.path) for t in (sparse.values, sparse.indices))
         dense = np.zeros(math.prod(sparse.dims), values.dtype)
         dense[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), sparse.dims)] = values
         return dense.reshape(tuple(sparse.dims))
@@ -108,11 +106,7 @@ class Model:
         node.name = name
         if node.domain == "ai.onnx":
             node.domain = ""
-        for tensor in protos.tensors_in([node]):
-            if external_data_helper.uses_external_data(tensor):
-                tensor.CopyFrom(
-                    numpy_helper.from_array(numpy_helper.to_array(tensor, self._folder), tensor.name)
-                )
+        loading.embed_data(protos.tensors_in([node]), self.path)
         return node
 
     def _in_order(self, nodes: list[Node]) -> list[Node]:

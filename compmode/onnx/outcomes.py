@@ -99,7 +99,7 @@ def read_baseline(path: Path) -> dict[str, str]:
         raise ConfigError(f"the baseline {path} is not valid JSON: {error}") from None
     if not isinstance(document, dict) or not isinstance(document.get("cases"), dict):
         raise ConfigError(f"the baseline {path} has no cases: it must come from `onnx conformance --json`")
-    if document.get("format") != _FORMAT:
+    if document.get("format") not in (_FORMAT, str(_FORMAT)):
         raise ConfigError(
             f"the baseline {path} has format {document.get('format')!r}, and this version reads {_FORMAT}"
         )

@@ -28,7 +28,9 @@ _MOST_NODES_KEPT = 8  # the evidence of a larger set is too much to keep for eac
 def check(stepper: Stepper) -> None:
     session, model = stepper.session, stepper.model
     notes = session.tally.notes
-    if session.selection.choose(WHOLE, "").left_out or not session.selection.checks_step(0):
+    if session.skips_step(WHOLE):
+        return
+    if session.selection.choose(WHOLE, "").left_out:
         leave_unchecked(session, WHOLE, "", "")  # the run counts it among what the options left out
     elif _runs_only_whole(stepper):
         notes["whole"] = "these nodes fail only alone: the whole model runs, but its outputs were not checked"

@@ -7,6 +7,7 @@ import onnxruntime
 import pytest
 import torch
 
+import compmode
 from compmode.formats import FLOAT32
 from compmode.onnx import arrays
 from compmode.onnx.model import Model
@@ -77,6 +78,20 @@ def test_external_data_and_dynamic_dimensions(compare, tmp_path):
     onnx.save(dynamic, tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
     run = compare(tmp_path / "m.onnx", shapes={"length": 5})
     assert (run.ok, run.checked) == (True, 4)
+
+
+def test_linked_external_data_is_read_only_from_beside_the_model(compare, tmp_path):
+    onnx.save(
+        making.chain(), tmp_path / "m.onnx", save_as_external_data=True, location="m.data", size_threshold=0
+    )
+    blobs = tmp_path / "blobs"
+    blobs.mkdir()
+    (tmp_path / "m.data").symlink_to((tmp_path / "m.data").rename(blobs / "1"))
+    with pytest.raises(compmode.ConfigError, match="symbolic link"):
+        compare(tmp_path / "m.onnx")
+    (tmp_path / "m.onnx").symlink_to((tmp_path / "m.onnx").rename(blobs / "2"))  # as in Hugging Face's cache
+    assert compare(tmp_path / "m.onnx").ok
+    assert compare(tmp_path / "m.onnx", runtime="tests.onnx.making:Healthy").ok
 
 
 def one(call, opset=18, outputs="y", **inputs):

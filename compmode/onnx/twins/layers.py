@@ -15,6 +15,18 @@ from compmode.onnx.model import Node
 Twin = Callable[..., Any]
 
 
+def _sum(node: Node, *terms: Tensor) -> Tensor:
+    return sum(terms[1:], terms[0])
+
+
+def _mean(node: Node, *terms: Tensor) -> Tensor:
+    return _sum(node, *terms) / len(terms)
+
+
+def _einsum(node: Node, *operands: Tensor) -> Tensor:
+    return torch.einsum(node.attribute("equation"), *operands)
+
+
 def _gemm(node: Node, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     a, b = (x.T if node.attribute(flag, 0) else x for x, flag in ((a, "transA"), (b, "transB")))
     beta = 0 if c is None else node.attribute("beta", 1)
@@ -139,31 +151,20 @@ def _quantize(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None) 
 
 
 def _plain(function: Callable[..., Any]) -> Twin:
-    return lambda node, *inputs: function(*inputs)
+    def twin(node: Node, *inputs: Tensor) -> Any:
+        return function(*inputs)
+
+    return twin
 
 
-_SAME_NAME = (
-    "Add",
-    "Sub",
-    "Mul",
-    "Div",
-    "MatMul",
-    "Sqrt",
-    "Reciprocal",
-    "Exp",
-    "Log",
-    "Erf",
-    "Tanh",
-    "Sigmoid",
-)
+_SAME_NAME = "Add Sub Mul Div MatMul Sqrt Reciprocal Exp Log Erf Tanh Sigmoid Relu Sin Cos"
 
 TWINS: dict[str, Twin] = {
-    **{op: _plain(getattr(torch, op.lower())) for op in (*_SAME_NAME, "Relu", "Sin", "Cos")},
     "Pow": lambda node, x, power: x ** (power.item() if power.numel() == 1 else power),
-    "Sum": lambda node, *terms: sum(terms[1:], terms[0]),
-    "Mean": lambda node, *terms: sum(terms[1:], terms[0]) / len(terms),
+    "Sum": _sum,
+    "Mean": _mean,
     "Gemm": _gemm,
-    "Einsum": lambda node, *operands: torch.einsum(node.attribute("equation"), *operands),
+    "Einsum": _einsum,
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,
     "MaxPool": _max_pool,
@@ -189,3 +190,4 @@ TWINS: dict[str, Twin] = {
     "GridSample": _grid_sample,
     "QuantizeLinear": _quantize,
 }
+TWINS |= {op: _plain(getattr(torch, op.lower())) for op in _SAME_NAME.split()}

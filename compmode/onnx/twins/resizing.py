@@ -14,7 +14,8 @@ from compmode.onnx.model import Node
 
 def resize(node: Node, x: Tensor, *rest: Any) -> Tensor:
     is_old = len(rest) < 2  # before opset 11 there was one way to find positions
-    scales, sizes = (*rest, None, None)[:2] if is_old else (*rest, None)[1:3]
+    padded: list[Any] = [*rest, None, None]
+    scales, sizes = padded[:2] if is_old else padded[1:3]
     rule = "asymmetric" if is_old else node.attribute("coordinate_transformation_mode", "half_pixel")
     nearest = "floor" if is_old else node.attribute("nearest_mode", "round_prefer_floor")
     has_sizes = sizes is not None and sizes.numel() > 0

@@ -17,6 +17,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
+from compmode.onnx import loading, protos
+
 Feeds = dict[str, Any]
 Runner = Callable[[Feeds], Sequence[Any]]  # gives the graph's outputs, in order
 Prepare = Callable[[bytes | str, bool], Runner]  # of a serialized model or its path, and whether to optimize
@@ -35,7 +37,11 @@ def opened(spec: str | bytes) -> Prepare:
 
 
 def _parsed(model: bytes | str) -> onnx.ModelProto:
-    return onnx.load_model_from_string(model) if isinstance(model, bytes) else onnx.load(model, "protobuf")
+    if isinstance(model, bytes):
+        return onnx.load_model_from_string(model)
+    proto, path = loading.load(model)
+    loading.embed_data((*proto.graph.initializer, *protos.tensors_in(proto.graph.node)), path)
+    return proto
 
 
 def _is_foreign(value: Any) -> bool:
