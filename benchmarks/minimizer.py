@@ -24,7 +24,7 @@ CASES = {
     "three nodes": [(0,), (0,), (0,)],
     "a node, a fused pair, a pair 7 apart": [(0,), (0, 1), (0, 7)],
 }
-PEER_METHODS = ("binary", "block", "sequential")
+PEER_METHODS = ("binary", "binary, find_all", "block", "sequential, find_all")
 
 
 def build(size):
@@ -58,7 +58,8 @@ class Backend:
 
 class Peer(net_min_base._MinimizerBase):
     def __init__(self, module, x, backend, method):
-        settings = net_min_base._MinimizerSettingBase(traverse_method=method, find_all=True)
+        method, _, find_all = method.partition(", ")
+        settings = net_min_base._MinimizerSettingBase(traverse_method=method, find_all=bool(find_all))
         super().__init__(module, [x], self.compare, settings)
         self.backend = backend
 
@@ -102,7 +103,7 @@ def main():
     print("Each cell: faults found of those planted, in all seeds; innocent nodes blamed; most runs.\n")
     print(
         f"| faults | compmode | {' | '.join(f'PyTorch {name}' for name in PEER_METHODS)} |\n"
-        + "|---" * 5
+        + "|---" * 6
         + "|"
     )
     for case, shapes in CASES.items():

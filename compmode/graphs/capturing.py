@@ -54,11 +54,21 @@ def _of_exported(program: torch.export.ExportedProgram, inputs: Inputs) -> Captu
     return _own_copy(program.graph_module), list(nests.copied(values))
 
 
-def runnable_copy(model: fx.GraphModule) -> fx.GraphModule:
-    graph = fx.Graph()
-    graph.output(graph.graph_copy(model.graph, {}))
+def lifted(model: fx.GraphModule) -> Captured:
+    """A copy whose last arguments are the tensors that the graph holds, such as an optimizer's state."""
+    graph, attributes = fx.Graph(), _held_tensors(model)
+    copies = {node: graph.node_copy(node) for node in model.graph.find_nodes(op="placeholder")}
+    copies |= {node: graph.placeholder(node.name) for node in attributes}
+    graph.output(graph.graph_copy(model.graph, copies))
     held = {n.target: fx.graph_module._get_attr(model, n.target) for n in graph.nodes if n.op in _HOLDING}
-    return fx.GraphModule(copy.deepcopy(held), graph)
+    return fx.GraphModule(copy.deepcopy(held), graph), list(attributes.values())
+
+
+def _held_tensors(model: fx.GraphModule) -> dict[fx.Node, torch.Tensor]:
+    held = {
+        node: fx.graph_module._get_attr(model, node.target) for node in model.graph.find_nodes(op="get_attr")
+    }
+    return {node: value for node, value in held.items() if isinstance(value, torch.Tensor)}
 
 
 def _own_copy(model: fx.GraphModule) -> fx.GraphModule:
@@ -100,9 +110,11 @@ _thread = _Thread()
 def _keeping_graphs(graph: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
     """One backend for all calls, so that Dynamo's cache does not fill with copies."""
 
+    copied, held = lifted(graph)
+
     def run(*args: Any) -> Any:
-        _thread.graphs.append((graph, list(nests.copied(args))))
-        _thread.written += _with_values([x for x in args if isinstance(x, torch.Tensor)])
+        _thread.graphs.append((copied, nests.copied([*args, *held])))
+        _thread.written += _with_values([x for x in (*args, *held) if isinstance(x, torch.Tensor)])
         return graph(*args)
 
     return run

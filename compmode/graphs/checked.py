@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -38,6 +39,8 @@ def checked_backend(
     In comparison mode a graph is one op of the run. Outside it, a mismatch raises `MismatchError`. Either
     way, a graph that fails is minimized. `mode` and `options` are those of `torch.compile`.
     """
+    # The global hooks that it warns of are a run's own, and firing once more does them no harm.
+    warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
     if isinstance(backend, CheckedBackend):
         backend = backend.backend.given
     settings = {name: value for name, value in (("mode", mode), ("options", options)) if value}

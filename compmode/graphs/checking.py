@@ -20,6 +20,7 @@ from compmode.engine.session import Session
 from compmode.engine.values import first_line
 from compmode.graphs import capturing, findings, rehearsing
 from compmode.graphs.backends import Ambient, Backend
+from compmode.graphs.differentiating import AsOneOp, Inside, zeros_for_none
 from compmode.graphs.findings import Minimized
 from compmode.graphs.probing import Setup
 from compmode.graphs.rehearsing import Rehearsal
@@ -46,13 +47,16 @@ class CheckedGraph:
     def __init__(self, graph: fx.GraphModule, examples: Sequence[Any], backend: Backend) -> None:
         self._name = f"{backend.name}.graph{next(_numbers)}"
         self._backend = backend
-        self._graph = capturing.runnable_copy(graph)  # the backend may change the one that it gets
-        self._argument_names = [node.name for node in graph.graph.nodes if node.op == "placeholder"]
-        self._compiled = backend.compile(graph, examples)
+        self._graph, self._held = capturing.lifted(graph)  # the backend may change the one that it gets
+        self._argument_names = [node.name for node in self._graph.graph.find_nodes(op="placeholder")]
+        self._holds_weights = any(True for _ in self._graph.parameters())
+        compiled = backend.compile(graph, examples)
+        self._compiled = lambda *args: compiled(*args[: len(args) - len(self._held)])
         self._found: dict[bool, Minimized] = {}
 
     def run(self, *args: Any) -> Any:
         __tracebackhide__ = True
+        args, given = (*args, *self._held), len(args)
         if state.thread.inside_op:  # only the outermost op is compared
             return self._compiled(*args)
         session = _session()
@@ -62,22 +66,26 @@ class CheckedGraph:
         devices = (x.device for x in args if isinstance(x, torch.Tensor))
         forward = _Forward(args, Ambient(args), keeping.Generators(devices), [])
         rehearsal = rehearsing.forward(self._graph, args, forward.ambient, forward.generators)
+        if self._holds_weights:
+            rehearsal.tape.gap = "it calls modules, whose weights Dynamo was told not to pass in"
         tracks = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in args)
         if tracks or rehearsal.writes:
             forward = dataclasses.replace(forward, args=_as_they_are_now(args, rehearsal.writes))
         if not tracks or rehearsal.tape.gap:
             return self._checked_forward(session, rehearsal, forward, args)
         # Autograd cannot see a write inside a function, so each written tensor is one more output.
-        rewritten = [p for p in rehearsal.writes if not (args[p].requires_grad and args[p].is_leaf)]
-        results: list[Any] = []
+        rewritten = [
+            p for p in rehearsal.writes if p < given and not (args[p].requires_grad and args[p].is_leaf)
+        ]
         run = functools.partial(self._checked_forward, session, rehearsal, forward)
         check = functools.partial(self._checked_backward, forward, rewritten)
-        tracked = list(_AsOneOp.apply(run, check, rewritten, results, *args))  # type: ignore[no-untyped-call]
+        inside = Inside(run, check, rewritten, given)
+        tracked = list(AsOneOp.apply(inside, *args))  # type: ignore[no-untyped-call]
         with apart_from_any_run():
             for place in reversed(rewritten):
                 if (written := tracked.pop()).requires_grad:
                     args[place].copy_(written)
-            outputs = [tracked.pop(0) if isinstance(x, torch.Tensor) else x for x in results]
+            outputs = [tracked.pop(0) if isinstance(x, torch.Tensor) else x for x in inside.results]
             return rehearsal.with_aliases(args, outputs)
 
     def _checked_forward(
@@ -121,7 +129,7 @@ class CheckedGraph:
         inputs = [forward.args[place] for place in wanted]
 
         def comparable(found: dict[str, Any]) -> Any:
-            return dict(zip(labels, rehearsing.zeros_for_none(found.values(), inputs), strict=True))
+            return dict(zip(labels, zeros_for_none(found.values(), inputs), strict=True))
 
         call = dataclasses.replace(call, comparable=comparable)
         return list(self._execute(_session(), call, forward, with_backward=True).values())
@@ -163,7 +171,7 @@ class CheckedGraph:
         except Exception as error:
             return f"minimizing it raised {first_line(error)}"
         elusive = "; so it may depend on dynamic shapes, aliased inputs, earlier calls or chance"
-        return f"minimized on {found}" + elusive * found.ok
+        return f"minimized on {found}".replace("\n", "\n  ") + elusive * found.ok
 
 
 def _as_they_are_now(args: Sequence[Any], writes: Sequence[int]) -> list[Any]:
@@ -182,37 +190,3 @@ def _session() -> Session:
         session = Session(Options("raise", ("local",), precision=options.precision, checker=options.checker))
         session.log.silent = True
     return session
-
-
-class _AsOneOp(torch.autograd.Function):
-    """Keeps the compiled graph's own autograd graph inside, so that its backward is one call too."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, run: Any, check: Any, rewritten: Sequence[int], results: list[Any], *args: Any
-    ) -> Any:
-        __tracebackhide__ = True
-        with apart_from_any_run():
-            leaves, fed = rehearsing.tracked(args, rewritten)
-        with torch.enable_grad():
-            result = run(fed)
-        results += result or ()
-        ctx.check, ctx.leaves = check, leaves
-        ctx.outputs = rehearsing.differentiated(result, fed, rewritten)
-        ctx.set_materialize_grads(False)
-        detached = [x.detach() for x in ctx.outputs]
-        ctx.mark_non_differentiable(
-            *(x for x, own in zip(detached, ctx.outputs, strict=True) if not own.requires_grad)
-        )
-        return tuple(detached)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *given: torch.Tensor | None) -> Any:
-        __tracebackhide__ = True
-        wanted = [place for place, needed in enumerate(ctx.needs_input_grad[4:]) if needed]
-        keep_graph = torch._C._autograd._get_current_graph_task_keep_graph()
-        leaves = [ctx.leaves[place] for place in wanted]
-        run = functools.partial(rehearsing.gradients, ctx.outputs, given, leaves, keep_graph)
-        found = dict(zip(wanted, ctx.check(given, wanted, run), strict=True))
-        return (None,) * 4 + tuple(found.get(place) for place in range(len(ctx.leaves)))

@@ -81,7 +81,8 @@ class Minimized:
     def _described(self, failure: search.Failure) -> list[str]:
         answer = self._answers[failure.nodes]
         unproven = "" if failure.minimal or failure.kind == "flaky" else " (fewer nodes may do)"
-        lines = [f"{_VERBS[failure.kind]}: {_listed(failure.nodes)}{unproven}"]
+        names = [_with_target(self._cutter.nodes[name]) for name in failure.nodes]
+        lines = [f"{_VERBS[failure.kind]}: {_listed(names)}{unproven}"]
         places = (_source_line(self._cutter.nodes[name]) for name in failure.nodes[:_MOST_NAMES])
         lines += [f"  {place}" for place in dict.fromkeys(places) if place]
         return lines + (
@@ -122,6 +123,12 @@ def first_bundle(found: Minimized) -> Bundle:
     if not found._result.failures:
         raise NoReproducer("no subgraph fails by itself")
     return found._bundle(found._result.failures[0], None)
+
+
+def _with_target(node: fx.Node) -> str:
+    """Dynamo names a node after the variable that holds it."""
+    target = getattr(node.target, "__name__", str(node.target))
+    return node.name if target.partition(".")[0] in node.name else f"{node.name} ({target})"
 
 
 def _listed(nodes: Sequence[str]) -> str:

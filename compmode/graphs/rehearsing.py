@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,12 +16,12 @@ from compmode.engine.values import first_line
 from compmode.formats import Format
 from compmode.frontends import goldens
 from compmode.graphs.backends import Ambient
+from compmode.graphs.differentiating import differentiated, gradients, tracked, zeros_for_none
 from compmode.judge import metrics
 from compmode.judge.case import NoVerdict
 from compmode.rules.rule import Outputs, Settled
 from compmode.verification import keeping, storages
 from compmode.verification.describing import OTHER_DRAWS, taped_call
-from compmode.verification.gradients import backward as backward_of
 from compmode.verification.recording import Recorder, apart_from_any_run
 from compmode.verification.tape import Source, Tape, Window, computed_format
 
@@ -86,16 +86,16 @@ class Rehearsal:
         """Makes views, for autograd too, of the outputs that share memory with an argument or each other."""
         sources = zip(self.tape.sources, self.places, strict=False)
         bases = {source.window.memory: args[place] for source, place in sources if args[place].requires_grad}
-        tracked = [
+        needed = [
             (place, x, window)
             for place, (x, window) in enumerate(zip(outputs, self.windows, strict=False))
             if window and getattr(x, "requires_grad", False)
         ]
-        for _, x, window in tracked:
+        for _, x, window in needed:
             if window.is_all_of(x) and not window.memory.external:
                 bases.setdefault(window.memory, x)
         linked = list(outputs)
-        for place, x, window in tracked:
+        for place, x, window in needed:
             base = bases.get(window.memory, x)
             if (
                 base is not x
@@ -189,44 +189,3 @@ def _rehearse(
     sources = zip(places, recorder.tape.sources, strict=False)
     writes = [place for place, source in sources if source.window.memory.written]
     return Rehearsal(recorder.tape, end, places, results, windows, writes)
-
-
-class _Writable(torch.autograd.Function):
-    """The same memory, as a tensor that is no leaf."""
-
-    @staticmethod
-    def forward(ctx: Any, leaf: torch.Tensor) -> torch.Tensor:
-        return leaf.data
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
-        return gradient
-
-
-def tracked(args: Args, rewritten: Sequence[int]) -> tuple[list[Any], list[Any]]:
-    """Leaves that stand for the arguments, and what to feed a graph, which cannot write to a leaf."""
-    leaves = [x.detach().requires_grad_() if getattr(x, "requires_grad", False) else x for x in args]
-    fed = list(leaves)
-    with torch.enable_grad():
-        for place in rewritten:
-            fed[place] = _Writable.apply(leaves[place])  # type: ignore[no-untyped-call]
-    return leaves, fed
-
-
-def differentiated(result: Any, fed: Args, rewritten: Sequence[int]) -> list[torch.Tensor]:
-    return [*(x for x in result or () if isinstance(x, torch.Tensor)), *(fed[place] for place in rewritten)]
-
-
-def gradients(
-    outputs: Sequence[torch.Tensor],
-    given: Sequence[torch.Tensor | None],
-    leaves: Sequence[torch.Tensor],
-    keep_graph: bool,
-) -> Sequence[torch.Tensor | None]:
-    used = {place: its for place, its in enumerate(given) if its is not None and outputs[place].requires_grad}
-    return backward_of([outputs[place] for place in used], list(used.values()), leaves, keep_graph)
-
-
-def zeros_for_none(found: Iterable[torch.Tensor | None], inputs: Args) -> list[torch.Tensor]:
-    """A compiler may give either for an input that has no effect."""
-    return [torch.zeros_like(x) if its is None else its for its, x in zip(found, inputs, strict=True)]

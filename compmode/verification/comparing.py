@@ -28,6 +28,11 @@ from compmode.verification.tape import Window, computed_format
 
 _WORST_ELEMENT = 5.0
 _SHOWN_PATHS = 6
+_FORKED_SHARE = 0.1
+_FORKS = (
+    "a few of its values are far off, but rounding alone changes which elements the model picks, as in a "
+    "mixture of experts. Try other inputs, or choose a value_checker"
+)
 
 
 @dataclass(frozen=True)
@@ -173,7 +178,10 @@ class ValueCheck:
         except UncheckedError as error:
             return str(error).partition("was not checked: ")[2]
         except VerificationError as error:
-            label = error.mismatch.stats.output
+            stats = error.mismatch.stats
+            label = stats.output
+            if tape.forks and 0 < stats.bad_count < _FORKED_SHARE * stats.count:
+                raise UncheckedError(f"{label} was not checked: {_FORKS}") from error
             if label in items and not self._reference_passes(label, items[label]):
                 return f"rounding does not explain the uncompiled model's own {label}"
             raise
@@ -231,7 +239,7 @@ class ValueCheck:
             stats = dataclasses.replace(
                 error.mismatch.stats, output=_label(error.mismatch.stats.output, items)
             )
-            raise VerificationError(dataclasses.replace(error.mismatch, stats=stats)) from None
+            raise failures.named(dataclasses.replace(error.mismatch, stats=stats)) from None
 
 
 def _label(engines: str, items: Mapping[str, Item]) -> str:

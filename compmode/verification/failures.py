@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from traceback import StackSummary
 
 import torch
@@ -13,13 +14,17 @@ from compmode.records import Mismatch, Stats
 SUBJECT = "the compiled model"
 
 
+def named(mismatch: Mismatch) -> VerificationError:
+    """A message leaves out the path of a lone output, so then the subject has it."""
+    is_lone = mismatch.stats.output == "output"
+    return VerificationError(dataclasses.replace(mismatch, op=f"{SUBJECT}'s output") if is_lone else mismatch)
+
+
 def wrong(label: str, actual: torch.Tensor | None, detail: str, kind: str = "structure") -> VerificationError:
     stats = Stats(label)
     if actual is not None:
         stats = Stats(label, metrics.dtype_name(actual.dtype), tuple(actual.shape), count=actual.numel())
-    return VerificationError(
-        Mismatch(SUBJECT, "local", kind, "", 0, 1, False, detail, "", stats, StackSummary())
-    )
+    return named(Mismatch(SUBJECT, "local", kind, "", 0, 1, False, detail, "", stats, StackSummary()))
 
 
 def wrong_shape(label: str, actual: torch.Tensor, expected: torch.Tensor) -> VerificationError:

@@ -44,7 +44,7 @@ class Player:
                     values = values.round()
             memory.fill(source.window, values, may_share=not source.window.memory.written)
         for step, arguments in zip(self._tape.steps, self._arguments[width], strict=True):
-            _play(step, arguments, memory)
+            self._tape.forks |= _play(step, arguments, memory)
             memory.free(self._done_with.get(id(step), ()))
         return [_in_own_codes(memory.view(window), window.dtype) for window in self._wanted]
 
@@ -107,9 +107,10 @@ def _scalars_as_recorded(op: OpOverload, args: Any, kwargs: Any, dtype: torch.dt
     return mapped(lambda value: torch.tensor(value, dtype=dtype).item(), float, args), kwargs
 
 
-def _play(step: Step, arguments: Any, memory: _Memories) -> None:
+def _play(step: Step, arguments: Any, memory: _Memories) -> bool:
+    """Returns whether it picked other elements than the run did. The rest of the tape needs the run's."""
     args, kwargs = mapped(memory.view, Window, arguments)
-    exact = None
+    exact, forks = None, False
     if step.exact:
         with _unwatched():
             spare_args, spare_kwargs = mapped(torch.clone, torch.Tensor, (args, kwargs))
@@ -119,6 +120,7 @@ def _play(step: Step, arguments: Any, memory: _Memories) -> None:
         if window is None or values is None:
             continue
         if values.shape != window.shape:
+            forks = bool(step.recorded)
             values = step.recorded[place] if step.recorded else _fitted(values, window.shape)
         memory.fill(window, _rounded(step, window, values, exact))
     for window in step.writes:
@@ -126,6 +128,7 @@ def _play(step: Step, arguments: Any, memory: _Memories) -> None:
         values = _rounded(step, window, view, exact)
         if values is not view:
             view.copy_(values)
+    return forks
 
 
 def _rounded(step: Step, window: Window, values: torch.Tensor, exact: torch.Tensor | None) -> torch.Tensor:

@@ -47,8 +47,9 @@ class Inputs:
         return Inputs(args, kwargs, self._names)
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        named = dict(zip(self._names or range(len(self.args)), self.args, strict=True))
-        return nests.torch_tensors("input", {**named, **self.kwargs})
+        if self._names:
+            return dict(zip(self._names, self.args, strict=True))
+        return nests.torch_tensors("input", {**dict(enumerate(self.args)), **self.kwargs})
 
 
 class Reference:
@@ -162,9 +163,11 @@ class Reference:
                 given.append(values.to(output.device, output.dtype).reshape(output.shape))
         wanted = {label: own.get(label, self._wanted[label]) for label in self._wanted}
         known = {id(x) for x, _ in (*wanted.values(), *own.values())} - {
-            id(x) for label, (x, _) in own.items() if label not in wanted and label.startswith("parameter")
+            id(x) for label, (x, _) in own.items() if label not in wanted and label.startswith("parameter ")
         }
-        inputs = gradients.leaves_under([x for label, (x, _) in own.items() if label.startswith("input")])
+        inputs = gradients.leaves_under(
+            [x for label, (x, _) in own.items() if not label.startswith("parameter ")]
+        )
         strangers = [x for x in gradients.leaves_under(roots) if id(x) not in known | set(map(id, inputs))]
         found = gradients.backward(roots, given, [edge for _, edge in wanted.values()], keep_graph=False)
         for label, gradient in zip(wanted, found, strict=True):

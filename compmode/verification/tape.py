@@ -81,6 +81,7 @@ class Tape:
     sources: list[Source] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     gap: str = ""  # why playing it would not do what the run did
+    forks: bool = False  # in some play, rounding changed which elements an op picked
 
 
 def computed_format(dtype: torch.dtype) -> Format:

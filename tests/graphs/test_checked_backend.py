@@ -9,8 +9,6 @@ import compmode
 from compmode import checked_backend
 from tests import models
 
-pytestmark = pytest.mark.filterwarnings("ignore:Using `torch.compile")
-
 
 @pytest.fixture(autouse=True)
 def _fresh_dynamo():
@@ -105,6 +103,24 @@ def test_gradients_survive_writes_and_views_across_the_boundary():
         found = gradient(torch.compile(inner, backend=checked_backend("eager")))
     assert (run.checked, run.ok) == (2, True)
     torch.testing.assert_close(found, gradient(inner))
+
+
+def test_an_optimizer_step_whose_state_the_graph_holds():
+    def two_steps(backend):
+        torch._dynamo.reset()
+        layer = nn.Linear(8, 8, bias=False)
+        optimizer = torch.optim.Adam(layer.parameters(), lr=0.1)
+        layer.weight.grad = torch.randn(8, 8)
+        with compmode.comparison_mode() as run:
+            for _ in range(2):
+                torch.compile(optimizer.step, backend=checked_backend(backend))()
+        return run
+
+    healthy = two_steps(models.decomposing)
+    assert (healthy.ok, healthy.checked) == (True, 2)
+    assert (
+        "wrong: " in two_steps(models.scaling(lambda node: models.calls(node, "neg"))).culprits[0].diagnosis
+    )
 
 
 def test_a_device():

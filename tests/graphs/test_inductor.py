@@ -8,8 +8,6 @@ from torch._inductor.virtualized import ops
 import compmode
 from tests import models
 
-pytestmark = pytest.mark.filterwarnings("ignore:Using `torch.compile")
-
 
 @pytest.fixture(autouse=True)
 def _fresh_dynamo():
@@ -37,6 +35,17 @@ def test_healthy_inductor_passes(dtype):
             compiled(x)
         assert (run.ok, run.checked) == (True, 1)
         compmode.verify([x], model, compiled)
+
+
+def test_a_wrong_pattern_rewrite_is_narrowed_to_its_pair():
+    def fuse(graph):
+        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.exp.default):
+            if node.args[0].target is torch.ops.aten.neg.default and len(node.args[0].users) == 1:
+                node.update_arg(0, node.args[0].args[0])
+
+    with config.patch(post_grad_custom_post_pass=fuse):
+        found = compmode.minimize(lambda x: x.neg().exp().t(), [torch.randn(4, 4)], "inductor")
+    assert found.groups == [["neg", "exp"]]
 
 
 def test_a_wrong_lowering_is_narrowed_to_its_nodes(wrong_rsqrt):

@@ -280,6 +280,19 @@ def test_complex_values_bit_casts_and_shapes_that_depend_on_values(logged):
     assert not logged
 
 
+def test_a_choice_that_rounding_can_change_is_no_alarm_and_no_pass():
+    def routed(x):
+        rows = (x[:, 0] * x[:, 1] > 1).nonzero()[:, 0]
+        return x.index_add(0, rows, x[rows])
+
+    x = torch.randn(32, 8)
+    x[0, :2] = 1.0001
+    with pytest.raises(compmode.UncheckedError, match="which elements the model picks"):
+        verify([x], routed, lambda x: routed(x.half()).float())
+    with fails():
+        verify([x], routed, lambda x: routed(x.half()).float() * 1.05)
+
+
 def test_a_model_on_a_device():
     model, x = models.transformer()
     on_device = copy.deepcopy(model).to("sim")
