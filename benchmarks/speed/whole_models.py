@@ -38,6 +38,7 @@ def _against_the_floor(name, model, given):
     def checked():
         with passing(devices="cpu"):
             first_steps.append(seconds(plain))
+            plain()  # the widened weights are kept from here on
             return seconds(plain)
 
     found = side_by_side(5, plain=lambda: seconds(plain), wide=lambda: seconds(wide), checked=checked)

@@ -20,8 +20,7 @@ from compmode.reports.tally import Tally
 
 _storage = torch._C.TensorBase.untyped_storage
 _MOST_UNWATCHED = 256
-# What has been read more often than this, or was there before the run, is likely to be read again.
-_READS_OF_A_WEIGHT = 2
+_WORTH_KEEPING = 1 << 14  # elements; fewer are widened again sooner than they are looked up
 
 
 @dataclass(slots=True)
@@ -54,6 +53,7 @@ class Shadows:
     def __init__(self, tally: Tally, counts_reseeds: bool, size: int | None) -> None:
         self._entries: dict[Hashable, Entry] = {}
         self._unwatched: dict[Hashable, None] = {}  # oldest first
+        self._widened_once: list[Mirror] = []
         self._tally = tally
         self._counts_reseeds = counts_reseeds
         size = budget.default_budget() if size is None else size
@@ -84,6 +84,7 @@ class Shadows:
     def release(self) -> None:
         self._entries.clear()
         self._unwatched.clear()
+        self._widened_once.clear()
 
     def attach(self, operand: Operand, call: str) -> Corruption | None:
         """Gives an operand its shadow, its history, and host values that the op cannot change."""
@@ -100,7 +101,7 @@ class Shadows:
             self.budget.spend(value.host.nbytes, self.tick)
             mirror = entry.mirror = Mirror(region, value.host, None)
             self.budget.spend(mirror.nbytes - value.host.nbytes, self.tick)
-            entry.history, entry.given_up, entry.reads = entry.history.reseeded(), False, _READS_OF_A_WEIGHT
+            entry.history, entry.given_up, entry.reads = entry.history.reseeded(), False, 0
         elif not mirror.holds(region, value.host):
             corruption = self._take_in(entry, mirror, value, call)
         assert value.adapter is not None
@@ -175,22 +176,28 @@ class Shadows:
     def widened(
         self, seen: torch.Tensor, entry: Entry | None, region: Region | None, width: torch.dtype
     ) -> torch.Tensor:
-        """A view's device values at that width. A weight's are kept for as long as it is unchanged."""
+        """A view's device values at that width. From its second reading, they are kept until it changes."""
         dtype = tensors.widened_dtype(seen.dtype, width)
         if dtype == seen.dtype:
             return seen
-        mirror = None if entry is None or entry.reads <= _READS_OF_A_WEIGHT else entry.mirror
-        if mirror is None or region is None or not mirror.owns(seen):
+        mirror = (
+            None if entry is None or (entry.reads < 2 and seen.numel() < _WORTH_KEEPING) else entry.mirror
+        )
+        if entry is None or mirror is None or region is None or not mirror.owns(seen):
             return seen.to(dtype=dtype)
         wide = mirror.widened(region, dtype)
         if wide is None and mirror.is_covered_by(region):
             self.budget.spend(seen.numel() * dtype.itemsize, self.tick)
             mirror.keep_widened(dtype)
             wide = mirror.widened(region, dtype)
+            if entry.reads < 2:  # for the other level of this call only
+                self._widened_once.append(mirror)
         return seen.to(dtype=dtype) if wide is None else wide
 
     def end_call(self) -> None:
         """The call's own tensors were let past the budget while it needed them."""
+        while self._widened_once:
+            self._widened_once.pop().drop_widened()
         self.budget.spend(0, self.tick + 1)
 
     def store(

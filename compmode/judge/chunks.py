@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-SIZE = 1 << 16
+SIZE = 1 << 18
 
 
 def pieces(*tensors: torch.Tensor) -> Iterable[Sequence[torch.Tensor]]:

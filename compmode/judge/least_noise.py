@@ -37,7 +37,9 @@ def sigmas(call: AtenCall, place: int, golden: torch.Tensor, format: Format) -> 
     operands = [value for value in named.values() if isinstance(value, torch.Tensor)]
     if all(operand.dtype == golden.dtype for operand in operands) and operands[0].numel():
         for sigma in bounds({**named, "op": call.op}, place, golden, format):
-            yield sigma.nan_to_num_(0.0, 0.0, 0.0)
+            yield sigma.to(dtype=torch.float64 if format is formats.FLOAT64 else torch.float32).nan_to_num_(
+                0, 0
+            )
 
 
 def _rounding(format: Format) -> float:

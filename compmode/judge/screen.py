@@ -8,7 +8,7 @@ import math
 
 import torch
 
-from compmode import tensors
+from compmode import formats, tensors
 from compmode.judge import chunks, limits, steps
 from compmode.judge.case import Pair
 
@@ -69,8 +69,14 @@ def _step(pair: Pair, golden: torch.Tensor) -> tuple[torch.Tensor, float]:
 def _is_within(
     pair: Pair, golden: torch.Tensor, actual: torch.Tensor, sigma: torch.Tensor | None = None
 ) -> bool:
-    power, factor = _step(pair, golden)
-    excess = actual.to(dtype=golden.dtype, copy=True).sub_(golden).abs_().sub_(power, alpha=factor)
+    if golden.dtype == torch.float64 and actual.dtype == torch.float32:
+        # Several times faster in float32. Rounding the golden may cross a power of 2, and costs up to a step.
+        golden = golden.to(dtype=torch.float32)
+        power, factor = _step(pair, golden * (1 - formats.FLOAT32.eps))
+        excess = golden.sub_(actual).abs_().sub_(power, alpha=factor - formats.FLOAT32.eps)
+    else:
+        power, factor = _step(pair, golden)
+        excess = actual.to(dtype=golden.dtype, copy=True).sub_(golden).abs_().sub_(power, alpha=factor)
     if sigma is not None:
         excess.sub_(sigma, alpha=limits.WORST_SIGMAS)
     # A NaN or an infinity, on either side, makes this NaN or infinite.
