@@ -7,6 +7,7 @@ from loguru import logger
 
 import compmode
 from benchmarks.speed.measures import megabytes, passing, seconds, side_by_side
+from compmode import sim
 
 _OPS = 100_000
 _WARM_UP = 20_000
@@ -38,15 +39,16 @@ def scaling():
 
 
 def long_healthy_run():
-    yield _long_run("healthy", lambda x: x.flip(0), culprits=0)
+    yield _long_run("healthy", culprits=0)
 
 
 def long_failing_run():
-    yield _long_run("all failing", lambda x: x.roll(1), culprits=_OPS)
+    with sim.fault("offset", "neg"):
+        yield _long_run("all failing", culprits=_OPS)
 
 
-def _long_run(name, kernel, culprits):
-    op, x = compmode.operation(golden=lambda x: x.flip(0), name="flip")(kernel), torch.randn(256)
+def _long_run(name, culprits):
+    x = torch.randn(256, device="sim")
     lines = []
     logger.remove()
     logger.add(lambda message: lines.extend(message.splitlines()))
@@ -54,7 +56,7 @@ def _long_run(name, kernel, culprits):
         for number in range(_OPS):
             if number == _WARM_UP:
                 warm = megabytes()
-            x = op(x)
+            x = -x
         grown = megabytes() - warm
     if (run.checked, run.culprit_count) != (_OPS, culprits):
         raise RuntimeError(run.summary())

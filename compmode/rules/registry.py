@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from torch._ops import OpOverload
 
 from compmode.rules import device_only, factorizations, random_draws, schemas, ties, undefined
@@ -11,12 +13,14 @@ _RULES = {**ties.RULES, **factorizations.RULES, **random_draws.RULES, **undefine
 _NO_RULE = Rule()
 
 
+@functools.cache
 def rule_for(op: OpOverload) -> Rule:
     if str(op) in device_only.LOGSUMEXP_OUTPUTS:
         return undefined.ATTENTION
     return _RULES.get(schemas.family(op), _NO_RULE)
 
 
+@functools.cache
 def is_written_out(op: OpOverload) -> bool:
     """Whether the op's golden is a function of several ops, in place of its CPU kernel."""
     return str(op) in device_only.GOLDENS or rule_for(op).golden is not None
