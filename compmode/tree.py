@@ -15,6 +15,12 @@ from typing import Any
 Path = tuple[Any, ...]
 IsLeaf = Callable[[Any], bool]
 
+_MOST_LEVELS = 200
+
+
+class Bottomless(RecursionError):
+    """A container cannot be gone through to its end."""
+
 
 class Slot:
     """Stands for a tensor in a template of arguments."""
@@ -48,25 +54,43 @@ def children(node: Any) -> Iterable[tuple[Any, Any]] | None:
     return None
 
 
-def leaves(node: Any, is_leaf: IsLeaf, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def leaves(
+    node: Any, is_leaf: IsLeaf, path: Path = (), above: tuple[int, ...] = ()
+) -> Iterator[tuple[Path, Any]]:
+    """Where a container holds itself, it is not gone through again."""
     below = None if is_leaf(node) else children(node)
     if below is None:
         yield path, node
-    else:
+    elif id(node) not in above:
+        above = _descend(above, node)
         for key, child in below:
-            yield from leaves(child, is_leaf, (*path, key))
+            yield from leaves(child, is_leaf, (*path, key), above)
 
 
-def replace(node: Any, is_leaf: IsLeaf, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
+def replace(
+    node: Any,
+    is_leaf: IsLeaf,
+    change: Callable[[Path, Any], Any],
+    path: Path = (),
+    above: tuple[int, ...] = (),
+) -> Any:
     """The same structure with each leaf changed. It shares no mutable container with the original."""
     below = None if is_leaf(node) else children(node)
     if below is None:
         return change(path, node)
-    old = dict(below)
-    new = {key: replace(child, is_leaf, change, (*path, key)) for key, child in old.items()}
+    if id(node) in above:
+        raise Bottomless(f"a {type(node).__name__} holds itself")
+    old, above = dict(below), _descend(above, node)
+    new = {key: replace(child, is_leaf, change, (*path, key), above) for key, child in old.items()}
     if isinstance(node, tuple) and all(new[key] is child for key, child in old.items()):
         return node
     return _rebuilt(node, new)
+
+
+def _descend(above: tuple[int, ...], node: Any) -> tuple[int, ...]:
+    if len(above) >= _MOST_LEVELS:
+        raise Bottomless(f"a {type(node).__name__} is nested too deeply")
+    return (*above, id(node))
 
 
 def _rebuilt(node: Any, new: dict[Any, Any]) -> Any:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from compmode import formats, tensors
 from compmode.engine import outputs as outputs_module
-from compmode.engine import precision
+from compmode.engine import precision, state
 from compmode.engine.call import Call, Context, Kwargs, Reading
 from compmode.engine.inputs import Inputs, Operand
 from compmode.engine.outputs import Output, Repacked, WrongStructure
@@ -18,6 +21,10 @@ from compmode.engine.shadows import Shadows
 from compmode.engine.values import first_line
 from compmode.formats import Format
 from compmode.judge.case import AtenCall, Experiment, NoVerdict, Pair
+
+Matched = dict[int, torch.Tensor | Repacked | None]
+
+_storage = torch._C.TensorBase.untyped_storage
 
 
 class GoldenThrew(NoVerdict):
@@ -32,6 +39,7 @@ class Goldens:
     given: Sequence[torch.Tensor]  # its inputs, as they were before it ran
     results: dict[int, torch.Tensor]  # by the output's place
     repacked: dict[int, Repacked]
+    copied: bool = False  # the golden keeps what it returned, so the results are copies of that
 
 
 class Evaluation:
@@ -79,12 +87,36 @@ class Evaluation:
 
     def run(self, reading: Reading, given: Sequence[torch.Tensor], settings: Kwargs | None = None) -> Goldens:
         """`settings` replace arguments that are not tensors, by name."""
+        try:
+            own, matched = self._run(reading, given, settings, tensors.lazy_copy)
+        except GoldenThrew as error:
+            if "COW.cpp" not in str(error.__cause__):
+                raise
+            own, matched = self._run(
+                reading, given, settings, torch.clone
+            )  # PyTorch cannot resize a lazy copy
+        kept = [] if reading.pure else _kept_elsewhere(matched, own)
+        results = {
+            place: golden.clone() if place in kept else golden
+            for place, golden in matched.items()
+            if isinstance(golden, torch.Tensor)
+        }
+        repacked = {place: found for place, found in matched.items() if isinstance(found, Repacked)}
+        return Goldens(reading, given, results, repacked, bool(kept))
+
+    def _run(
+        self,
+        reading: Reading,
+        given: Sequence[torch.Tensor],
+        settings: Kwargs | None,
+        copy: Callable[[torch.Tensor], torch.Tensor],
+    ) -> tuple[list[torch.Tensor], Matched]:
         own = [
             tensor.clone()
             if operand.written or operand.consumed
             else tensor
             if reading.pure
-            else tensors.lazy_copy(tensor)
+            else copy(tensor)
             for operand, tensor in zip(self.inputs.operands, given, strict=True)
         ]
         args, kwargs = self.inputs.arguments(own)
@@ -97,10 +129,9 @@ class Evaluation:
         except NoVerdict:
             raise
         except Exception as error:
+            state.recover(error)
             raise GoldenThrew(f"its golden raised {first_line(error)}") from error
-        matched = dict(enumerate(outputs_module.match(self.outputs, result, self.inputs, own)))
-        results = {place: golden for place, golden in matched.items() if isinstance(golden, torch.Tensor)}
-        return Goldens(reading, given, results, {p: r for p, r in matched.items() if isinstance(r, Repacked)})
+        return own, dict(enumerate(outputs_module.match(self.outputs, result, self.inputs, own)))
 
     def pair(self, place: int, golden: torch.Tensor, exact: bool = False) -> Pair:
         value, operand = self.values[place], self.outputs[place].operand
@@ -116,8 +147,7 @@ class Evaluation:
     def experiment(self, goldens: Goldens, settled: dict[int, torch.Tensor]) -> Experiment:
         def rerun(given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             try:
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")  # the golden has given its warnings once already
+                with _no_warnings():  # the golden has given its warnings once already
                     results = {**self.run(goldens.reading, given).results, **settled}
             except WrongStructure as error:
                 raise NoVerdict("its golden's structure changes with rounding") from error
@@ -128,3 +158,42 @@ class Evaluation:
         return Experiment(
             goldens.given, [operand.value.format for operand in self.inputs.operands], rerun, call
         )
+
+
+def _kept_elsewhere(matched: Matched, inputs: Sequence[torch.Tensor]) -> list[int]:
+    """The places of results that something else still holds, such as a buffer that the golden uses again."""
+    for place in matched:
+        if isinstance(golden := matched[place], torch.Tensor):
+            matched[place] = golden = golden.detach()  # lets go of the tensor itself, and of its base
+    storages = {place: _storage(x) for place, x in matched.items() if isinstance(x, torch.Tensor)}
+    ours = [*storages.values(), *map(_storage, inputs)]
+    return [
+        place
+        for place, storage in storages.items()
+        if torch._C._storage_Use_Count(storage._cdata) > 1 + ours.count(storage)  # 1 for the Python object
+    ]
+
+
+class _OnThisThread:
+    """Stands for the pattern of a warning filter."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def match(self, message: str) -> bool:
+        return threading.get_ident() == self._thread
+
+
+@contextlib.contextmanager
+def _no_warnings() -> Iterator[None]:
+    """`catch_warnings` silences every thread, and for good if two of them overlap in it."""
+    module: Any = warnings
+    filters = module.filters
+    ignore = ("ignore", _OnThisThread(), Warning, None, 0)
+    try:
+        filters.insert(0, ignore)
+        yield
+    finally:
+        for each in (filters, module.filters):  # the golden may have put a copy in its place
+            if ignore in each:
+                each.remove(ignore)

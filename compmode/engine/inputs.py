@@ -44,7 +44,15 @@ def _is_leaf(node: Any) -> bool:
 
 
 def tensors_in(nested: Any) -> list[Any]:
-    return [leaf for _, leaf in tree.leaves(nested, registry.is_registered) if registry.adapter_for(leaf)]
+    """Of a container that is nested too deeply, those that were reached."""
+    found = []
+    try:
+        for _, leaf in tree.leaves(nested, registry.is_registered):
+            if registry.adapter_for(leaf):
+                found.append(leaf)
+    except RecursionError:
+        pass
+    return found
 
 
 class Inputs:
@@ -95,7 +103,10 @@ class Inputs:
             return list(argument)
         if registry.adapter_for(argument) is not None:
             return self._capture(path, argument)
-        return tree.replace(argument, _is_leaf, self._capture, path)
+        try:
+            return tree.replace(argument, _is_leaf, self._capture, path)
+        except tree.Bottomless as error:
+            raise NoVerdict(f"{self._label(path)} cannot be copied: {error}") from None
 
     def _capture(self, path: tree.Path, leaf: Any) -> Any:
         if leaf is None or isinstance(leaf, (int, str)):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from compmode import tensors
+from compmode.engine import state
 from compmode.engine.evaluation import Evaluation, Goldens, GoldenThrew
 from compmode.engine.outputs import WrongStructure
 from compmode.judge import chosen, rounding, structure
@@ -58,6 +59,11 @@ def _judge_readings(
         except NoVerdict as reason:
             reasons.append(reason)
             continue
+        except Exception as error:
+            if not failures:
+                raise
+            state.recover(error)
+            continue  # a second opinion that breaks down leaves the first standing
         if local.verdict.finding is None:
             return local
         failures.append(local)

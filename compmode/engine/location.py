@@ -9,7 +9,7 @@ import weakref
 from array import array
 from dataclasses import dataclass
 from pathlib import Path
-from traceback import StackSummary
+from traceback import StackSummary, walk_stack
 from types import CodeType, FrameType, ModuleType
 
 import torch
@@ -23,6 +23,7 @@ _not_the_users = (
     "<frozen ",
 )
 _MOST_FORWARD_SITES = 200_000
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 Frames = tuple[tuple[CodeType, int], ...]
 
@@ -89,20 +90,27 @@ class Location:
 
     def enter_module(self, module: torch.nn.Module) -> None:
         stack = self._thread.modules
+        # Another thread that names modules at the same time can make this one lose a name.
+        site = self._names.get(id(module)) if self._paths.get(id(module)) is module else None
+        if stack and (site is None or not site.module or stack[0][0] == id(module)):
+            # PyTorch calls no hook when an interrupt ends a module, so this may be a new top-level call.
+            running = _running_modules()[1:]
+            stack[:] = [entry for entry in stack if entry[0] in running]
         if not stack and not self._manual_steps and not _in_backward():
             self.step = self._top_level_calls
             self._top_level_calls += 1
-        if self._paths.get(id(module)) is not module:
+        if site is None:
             self._name(module, stack[-1][1].module if stack else None)
-        stack.append((id(module), self._names[id(module)]))
+            site = self._names.get(id(module), _NOWHERE)
+        stack.append((id(module), site))
 
     def _name(self, root: torch.nn.Module, caller: str | None) -> None:
         # A module that its caller does not hold as a child has no path of its own.
         prefix = "" if caller is None else f"{caller}.<{type(root).__name__}>".lstrip(".")
-        self._names = {key: name for key, name in self._names.items() if key in self._paths}
+        self._names = {key: name for key, name in list(self._names.items()) if key in self._paths}
         for name, module in root.named_modules(prefix=prefix):
             if caller is None or self._paths.get(id(module)) is not module:
-                self._paths[id(module)], self._names[id(module)] = module, Site(name)
+                self._names[id(module)], self._paths[id(module)] = Site(name), module
 
     def leave_module(self, module: torch.nn.Module) -> None:
         stack = self._thread.modules
@@ -111,6 +119,9 @@ class Location:
         elif any(key == id(module) for key, _ in stack):
             while stack.pop()[0] != id(module):
                 pass
+
+    def leave_all_modules(self) -> None:
+        self._thread.modules.clear()
 
     def enter_optimizer(self, frame: FrameType) -> None:
         self._thread.optimizer_frame = frame
@@ -166,6 +177,12 @@ class Location:
             # Autograd's own thread has no Python callers: the run's thread is waiting in backward().
             frames = user_frames(sys._current_frames().get(self._owner)) + frames
         return summarised(frames)
+
+
+def _running_modules() -> list[int]:
+    """Their ids, innermost first."""
+    frames = (frame for frame, _ in walk_stack(sys._getframe()) if frame.f_code is _MODULE_CALL)
+    return [id(frame.f_locals["self"]) for frame in frames]
 
 
 def _in_backward() -> bool:

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import threading
+import traceback
+from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -25,17 +28,39 @@ class _Thread(threading.local):
 thread = _Thread()
 live: list[Session] = []  # of all threads; empty when the mode is off
 process_wide: list[Session] = []  # at most one
+# The runs that this asyncio task entered, or that were open in the task that started it.
+entered: ContextVar[tuple[Session, ...]] = ContextVar("compmode_runs", default=())
 
 
 def current() -> Session | None:
-    if thread.sessions:
-        return thread.sessions[-1]
+    sessions = thread.sessions
+    if sessions:
+        own = entered.get()
+        return own[-1] if own and own[-1] is sessions[-1] else owner_among(sessions)
     # Autograd's threads inherit nothing from the caller but its dispatch modes.
-    for place in reversed(range(torch._C._len_torch_dispatch_stack())):
-        session: Session | None = getattr(torch._C._get_dispatch_stack_at(place), "compmode_session", None)
+    found = []
+    for place in range(_C._len_torch_dispatch_stack()):
+        session = getattr(_C._get_dispatch_stack_at(place), "compmode_session", None)
         if session is not None and session in live:
-            return session
+            found.append(session)
+    if found:
+        return found[0] if len(found) == 1 else owner_among(found)
     return process_wide[0] if process_wide else None
+
+
+def owner_among(sessions: Sequence[Session]) -> Session:
+    """Of the runs that are open on a thread, the current task's own. For a task with none, the latest."""
+    own = entered.get()
+    if not thread.sessions and _C._is_key_in_tls("context"):  # autograd keeps that of the backward's caller
+        own = _C._get_obj_in_tls("context").get(entered, ())
+    for session in reversed(own):
+        if session in sessions:
+            return session
+    if thread.sessions:
+        sessions[-1].tally.notes["tasks"] = (
+            "an asyncio task with no run of its own ran ops while this one was open; they are counted here"
+        )
+    return sessions[-1]
 
 
 def watching() -> Session | None:
@@ -59,46 +84,91 @@ _USUAL_KEYS = key_set(DispatchKey.BackendSelect, DispatchKey.ADInplaceOrView)
 class on_host:
     """Plain eager PyTorch, whatever modes, autocast or inference state the model runs under."""
 
-    __slots__ = ("_dispatch_modes", "_function_modes", "_inference", "_inside_op", "_keys")
+    __slots__ = ("_inference", "_keys", "_saved")
 
     def __enter__(self) -> None:
-        self._dispatch_modes = []
-        for _ in range(_C._len_torch_dispatch_stack()):
-            self._dispatch_modes.append(_C._pop_torch_dispatch_stack(None))
-        self._function_modes = []
-        for _ in range(_C._len_torch_function_stack()):
-            self._function_modes.append(_C._pop_torch_function_stack())
-        self._inside_op, thread.inside_op = thread.inside_op, True
+        dispatch_depth, function_depth = _C._len_torch_dispatch_stack(), _C._len_torch_function_stack()
         self._inference = _C._InferenceMode(False)
-        self._inference.__enter__()
         self._keys = _C._ForceDispatchKeyGuard(_USUAL_KEYS, AUTOCAST_KEYS)
-        self._keys.__enter__()
-        _C._set_grad_enabled(False)  # the inference guard restores it
+        # All is noted before anything changes, so that `__exit__` can undo an entry that is cut short.
+        self._saved: tuple[bool, Sequence[Any], Sequence[Any]] | None = (
+            thread.inside_op,
+            list(map(_C._get_dispatch_stack_at, range(dispatch_depth))) if dispatch_depth else (),
+            list(map(_C._get_function_stack_at, range(function_depth))) if function_depth else (),
+        )
+        try:
+            if dispatch_depth or function_depth:
+                _pop_all_modes()
+            thread.inside_op = True
+            self._inference.__enter__()
+            self._keys.__enter__()
+            _C._set_grad_enabled(False)  # the inference guard restores it
+        except BaseException:
+            self.__exit__(None, None, None)
+            raise
 
-    def __exit__(self, *exception: Any) -> None:
-        self._keys.__exit__(*exception)
-        self._inference.__exit__(*exception)
-        thread.inside_op = self._inside_op
-        for mode in reversed(self._function_modes):
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is not None:
+            recover(error)
+        if self._saved is None:
+            return
+        self._keys.__exit__(None, None, None)
+        self._inference.__exit__(None, None, None)
+        thread.inside_op, dispatch_modes, function_modes = self._saved
+        if _C._len_torch_dispatch_stack() or _C._len_torch_function_stack():  # left on by an error
+            _pop_all_modes()
+        for mode in function_modes:
             _C._push_on_torch_function_stack(mode)
-        for mode in reversed(self._dispatch_modes):
+        for mode in dispatch_modes:
             _C._push_on_torch_dispatch_stack(mode)
+        self._saved = None
+
+
+def _pop_all_modes() -> None:
+    while _C._len_torch_dispatch_stack():
+        _C._pop_torch_dispatch_stack(None)
+    while _C._len_torch_function_stack():
+        _C._pop_torch_function_stack()
 
 
 _MODE_KEYS = AUTOCAST_KEYS | key_set(DispatchKey.Python, DispatchKey.PythonTLSSnapshot)
 
 
 class _Lightly:
-    __slots__ = ("_inside_op", "_keys")
+    __slots__ = ("_grad", "_inside_op", "_keys")
 
     def __enter__(self) -> None:
-        self._inside_op, thread.inside_op = thread.inside_op, True
         self._keys = _C._ForceDispatchKeyGuard(_USUAL_KEYS, _MODE_KEYS)
-        self._keys.__enter__()
+        self._grad = _C.is_grad_enabled()
+        self._inside_op: bool | None = thread.inside_op
+        try:
+            thread.inside_op = True
+            self._keys.__enter__()
+        except BaseException:
+            self.__exit__(None, None, None)
+            raise
 
-    def __exit__(self, *exception: Any) -> None:
-        self._keys.__exit__(None, None, None)
-        thread.inside_op = self._inside_op
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is not None:
+            recover(error)
+        if self._inside_op is not None:
+            self._keys.__exit__(None, None, None)
+            if _C.is_grad_enabled() is not self._grad:
+                _C._set_grad_enabled(self._grad)
+            thread.inside_op, self._inside_op = self._inside_op, None
+
+
+_EXITS = (on_host.__exit__.__code__, _Lightly.__exit__.__code__)
+
+
+def recover(error: BaseException) -> None:
+    """Finishes the exits from the host that this error cut short. It is for whoever catches it first.
+
+    An interrupt can land on the first instruction of an `__exit__`, where that cannot catch it by itself.
+    """
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code in _EXITS]
+    for frame in reversed(frames):
+        frame.f_locals["self"].__exit__(None, None, None)
 
 
 def on_host_lightly() -> on_host | _Lightly:

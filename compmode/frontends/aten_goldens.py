@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from compmode import formats, tensors
 from compmode.engine.call import Args, Context, Kwargs, Reading
+from compmode.frontends import user_goldens
 from compmode.frontends.dtypes import moved_to
 from compmode.judge.case import NoVerdict
 from compmode.rules import device_only, kinds, random_draws, schemas
@@ -137,8 +138,10 @@ def _golden(op: OpOverload, widen: bool, args: Args, kwargs: Kwargs, context: Co
         result = rule.golden(schemas.bind(op, args, kwargs), context.actual)
     elif str(op) in device_only.GOLDENS:
         result = _device_only(op, args, kwargs, context)
-    else:
+    elif op.namespace == "aten":
         result = op(*args, **kwargs)
+    else:
+        result = _guarded(op)(args, kwargs)
     if not isinstance(result, tuple):
         return result
     named = schemas.bind(op, args, kwargs)
@@ -146,6 +149,12 @@ def _golden(op: OpOverload, widen: bool, args: Args, kwargs: Kwargs, context: Co
     mask = named.get("output_mask") or named.get("grad_input_mask") or ()
     passed_over |= {place for place, wanted in enumerate(mask) if not wanted and len(mask) == len(result)}
     return tuple(None if place in passed_over else value for place, value in enumerate(result))
+
+
+@functools.cache
+def _guarded(op: OpOverload) -> Callable[[Args, Kwargs], Any]:
+    """A custom op may draw random numbers without saying so."""
+    return user_goldens.guarded(lambda args, kwargs: op(*args, **kwargs), is_opaque=True)
 
 
 def host_arguments(

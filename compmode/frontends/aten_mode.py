@@ -25,6 +25,8 @@ from compmode.rules import schemas
 _CONJUGATE, _NEGATIVE, _ZERO = DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor
 _LAZY_VIEW_KEYS = state.key_set(_CONJUGATE, _NEGATIVE, _ZERO)
 _exclude = torch._C._dispatch_tls_set_dispatch_key_excluded
+# What `enable_reentrant_dispatch` wraps. Unlike that, an interrupt cannot leave it on.
+_as_on_entry = torch._C._RestorePythonTLSSnapshot  # type: ignore[attr-defined]
 _MOST_INNER_WRITES = 256
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 # Dispatch modes that are themselves a device. Such a device's own front end checks its ops, so a run's
@@ -59,15 +61,15 @@ class AtenMode(TorchDispatchMode):
         for mode in (self, *reversed(above)):
             torch._C._push_on_torch_dispatch_stack(mode)
 
-    def pop(self) -> None:
+    def pop(self, everywhere: bool = True) -> None:
         """Takes this mode off the stack even if one that was entered later is still on it."""
-        modes = [
-            torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())
-        ]
-        if self in modes:
-            modes.remove(self)
-        for mode in reversed(modes):
-            torch._C._push_on_torch_dispatch_stack(mode)
+        above: list[TorchDispatchMode] = []
+        # An interrupt in `_decompose` can leave it there twice.
+        while (everywhere or self not in above) and self in _get_current_dispatch_mode_stack():
+            above.append(torch._C._pop_torch_dispatch_stack(None))
+        for mode in reversed(above):
+            if mode is not self:
+                torch._C._push_on_torch_dispatch_stack(mode)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
@@ -108,6 +110,9 @@ class AtenMode(TorchDispatchMode):
         thread.in_handler = True
         try:
             return self._handle(func, types, args, kwargs)
+        except BaseException as error:
+            state.recover(error)
+            raise
         finally:
             thread.in_handler = False
 
@@ -168,6 +173,8 @@ class AtenMode(TorchDispatchMode):
         if facts.computes_nothing:
             session.location.note_forward()
             return _run_hidden(op, args, kwargs)
+        if session not in state.entered.get() and state.thread.sessions:
+            state.owner_among([session])  # for its note
         run = functools.partial(_run, op, args, kwargs)
         return session.execute(aten_calls.describe(op, args, kwargs, run, device, self._draws))
 
@@ -194,7 +201,7 @@ class AtenMode(TorchDispatchMode):
     def _decompose(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         """Under `inference_mode` composites arrive whole. Opened up, they give the names of other modes."""
         __tracebackhide__ = True
-        with torch.overrides.enable_reentrant_dispatch():
+        with _as_on_entry():
             included, excluded = (
                 torch._C._dispatch_tls_local_include_set(),
                 torch._C._dispatch_tls_local_exclude_set(),
@@ -205,7 +212,23 @@ class AtenMode(TorchDispatchMode):
             try:
                 return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
             finally:
-                self.pop()
+                self.pop(everywhere=False)
+
+
+class ModeAmongOthers(AtenMode):
+    """For a run that begins while another is open on its thread, which may be another asyncio task's."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        __tracebackhide__ = True
+        owner: AtenMode = self
+        if not (state.thread.inside_op or state.thread.in_handler):
+            stack = (*_get_current_dispatch_mode_stack(), self)
+            modes = {mode.compmode_session: mode for mode in stack if isinstance(mode, AtenMode)}
+            owner = modes[state.owner_among(list(modes))]
+        if owner is not self and isinstance(func, OpOverload):
+            for tensor in _tensors(aten_calls.written_arguments(func, args, kwargs or {})):
+                self.compmode_session.shadows.touch(tensor)
+        return AtenMode.__torch_dispatch__(owner, func, types, args, kwargs)
 
 
 def _tensors(values: Any) -> Iterator[torch.Tensor]:
@@ -228,7 +251,7 @@ def _run(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     __tracebackhide__ = True
     excluded = torch._C._dispatch_tls_local_exclude_set() - _LAZY_VIEW_KEYS
     if op.namespace != "aten":  # the ops inside it are autocast, unless it has a rule of its own
-        with torch.overrides.enable_reentrant_dispatch():
+        with _as_on_entry():
             autocasting = state.AUTOCAST_KEYS - torch._C._dispatch_tls_local_exclude_set()
         excluded = (excluded - autocasting) | (_keys_already_applied(op) & state.AUTOCAST_KEYS)
     elif _is_composite(op, "cpu"):
@@ -240,7 +263,7 @@ def _run(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 def _run_composite(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     """A composite op's inner ops still need autocast and view tracking."""
     included = torch._C._dispatch_tls_local_include_set()
-    with torch.overrides.enable_reentrant_dispatch():
+    with _as_on_entry():
         excluded = torch._C._dispatch_tls_local_exclude_set()
     with torch._C._ForceDispatchKeyGuard(included, excluded | _keys_already_applied(op)):
         return op(*args, **kwargs)
@@ -280,6 +303,6 @@ def _hide_from_dynamo() -> None:
     from torch._C._dynamo import eval_frame
 
     skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(
-        AtenMode.__torch_dispatch__.__code__, eval_frame._FrameExecStrategy(skip, skip)
-    )
+    for mode in (AtenMode, ModeAmongOthers):
+        code = mode.__torch_dispatch__.__code__
+        eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, skip))

@@ -16,7 +16,7 @@ from compmode.engine.run import Run
 from compmode.engine.session import Session
 from compmode.errors import ConfigError
 from compmode.frontends import lifetime
-from compmode.frontends.aten_mode import AtenMode
+from compmode.frontends.aten_mode import AtenMode, ModeAmongOthers
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -26,7 +26,7 @@ class comparison_mode:
 
     As a context manager it gives the `Run`; as a decorator it makes a new run of each call. Options that are
     not given come from `COMPMODE_<NAME>` variables, and then from `[tool.compmode]` in `pyproject.toml`.
-    Inside another run, this one takes over until it ends.
+    Inside another run, this one takes over until it ends. Each asyncio task may have a run of its own.
     """
 
     def __init__(self, on_mismatch: str | None = None, **options: Any) -> None:
@@ -47,35 +47,48 @@ class comparison_mode:
             return idle.run
         session = lifetime.new_session(settings)
         lifetime.require_known_devices(session, may_come_later=False)
-        outer = state.current()
-        if outer is not None:
+        is_alone = not (state.thread.sessions or state.current())
+        own = tuple(earlier for earlier in state.entered.get() if earlier in state.live)
+        # Another task's run goes on beside this one; only a run around it steps aside.
+        is_beside = bool(state.thread.sessions) and not set(own) & set(state.thread.sessions)
+        if not (is_alone or is_beside) and (outer := state.current()) is not None:
             outer.shadows.clear()
             outer.tally.notes["nested"] = (
                 "the ops inside a nested comparison_mode are counted in its run, not here"
             )
+        mode = AtenMode(session) if is_alone else ModeAmongOthers(session)
         life = lifetime.Lifetime(session)
         try:
             life.instrument_on_import()
+            mode.push()
+            state.thread.sessions.append(session)
+            state.entered.set((*own, session))
+            entered.append((mode, life))
         except BaseException:
+            _step_out(mode)
             life.end(quiet=True)
             raise
-        mode = AtenMode(session)
-        mode.push()
-        state.thread.sessions.append(session)
-        entered.append((mode, life))
         return session.run
 
     @_disable_dynamo
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None = None, *_: object
+    ) -> None:
         __tracebackhide__ = True
-        entry = self._entered[threading.get_ident()].pop()
+        entries, own = self._entered[threading.get_ident()], state.entered.get()
+        # Tasks that share this object leave in any order.
+        places = [place for place, entry in enumerate(entries) if entry and entry[0].compmode_session in own]
+        entry = entries.pop(max(places, default=-1))
         if entry is None:
             return
         mode, life = entry
-        state.thread.sessions.remove(mode.compmode_session)
-        mode.pop()
-        unmet = life.end()
-        if unmet is not None and error_type is None:
+        try:
+            if error is not None:
+                state.recover(error)
+            _step_out(mode)
+        finally:
+            unmet = life.end()
+        if unmet is not None and kind is None:
             raise unmet
 
     def __call__(self, function: F) -> F:
@@ -96,3 +109,10 @@ class comparison_mode:
                 return function(*args, **kwargs)
 
         return cast(F, compared)
+
+
+def _step_out(mode: AtenMode) -> None:
+    session = mode.compmode_session
+    state.thread.sessions[:] = [other for other in state.thread.sessions if other is not session]
+    state.entered.set(tuple(other for other in state.entered.get() if other is not session))
+    mode.pop()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -26,7 +27,11 @@ _installed = contextlib.ExitStack()
 def join(session: Session) -> None:
     with _lock:
         if not state.live:
-            _install()
+            try:
+                _install()
+            except BaseException:
+                _installed.close()
+                raise
         state.live.append(session)
 
 
@@ -35,6 +40,26 @@ def leave(session: Session) -> None:
         state.live.remove(session)
         if not state.live:
             _installed.close()
+
+
+def _after_fork_in_parent() -> None:
+    for session in state.thread.sessions:
+        session.tally.notes["fork"] = "a child process was forked: its ops are not counted here"
+
+
+def _after_fork_in_child() -> None:
+    """No other thread came along, so their runs will never end and their locks will never be released."""
+    global _lock
+    _lock = threading.Lock()
+    state.live[:] = [*state.process_wide, *state.thread.sessions]
+    for session in state.thread.sessions:
+        session.lock = threading.RLock()
+    if not state.live:
+        _installed.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)
 
 
 def _install() -> None:
@@ -65,9 +90,9 @@ def _exporting(original: Callable[..., Any]) -> Callable[..., Any]:
 
     def export(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and not state.thread.inside_op:
+            # With no lock: another run's golden, which holds that, may be waiting for this thread.
             for session in list(state.live):
-                with session.lock:
-                    session.shadows.export(tensor)
+                session.shadows.export(tensor)
         return original(tensor, *args, **kwargs)
 
     return export

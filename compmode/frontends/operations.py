@@ -166,6 +166,7 @@ class Operation:
         try:
             call.precision = self._precision(args, kwargs)
         except Exception as error:
+            state.recover(error)
             call.no_golden = f"its precision function raised {error!r}"
             return call
         prepared = self._prepared
@@ -228,8 +229,11 @@ def _target(name: str, function: Any, golden: Golden) -> Target:
 
 def _device_of(arguments: Iterable[Any]) -> str:
     for argument in arguments:
-        if isinstance(argument, torch.Tensor):
+        if type(argument) is torch.Tensor:
             return "cpu" if argument.is_cpu else argument.device.type
+        if isinstance(argument, torch.Tensor):
+            with torch._C.DisableTorchFunctionSubclass():  # it may refuse what it does not know
+                return "cpu" if argument.is_cpu else argument.device.type
     return ""
 
 

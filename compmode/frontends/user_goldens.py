@@ -10,9 +10,10 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from compmode import formats, tensors
-from compmode.engine import random_state
+from compmode.engine import random_state, state
 from compmode.engine.call import Args, Context, Kwargs, Reading
 from compmode.engine.inputs import tensors_in
+from compmode.engine.session import Session
 from compmode.judge.case import AtenCall, NoVerdict
 from compmode.judge.survey import Escapes, HostMode, role
 from compmode.rules import random_draws, schemas
@@ -22,17 +23,40 @@ from compmode.rules.rule import Outputs, Settled, Violation
 Golden = Callable[[Args, Kwargs], Any]
 
 
-def readings(golden: Golden) -> tuple[Reading, ...]:
+def guarded(golden: Golden, is_opaque: bool = False) -> Callable[..., Any]:
+    """The golden of a reading, which leaves the random generators as they were."""
+    is_first = True
+
     def plain(args: Args, kwargs: Kwargs, context: Context | None = None) -> Any:
-        saved = random_state.save()
+        nonlocal is_first
+        saved, is_first = random_state.save(with_devices=is_first), False
         try:
             result = golden(args, kwargs)
         finally:
-            numpy_drew = random_state.restore(saved)
-        if numpy_drew:
+            drew = random_state.restore(saved, golden, args, kwargs, is_opaque)
+        if drew:
             raise NoVerdict("its golden draws random numbers")
         return result
 
+    return plain
+
+
+def _letting_threads_in(session: Session, golden: Golden, args: Args, kwargs: Kwargs) -> Any:
+    """A process-wide run also covers the threads that a golden may wait for, and those need its lock."""
+    lock: Any = session.lock
+    if not lock._is_owned():
+        return golden(args, kwargs)
+    try:
+        lock.release()
+        return golden(args, kwargs)
+    finally:
+        lock.acquire()
+
+
+def readings(golden: Golden) -> tuple[Reading, ...]:
+    if state.process_wide:
+        golden = functools.partial(_letting_threads_in, state.process_wide[0], golden)
+    plain = guarded(golden)
     return (
         Reading(plain, bare=golden),
         Reading(functools.partial(_in_device_dtypes, plain), widen=False),
