@@ -74,8 +74,8 @@ def measure(name, depth, dtype, backend, seeds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", default="inductor")
-    parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--depths", type=int, nargs="+", default=[2, 8])
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--depths", type=int, nargs="+", default=[2])
     parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
     options = parser.parse_args()

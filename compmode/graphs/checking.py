@@ -50,9 +50,11 @@ class CheckedGraph:
         self._graph, self._held = capturing.lifted(graph)  # the backend may change the one that it gets
         self._argument_names = [node.name for node in self._graph.graph.find_nodes(op="placeholder")]
         self._holds_weights = any(True for _ in self._graph.parameters())
-        compiled = backend.compile(graph, examples)
-        self._compiled = lambda *args: compiled(*args[: len(args) - len(self._held)])
+        self._backends_own = backend.compile(graph, examples)
         self._found: dict[bool, Minimized] = {}
+
+    def _compiled(self, *args: Any) -> Any:
+        return self._backends_own(*args[: len(args) - len(self._held)])
 
     def run(self, *args: Any) -> Any:
         __tracebackhide__ = True
