@@ -29,6 +29,7 @@ def test_forward_and_backward_are_one_op_each_and_change_nothing():
         for _ in range(2):
             compiled(x).square().sum().backward()
     assert (run.checked, run.ok, run.unchecked) == (4, True, [])
+    assert "drift" not in run.summary()
     torch.manual_seed(1)
     for _ in range(2):
         torch.compile(plain, backend="aot_eager")(x).square().sum().backward()
