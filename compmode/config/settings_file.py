@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -31,21 +32,41 @@ def read(path: Path, if_it_mentions: str = "compmode") -> dict[str, Any]:
         text = _decode(path.read_bytes())
         if if_it_mentions not in text.lower():
             return {}
-        tools = tomllib.loads(text).get("tool", {})
-    except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
+        document = tomllib.loads(text)
+    except (OSError, UnicodeError) as error:
         raise ConfigError(f"cannot read {path}: {error}") from None
-    table: object = next((value for name, value in tools.items() if name.lower() == "compmode"), {})
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"cannot read {path}: {error}{_quoted_line(text, str(error))}") from None
+    table = _child(_child(document, "tool"), "compmode")
+    if table is None:
+        if isinstance(_child(document, "compmode") or _child(_child(document, "tools"), "compmode"), dict):
+            raise ConfigError(f"{path}: compmode's settings must stand under [tool.compmode]")
+        return {}
     if not isinstance(table, dict):
         raise ConfigError(f"{path}: [tool.compmode] must be a table, not a {type(table).__name__}")
     return table
 
 
+def _child(table: object, name: str) -> object:
+    items = table.items() if isinstance(table, dict) else ()
+    return next((value for key, value in items if key.lower() == name), None)
+
+
+def _quoted_line(text: str, message: str) -> str:
+    """With the characters spelt out that cannot be seen, such as a no-break space pasted from a page."""
+    found = re.search(r"at line (\d+)", message)
+    return ": " + ascii(text.split("\n")[int(found[1]) - 1][:120]) if found else ""
+
+
 def _decode(data: bytes) -> str:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         text = data.decode("utf-16")
+    elif b"\0" in data[:2]:
+        text = data.decode("utf-16-le" if data[0] else "utf-16-be")
     else:
         try:
-            text = data.decode("utf-8-sig")
+            text = data.decode("utf-8")
         except UnicodeDecodeError:
             text = data.decode("cp1252")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    # Windows PowerShell's >> appends UTF-16 to a file in any encoding, and joined files keep each one's mark.
+    return text.replace("\0", "").replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")

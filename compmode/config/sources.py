@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +14,7 @@ from compmode.errors import ConfigError, unknown
 
 _ENABLE = "enable_comparison_mode"
 _TTNN_VARIABLE = "TTNN_CONFIG_OVERRIDES"
+_COMMENTED = re.compile(r"""(?:("[^"]*"|'[^']*'|(?P<plain>[^"'#]*[^"'#\s]))\s+)?#\s.*""")
 
 # TT-NN's switch -> the setting that it stands for, and its parser.
 _ALIASES: dict[str, tuple[str, Callable[[Any], Any]]] = {
@@ -85,24 +86,34 @@ def _from_file(if_it_mentions: str = "compmode") -> dict[str, Any]:
     return _parse(settings_file.read(path, if_it_mentions), f"{{}} in [tool.compmode] of {path}")
 
 
+def _variables() -> dict[str, str]:
+    """Ours that are set, without what `set NAME = value` or a `.env` file taken literally adds to them."""
+    found = {}
+    for raw in sorted(name for name in os.environ if "COMPMODE" in name):
+        name = raw.strip("\ufeff \t").removeprefix("export ")
+        commented = _COMMENTED.fullmatch(os.environ[raw].strip())
+        # Unless it is in quotes, a folder's name may go on after a "#".
+        is_comment = commented is not None and (name != "COMPMODE_REPORT" or not commented["plain"])
+        text = (commented[1] or "") if commented and is_comment else os.environ[raw]
+        if name.partition("_")[0] == "COMPMODE" and values.bare(text) and (name == raw or name not in found):
+            found[name] = text
+    return found
+
+
 def _from_environment() -> dict[str, Any]:
-    variables = {
-        name: os.environ[name]
-        for name in os.environ
-        if name.startswith("COMPMODE_") and values.bare(os.environ[name])
-    }
+    variables = _variables()
+    main_switch = _from_main_switch(variables.pop("COMPMODE", ""))
     for name in variables:
         if name.lower() not in _VARIABLES:
             raise unknown("variable", name, (valid.upper() for valid in _VARIABLES))
-    return {**_from_ttnn(), **_parse(variables, "{}", _VARIABLES), **_from_main_switch()}
+    return {**_from_ttnn(), **_parse(variables, "{}", _VARIABLES), **main_switch}
 
 
-def _from_main_switch() -> dict[str, Any]:
-    text = values.bare(os.environ.get("COMPMODE", ""))
+def _from_main_switch(text: str) -> dict[str, Any]:
     if not text:
         return {}
     words = ("log", "raise", *values.TRUE_WORDS, *filter(None, values.FALSE_WORDS))
-    choice = values.word(text, "COMPMODE value", words)
+    choice = values.word(values.bare(text), "COMPMODE value", words)
     if choice in ("log", "raise"):
         return {"enabled": True, "on_mismatch": choice}
     return {"enabled": choice in values.TRUE_WORDS}
@@ -113,7 +124,7 @@ def _from_ttnn() -> dict[str, Any]:
     if "comparison_mode" not in text:
         return {}  # the variable is there for TT-NN's other settings
     try:
-        overrides = dict(json.loads(values.bare(text)))
+        overrides = dict(values.from_json(values.bare(text)))
     except (TypeError, ValueError) as error:
         raise ConfigError(f"{_TTNN_VARIABLE} is not a JSON object: {error}") from None
     ours = {name: value for name, value in overrides.items() if name in _ALIASES}

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -22,6 +25,12 @@ FALSE_WORDS = ("0", "false", "off", "no", "")
 DEFAULT_STRIDE = 101
 CHECKER_NAMES = ("rounding", "pcc", "allclose", "ulp", "exact")
 
+_QUOTE = "['\"\u2018\u2019\u201c\u201d]"
+_QUOTED = re.compile(f"{_QUOTE}(.*){_QUOTE}", re.DOTALL)
+_QUOTED_ITEMS = re.compile(rf"{_QUOTE}\s*[,=]\s*{_QUOTE}")
+# As Python prints a list, or as JSON is left by a shell that eats quotes. "[0-3]" and "[01].ml[p]" are globs.
+_BRACKETED = re.compile(r"\[(\s*'.*|[^][]*[,.][^][]*)\]", re.DOTALL)
+
 
 @dataclass(frozen=True)
 class Known:
@@ -33,15 +42,17 @@ class Known:
 
 
 def bare(value: object) -> str:
-    """Without the spaces and quotes that `.env` files and Windows shells leave on."""
+    """Without the spaces and quotes that `.env` files, Windows shells and word processors leave on."""
     text = str(value).strip()
-    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
-        return text[1:-1].strip()
-    return text
+    found = _QUOTED.fullmatch(text)
+    # In `"a", "b"` the first and the last quote are not a pair.
+    if found is None or (_QUOTED_ITEMS.search(found[1]) and not found[1].lstrip().startswith(("[", "{"))):
+        return text
+    return found[1].strip()
 
 
 def word(value: object, what: str, valid: Iterable[str]) -> str:
-    text = bare(value).lower()
+    text = unicodedata.normalize("NFKC", bare(value)).lower()
     if text not in valid:
         raise unknown(what, value, valid)
     return text
@@ -66,23 +77,35 @@ def folder(value: Any) -> Path | None:
         return None
     if not isinstance(value, str | os.PathLike) or not bare(os.fspath(value)):
         raise ConfigError(f"expected the path of a folder, got {value!r}")
-    return Path(bare(os.fspath(value))).expanduser().absolute()
+    text = bare(os.fspath(value))
+    if isinstance(value, str) and text.lower() in ("false", "off", "no", "none", "0"):
+        return None
+    if re.search(r"[\x00-\x1f]", text):
+        raise ConfigError(f"a backslash in {text!r} was read as an escape: write the path with / instead")
+    return Path(os.path.expanduser(os.path.expandvars(text))).absolute()
 
 
 def size(value: object) -> int:
     """A number of bytes: 5000, "200 MB" or "1.5GiB"."""
-    found = re.fullmatch(r"(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?", bare(value).lower())
+    found = re.fullmatch(
+        r"(\d+\.?\d*(?:e\+?\d\d?)?)\s*(?:([kmgt])(i?))?b?", bare(value).lower().replace("_", "")
+    )
     if found is None:
         raise ConfigError(f'expected a size such as "200MB" or "2GiB", got {value!r}')
     power = "kmgt".index(found[2]) + 1 if found[2] else 0
     return int(float(found[1]) * (1024 if found[3] else 1000) ** power)
 
 
-def _from_json(text: str) -> Any:
+def from_json(text: str) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        raise ConfigError(f"{text!r} is not valid JSON: {error}") from None
+        # With its quotes still escaped for a shell, or as Python prints it
+        for read, form in ((json.loads, text.replace('\\"', '"')), (ast.literal_eval, text)):
+            with contextlib.suppress(SyntaxError, TypeError, ValueError):
+                return read(form)
+        hint = "" if '"' in text else " (the shell may have taken its quotes)"
+        raise ConfigError(f"{text!r} is not valid JSON: {error}{hint}") from None
 
 
 def names(value: object) -> tuple[str, ...]:
@@ -91,9 +114,10 @@ def names(value: object) -> tuple[str, ...]:
         return (value.__name__,)
     if isinstance(value, str):
         text = bare(value)
-        if re.match(r'\[\s*["\]]', text):
-            return names(_from_json(text))
-        return tuple(bare(part) for part in text.split(",") if part.strip())
+        if re.match(r'\[\s*\\?["\]]', text):
+            return names(from_json(text))
+        listed = found[1] if (found := _BRACKETED.fullmatch(text)) else text
+        return tuple(filter(None, map(bare, re.split(r"[,\r\n]", listed))))
     if isinstance(value, list | tuple | set | frozenset):
         return tuple(name for item in value for name in names(item))
     raise ConfigError(f"expected a name or a list of names, got {value!r} ({type(value).__name__})")
@@ -102,10 +126,10 @@ def names(value: object) -> tuple[str, ...]:
 def per_pattern(value: object, parse: Callable[[Any], T]) -> tuple[tuple[str, T], ...]:
     """One value for all ops, or one per pattern as a mapping or as "pattern=value,..."."""
     if isinstance(value, str) and bare(value).startswith("{"):
-        value = _from_json(bare(value))
+        value = from_json(bare(value))
     if isinstance(value, Mapping):
-        pairs = [(bare(pattern), item) for pattern, item in value.items()]
-    elif isinstance(value, str):
+        pairs = list(_flattened(value))
+    elif isinstance(value, str) or (isinstance(value, list | tuple) and all(type(v) is str for v in value)):
         parts = [part.rpartition("=") for part in names(value)]
         pairs = [(bare(pattern) or "*", bare(item)) for pattern, _, item in parts]
     else:
@@ -113,6 +137,15 @@ def per_pattern(value: object, parse: Callable[[Any], T]) -> tuple[tuple[str, T]
     # The first match wins, so the catch-all must come last wherever it was written.
     pairs.sort(key=lambda pair: pair[0] == "*")
     return tuple((pattern, parse(item)) for pattern, item in pairs)
+
+
+def _flattened(table: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """TOML reads `aten.mm = "tf32"`, with no quotes round the pattern, as a table in a table."""
+    for pattern, item in table.items():
+        if isinstance(item, Mapping):
+            yield from _flattened(item, f"{prefix}{bare(pattern)}.")
+        else:
+            yield prefix + bare(pattern), item
 
 
 def steps(value: object, noun: str = "step") -> tuple[range, ...]:
@@ -167,7 +200,7 @@ def checker(value: Any) -> Any:
 def known(value: Any) -> tuple[Known, ...]:
     """Entries of (pattern, bound, reason), as tuples, tables or JSON."""
     if isinstance(value, str):
-        value = _from_json(bare(value))
+        value = from_json(bare(value))
     if isinstance(value, Mapping) or (
         isinstance(value, list | tuple) and value and isinstance(value[0], str)
     ):
@@ -180,9 +213,8 @@ def known(value: Any) -> tuple[Known, ...]:
 def _known_entry(entry: Any) -> Known:
     fields = ("pattern", "bound", "reason")
     if isinstance(entry, Mapping):
-        for key in entry:
-            word(key, "key", fields)
-        entry = [entry[field] for field in fields if field in entry]
+        given = {word(key, "key", fields): item for key, item in entry.items()}
+        entry = [given[field] for field in fields if field in given]
     if not isinstance(entry, list | tuple) or len(entry) != len(fields):
         raise ConfigError(f"each entry needs a pattern, a bound and a reason, got {entry!r}")
     return Known(bare(entry[0]), positive(entry[1]), str(entry[2]))
