@@ -11,6 +11,7 @@ import torch
 from compmode.adapters.base import TensorAdapter
 
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+_storage = torch._C.TensorBase.untyped_storage
 # A strided view is read as one block unless that would move this many times its size.
 _MAX_OVERREAD = 8
 
@@ -25,10 +26,24 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
 
 
+def is_freed(tensor: torch.Tensor) -> bool:
+    """Whether its storage was shrunk from under it, as FSDP does. Reading it would bring the process down."""
+    try:
+        size = _storage(tensor).nbytes()
+    except RuntimeError:
+        return False
+    if size >= tensor.nbytes or not is_plain(tensor) or tensor._is_zerotensor():
+        return False
+    is_lazy = tensor.device.type in ("xla", "lazy", "hpu")  # their storage only stands in for the memory
+    return not is_lazy and size < span(tensor.shape, tensor.stride()) * tensor.itemsize
+
+
 class TorchAdapter(TensorAdapter):
     def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.layout != torch.strided:
             raise TypeError(f"{_kind(tensor)} tensors are not compared")
+        if is_freed(tensor):
+            raise ValueError("its storage has been freed")
         if type(tensor) is torch.Tensor and tensor.is_cpu and not tensor.requires_grad:
             host = tensor
         elif not is_plain(tensor):
@@ -56,7 +71,7 @@ class TorchAdapter(TensorAdapter):
     def storage_key(self, tensor: torch.Tensor) -> Hashable | None:
         # An adapter is not a user: go round the patched method that marks a storage as exported.
         try:
-            return int(torch._C.TensorBase.untyped_storage(tensor)._cdata)
+            return int(_storage(tensor)._cdata)
         except (RuntimeError, NotImplementedError):
             return None
 
@@ -66,14 +81,14 @@ class TorchAdapter(TensorAdapter):
         return tensor.stride(), int(tensor.storage_offset())
 
     def on_free(self, tensor: torch.Tensor, callback: Callable[[Any], None]) -> object | None:
-        return weakref.ref(torch._C.TensorBase.untyped_storage(tensor), callback)
+        return weakref.ref(_storage(tensor), callback)
 
     def write_count(self, tensor: torch.Tensor) -> int | None:
         if not is_plain(tensor):
             return None  # its views need not share a storage
         if tensor.is_cpu:
             # torch pins the size of memory that it shares with NumPy or a buffer.
-            storage = torch._C.TensorBase.untyped_storage(tensor)
+            storage = _storage(tensor)
             if not storage.resizable() or storage.is_shared():
                 return None
         return 0 if tensor.is_inference() else int(tensor._version)

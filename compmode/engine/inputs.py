@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import collections
+import copy
 import dataclasses
 import enum
 import functools
-from collections.abc import Mapping, Sequence
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +40,15 @@ class Operand:
 
 
 _PLAIN = (float, complex, bytes, slice, enum.Enum, torch.dtype, torch.device, type(...))
+# Each run of a golden gets its own copy of these.
+_STATEFUL: dict[type, Callable[[Any], Any]] = {
+    **dict.fromkeys((set, bytearray, collections.deque), copy.copy),
+    **dict.fromkeys((np.random.Generator, np.random.RandomState, random.Random), copy.deepcopy),
+}
+
+
+def _copied(argument: Any) -> Any:
+    return _STATEFUL[type(argument)](argument)
 
 
 def _is_leaf(node: Any) -> bool:
@@ -63,6 +75,7 @@ class Inputs:
         self.operands: list[Operand] = []
         self.has_opaque = False  # an object that may hold tensors of its own, such as `self`
         self._before = before
+        self._stateful: list[Any] = []  # as they were before the call; their slots count from the end
         self._call = call
         self._places: dict[int, int] = {}
         self._repeated: set[str] = set()  # an `out` that is also an input is read
@@ -90,6 +103,8 @@ class Inputs:
 
     def arguments(self, tensors: Sequence[Any]) -> tuple[Args, Kwargs]:
         """The call's arguments, with these tensors in the operands' places."""
+        if self._stateful:
+            tensors = [*tensors, *map(_copied, reversed(self._stateful))]
         args = tuple([tree.filled(arg, tensors, _is_leaf) for arg in self._args])
         if not self._kwargs:
             return args, {}
@@ -133,6 +148,13 @@ class Inputs:
             if registry.looks_like_tensor(leaf):
                 raise values.unknown_type(leaf)
             self.has_opaque |= not isinstance(leaf, _PLAIN)
+            if type(leaf) in _STATEFUL:
+                self._stateful.append(_copied(leaf))
+                return tree.Slot(-len(self._stateful))
+            if isinstance(leaf, Iterator) and type(leaf).__module__ in ("builtins", "itertools"):
+                raise NoVerdict(
+                    f"{self._label(path)} is an iterator, which only one of op and golden can use"
+                )
             return leaf
         self._places[id(leaf)] = len(self.operands)
         self.operands.append(Operand(value))

@@ -88,7 +88,7 @@ class on_host:
 
     def __enter__(self) -> None:
         dispatch_depth, function_depth = _C._len_torch_dispatch_stack(), _C._len_torch_function_stack()
-        self._inference = _C._InferenceMode(False)
+        self._inference: Any = None
         self._keys = _C._ForceDispatchKeyGuard(_USUAL_KEYS, AUTOCAST_KEYS)
         # All is noted before anything changes, so that `__exit__` can undo an entry that is cut short.
         self._saved: tuple[bool, Sequence[Any], Sequence[Any]] | None = (
@@ -100,6 +100,7 @@ class on_host:
             if dispatch_depth or function_depth:
                 _pop_all_modes()
             thread.inside_op = True
+            self._inference = _C._InferenceMode(False)  # it takes effect as it is made
             self._inference.__enter__()
             self._keys.__enter__()
             _C._set_grad_enabled(False)  # the inference guard restores it
@@ -113,7 +114,8 @@ class on_host:
         if self._saved is None:
             return
         self._keys.__exit__(None, None, None)
-        self._inference.__exit__(None, None, None)
+        if self._inference is not None:
+            self._inference.__exit__(None, None, None)
         thread.inside_op, dispatch_modes, function_modes = self._saved
         if _C._len_torch_dispatch_stack() or _C._len_torch_function_stack():  # left on by an error
             _pop_all_modes()

@@ -61,11 +61,10 @@ class AtenMode(TorchDispatchMode):
         for mode in (self, *reversed(above)):
             torch._C._push_on_torch_dispatch_stack(mode)
 
-    def pop(self, everywhere: bool = True) -> None:
+    def pop(self) -> None:
         """Takes this mode off the stack even if one that was entered later is still on it."""
-        above: list[TorchDispatchMode] = []
-        # An interrupt in `_decompose` can leave it there twice.
-        while (everywhere or self not in above) and self in _get_current_dispatch_mode_stack():
+        above = []
+        while self in _get_current_dispatch_mode_stack():
             above.append(torch._C._pop_torch_dispatch_stack(None))
         for mode in reversed(above):
             if mode is not self:
@@ -208,11 +207,11 @@ class AtenMode(TorchDispatchMode):
             )
         state.thread.in_handler = False
         with torch._C._ForceDispatchKeyGuard(included, excluded | _keys_already_applied(op)):
-            self.push()
-            try:
+            try:  # with no Python function to enter, an interrupt cannot come between the push and the pop
+                torch._C._push_on_torch_dispatch_stack(self)
                 return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
             finally:
-                self.pop(everywhere=False)
+                torch._C._pop_torch_dispatch_stack(None)
 
 
 class ModeAmongOthers(AtenMode):

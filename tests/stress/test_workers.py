@@ -2,7 +2,6 @@
 
 import multiprocessing
 import threading
-import warnings
 
 import pytest
 import torch
@@ -53,6 +52,23 @@ def test_a_forked_workers_mismatch_is_raised_in_the_parent():
         loaded(lambda rows: wrong(torch.stack(rows)))
 
 
+PROCESS_WIDE = """
+from concurrent.futures import ThreadPoolExecutor
+import torch, compmode
+
+pool = ThreadPoolExecutor(1)
+op = compmode.operation(golden=lambda x: pool.submit(torch.neg, x).result(20))(torch.neg)
+for _ in range(3):
+    op(torch.ones(2))
+"""
+
+
+def test_a_golden_may_wait_for_a_thread_of_a_process_wide_run(python):
+    result = python(PROCESS_WIDE, COMPMODE="raise", COMPMODE_DEVICES="cpu")
+    assert result.returncode == 0, result.stderr
+    assert "compmode: ok." in result.stderr
+
+
 def test_fork_while_another_thread_is_in_mid_check():
     in_golden, forked = threading.Event(), threading.Event()
 
@@ -78,8 +94,7 @@ def test_fork_while_another_thread_is_in_mid_check():
     process = multiprocessing.get_context("fork").Process(target=child)
     thread.start()
     in_golden.wait(60)
-    with warnings.catch_warnings():
-        process.start()
+    process.start()
     forked.set()
     thread.join()
     process.join(30)
