@@ -133,7 +133,7 @@ def _compare(arguments: argparse.Namespace) -> int:
         print("\n" + _safe(str(mismatch)))
     print("\n" + _safe(found.summary()))
     if session.reporting.is_on:
-        print(f"\nreport: compmode show {shown_path(given['report'])}")
+        print(f"\nto see the report: compmode show {shown_path(given['report'])}")
     return 1 if found.mismatches else 0 if found.ok else 2
 
 

@@ -85,8 +85,18 @@ class Model:
                 while name in taken:
                     name = f"{stem}#{len(taken)}" if name == stem else f"{name}#"
                 taken.add(name)
+                self._require_inputs(proto, name)
                 outputs = tuple(filter(None, proto.output))
                 yield Node(self._standalone(proto, name), name, protos.inputs_of(proto), outputs)
+
+    def _require_inputs(self, node: onnx.NodeProto, name: str) -> None:
+        try:
+            schema = onnx.defs.get_schema(node.op_type, self.opsets.get(node.domain, 1), node.domain)
+        except onnx.defs.SchemaError:
+            return  # a runtime may know it
+        for place, formal in enumerate(schema.inputs[: schema.min_input]):
+            if formal.option != formal.option.Optional and len(node.input) <= place:
+                raise ConfigError(f"the model is not valid: node {name!r} lacks its input {formal.name}")
 
     def _keep_as_constant(self, node: onnx.NodeProto) -> bool:
         if node.op_type != "Constant" or node.domain not in ("", "ai.onnx") or len(node.attribute) != 1:

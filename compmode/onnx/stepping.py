@@ -103,7 +103,7 @@ class Stepper:
         checked = session.tally.checked
         try:
             result = session.execute(attempt.call())
-        except (RunFailed, NoVerdict):
+        except RunFailed:
             return attempt.from_golden()
         if attempt.golden.source is not None and attempt.golden.source is self.references.stand_in:
             self._stood_in.add(node.op)

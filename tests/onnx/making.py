@@ -4,6 +4,7 @@ import os
 import time
 
 import numpy as np
+import onnxruntime
 from onnx import helper, numpy_helper, parser
 from onnx.backend.base import Backend, BackendRep
 
@@ -37,8 +38,6 @@ def chain(dtype="float"):
 
 class _Prepared(BackendRep):
     def __init__(self, backend, proto):
-        import onnxruntime
-
         self.backend, self.proto = backend, proto
         self.session = onnxruntime.InferenceSession(proto.SerializeToString())
 

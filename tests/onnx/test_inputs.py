@@ -128,7 +128,12 @@ def test_external_data_that_is_short_missing_or_not_loaded(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("body", "message"), [("y = Neg(ghost)", "'ghost', which nothing produces"), ("y = Add(x, y)", "cycle")]
+    ("body", "message"),
+    [
+        ("y = Neg(ghost)", "'ghost', which nothing produces"),
+        ("y = Add(x, y)", "cycle"),
+        ("y = Pow(x)", "lacks its input Y"),
+    ],
 )
 def test_a_broken_graph_is_refused(body, message):
     with pytest.raises(compmode.ConfigError, match=message):
