@@ -83,7 +83,7 @@ def learn(key: Hashable, evaluation: Evaluation, goldens: Goldens) -> None:
     reading, routines = goldens.reading, goldens.reading.routines
     if reading is not call.readings[0] or reading.settle or golden is None or len(routines) >= _MOST_ROUTINES:
         return
-    if len(outputs) > 1 or outputs[0].path != () or type(outputs[0].device) is not Tensor:
+    if goldens.copied or len(outputs) > 1 or outputs[0].path != () or type(outputs[0].device) is not Tensor:
         return
     if type(evaluation.values[0].adapter) is not TorchAdapter:
         return
@@ -108,7 +108,8 @@ class Shortcut:
         """Before the op runs: whether each input is just what the shadows last saw."""
         try:
             held = self._session.shadows.hold(self._call.args, self._routine.places)
-        except Exception:  # the full inspection meets it again, and says what it means
+        except Exception as error:  # the full inspection meets it again, and says what it means
+            state.recover(error)
             return False
         self._held = held or []
         return held is not None
@@ -132,7 +133,8 @@ class Shortcut:
         try:
             with state.on_host_lightly():
                 return self._passes(result, name)
-        except Exception:
+        except Exception as error:
+            state.recover(error)
             return False
 
     def _passes(self, result: Tensor, name: str) -> bool:
@@ -201,7 +203,7 @@ class Shortcut:
                 golden = reading.bare(local, call.kwargs)
                 shadow = reading.bare(drifted, call.kwargs) if is_global and has_shadow else golden
             finally:
-                drew = random_state.restore(saved)
+                drew = random_state.restore(saved, reading.bare, local, call.kwargs)
             if drew:
                 raise NoVerdict("its golden draws random numbers")
         for result in (golden, shadow):

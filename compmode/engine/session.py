@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import threading
-from collections.abc import Sequence
 from typing import Any
 
 from compmode import ranks, tree
@@ -103,6 +102,20 @@ class Session:
     def execute(self, call: Call, insist: bool = False) -> Any:
         """Runs the call, once, and returns its result. With `insist`, anything but a pass raises."""
         __tracebackhide__ = True
+        try:
+            return self._execute(call, insist)
+        except BaseException as error:
+            state.recover(error)
+            if isinstance(error, MemoryError) or not isinstance(error, Exception):
+                # It may have struck anywhere, even in the middle of a store.
+                self.shadows.clear()
+                self.tally.add_unchecked(call.name, f"it was cut short by {type(error).__name__}")
+            if not isinstance(error, Exception):
+                self.location.leave_all_modules()  # PyTorch calls no hook for these
+            raise
+
+    def _execute(self, call: Call, insist: bool) -> Any:
+        __tracebackhide__ = True
         if not insist and self.skips_step(call.name):
             return call.run()
         self._mirroring = True
@@ -139,7 +152,7 @@ class Session:
                 self.reporting.begin(number, call.name, site.module, self.location.step)
             if shortcut is None or not shortcut.prepare():
                 inspection = Inspection(self, call, choice, site, number)
-                failure = self._attempt(insist, inspection.prepare)
+                failure = self._attempt(call, insist, inspection.prepare)
         if inspection is not None and failure is not None:
             return self._conclude(inspection, failure, self._run_unchecked(call, hide_inner_ops=True), insist)
 
@@ -163,9 +176,9 @@ class Session:
                     self._passed_shortly(shortcut, call, choice, site, number)
                     return result
                 inspection = Inspection(self, call, choice, site, number)
-                failure = self._attempt(insist, inspection.prepare, shortcut.values_before())
+                failure = self._attempt(call, insist, inspection.prepare, shortcut.values_before())
             inspection.inner_writes = inner_writes
-            failure = failure or self._attempt(insist, inspection.finish, result, key)
+            failure = failure or self._attempt(call, insist, inspection.finish, result, key)
         if failure is not None:
             self._after_unchecked(call, result)
         return self._conclude(inspection, failure, result if failure else inspection.result, insist)
@@ -226,14 +239,17 @@ class Session:
             self._unchecked(call, choice, NoVerdict(call.no_golden), insist)
         return result
 
-    def _attempt(self, insist: bool, phase: Any, *args: Any) -> NoVerdict | None:
+    def _attempt(self, call: Call, insist: bool, phase: Any, *args: Any) -> NoVerdict | None:
         try:
             with state.on_host():
                 phase(*args)
         except FastDispatchError:
             raise
         except Exception as error:  # whatever goes wrong in checking, the model goes on
+            state.recover(error)
             is_reason = isinstance(error, NoVerdict)
+            for tensor in () if is_reason else tensors_in((call.args, call.kwargs)):
+                self.shadows.forget(tensor)  # its mirror may be half written
             failure = NoVerdict(str(error) if is_reason else f"checking it raised {first_line(error)}")
             # A traceback would keep the call's device memory until a collection.
             failure.__cause__ = (error.__cause__ if is_reason else error) if insist else None
@@ -289,7 +305,7 @@ class Session:
         self.pass_over(arguments, (call.writes, call.consumes), result)
         if not call.name.startswith("aten."):  # nothing says what else an opaque call writes
             with self.lock:
-                for tensor in _tensors(arguments):
+                for tensor in tensors_in(arguments):
                     self.shadows.export(tensor)
 
     def pass_over(self, arguments: Any, writes: Any, result: Any) -> None:
@@ -297,10 +313,10 @@ class Session:
         with self.lock:
             past = history.CLEAN
             if self.tally.totals:
-                past = history.merge(map(self.shadows.history_of, _tensors(arguments))).reseeded()
-            for tensor in _tensors(writes):
+                past = history.merge(map(self.shadows.history_of, tensors_in(arguments))).reseeded()
+            for tensor in tensors_in(writes):
                 self.shadows.forget(tensor, past)
-            for tensor in _tensors(result) if past.culprit else ():
+            for tensor in tensors_in(result) if past.culprit else ():
                 if not self.shadows.history_of(tensor).culprit:
                     self.shadows.forget(tensor, past)
 
@@ -317,13 +333,6 @@ class Session:
         ]
         unmet = self.tally.unmet_requirements
         return UncheckedError("required, but " + "; ".join(unmet)) if unmet else None
-
-
-def _tensors(nested: Any) -> Sequence[Any]:
-    try:
-        return tensors_in(nested)
-    except RecursionError:  # a container that holds itself
-        return ()
 
 
 def _holds_tensor(nested: Any) -> bool:

@@ -273,7 +273,8 @@ class Shadows:
         if entry is None:
             adapter, entries = registry.adapter_for(tensor), self._entries
             assert adapter is not None
-            entry = entries[key] = Entry(adapter.on_free(tensor, lambda _: _drop(entries, key)))
+            # Another thread may export it at the same time.
+            entry = entries.setdefault(key, Entry(adapter.on_free(tensor, lambda _: _drop(entries, key))))
         if entry.handle is None:
             self._unwatched.pop(key, None)
             self._unwatched[key] = None
