@@ -12,8 +12,8 @@ ROOT = Path(__file__).parents[2]
 CASES = {
     "off": "idle:mode_off",
     "add": "beside_ttnn:chained_add",
-    "distilgpt2": "whole_models:distilgpt2",
-    "resnet": "whole_models:resnet",
+    "distilgpt2": "pretrained:distilgpt2",
+    "resnet": "pretrained:resnet",
     "skipped": "idle:skipped_steps",
     "decode": "memory:decode",
     "scaling": "growth:scaling",

@@ -17,6 +17,8 @@ from compmode.rules.rule import Outputs, Settled
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
 
+AFTER_OPTIMIZER = "after an optimizer step"
+
 
 class RunFailed(Exception):
     """Raised by a call's `run` when the device gave no result. The run records it, and raises it again.
@@ -74,7 +76,7 @@ class Call:
     elementwise_lists: bool = False  # it treats each tensor of a list on its own, in that tensor's dtype
     casts: bool = False  # its outputs' dtypes are asked for, and their rounding is part of its meaning
     jumps: bool = False  # a step function
-    restarts_drift: bool = False  # its results are judged locally and then reseeded
+    restarts_drift: str = ""  # if set, why its results are judged locally and then reseeded
     precision: Format | None = None
     # For a graph, whose dtypes at the boundary say little: given an output, the format it was computed in.
     computed_in: Callable[[Any], Format] | None = None

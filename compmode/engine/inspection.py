@@ -18,7 +18,7 @@ from compmode.engine import (
     stand_ins,
     storing,
 )
-from compmode.engine.call import Call, RunFailed
+from compmode.engine.call import AFTER_OPTIMIZER, Call, RunFailed
 from compmode.engine.evaluation import Evaluation, Goldens
 from compmode.engine.failures import Failures
 from compmode.engine.global_level import GlobalLevel, Outcome
@@ -77,7 +77,7 @@ class Inspection:
         """After it has run. If it passes, later calls with that key can take the short way."""
         call, session = self.call, self._session
         self._look_at(result)
-        restarts = call.restarts_drift or session.location.in_optimizer()
+        restarts = bool(call.restarts_drift) or session.location.in_optimizer()
         damage = corruption.damaged_input(self._evaluation)
         self._damaged = damage is not None
         damage = damage or corruption.stray_write(self._inputs, self.inner_writes, session.shadows)
@@ -149,7 +149,7 @@ class Inspection:
         if "global" not in session.options.levels:
             return {}
         if restarts:
-            return self._reseeded("after an optimizer step")
+            return self._reseeded(self.call.restarts_drift or AFTER_OPTIMIZER)
         if local.goldens is None or local.goldens.reading is not self.call.readings[0]:
             return self._reseeded("where the golden depends on the device's dtype or choices")
         if "local" not in session.options.levels:

@@ -9,25 +9,21 @@ from typing import Any
 from compmode import ranks, tree
 from compmode.adapters import registry
 from compmode.config.options import Options
-from compmode.engine import history, routine, selection, state
-from compmode.engine.call import Args, Call, Kwargs, RunFailed
+from compmode.engine import checking, history, selection, state
+from compmode.engine.call import Args, Call, Kwargs
 from compmode.engine.inputs import tensors_in
-from compmode.engine.inspection import Inspection
 from compmode.engine.location import Location, Site
 from compmode.engine.reporting import Reporting
 from compmode.engine.run import Run
 from compmode.engine.sampling import Sampling
 from compmode.engine.selection import Choice, Selection
 from compmode.engine.shadows import Shadows
-from compmode.engine.values import first_line
-from compmode.errors import FastDispatchError, MismatchError, UncheckedError
-from compmode.judge import drift
+from compmode.errors import UncheckedError
 from compmode.judge.case import NoVerdict
 from compmode.records import CallRecord
 from compmode.reports import summary
 from compmode.reports.log import Log
-from compmode.reports.messages import call_name
-from compmode.reports.tally import KEPT_PER_LEVEL, Tally
+from compmode.reports.tally import Tally
 
 
 class Session:
@@ -125,87 +121,19 @@ class Session:
         if choice.falls_back and call.on_cpu is not None and not insist:
             self.tally.left_out[call.name, selection.ON_CPU] += 1
             self.reporting.end(
-                CallRecord(self._next_call(), call.name, site.module, self.location.step, "fallback")
+                CallRecord(self.next_call(), call.name, site.module, self.location.step, "fallback")
             )
-            return self._run_unchecked(dataclasses.replace(call, run=call.on_cpu), hide_inner_ops=True)
+            return self.run_unchecked(dataclasses.replace(call, run=call.on_cpu), hide_inner_ops=True)
         left_out = choice.left_out or (selection.EXCLUDED if (call.name, site.module) == self.spared else "")
         if not (left_out or insist) and self._is_not_sampled(call):
             left_out = selection.NOT_SAMPLED
         if left_out and not insist:
             self._leave_out(call.name, left_out)
-            return self._run_unchecked(call, hide_inner_ops=left_out != selection.NOT_INCLUDED)
+            return self.run_unchecked(call, hide_inner_ops=left_out != selection.NOT_INCLUDED)
         if not call.readings:
             return self._without_golden(call, choice, site.module, insist)
 
-        return self._check(call, choice, site, insist)
-
-    def _check(self, call: Call, choice: Choice, site: Site, insist: bool) -> Any:
-        __tracebackhide__ = True
-        is_plain = "local" in self.options.levels and not self.location.in_optimizer()
-        key = routine.signature(call, choice) if is_plain else None
-        known = call.readings[0].routines.get(key)
-        shortcut = None if known is None else routine.Shortcut(self, call, choice, known)
-        inspection, failure = None, None
-        with self.lock:
-            self.shadows.tick = self._calls = number = self._calls + 1
-            if self.reporting.is_on:
-                self.reporting.begin(number, call.name, site.module, self.location.step)
-            if shortcut is None or not shortcut.prepare():
-                inspection = Inspection(self, call, choice, site, number)
-                failure = self._attempt(call, insist, inspection.prepare)
-        if inspection is not None and failure is not None:
-            return self._conclude(inspection, failure, self._run_unchecked(call, hide_inner_ops=True), insist)
-
-        inner_writes: list[Any] = []
-        thread = state.thread
-        outer_writes, thread.inner_writes = thread.inner_writes, inner_writes
-        try:
-            result = self._run(call, hide_inner_ops=True)
-        except RunFailed as error:
-            inspection = inspection or Inspection(self, call, choice, site, number)
-            self._conclude(inspection, inspection.gave_nothing(error), None, insist)
-            raise
-        finally:
-            thread.inner_writes = outer_writes
-        if result is NotImplemented:  # Python goes on to the other operand
-            return result
-        with self.lock:
-            if inspection is None:
-                assert shortcut is not None
-                if not inner_writes and shortcut.finish(result, call_name(call.name, site.module, number)):
-                    self._passed_shortly(shortcut, call, choice, site, number)
-                    return result
-                inspection = Inspection(self, call, choice, site, number)
-                failure = self._attempt(call, insist, inspection.prepare, shortcut.values_before())
-            inspection.inner_writes = inner_writes
-            failure = failure or self._attempt(call, insist, inspection.finish, result, key)
-        if failure is not None:
-            self._after_unchecked(call, result)
-        return self._conclude(inspection, failure, result if failure else inspection.result, insist)
-
-    def _passed_shortly(
-        self, shortcut: routine.Shortcut, call: Call, choice: Choice, site: Site, number: int
-    ) -> None:
-        self.tally.checked += 1
-        if choice.required_by:
-            self._requirements_met.update(choice.required_by)
-        if self.reporting.is_on:
-            with state.on_host():
-                pair = shortcut.local_pair()
-                local = drift.measure(pair)
-            drifted = shortcut.history.drift if "global" in self.options.levels else None
-            figures = local, drifted, pair.arithmetic.narrowest.eps
-            self.reporting.end(CallRecord(number, call.name, site.module, self.location.step, "ok", *figures))
-
-    def _conclude(self, inspection: Inspection, failure: NoVerdict | None, result: Any, insist: bool) -> Any:
-        __tracebackhide__ = True
-        with self.lock:
-            self._record(inspection, failure, insist)
-        if inspection.mismatches and (insist or self.options.on_mismatch == "raise"):
-            if inspection.call.raise_later is None:
-                raise MismatchError(inspection.mismatches[0]) from None
-            inspection.call.raise_later(MismatchError(inspection.mismatches[0]))
-        return result
+        return checking.check(self, call, choice, site, insist)
 
     def _is_not_sampled(self, call: Call) -> bool:
         if self._sampling is None or not call.readings:
@@ -217,7 +145,7 @@ class Session:
         if self.options.report is not None:  # it has no number, but it too may bring the process down
             self.reporting.begin(0, op, self.location.site().module, self.location.step)
 
-    def _next_call(self) -> int:
+    def next_call(self) -> int:
         with self.lock:
             self._calls += 1
             return self._calls
@@ -225,54 +153,26 @@ class Session:
     def _without_golden(self, call: Call, choice: Choice, module: str, insist: bool) -> Any:
         __tracebackhide__ = True
         takes_tensors = call.dispatched or _holds_tensor((call.args, call.kwargs))
-        number = self._next_call() if takes_tensors else 0
+        number = self.next_call() if takes_tensors else 0
         if takes_tensors and call.counts(None):
             self.reporting.begin(number, call.name, module, self.location.step)
-        result = self._run_unchecked(call, hide_inner_ops=False)
+        result = self.run_unchecked(call, hide_inner_ops=False)
         if (takes_tensors or _holds_tensor(result)) and call.counts(result):
             step = self.location.step
             self.reporting.end(
                 CallRecord(
-                    number or self._next_call(), call.name, module, step, "unchecked", reason=call.no_golden
+                    number or self.next_call(), call.name, module, step, "unchecked", reason=call.no_golden
                 )
             )
-            self._unchecked(call, choice, NoVerdict(call.no_golden), insist)
+            self.count_unchecked(call, choice, NoVerdict(call.no_golden), insist)
         return result
 
-    def _attempt(self, call: Call, insist: bool, phase: Any, *args: Any) -> NoVerdict | None:
-        try:
-            with state.on_host():
-                phase(*args)
-        except FastDispatchError:
-            raise
-        except Exception as error:  # whatever goes wrong in checking, the model goes on
-            state.recover(error)
-            is_reason = isinstance(error, NoVerdict)
-            for tensor in () if is_reason else tensors_in((call.args, call.kwargs)):
-                self.shadows.forget(tensor)  # its mirror may be half written
-            failure = NoVerdict(str(error) if is_reason else f"checking it raised {first_line(error)}")
-            # A traceback would keep the call's device memory until a collection.
-            failure.__cause__ = (error.__cause__ if is_reason else error) if insist else None
-            return failure
-        return None
+    def count_checked(self, choice: Choice) -> None:
+        self.tally.checked += 1
+        if choice.required_by:
+            self._requirements_met.update(choice.required_by)
 
-    def _record(self, inspection: Inspection, failure: NoVerdict | None, insist: bool) -> None:
-        if self.reporting.is_on:
-            self.reporting.end(inspection.record(failure))
-        for mismatch in inspection.mismatches:
-            self.tally.add_mismatch(mismatch)
-            if self.tally.totals[mismatch.level] <= KEPT_PER_LEVEL:
-                self.reporting.mismatch(mismatch)
-            if not insist and self.options.on_mismatch == "log":
-                self.log.mismatch(mismatch)
-        if failure is None:
-            self.tally.checked += 1
-            if inspection.choice.required_by:
-                self._requirements_met.update(inspection.choice.required_by)
-        else:
-            self._unchecked(inspection.call, inspection.choice, failure, insist and not inspection.mismatches)
-
-    def _unchecked(self, call: Call, choice: Choice, reason: NoVerdict, insist: bool) -> None:
+    def count_unchecked(self, call: Call, choice: Choice, reason: NoVerdict, insist: bool) -> None:
         text = f"{call.name} was not checked: {reason}"
         for pattern in choice.required_by:
             self._requirements_missed.setdefault(pattern, text)
@@ -282,7 +182,7 @@ class Session:
         if is_new:
             self.log.warning(text)
 
-    def _run(self, call: Call, hide_inner_ops: bool) -> Any:
+    def run_op(self, call: Call, hide_inner_ops: bool) -> Any:
         __tracebackhide__ = True
         before = state.thread.inside_op
         state.thread.inside_op = before or hide_inner_ops or call.name.startswith("aten.")
@@ -294,13 +194,13 @@ class Session:
         finally:
             state.thread.inside_op = before
 
-    def _run_unchecked(self, call: Call, hide_inner_ops: bool) -> Any:
+    def run_unchecked(self, call: Call, hide_inner_ops: bool) -> Any:
         __tracebackhide__ = True
-        result = self._run(call, hide_inner_ops)
-        self._after_unchecked(call, result)
+        result = self.run_op(call, hide_inner_ops)
+        self.after_unchecked(call, result)
         return result
 
-    def _after_unchecked(self, call: Call, result: Any) -> None:
+    def after_unchecked(self, call: Call, result: Any) -> None:
         arguments = (call.args, call.kwargs)
         self.pass_over(arguments, (call.writes, call.consumes), result)
         if not call.name.startswith("aten."):  # nothing says what else an opaque call writes

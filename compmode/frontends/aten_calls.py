@@ -13,7 +13,7 @@ from torch._ops import OpOverload
 
 from compmode import tensors
 from compmode.engine import state
-from compmode.engine.call import Args, Call, Kwargs, Reading
+from compmode.engine.call import AFTER_OPTIMIZER, Args, Call, Kwargs, Reading
 from compmode.frontends import aten_goldens, backend_flags, dtypes, fallback, goldens, repeats, user_goldens
 from compmode.repro.case import Target, source_of
 from compmode.rules import device_only, kinds, random_draws, schemas
@@ -83,7 +83,7 @@ def describe(
         elementwise_lists=family.startswith(("_foreach", *_OPTIMIZERS)),
         casts=family in kinds.CASTS or kwargs.get("dtype") is not None,
         jumps=aten_goldens.jumps(op, kwargs),
-        restarts_drift=family.startswith(_OPTIMIZERS),
+        restarts_drift=AFTER_OPTIMIZER if family.startswith(_OPTIMIZERS) else "",
         backend=backend if op.namespace == "aten" else backend_flags.with_launches(backend),
         check_dtypes=functools.partial(dtypes.check_aten, op) if op.namespace == "aten" else None,
         comparable=functools.partial(aten_goldens.cropped_logsumexp, args)

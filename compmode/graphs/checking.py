@@ -134,7 +134,7 @@ class CheckedGraph:
             return dict(zip(labels, zeros_for_none(found.values(), inputs), strict=True))
 
         # Some gradients, such as a bias's before a norm, are pure noise, which has no relative drift.
-        call = dataclasses.replace(call, comparable=comparable, restarts_drift=True)
+        call = dataclasses.replace(call, comparable=comparable, restarts_drift="after a compiled backward")
         return list(self._execute(_session(), call, forward, with_backward=True).values())
 
     def _execute(self, session: Session, call: Call, forward: _Forward, with_backward: bool) -> Any:

@@ -31,7 +31,14 @@ def test_example(python, name, variables, expected):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/ops.md", "docs/simulator.md", "docs/checkers.md", "docs/fixing.md"]
+    "page",
+    [
+        "README.md",
+        *(
+            f"docs/{name}.md"
+            for name in ("ops", "simulator", "checkers", "fixing", "verification", "compiled")
+        ),
+    ],
 )
 def test_code_in_the_docs_runs(python, page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
