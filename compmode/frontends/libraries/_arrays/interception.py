@@ -46,7 +46,7 @@ def intercept(kind: type, handler: Handler) -> Callable[[], None]:
         flags.value |= cleared
 
     flags.value &= ~cleared
-    kind.__call__ = call  # type: ignore[method-assign,assignment]
+    kind.__call__ = call  # type: ignore[method-assign]
     return undo
 
 

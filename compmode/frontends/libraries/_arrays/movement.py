@@ -89,7 +89,7 @@ def _arange(start: Any = 0, stop: Any = None, step: Any = None, dtype: Any = Non
     start, stop, step = (np.asarray(1 if number is None else plain(number)).item() for number in given)
     count = len(np.arange(start, stop, step))
     if all(isinstance(number, int) for number in (start, stop, step)):
-        return torch.arange(count) * step + start
+        return torch.arange(count) * int(step) + int(start)
     return torch.arange(count, dtype=torch.float64) * float(step) + float(start)
 
 

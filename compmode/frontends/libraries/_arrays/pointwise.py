@@ -149,6 +149,10 @@ def softplus(x: Tensor) -> Tensor:
     return _logaddexp(x, torch.zeros_like(x))
 
 
+def _leaky_relu(x: Any, negative_slope: Any = 0.01) -> Any:
+    return torch.where(x >= 0, x, negative_slope * x)
+
+
 ACTIVATIONS: dict[str, Golden] = {
     "relu": unary(torch.relu),
     "relu6": unary(lambda x: x.clamp(0, 6), inexact=True),
@@ -157,9 +161,7 @@ ACTIVATIONS: dict[str, Golden] = {
     "softplus": unary(softplus, inexact=True),
     "log_sigmoid": unary(lambda x: -softplus(-x), inexact=True),
     "mish": unary(lambda x: x * softplus(x).tanh(), inexact=True),
-    "leaky_relu": traits("x", "negative_slope", inexact=True)(
-        lambda x, negative_slope=0.01: torch.where(x >= 0, x, negative_slope * x)
-    ),
+    "leaky_relu": traits("x", "negative_slope", inexact=True)(_leaky_relu),
     "hard_tanh": lambda x, min_val=-1.0, max_val=1.0: x.clamp(min_val, max_val),
     "hardswish": unary(lambda x: x * (x + 3).clamp(0, 6) / 6, inexact=True),
     "softsign": unary(lambda x: x / (1 + x.abs()), inexact=True),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -149,7 +149,8 @@ class Preset:
         rows = _as_method(self.operation(f"{prefix}.__iter__", lambda a: list(members["__iter__"](a)), None))
 
         def iterate(array: Any) -> Iterator[Any]:
-            return iter(rows(array) if state.watching() else members["__iter__"](array))
+            found: Iterable[Any] = rows(array) if state.watching() else members["__iter__"](array)
+            return iter(found)
 
         def at(array: Any) -> Any:
             plain = members["at"].fget(array)

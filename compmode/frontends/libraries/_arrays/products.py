@@ -47,7 +47,7 @@ def convolve(
     if any(gap != 1 for gap in input_dilation):
         sizes = [(size - 1) * gap + 1 for size, gap in zip(x.shape[2:], input_dilation, strict=True)]
         spread = x.new_zeros(*x.shape[:2], *sizes)
-        spread[(..., *(slice(None, None, gap) for gap in input_dilation))] = x
+        spread[(slice(None), slice(None), *(slice(None, None, gap) for gap in input_dilation))] = x
         x = spread
     x = F.pad(x, [int(side) for pair in reversed(padding) for side in pair])
     convolution: Golden = getattr(F, f"conv{x.dim() - 2}d")
@@ -73,7 +73,7 @@ def attend(
         scores = torch.where(visible, scores, -math.inf)
         scores = scores.masked_fill(~visible.any(-1, keepdim=True), 0.0) if sinks is None else scores
     if sinks is None:
-        return scores.softmax(-1) @ value
+        return torch.matmul(scores.softmax(-1), value)
     sinks = sinks.reshape(1, -1, 1, 1).expand(*scores.shape[:-1], 1)
     return torch.cat((sinks, scores), -1).softmax(-1)[..., 1:] @ value
 
