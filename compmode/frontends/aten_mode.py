@@ -18,15 +18,12 @@ from torch.utils._python_dispatch import (
 from compmode.engine import state
 from compmode.engine.call import Args, Call, Kwargs
 from compmode.engine.session import Session
-from compmode.frontends import aten_calls, aten_facts, collectives, goldens, repeats
-from compmode.rules import schemas
+from compmode.frontends import aten_calls, aten_facts, collectives, goldens, redispatch, repeats
 
 # PyTorch switches these off while a mode's handler runs, though kernels rely on them for their inner ops.
 _CONJUGATE, _NEGATIVE, _ZERO = DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor
-_LAZY_VIEW_KEYS = state.key_set(_CONJUGATE, _NEGATIVE, _ZERO)
 _exclude = torch._C._dispatch_tls_set_dispatch_key_excluded
-# What `enable_reentrant_dispatch` wraps. Unlike that, an interrupt cannot leave it on.
-_as_on_entry = torch._C._RestorePythonTLSSnapshot  # type: ignore[attr-defined]
+_run, _is_composite = redispatch.run, redispatch.is_composite  # `verify` runs ops the same way
 _MOST_INNER_WRITES = 256
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 # Dispatch modes that are themselves a device. Such a device's own front end checks its ops, so a run's
@@ -82,7 +79,7 @@ class AtenMode(TorchDispatchMode):
             and not types
             and (not facts.writes if hidden else self._passes(facts, args, kwargs))
         ):
-            # The same as `_run_hidden`, at the least cost. PyTorch puts the keys back itself.
+            # The same as `redispatch.run_hidden`, at the least cost. PyTorch puts the keys back itself.
             _exclude(_CONJUGATE, False)
             _exclude(_NEGATIVE, False)
             _exclude(_ZERO, False)
@@ -95,7 +92,7 @@ class AtenMode(TorchDispatchMode):
             if not isinstance(func, OpOverload):
                 return func(*args, **kwargs)
             if func.namespace in collectives.NAMESPACES:
-                run = functools.partial(_run, func, args, kwargs)
+                run = functools.partial(redispatch.run, func, args, kwargs)
                 return collectives.unseen(self.compmode_session, func, args, kwargs, run)
             for tensor in _tensors(aten_calls.written_arguments(func, args, kwargs)):
                 seen_before = self.compmode_session.shadows.touch(tensor)
@@ -105,7 +102,7 @@ class AtenMode(TorchDispatchMode):
                     and len(thread.inner_writes) < _MOST_INNER_WRITES
                 ):
                     thread.inner_writes.append(tensor)
-            return _run(func, args, kwargs)
+            return redispatch.run(func, args, kwargs)
         thread.in_handler = True
         try:
             return self._handle(func, types, args, kwargs)
@@ -156,7 +153,7 @@ class AtenMode(TorchDispatchMode):
             )
             return call.run() if device is None and operands else session.execute(call)
         if op.namespace in collectives.NAMESPACES:  # ahead of every filter: other ranks may need its inputs
-            run = functools.partial(_run, op, args, kwargs)
+            run = functools.partial(redispatch.run, op, args, kwargs)
             return collectives.handle(session, op, args, kwargs, run, device)
         if device is None and op.namespace != "aten" and goldens.for_overload(op) is not None:
             device = devices[0] if devices else torch.device("cpu")
@@ -164,17 +161,17 @@ class AtenMode(TorchDispatchMode):
             return self._pass_over(op, args, kwargs, devices)
         facts = aten_facts.of(op)
         if not facts.computes_nothing and session.skips_step(facts.name):
-            return _run_hidden(op, args, kwargs)
-        if _is_composite(op, device.type) and not any(
+            return redispatch.run_hidden(op, args, kwargs)
+        if redispatch.is_composite(op, device.type) and not any(
             t.is_nested or t.layout != torch.strided for t in operands
         ):
             return self._decompose(op, args, kwargs)
         if facts.computes_nothing:
             session.location.note_forward()
-            return _run_hidden(op, args, kwargs)
+            return redispatch.run_hidden(op, args, kwargs)
         if session not in state.entered.get() and state.thread.sessions:
             state.owner_among([session])  # for its note
-        run = functools.partial(_run, op, args, kwargs)
+        run = functools.partial(redispatch.run, op, args, kwargs)
         return session.execute(aten_calls.describe(op, args, kwargs, run, device, self._draws))
 
     def _chosen(self, devices: list[torch.device]) -> torch.device | None:
@@ -190,7 +187,11 @@ class AtenMode(TorchDispatchMode):
     def _pass_over(self, op: OpOverload, args: Args, kwargs: Kwargs, devices: list[torch.device]) -> Any:
         session = self.compmode_session
         session.location.note_forward()  # a wrapped op's backward may be checked
-        result = _run_hidden(op, args, kwargs) if op.namespace == "aten" else _run(op, args, kwargs)
+        result = (
+            redispatch.run_hidden(op, args, kwargs)
+            if op.namespace == "aten"
+            else redispatch.run(op, args, kwargs)
+        )
         if not aten_facts.of(op).computes_nothing:
             session.tally.other_devices[devices[0].type if devices else "cpu"] += 1
             if len(session.shadows):
@@ -200,13 +201,13 @@ class AtenMode(TorchDispatchMode):
     def _decompose(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         """Under `inference_mode` composites arrive whole. Opened up, they give the names of other modes."""
         __tracebackhide__ = True
-        with _as_on_entry():
+        with redispatch.as_on_entry():
             included, excluded = (
                 torch._C._dispatch_tls_local_include_set(),
                 torch._C._dispatch_tls_local_exclude_set(),
             )
         state.thread.in_handler = False
-        with torch._C._ForceDispatchKeyGuard(included, excluded | _keys_already_applied(op)):
+        with torch._C._ForceDispatchKeyGuard(included, excluded | redispatch.keys_already_applied(op)):
             try:  # with no Python function to enter, an interrupt cannot come between the push and the pop
                 torch._C._push_on_torch_dispatch_stack(self)
                 return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
@@ -243,57 +244,6 @@ def _wraps_real_tensors(tensor: torch.Tensor) -> bool:
         return False
     inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
     return any(getattr(part, "device", None) == tensor.device for part in inner)
-
-
-def _run(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    """Runs the op as it would have run with no mode."""
-    __tracebackhide__ = True
-    excluded = torch._C._dispatch_tls_local_exclude_set() - _LAZY_VIEW_KEYS
-    if op.namespace != "aten":  # the ops inside it are autocast, unless it has a rule of its own
-        with _as_on_entry():
-            autocasting = state.AUTOCAST_KEYS - torch._C._dispatch_tls_local_exclude_set()
-        excluded = (excluded - autocasting) | (_keys_already_applied(op) & state.AUTOCAST_KEYS)
-    elif _is_composite(op, "cpu"):
-        return _run_composite(op, args, kwargs)
-    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded):
-        return op(*args, **kwargs)
-
-
-def _run_composite(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    """A composite op's inner ops still need autocast and view tracking."""
-    included = torch._C._dispatch_tls_local_include_set()
-    with _as_on_entry():
-        excluded = torch._C._dispatch_tls_local_exclude_set()
-    with torch._C._ForceDispatchKeyGuard(included, excluded | _keys_already_applied(op)):
-        return op(*args, **kwargs)
-
-
-def _run_hidden(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    __tracebackhide__ = True
-    state.thread.inside_op = True
-    try:
-        return _run(op, args, kwargs)
-    finally:
-        state.thread.inside_op = False
-
-
-@functools.cache
-def _keys_already_applied(op: OpOverload) -> Any:
-    """The keys above the mode at which this op has a kernel, which has run and switched its key off."""
-    keys = [
-        key
-        for name, key in DispatchKey.__members__.items()
-        if name.startswith("Autocast") or name == "ADInplaceOrView"
-    ]
-    return state.key_set(*(key for key in keys if schemas.has_kernel(op, key.name)))
-
-
-@functools.cache
-def _is_composite(op: OpOverload, device: str) -> bool:
-    if not schemas.has_kernel(op, "CompositeImplicitAutograd"):
-        return False
-    own = (torch._C._dispatch_key_for_device(device), "CompositeExplicitAutograd")
-    return not any(schemas.has_kernel(op, key) for key in own)
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from compmode.config import sources
 from compmode.engine import state
 from compmode.engine.run import Run
 from compmode.engine.session import Session
-from compmode.errors import ConfigError
+from compmode.errors import CompmodeError, ConfigError
 from compmode.frontends import lifetime
 from compmode.frontends.aten_mode import AtenMode, ModeAmongOthers
 
@@ -75,7 +75,9 @@ class comparison_mode:
         self, kind: type[BaseException] | None, error: BaseException | None = None, *_: object
     ) -> None:
         __tracebackhide__ = True
-        entries, own = self._entered[threading.get_ident()], state.entered.get()
+        entries, own = self._entered.get(threading.get_ident()), state.entered.get()
+        if not entries:
+            raise CompmodeError("comparison_mode covers one thread, and must end on the one where it began")
         # Tasks that share this object leave in any order.
         places = [place for place, entry in enumerate(entries) if entry and entry[0].compmode_session in own]
         entry = entries.pop(max(places, default=-1))
