@@ -70,13 +70,7 @@ def save(with_devices: bool = False) -> Saved:
     return _torch.get_state(), _numpy.save(), _python_state.raw, devices, len(_threads)
 
 
-def restore(
-    saved: Saved,
-    golden: Golden | None = None,
-    args: Args = (),
-    kwargs: Kwargs = dict.fromkeys(()),  # noqa: B008
-    is_opaque: bool = False,
-) -> bool:
+def restore(saved: Saved, golden: Golden, args: Args, kwargs: Kwargs, is_opaque: bool = False) -> bool:
     """Undoes the draws that the golden has just made, but not those that other threads made meanwhile.
 
     Returns whether it made any that the judge cannot notice. That sees torch's, unless the golden is opaque.
@@ -87,7 +81,7 @@ def restore(
     numpy_moved, python_moved = _numpy.fingerprint() != fingerprint, _python_state.raw != python_state
     if not (torch_moved or numpy_moved or python_moved):
         return False
-    if golden is not None and max(threads, len(_threads)) > 1:
+    if max(threads, len(_threads)) > 1:
         with _numpy_to_ourselves(numpy_state) if numpy_moved else contextlib.nullcontext():
             if (own := _draws_again(golden, args, kwargs)) is not None:
                 torch_moved, python_moved = own

@@ -31,6 +31,7 @@ def options():
         TABLE.replace("raise", "\uff52aise").encode(),
         TABLE.replace("tool", "Tool").encode(),
     ],
+    ids=range(6),
 )
 def test_files_that_read_like_clean_ones(project, data):
     project.write_bytes(data)
