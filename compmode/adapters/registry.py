@@ -84,7 +84,10 @@ def looks_like_tensor(value: object) -> bool:
         return False
     if hasattr(kind, "__array__") or hasattr(kind, "__dlpack__"):
         return True
-    return hasattr(value, "shape") and (hasattr(value, "dtype") or "tensor" in kind.__name__.lower())
+    try:
+        return hasattr(value, "shape") and (hasattr(value, "dtype") or "tensor" in kind.__name__.lower())
+    except Exception:  # a config whose __getattr__ raises KeyError, say
+        return False
 
 
 def read(adapter: TensorAdapter, tensor: Any) -> torch.Tensor:

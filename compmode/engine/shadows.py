@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -140,9 +141,10 @@ class Shadows:
         held = []
         for place in places:
             tensor = args[place]
-            key = values.TORCH_ID, _storage(tensor)._cdata
+            storage = _storage(tensor)
+            key = values.TORCH_ID, storage._cdata
             entry = self._entries.get(key)
-            if entry is None or (mirror := entry.mirror) is None or entry.touched:
+            if entry is None or (mirror := entry.mirror) is None or entry.touched or not storage.nbytes():
                 return None
             form: tuple[Any, ...] = key, tensor.shape, tensor.stride(), tensor.storage_offset()
             region = mirror.layout if mirror.layout is not None and mirror.layout == form else Region(*form)
@@ -273,8 +275,9 @@ class Shadows:
         if entry is None:
             adapter, entries = registry.adapter_for(tensor), self._entries
             assert adapter is not None
+            drop: Any = functools.partial(entries.pop, key)  # a Python callback would swallow an interrupt
             # Another thread may export it at the same time.
-            entry = entries.setdefault(key, Entry(adapter.on_free(tensor, lambda _: _drop(entries, key))))
+            entry = entries.setdefault(key, Entry(adapter.on_free(tensor, drop)))
         if entry.handle is None:
             self._unwatched.pop(key, None)
             self._unwatched[key] = None
@@ -282,7 +285,3 @@ class Shadows:
                 oldest = next(iter(self._unwatched))
                 del self._unwatched[oldest], self._entries[oldest]
         return entry
-
-
-def _drop(entries: dict[Hashable, Entry], key: Hashable) -> None:
-    entries.pop(key, None)

@@ -57,7 +57,7 @@ def install() -> None:
     _setup_privateuseone_for_python_backend(memory.NAME, backend_module=device_module)
     aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     _libraries.extend((aten, everything))
-    with dispatch.unobserved():
+    with dispatch.unobserved(), torch._C.DisableTorchFunction():
         _register_kernels(aten)
     everything.fallback(_fallback, _KEY)
     autocast.register(aten, everything)
@@ -134,7 +134,7 @@ def _drain_autograd_thread() -> None:
     during finalization. One more task, which carries no Python state, queues behind that clean-up.
     """
     # Where autograd refuses (in a forked child, say), there is no such thread to wait for.
-    with dispatch.unobserved(), suppress(RuntimeError):
+    with dispatch.unobserved(), torch._C.DisableTorchFunction(), suppress(RuntimeError):
         leaf = torch.zeros((), device=memory.NAME, requires_grad=True)
         seed = torch.zeros((), device=memory.NAME)
         torch.autograd.Variable._execution_engine.run_backward((leaf,), (seed,), False, False, (), True, True)

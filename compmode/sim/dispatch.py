@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -32,22 +30,23 @@ _COPIES = frozenset({"copy_", "copy", "_to_copy", "_foreach_copy_", "_foreach_co
 _HOST_ARGUMENTS = frozenset({"indices", "scalars", "input_lengths", "target_lengths"})
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """Hide host work from dispatch modes, function modes, autocast and autograd, as C++ kernels are."""
-    with torch._C._ForceDispatchKeyGuard(_INCLUDED, _EXCLUDED), torch._C.DisableTorchFunction():
-        yield
+def unobserved() -> Any:
+    """Hide host work from dispatch modes, autocast and autograd, as C++ kernels are.
+
+    With `DisableTorchFunction`, from function modes too. A Python wrapper of the two could be interrupted.
+    """
+    return torch._C._ForceDispatchKeyGuard(_INCLUDED, _EXCLUDED)
 
 
 def run_metadata_op(op: Op, *args: Any, **kwargs: Any) -> Any:
     """Views and the like never touch memory, so the CPU's kernel serves any device."""
-    with unobserved():
+    with unobserved(), torch._C.DisableTorchFunction():
         return op.redispatch(_CPU_KEYS, *args, **kwargs)
 
 
 def set_storage(tensor: Tensor, source: Any = None, *geometry: Any) -> Tensor:
     """Every overload of `set_`. It may grow the storage, which only the host side can do."""
-    with unobserved():
+    with unobserved(), torch._C.DisableTorchFunction():
         if source is None:
             storage = memory.adopt(torch.UntypedStorage(), tensor.dtype)
         elif source.device.type != memory.NAME:
@@ -61,7 +60,7 @@ def set_storage(tensor: Tensor, source: Any = None, *geometry: Any) -> Tensor:
 
 
 def run(info: OpInfo, args: tuple[Any, ...], kwargs: Arguments) -> Any:
-    with unobserved():
+    with unobserved(), torch._C.DisableTorchFunction():
         given = info.bind(args, kwargs)
         aliases = _Aliases()
         arguments = {name: map_tensors(aliases.to_host, value) for name, value in given.items()}

@@ -164,6 +164,34 @@ def test_storage_that_changes_under_its_views(device, options):
     assert run.ok, run.summary()
 
 
+@pytest.mark.parametrize("device", ["cpu", "sim"])
+def test_a_tensor_whose_storage_was_freed_is_not_read(device):
+    def ones(x):
+        return torch.ones(x.shape)
+
+    def program():
+        x = torch.randn(8).to(device)
+        results = [op(x) for _ in range(REPEATS)]
+        x.untyped_storage().resize_(0)
+        return results, op(x), torch.zeros_like(x)
+
+    op = compmode.operation(golden=ones)(ones)
+    run = like_a_plain_run(program, devices=device)
+    assert not run.mismatches
+    assert "its storage has been freed" in reasons(run)
+
+
+def test_an_argument_whose_attributes_raise():
+    class Config:
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+    bare = compmode.operation(name="bare")(lambda config, x: -x)
+    checked = compmode.operation(golden=lambda config, x: -x)(lambda config, x: -x)
+    run = like_a_plain_run(lambda: [op(Config(), torch.ones(2)) for op in (bare, checked)])
+    assert (run.checked, [record.op for record in run.unchecked]) == (REPEATS, ["bare"])
+
+
 def test_function_transforms():
     def program():
         x = torch.randn(3, 4)
