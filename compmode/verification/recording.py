@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from compmode import formats, tensors
 from compmode.engine import state
-from compmode.frontends import aten_calls, aten_facts, aten_goldens, aten_mode, goldens
+from compmode.frontends import aten_calls, aten_facts, aten_goldens, goldens, redispatch
 from compmode.judge.survey import Escapes, HostMode, role
 from compmode.rules import kinds, schemas
 from compmode.verification import storages
@@ -96,15 +96,15 @@ class Recorder(HostMode):
         operands = found_in(torch.Tensor, (args, kwargs))
         if not all(map(storages.has_storage, operands)):
             self._note_gap(f"{func} takes a tensor that is sparse, nested, quantized or of a subclass")
-            return aten_mode._run(func, args, kwargs)
-        if aten_mode._is_composite(func, operands[0].device.type if operands else "cpu"):
+            return redispatch.run(func, args, kwargs)
+        if redispatch.is_composite(func, operands[0].device.type if operands else "cpu"):
             with self:  # it arrives whole in inference mode
                 return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if schemas.family(func) == "lift_fresh":  # a literal, which no later run will find
             self._add_source(self._window(args[0], self._new(args[0], external=False)), args[0].clone())
         if aten_facts.of(func).computes_nothing or schemas.family(func) in _FLAGS:
             mapped(self.window, torch.Tensor, operands if func.is_view else ())
-            result = aten_mode._run(func, args, kwargs)
+            result = redispatch.run(func, args, kwargs)
             for tensor in found_in(torch.Tensor, result) if "empty" in schemas.family(func) else ():
                 self._new(tensor, external=False).filled = False
             if schemas.family(func) == "_efficientzerotensor":
@@ -116,7 +116,7 @@ class Recorder(HostMode):
         before = mapped(self.window, torch.Tensor, (args, kwargs))
         targets = found_in(torch.Tensor, aten_calls.written_arguments(op, args, kwargs))
         reads: list[Window] = found_in(Window, before)
-        result = aten_mode._run(op, args, kwargs)
+        result = redispatch.run(op, args, kwargs)
         made = list(result) if isinstance(result, list | tuple) else [result]
         made = tree_leaves(made) if any(isinstance(part, list) for part in made) else made
         if not all(map(storages.has_storage, found_in(torch.Tensor, made))):

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from compmode import formats
 from compmode.formats import Format
-from compmode.frontends import aten_calls, aten_facts, aten_mode
+from compmode.frontends import aten_calls, aten_facts, redispatch
 from compmode.verification import storages
 from compmode.verification.tape import computed_format, found_in
 
@@ -54,7 +54,7 @@ class Watcher(TorchDispatchMode):
         kwargs = kwargs or {}
         if not isinstance(func, OpOverload):
             return func(*args, **kwargs)
-        result = aten_mode._run(func, args, kwargs)
+        result = redispatch.run(func, args, kwargs)
         reads = [x for x in found_in(torch.Tensor, (args, kwargs)) if storages.has_storage(x)]
         changed = found_in(torch.Tensor, (result, aten_calls.written_arguments(func, args, kwargs)))
         changed = list(filter(storages.has_storage, changed))
