@@ -178,7 +178,7 @@ def _step_range(text: str, noun: str) -> range:
 def stride(value: object) -> int:
     """Off (0), on, or a number of calls."""
     text = bare(value).lower()
-    if text in (*TRUE_WORDS, *FALSE_WORDS):
+    if text in (*TRUE_WORDS, *FALSE_WORDS) and type(value) is not int:
         return DEFAULT_STRIDE if text in TRUE_WORDS else 0
     if not text.isdecimal():
         raise ConfigError(f"expected on, off or a whole number of calls such as 100, got {value!r}")

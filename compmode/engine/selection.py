@@ -46,7 +46,8 @@ class Selection:
             "require": options.require,
             "fallback": options.fallback,
         }
-        self.has_patterns = any(pattern != "*" for listed in self._patterns.values() for pattern in listed)
+        listed = (pattern for patterns in self._patterns.values() for pattern in patterns)
+        self.has_patterns = bool(options.require) or any(pattern != "*" for pattern in listed)
         self._rank_may_matter, self._is_other_rank = bool(options.ranks), False
         self._last_step = -1, ""
         self._matched: set[tuple[str, str]] = set()

@@ -6,6 +6,8 @@ import dataclasses
 import threading
 from typing import Any
 
+import torch
+
 from compmode import ranks, tree
 from compmode.adapters import registry
 from compmode.config.options import Options
@@ -90,7 +92,8 @@ class Session:
         if not self._sampling.skips(op, args, kwargs, last_word=False):
             return False
         self._leave_out(op, selection.NOT_SAMPLED)
-        self.location.note_forward(with_frames=False)
+        if torch.is_grad_enabled():
+            self.location.note_forward(with_frames=False)
         if written is not None:
             self.shadows.forget(written)
         return True
@@ -125,7 +128,7 @@ class Session:
             )
             return self.run_unchecked(dataclasses.replace(call, run=call.on_cpu), hide_inner_ops=True)
         left_out = choice.left_out or (selection.EXCLUDED if (call.name, site.module) == self.spared else "")
-        if not (left_out or insist) and self._is_not_sampled(call):
+        if not (left_out or insist or choice.required_by) and self._is_not_sampled(call):
             left_out = selection.NOT_SAMPLED
         if left_out and not insist:
             self._leave_out(call.name, left_out)

@@ -24,6 +24,7 @@ from compmode.frontends import aten_calls, aten_facts, collectives, goldens, red
 _CONJUGATE, _NEGATIVE, _ZERO = DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor
 _exclude = torch._C._dispatch_tls_set_dispatch_key_excluded
 _run, _is_composite = redispatch.run, redispatch.is_composite  # `verify` runs ops the same way
+_is_grad_enabled = torch.is_grad_enabled
 _MOST_INNER_WRITES = 256
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 # Dispatch modes that are themselves a device. Such a device's own front end checks its ops, so a run's
@@ -38,7 +39,7 @@ class AtenMode(TorchDispatchMode):
         TorchDispatchMode.__init__(self)
         self.compmode_session = session
         self._draws = repeats.Draws()
-        self._is_chosen: dict[torch.device, bool] = {}
+        self._is_chosen: dict[torch.device | None, bool] = {}
         _hide_from_dynamo()
 
     @classmethod
@@ -74,15 +75,21 @@ class AtenMode(TorchDispatchMode):
         kwargs = kwargs or {}
         was_inside = thread.inside_op
         hidden = was_inside or thread.in_handler
-        if (
-            facts.is_plain
-            and not types
-            and (not facts.writes if hidden else self._passes(facts, args, kwargs))
-        ):
-            # The same as `redispatch.run_hidden`, at the least cost. PyTorch puts the keys back itself.
-            _exclude(_CONJUGATE, False)
-            _exclude(_NEGATIVE, False)
-            _exclude(_ZERO, False)
+        if not facts.is_plain or types:
+            just_runs = False
+        elif hidden:
+            just_runs = not facts.writes
+        elif facts.computes_nothing:
+            just_runs = True
+            if _is_grad_enabled():
+                self.compmode_session.location.note_forward(not self.compmode_session.may_skip)
+        else:
+            just_runs = self.compmode_session.may_skip and self._is_skipped(facts, args, kwargs)
+        if just_runs:  # the same as `redispatch.run_hidden`, at the least cost
+            if not facts.computes_nothing:  # PyTorch puts the keys back itself
+                _exclude(_CONJUGATE, False)
+                _exclude(_NEGATIVE, False)
+                _exclude(_ZERO, False)
             thread.inside_op = True
             try:
                 return func._op(*args, **kwargs)
@@ -112,22 +119,21 @@ class AtenMode(TorchDispatchMode):
         finally:
             thread.in_handler = False
 
-    def _passes(self, facts: aten_facts.Facts, args: Args, kwargs: Kwargs) -> bool:
-        """Whether a plain op can just run: it is a view, or is skipped. `_handle` would say the same."""
-        session = self.compmode_session
-        if facts.computes_nothing:
-            session.location.note_forward(not session.may_skip)
-            return True
-        if not session.may_skip or not args or (facts.writes and not facts.writes_only_self):
+    def _is_skipped(self, facts: aten_facts.Facts, args: Args, kwargs: Kwargs) -> bool:
+        """Whether the options leave a plain op out, where that is quick to tell. If so, it is counted."""
+        if not args or (facts.writes and not facts.writes_only_self):
             return False
-        first = args[0][0] if type(args[0]) is list and args[0] and not facts.writes else args[0]
+        first = args[0]
+        if type(first) is list and first:
+            if facts.writes:
+                return False
+            first = first[0]
         device = first.device if isinstance(first, torch.Tensor) else kwargs.get("device")
-        is_chosen = self._is_chosen.get(device)  # type: ignore[arg-type]
+        is_chosen = self._is_chosen.get(device)
         if is_chosen is None and device is not None:
             is_chosen = self._is_chosen[device] = self._chosen([device]) is not None
-        if not is_chosen or type(first) is list:
-            return False
-        return session.skips_at_once(facts.name, args, kwargs, first if facts.writes else None)
+        written = first if facts.writes else None
+        return bool(is_chosen and self.compmode_session.skips_at_once(facts.name, args, kwargs, written))
 
     def _handle(self, op: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True

@@ -17,7 +17,7 @@ def checked_calls(calls, **options):
     return numbers, run
 
 
-@pytest.mark.parametrize("options", [{}, {"require": "*sin*"}])
+@pytest.mark.parametrize("options", [{}, {"include": "*sin*"}])
 @pytest.mark.parametrize("wrapped", [False, True])
 def test_powers_of_two_and_then_the_stride_are_checked(wrapped, options):
     x = torch.randn(4, device="sim")
@@ -26,6 +26,12 @@ def test_powers_of_two_and_then_the_stride_are_checked(wrapped, options):
     assert numbers == [1, 2, 4, 8, 16, 20, 40, 60]
     assert run.ok
     assert [(entry.reason, entry.count) for entry in run.unchecked] == [("left out by sample", 62)]
+
+
+@pytest.mark.parametrize("pattern", ["aten.sin", "*"])
+def test_required_calls_are_all_checked(pattern):
+    numbers, _ = checked_calls([torch.randn(4, device="sim").sin] * 7, sample=True, require=pattern)
+    assert len(numbers) == 7
 
 
 def test_each_shape_stride_and_dtype_is_counted_apart():
@@ -73,7 +79,9 @@ def test_skipped_ops_give_the_plain_results():
     assert all(map(torch.equal, skipped, work()))
 
 
-@pytest.mark.parametrize(("given", "stride"), [("on", 101), (True, 101), ("off", 0), (" 50 ", 50)])
+@pytest.mark.parametrize(
+    ("given", "stride"), [("on", 101), (True, 101), ("1", 101), (1, 1), ("off", 0), (" 50 ", 50)]
+)
 def test_the_option_as_people_write_it(given, stride):
     assert compmode.config.sources.resolve({"sample": given}).options.sample == stride
 
