@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import os
 from collections.abc import Callable, Iterable
@@ -18,6 +19,7 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 # Room is made before the budget is quite used up, and more than is needed, so that recounts are rare.
 _FULL = 15 / 16
 _ROOMY = 7 / 8
+_LARGEST_REUSE = 32 << 20
 
 OVER_BUDGET = "to stay within memory_budget"
 
@@ -37,6 +39,12 @@ def default_budget() -> int:
     )
 
 
+def _return_freed_memory() -> None:
+    """glibc keeps freed blocks for reuse, yet takes new memory for a very large one."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 class Budget:
     def __init__(
         self, size: int, entries: Callable[[], Iterable[Entry]], on_loss: Callable[[bool], None]
@@ -53,8 +61,10 @@ class Budget:
     def spend(self, nbytes: int, in_use_since: int) -> None:
         """Makes room for bytes that are about to be taken. Entries used since that tick stay."""
         self._at_most += nbytes
-        if self._at_most > self.size:
+        if self._at_most > self.size * _FULL:
             self._at_most = self._make_room(nbytes, in_use_since) + nbytes
+            if nbytes > _LARGEST_REUSE:
+                _return_freed_memory()
 
     def _make_room(self, nbytes: int, in_use_since: int) -> int:
         used = self.used()

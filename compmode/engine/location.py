@@ -74,8 +74,7 @@ class Location:
         self._manual_steps = 0
         self._owner = threading.get_ident()
         self._thread = _Thread()
-        self._paths: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
-        self._names: dict[int, Site] = {}
+        self._named: dict[int, tuple[weakref.ref[torch.nn.Module], Site]] = {}
         self._distinct_sites: weakref.WeakValueDictionary[object, Site] = weakref.WeakValueDictionary()
         # A ring by autograd node number, so that its size does not follow the length of the run.
         self._forward_nodes = array("q")
@@ -89,10 +88,10 @@ class Location:
         self.step = self._manual_steps
 
     def enter_module(self, module: torch.nn.Module) -> None:
-        stack = self._thread.modules
-        # Another thread that names modules at the same time can make this one lose a name.
-        site = self._names.get(id(module)) if self._paths.get(id(module)) is module else None
-        if stack and (site is None or not site.module or stack[0][0] == id(module)):
+        stack, key = self._thread.modules, id(module)
+        named = self._named.get(key)
+        site = named[1] if named is not None and named[0]() is module else None
+        if stack and (site is None or not site.module or stack[0][0] == key):
             # PyTorch calls no hook when an interrupt ends a module, so this may be a new top-level call.
             running = _running_modules()[1:]
             stack[:] = [entry for entry in stack if entry[0] in running]
@@ -100,17 +99,18 @@ class Location:
             self.step = self._top_level_calls
             self._top_level_calls += 1
         if site is None:
-            self._name(module, stack[-1][1].module if stack else None)
-            site = self._names.get(id(module), _NOWHERE)
-        stack.append((id(module), site))
+            site = self._name(module, stack[-1][1].module if stack else None)
+        stack.append((key, site))
 
-    def _name(self, root: torch.nn.Module, caller: str | None) -> None:
+    def _name(self, root: torch.nn.Module, caller: str | None) -> Site:
         # A module that its caller does not hold as a child has no path of its own.
         prefix = "" if caller is None else f"{caller}.<{type(root).__name__}>".lstrip(".")
-        self._names = {key: name for key, name in list(self._names.items()) if key in self._paths}
+        named = {key: entry for key, entry in list(self._named.items()) if entry[0]() is not None}
         for name, module in root.named_modules(prefix=prefix):
-            if caller is None or self._paths.get(id(module)) is not module:
-                self._names[id(module)], self._paths[id(module)] = Site(name), module
+            if caller is None or id(module) not in named:
+                named[id(module)] = weakref.ref(module), Site(name)
+        self._named = named
+        return named.get(id(root), (None, _NOWHERE))[1]
 
     def leave_module(self, module: torch.nn.Module) -> None:
         stack = self._thread.modules

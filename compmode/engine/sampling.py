@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from compmode import tree
 from compmode.adapters import registry
@@ -17,7 +18,7 @@ _MOST_KINDS = 50_000
 class Sampling:
     def __init__(self, stride: int) -> None:
         self._stride = stride
-        self._counts: dict[Hashable, int] = {}
+        self._counts: dict[Hashable, list[int]] = {}  # in a list, so that the key is hashed once
 
     def skips(self, op: str, args: Args, kwargs: Kwargs, last_word: bool) -> bool:
         """A call that is due is counted only at the `last_word`, so it may be asked about before."""
@@ -26,13 +27,15 @@ class Sampling:
             _describe((*args, *kwargs.values()) if kwargs else args, parts)
         except Exception:  # such as a sparse tensor, which has no strides
             del parts[1:]
-        kind, counts = tuple(parts), self._counts
-        number = counts.get(kind, 0) + 1
+        count = self._counts.get(kind := tuple(parts))
+        if count is None:
+            if len(self._counts) >= _MOST_KINDS:  # starting over errs towards checking
+                self._counts.clear()
+            count = self._counts[kind] = [0]
+        number = count[0] + 1
         skipped = bool(number % self._stride and (number > self._stride or number & (number - 1)))
         if skipped or last_word:
-            if number == 1 and len(counts) >= _MOST_KINDS:  # starting over errs towards checking
-                counts.clear()
-            counts[kind] = number
+            count[0] = number
         return skipped
 
 
@@ -41,10 +44,11 @@ def _describe(arguments: Iterable[Any], parts: list[Any]) -> None:
         kind = type(argument)
         if kind in tree.ATOMS:
             continue
-        if kind is Tensor or (kind is not list and isinstance(argument, Tensor)):
+        if kind is list:
+            if argument and type(argument[0]) is not int:
+                _describe(argument, parts)
+        elif kind is Tensor or kind is Parameter or isinstance(argument, Tensor):
             parts += argument.shape, argument.stride(), argument.dtype
-        elif kind is list:
-            _describe(argument, parts)
         elif registry.adapter_for(argument) is not None:
             parts += tuple(getattr(argument, "shape", ())), str(getattr(argument, "dtype", ""))
         elif (below := tree.children(argument)) is not None:
