@@ -75,7 +75,7 @@ def _is_in_compiled_region() -> bool:
             and frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
         ):
             is_eager = torch._dynamo.eval_frame._stance.stance == "force_eager"
-            return not is_eager and not _checks_its_graphs(frame.f_locals.get("callback"))
+            return not is_eager and not checks_its_graphs(frame.f_locals.get("callback"))
         frame = frame.f_back
     return False
 
@@ -101,7 +101,7 @@ def refusing_compiled(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
         chosen = original(callback)
         if chosen is None or state.watching() is None or sys._getframe(1).f_code.co_name != "compile_wrapper":
             return chosen
-        if _is_pytorchs_own(sys._getframe(2)) or _checks_its_graphs(chosen or callback):
+        if _is_pytorchs_own(sys._getframe(2)) or checks_its_graphs(chosen or callback):
             return chosen
         # Raising here would skip Dynamo's clean-up. A new callback misses its cache, so it is called at once.
         return _refuse_frame
@@ -109,7 +109,7 @@ def refusing_compiled(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return callback_from_stance
 
 
-def _checks_its_graphs(callback: Any) -> bool:
+def checks_its_graphs(callback: Any) -> bool:
     """Whether the backend under Dynamo's wrappers is a `checked_backend`."""
     while hasattr(callback, "_torchdynamo_orig_backend"):
         callback = callback._torchdynamo_orig_backend

@@ -6,12 +6,14 @@ import contextlib
 import os
 import sys
 import threading
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn.modules import module as modules
 from torch.optim import optimizer as optimizers
+from torch.utils.hooks import RemovableHandle
 
 from compmode.engine import state
 from compmode.engine.session import Session
@@ -19,6 +21,8 @@ from compmode.frontends import guard, libraries
 from compmode.frontends.patching import patch
 
 _EXPORTS = ("numpy", "data_ptr", "untyped_storage", "__dlpack__", "apply_", "map_", "map2_")
+# Dynamo guards on the keys of global hooks, so a new key for each run would have it compile again.
+_HOOK_KEY = RemovableHandle(OrderedDict()).id
 
 _lock = threading.Lock()
 _installed = contextlib.ExitStack()
@@ -66,13 +70,16 @@ def _install() -> None:
     # Imported late because it is slow, but before any op: a dispatch mode would import it from its handler.
     from torch._dynamo import eval_frame
 
-    for handle in (
-        modules.register_module_forward_pre_hook(_enter_module),
-        modules.register_module_forward_hook(_leave_module, always_call=True),
-        optimizers.register_optimizer_step_pre_hook(_enter_optimizer),
-        optimizers.register_optimizer_step_post_hook(_leave_optimizer),
-    ):
-        _installed.callback(handle.remove)
+    entries: tuple[tuple[dict[int, Any], Any], ...] = (
+        (modules._global_forward_pre_hooks, _enter_module),
+        (modules._global_forward_hooks, _leave_module),
+        (modules._global_forward_hooks_always_called, True),
+        (optimizers._global_optimizer_pre_hooks, _enter_optimizer),
+        (optimizers._global_optimizer_post_hooks, _leave_optimizer),
+    )
+    for table, entry in entries:
+        _installed.callback(table.pop, _HOOK_KEY, None)
+        table[_HOOK_KEY] = entry
     for name in _EXPORTS:
         patch(_installed, torch.Tensor, name, _exporting)
     patch(_installed, torch.utils.dlpack, "to_dlpack", _exporting)

@@ -13,12 +13,12 @@ from torch import fx
 
 from compmode.adapters.torch_tensors import TorchAdapter
 from compmode.errors import ConfigError
+from compmode.graphs import recompiling
 from compmode.verification import keeping, nests, storages
 from compmode.verification.running import Inputs
 
 Captured = tuple[fx.GraphModule, list[Any]]
 _HOLDING = ("get_attr", "call_module")
-_NO_LIMIT = 1 << 20
 
 
 def capture(model: Any, inputs: Inputs) -> Captured:
@@ -130,8 +130,8 @@ def _through_dynamo(model: Callable[..., Any], inputs: Inputs) -> Captured:
     attributes, _thread.graphs = keeping.Attributes(module), []
     _thread.written = _with_values(keeping.named_tensors(module, "buffer").values())
     try:
-        with torch._dynamo.config.patch(recompile_limit=_NO_LIMIT, accumulated_recompile_limit=_NO_LIMIT):
-            torch.compile(model, backend=_keeping_graphs, dynamic=False)(*inputs.args, **inputs.kwargs)
+        with recompiling.compiled_apart(model, _keeping_graphs) as compiled:
+            compiled(*inputs.args, **inputs.kwargs)
     finally:
         captured, _thread.graphs = _thread.graphs, []
         attributes.restore()

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import fx
 
+from compmode.graphs import recompiling
 from compmode.graphs.backends import Backend
 from compmode.graphs.checking import CheckedGraph
 
@@ -41,6 +42,7 @@ def checked_backend(
     """
     # The global hooks that it warns of are a run's own, and firing once more does them no harm.
     warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
+    recompiling.lift_limit_for_checked_backends()
     if isinstance(backend, CheckedBackend):
         backend = backend.backend.given
     settings = {name: value for name, value in (("mode", mode), ("options", options)) if value}

@@ -55,7 +55,12 @@ def minimize(
     given, grad = as_inputs(inputs, kwargs), torch.is_grad_enabled() or with_backward
     generators = keeping.Generators(x.device for x in given.tensors().values())
     try:
-        with apart_from_any_run(), torch.inference_mode(False), torch.set_grad_enabled(grad):
+        with (
+            apart_from_any_run(),
+            torch.inference_mode(False),
+            torch.set_grad_enabled(grad),
+            torch.compiler.set_stance("default"),  # under another, some code may run eagerly, and so pass
+        ):
             ambient = Ambient(list(given.tensors().values()))
             with ambient.again():
                 graph, values = capturing.capture(model, given)
