@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from loguru import logger
 
-from compmode import formats
+from compmode import formats, tensors
 from compmode.errors import ConfigError, UncheckedError, VerificationError
 from compmode.formats import Format
-from compmode.verification import comparing, keeping, nests, watching
+from compmode.verification import comparing, compiling, keeping, nests, watching
 from compmode.verification.comparing import Item, ValueCheck
 from compmode.verification.config import VerifyConfig, validated_checker
 from compmode.verification.recording import apart_from_any_run
@@ -56,7 +56,7 @@ def verify(
         raise ConfigError(f"verify takes the inputs, the framework model and the compiled model; got {kinds}")
     checker = validated_checker(config)
     with apart_from_any_run(), torch.enable_grad() if with_backward else contextlib.nullcontext():
-        with watching.uncompiled():
+        with compiling.uncompiled():
             reference = Reference(framework_model, as_inputs(inputs, kwargs), with_backward)
         compiled = _Compiled(reference, compiled_model)
         if not config.enabled:
@@ -90,7 +90,8 @@ class _Compiled:
     def __init__(self, reference: Reference, model: Model) -> None:
         self._reference, self._model, self._module = reference, model, keeping.module_of(model)
         self._watcher = watching.Watcher()
-        self.outcome = self._run(self._watcher)
+        with compiling.compiled():
+            self.outcome = self._run(self._watcher)
 
     def _run(self, watcher: watching.Watcher) -> Outcome:
         pair = functools.partial(comparing.pairing, self._reference.outcome.outputs)
@@ -116,7 +117,7 @@ class _Compiled:
         watcher, attributes = watching.Watcher(), keeping.Attributes(self._module)
         buffers = [(x, x.detach().clone()) for x in keeping.named_tensors(self._module, "buffer").values()]
         try:
-            with watching.uncompiled():
+            with compiling.uncompiled():
                 again = self._run(watcher)
         finally:
             attributes.restore()
@@ -143,6 +144,9 @@ def _require_complete(
     own = reference.outcome
     if not items:
         raise UncheckedError("nothing was checked: the models give no tensor or number to compare")
+    obstacle = compiling.obstacle()
+    if obstacle and all(tensors.same_bits(item.actual, item.expected) for item in items.values()):
+        raise UncheckedError(f"the compiled model was not checked: it gives the eager bits, and {obstacle}")
     if with_backward and not any(own.gradients.values()):
         raise UncheckedError("no gradient was checked: no output depends on a tensor that requires one")
     if compiled.unmatched:

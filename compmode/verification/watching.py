@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -65,11 +64,3 @@ class Watcher(TorchDispatchMode):
             self.formats.update(computed_format(x.dtype) for x in (*reads, *changed))
             self._read.update(map(storages.storage_of, reads))
         return result
-
-
-def uncompiled() -> contextlib.AbstractContextManager[Any]:
-    """Has `torch.compile` regions run as plain PyTorch."""
-    if "torch._dynamo" not in sys.modules:
-        return contextlib.nullcontext()
-    stance: Callable[[str], contextlib.AbstractContextManager[Any]] = torch.compiler.set_stance
-    return stance("force_eager")
