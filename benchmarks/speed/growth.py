@@ -12,6 +12,7 @@ from compmode import sim
 _OPS = 100_000
 _WARM_UP = 20_000
 _FLAT_MB = 5
+_BYTES_PER_ELEMENT = 64  # the most that the chain holds at once
 
 
 def scaling():
@@ -23,6 +24,8 @@ def scaling():
             for _ in range(ops // 2):
                 total = (total + y).tanh()
 
+        # A virtual machine pays twice for a page's first use, which only the larger case would meet.
+        torch.ones(size * _BYTES_PER_ELEMENT, dtype=torch.uint8)
         with passing(devices="cpu"):
             return seconds(work)
 
