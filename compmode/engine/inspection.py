@@ -38,9 +38,6 @@ from compmode.reports.messages import call_name
 if TYPE_CHECKING:
     from compmode.engine.session import Session
 
-# Under a known deviation, one element may be this many bounds off, relative to the tensor's largest.
-_KNOWN_WORST_ELEMENT = 5.0
-
 
 class Inspection:
     def __init__(self, session: Session, call: Call, choice: Choice, site: Site, number: int) -> None:
@@ -274,13 +271,9 @@ class Inspection:
         if finding is None:
             return False
         tally.known_deviated[known] += 1
-        goldens = self._local.goldens
-        if finding.kind != "value" or finding.stats.rel_l2 is None or goldens is None:
-            return False
-        pairs = (
-            self._evaluation.pair(p, g) for p, g in goldens.results.items() if p not in self._local.followed
+        self._accepted = finding.kind == "value" and local_level.is_within(
+            self._evaluation, self._local, finding, known.bound
         )
-        self._accepted = all(drift.within(pair, known.bound, _KNOWN_WORST_ELEMENT) for pair in pairs)
         return self._accepted
 
     def _warn_of_drift(self, drifted: History) -> None:

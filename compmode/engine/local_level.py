@@ -12,11 +12,14 @@ from compmode import tensors
 from compmode.engine import state
 from compmode.engine.evaluation import Evaluation, Goldens, GoldenThrew
 from compmode.engine.outputs import WrongStructure
-from compmode.judge import chosen, rounding, structure
+from compmode.judge import chosen, drift, rounding, structure
 from compmode.judge.case import Experiment, Finding, NoVerdict, Pair, Verdict
 from compmode.judge.checkers import Checker
 from compmode.records import Stats
 from compmode.rules.rule import Violation
+
+# Under a known deviation, one element may be this many bounds off, relative to the tensor's largest.
+_KNOWN_WORST_ELEMENT = 5.0
 
 
 @dataclass(frozen=True)
@@ -112,6 +115,16 @@ def _judge_reading(evaluation: Evaluation, goldens: Goldens, checker: Checker | 
         return Local(Verdict(finding), goldens, frozenset(settled), by_chosen_checker=True)
     experiment = evaluation.experiment(goldens, settled)
     return Local(rounding.judge(pairs, experiment), goldens, frozenset(settled), pairs, experiment)
+
+
+def is_within(evaluation: Evaluation, local: Local, finding: Finding, bound: float) -> bool:
+    """Whether a wrong value is no worse than a known deviation's relative error."""
+    if finding.stats.rel_l2 is None or local.goldens is None:
+        return False
+    pairs = (
+        evaluation.pair(p, golden) for p, golden in local.goldens.results.items() if p not in local.followed
+    )
+    return all(drift.within(pair, bound, _KNOWN_WORST_ELEMENT) for pair in pairs)
 
 
 def check_structure(evaluation: Evaluation, goldens: Goldens) -> Finding | None:
