@@ -15,7 +15,7 @@ from compmode.engine import state
 from compmode.engine.run import Run
 from compmode.engine.session import Session
 from compmode.errors import CompmodeError, ConfigError
-from compmode.frontends import lifetime
+from compmode.frontends import guard, lifetime
 from compmode.frontends.aten_mode import AtenMode, ModeAmongOthers
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -42,6 +42,7 @@ class comparison_mode:
         entered = self._entered.setdefault(threading.get_ident(), [])
         if not settings.enabled:
             entered.append(None)
+            guard.idle_runs.set(guard.idle_runs.get() + 1)
             idle = Session(settings.options)
             idle.tally.notes["disabled"] = "enable_comparison_mode is false"
             return idle.run
@@ -82,6 +83,7 @@ class comparison_mode:
         places = [place for place, entry in enumerate(entries) if entry and entry[0].compmode_session in own]
         entry = entries.pop(max(places, default=-1))
         if entry is None:
+            guard.idle_runs.set(max(guard.idle_runs.get() - 1, 0))
             return
         mode, life = entry
         try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
@@ -24,6 +25,8 @@ _COMPILE_FIX = (
     "or check the compiled function as one op with compmode.operation"
 )
 left_bare: set[str] = set()  # the ops that were defined while the variable was set
+# How many blocks of `comparison_mode(enable_comparison_mode=False)` this task is in.
+idle_runs: ContextVar[int] = ContextVar("compmode_idle_runs", default=0)
 
 
 def leaves_bare(op: str) -> bool:

@@ -18,6 +18,7 @@ from compmode.engine import state
 from compmode.engine.call import Call
 from compmode.engine.session import Session
 from compmode.engine.values import first_line
+from compmode.frontends import guard
 from compmode.graphs import capturing, findings, rehearsing
 from compmode.graphs.backends import Ambient, Backend
 from compmode.graphs.differentiating import AsOneOp, Inside, zeros_for_none
@@ -62,9 +63,13 @@ class CheckedGraph:
         if state.thread.inside_op:  # only the outermost op is compared
             return self._compiled(*args)
         session = _session()
-        if session.skips_step(self._name):
+        if session is None or session.skips_step(self._name):
             with apart_from_any_run():
                 return self._compiled(*args)
+        if _falls_back(session, self._name):
+            if not self._holds_weights:
+                return self._uncompiled(session, args)
+            session.note(self._name, f"{self._name} cannot fall back: its weights are not passed in")
         devices = (x.device for x in args if isinstance(x, torch.Tensor))
         forward = _Forward(args, Ambient(args), keeping.Generators(devices), [])
         rehearsal = rehearsing.forward(self._graph, args, forward.ambient, forward.generators)
@@ -90,6 +95,15 @@ class CheckedGraph:
             outputs = [tracked.pop(0) if isinstance(x, torch.Tensor) else x for x in inside.results]
             return rehearsal.with_aliases(args, outputs)
 
+    def _uncompiled(self, session: Session, args: Sequence[Any]) -> Any:
+        """Autograd records it op by op, so the backend's backward does not run either."""
+        if any(isinstance(x, torch.Tensor) and not x.is_cpu for x in args):
+            session.note(
+                self._name, f"{self._name} falls back to eager PyTorch on its device, not to the CPU"
+            )
+        run = functools.partial(self._graph, *args)
+        return session.execute(Call(self._name, args, {}, run, on_cpu=run))
+
     def _checked_forward(
         self, session: Session, rehearsal: Rehearsal, forward: _Forward, args: Sequence[Any]
     ) -> Any:
@@ -112,8 +126,12 @@ class CheckedGraph:
         run: Callable[[], Any],
     ) -> Any:
         __tracebackhide__ = True
-        if state.thread.inside_op:
-            return run()
+        session = None if state.thread.inside_op else _session()
+        if session is None:
+            with apart_from_any_run():
+                return run()
+        if _falls_back(session, name := f"{self._name}.backward"):
+            session.note(name, f"{name} cannot fall back without its forward: give fallback={self._name!r}")
         args = (*forward.args, *given)
         rehearsal = rehearsing.backward(
             self._graph, forward.args, given, rewritten, wanted, forward.ambient, forward.generators
@@ -122,7 +140,7 @@ class CheckedGraph:
         labels = [self._argument_names[place] for place in wanted]
         rehearsal = dataclasses.replace(rehearsal, labels=labels)
         call = rehearsal.call(
-            f"{self._name}.backward",
+            name,
             args,
             names,
             lambda: dict(zip(labels, run(), strict=True)),
@@ -135,7 +153,7 @@ class CheckedGraph:
 
         # Some gradients, such as a bias's before a norm, are pure noise, which has no relative drift.
         call = dataclasses.replace(call, comparable=comparable, restarts_drift="after a compiled backward")
-        return list(self._execute(_session(), call, forward, with_backward=True).values())
+        return list(self._execute(session, call, forward, with_backward=True).values())
 
     def _execute(self, session: Session, call: Call, forward: _Forward, with_backward: bool) -> Any:
         __tracebackhide__ = True
@@ -185,10 +203,15 @@ def _as_they_are_now(args: Sequence[Any], writes: Sequence[int]) -> list[Any]:
     return [x if id(x) in weights else next(copies) for x in args]
 
 
-def _session() -> Session:
-    """Outside a run, each call has one of its own, which raises."""
+def _falls_back(session: Session, name: str) -> bool:
+    patterns = session.options.fallback
+    return bool(patterns) and session.selection.choose(name, session.location.site().module).falls_back
+
+
+def _session() -> Session | None:
+    """Outside a run, each call has one of its own, which raises. A switched-off run gives None."""
     session = state.watching()
-    if session is None:
+    if session is None and not guard.idle_runs.get():
         options = sources.resolve({}).options
         session = Session(Options("raise", ("local",), precision=options.precision, checker=options.checker))
         session.log.silent = True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import operator
@@ -15,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from compmode import search
 from compmode.graphs.capturing import returned
-from compmode.verification import nests
+from compmode.verification import nests, storages
 from compmode.verification.tape import mapped
 
 _PLAIN = (bool, int, float, complex, str, slice, torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -36,7 +37,7 @@ class _Run(fx.Interpreter):
         super().__init__(module, garbage_collect_values=False)
         self.extra_traceback = False
         self.fed: dict[tuple[fx.Node, fx.Node], Any] = {}  # by user and producer
-        self.writers: set[fx.Node] = set()
+        self.writers: dict[fx.Node, set[int]] = {}  # with the memory that each writes
         self._copies: dict[fx.Node, tuple[list[int], Any]] = {}
 
     def run_node(self, node: fx.Node) -> Any:
@@ -46,13 +47,19 @@ class _Run(fx.Interpreter):
                 self._copies[source] = versions, _kept(self.env[source])
             self.fed[node, source] = self._copies[source][1]
         result = super().run_node(node)
-        if any(_versions(self.env[source]) != versions for source, versions in before.items()):
-            self.writers.add(node)
+        for source, versions in before.items():
+            for tensor, version in zip(_tensors(self.env[source]), versions, strict=False):
+                if tensor._version != version:
+                    self.writers.setdefault(node, set()).add(_memory(tensor))
         return result
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _memory(tensor: torch.Tensor) -> int:
+    return storages.storage_of(tensor)._cdata if storages.has_storage(tensor) else id(tensor)
 
 
 def _versions(value: Any) -> list[int]:
@@ -72,6 +79,8 @@ class Cutter:
         self._module, self._run = module, _Run(module)
         placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
         self._run.run(initial_env=dict(zip(placeholders, values, strict=True)), enable_io_processing=False)
+        given = [self._run.env[node] for node in module.graph.nodes if node.op in ("placeholder", "get_attr")]
+        self._given = set(map(_memory, _tensors(given)))
         self._owner: dict[fx.Node, fx.Node] = {}
         self._switches: set[fx.Node] = set()
         for node in module.graph.nodes:
@@ -109,11 +118,24 @@ class Cutter:
         for node in kept:  # a placeholder must not take the name of a later node
             graph._graph_namespace._used_names.add(node.name)
 
-        def placeholder(name: str, tensor: torch.Tensor) -> fx.Node:
-            node = graph.placeholder(name)
+        # A backend treats a write to an input quite differently, so an intermediate stays one, as a clone.
+        written = {memory for node in inside for memory in self._run.writers.get(node, ())} - self._given
+        is_aten = any(isinstance(node.target, torch._ops.OpOverload) for node in inside)
+        clones: dict[fx.Node, torch.Tensor] = {}  # with what each stands for in the plain run
+
+        def placeholder(name: str, originals: dict[int, torch.Tensor], tensor: torch.Tensor) -> fx.Node:
+            with graph.inserting_before(next(iter(clones))) if clones else contextlib.nullcontext():
+                node = graph.placeholder(name)
             node.target = node.name
             inputs[node.name] = tensor
-            return node
+            original = originals.get(id(tensor), tensor)
+            if _memory(original) not in written:
+                return node
+            target = torch.ops.aten.clone.default if is_aten else torch.clone
+            clone = graph.create_node("call_function", target, (node,), name=f"{node.name}_written")
+            clone.meta["example_value"] = tensor.detach().clone()
+            clones[clone] = original
+            return clone
 
         for node in kept:
             for source in node.all_input_nodes:
@@ -124,7 +146,9 @@ class Cutter:
                     held[source.target] = value
                     made[source] = graph.create_node("get_attr", source.target, name=source.name)
                 elif _tensors(value):
-                    made[source] = mapped(functools.partial(placeholder, source.name), torch.Tensor, value)
+                    originals = zip(map(id, _tensors(value)), _tensors(self._run.env[source]), strict=False)
+                    feed = functools.partial(placeholder, source.name, dict(originals))
+                    made[source] = mapped(feed, torch.Tensor, value)
                 else:
                     made[source] = value
         for node in kept:
@@ -134,12 +158,16 @@ class Cutter:
             graph._graph_namespace._used_names.discard(node.name)
             made[node] = graph.create_node(node.op, node.target, args, kwargs, name=node.name)
             made[node].meta = {**node.meta, "example_value": self._example(node)}
-        outputs = [
-            part
-            for node in kept
-            if node in inside and self._is_exposed(node, inside)
-            for part in _unpacked(graph, made[node], self._run.env[node])
-        ]
+        exposed = [node for node in kept if node in inside and self._is_exposed(node, inside)]
+        outputs = [part for node in exposed for part in _unpacked(graph, made[node], self._run.env[node])]
+        # A write is shown by its clone, unless only the writer's own result is ever read.
+        shown = {
+            id(self._run.env[node])
+            for node in exposed
+            for source in node.all_input_nodes
+            if node.users and len(source.users) == 1 and self._run.env[source] is self._run.env[node]
+        }
+        outputs += [clone for clone, original in clones.items() if id(original) not in shown]
         graph.output(tuple(outputs))
         module = fx.GraphModule(copy.deepcopy(held), graph)
         return Subgraph(module, list(inputs.values()), list(inputs), [node.name for node in outputs])

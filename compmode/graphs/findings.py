@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ class Minimized:
         crashes: The groups on which the backend raises.
         flaky: The groups that failed, but not each time.
         unchecked: Each node that got no verdict, with the reason.
+        passes_whole: Parts fail, yet a run of all the chosen nodes together passed.
         runs: How many subgraphs the backend compiled and ran.
     """
 
@@ -45,16 +47,18 @@ class Minimized:
         self.flaky = result.nodes_of("flaky")
         self.unchecked = result.unchecked
         self.runs = result.runs
+        self.passes_whole = bool(result.failures) and prober.statuses.get(_chosen(cutter, result)) == {"pass"}
 
     @property
     def ok(self) -> bool:
         """Something was checked, nothing failed, and no node went without a verdict."""
         return self.runs > 0 and not self._result.failures and not self.unchecked
 
-    def subgraph(self, nodes: Sequence[str]) -> tuple[fx.GraphModule, list[Any]]:
+    def subgraph(self, nodes: Iterable[str | fx.Node]) -> tuple[fx.GraphModule, list[Any]]:
         """The graph of just these nodes, and its inputs."""
-        self._cutter.graph.select(None, None, nodes)  # it refuses an unknown name
-        subgraph = self._cutter.cut([nodes] if isinstance(nodes, str) else nodes)
+        names = node_names(nodes)
+        self._cutter.graph.select(None, None, names)  # it refuses an unknown name
+        subgraph = self._cutter.cut(names)
         for node in subgraph.module.graph.nodes:
             node.meta.pop("example_value", None)
         return subgraph.module, saving.fresh(subgraph.inputs)
@@ -95,10 +99,16 @@ class Minimized:
         found = {0: "no failure", 1: "1 failure"}.get(
             len(result.failures), f"{len(result.failures)} failures"
         )
+        size = "1 node" if count == 1 else f"{count} nodes"
         left_out = f", {len(result.left_out)} left out" if result.left_out else ""
-        lines = [f"{self._setup.backend.name}: {found} in {count} nodes{left_out}, after {self.runs} runs"]
+        lines = [f"{self._setup.backend.name}: {found} in {size}{left_out}, after {self.runs} runs"]
         for failure in result.failures:
             lines += self._described(failure)
+        if self.passes_whole:
+            lines.append(
+                f"all {count} nodes together pass: later nodes hide the error on these inputs, "
+                "or the backend errs only on the smaller graph"
+            )
         for reason in dict.fromkeys(self.unchecked.values()):
             nodes = [node for node, why in self.unchecked.items() if why == reason]
             lines.append(f"not checked: {_listed(nodes)}: {reason}")
@@ -114,9 +124,27 @@ def narrow(
         cutter = Cutter(graph, values)
     prober = Prober(cutter, setup)
     progress = search.Progress(f"minimizing on {setup.backend.name}")
-    return Minimized(
-        search.search(cutter.graph, prober, method, progress=progress, **limits), cutter, setup, prober
-    )
+    result = search.search(cutter.graph, prober, method, progress=progress, **limits)
+    whole = _chosen(cutter, result)
+    if result.failures and whole not in prober.statuses and result.runs != limits.get("max_runs"):
+        prober(whole)  # for `passes_whole`
+        result = dataclasses.replace(result, runs=result.runs + 1)
+    return Minimized(result, cutter, setup, prober)
+
+
+def _chosen(cutter: Cutter, result: search.Result) -> tuple[str, ...]:
+    return tuple(cutter.graph.select(None, None, result.left_out))
+
+
+def node_names(nodes: Any) -> list[str]:
+    """Of a node, a name, several of either, or None."""
+    if nodes is None:
+        return []
+    several = list(nodes) if isinstance(nodes, Iterable) and not isinstance(nodes, str) else [nodes]
+    for node in several:
+        if not isinstance(node, str | fx.Node):
+            raise ConfigError(f"a node is given by its name or as an fx.Node, got {node!r}")
+    return [node if isinstance(node, str) else node.name for node in several]
 
 
 def first_bundle(found: Minimized) -> Bundle:

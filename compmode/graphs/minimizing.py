@@ -6,13 +6,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+from torch import fx
 
 from compmode import search
 from compmode.errors import ConfigError, unknown
 from compmode.graphs import capturing
 from compmode.graphs.backends import Ambient, Backend
 from compmode.graphs.checked import CheckedBackend
-from compmode.graphs.findings import Minimized, narrow
+from compmode.graphs.findings import Minimized, narrow, node_names
 from compmode.graphs.probing import Setup
 from compmode.verification import comparing, keeping
 from compmode.verification.config import VerifyConfig, validated_checker
@@ -26,9 +27,9 @@ def minimize(
     backend: Any,
     method: str = "auto",
     *,
-    start: str | None = None,
-    end: str | None = None,
-    skip: Iterable[str] = (),
+    start: str | fx.Node | None = None,
+    end: str | fx.Node | None = None,
+    skip: Iterable[str | fx.Node] | None = (),
     with_backward: bool = False,
     precision: Any = None,
     checker: Any = None,
@@ -42,7 +43,7 @@ def minimize(
         inputs: As for `verify`, and so is `kwargs`.
         backend: A name or a function, as `torch.compile` takes one.
         method: "auto", "sequential", "accumulate", "binary" or "block".
-        start, end, skip: Node names: the first and the last to look at, and those to leave out.
+        start, end, skip: Nodes or their names: the first and the last to look at, and those to leave out.
         with_backward: Also check the gradients of each subgraph.
         precision: The narrowest arithmetic that the backend may use, if the graph's dtypes do not show it.
         checker: Replaces the rounding-aware checker.
@@ -52,6 +53,8 @@ def minimize(
         raise unknown("method", method, search.METHODS)
     chosen = backend.backend if isinstance(backend, CheckedBackend) else Backend(backend)
     checker = validated_checker(VerifyConfig(value_checker=checker, precision=precision))
+    first, last = (None if node is None else node_names([node])[0] for node in (start, end))
+    skipped = node_names(skip)
     given, grad = as_inputs(inputs, kwargs), torch.is_grad_enabled() or with_backward
     generators = keeping.Generators(x.device for x in given.tensors().values())
     try:
@@ -67,10 +70,12 @@ def minimize(
             if with_backward and not _has_gradients(graph, values):
                 raise ConfigError("with_backward needs an input or a parameter that requires a gradient")
             setup = Setup(chosen, ambient, comparing.options_for(precision), with_backward, checker)
-            return narrow(graph, values, setup, method, start=start, end=end, skip=skip, max_runs=max_runs)
+            return narrow(
+                graph, values, setup, method, start=first, end=last, skip=skipped, max_runs=max_runs
+            )
     finally:
         generators.restore()
 
 
-def _has_gradients(graph: torch.fx.GraphModule, values: list[Any]) -> bool:
+def _has_gradients(graph: fx.GraphModule, values: list[Any]) -> bool:
     return any(getattr(value, "requires_grad", False) for value in (*values, *graph.parameters()))

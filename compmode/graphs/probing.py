@@ -54,16 +54,16 @@ class _Named(torch.nn.Module):
 class Prober:
     def __init__(self, cutter: Cutter, setup: Setup) -> None:
         self._cutter, self._setup = cutter, setup
-        self._asked: set[tuple[str, ...]] = set()
+        self.statuses: dict[tuple[str, ...], set[str]] = {}  # of the sets that were run
         self.diagnosed: dict[tuple[str, ...], Answer] = {}
 
     def __call__(self, nodes: Sequence[str]) -> Answer:
         key = tuple(nodes)
         # A set is run again only to confirm a failure, which is when its diagnosis is worth the cost.
-        explains = key in self._asked and key not in self.diagnosed and len(key) <= _MOST_NODES_TO_DIAGNOSE
-        self._asked.add(key)
+        explains = key in self.statuses and key not in self.diagnosed and len(key) <= _MOST_NODES_TO_DIAGNOSE
         with self._setup.ambient.again():
             answer = self._answer(nodes, explains)
+        self.statuses.setdefault(key, set()).add(answer.status)
         if explains and answer.status == "mismatch":
             self.diagnosed[key] = answer
         return answer

@@ -14,6 +14,7 @@ import torch
 from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 
+from compmode import checkers
 from compmode.adapters.torch_tensors import TorchAdapter
 from compmode.graphs.cutting import Subgraph
 from compmode.graphs.probing import Setup
@@ -102,8 +103,6 @@ def _inputs(subgraph: Subgraph) -> list[str]:
 
 
 def _test(setup: Setup, backend: str | None) -> list[str]:
-    if setup.checker is not None:
-        raise NoReproducer("a checker of your own cannot be saved: use subgraph()")
     lines = [f"backend = {_backend(setup.backend.given if backend is None else backend)}"]
     if setup.backend.settings:
         lines.append(
@@ -115,12 +114,25 @@ def _test(setup: Setup, backend: str | None) -> list[str]:
     ]
     options = "".join(f", precision={format.name!r}" for _, format in setup.options.precision)
     options += ", with_backward=True" * setup.with_backward
+    if setup.checker is not None:
+        lines.insert(0, "from compmode import checkers\n")
+        options += f", checker={_checker(setup.checker)}"
     return [
         *lines,
         f"with {', '.join(contexts)}:",
         f'    found = compmode.minimize(make_graph(), make_inputs(), backend, "block"{options})',
         "assert found.ok, str(found)",
     ]
+
+
+def _checker(checker: Any) -> str:
+    kind = type(checker)
+    if getattr(checkers, kind.__name__, None) is not kind:
+        raise NoReproducer("a checker of your own cannot be saved: use subgraph()")
+    numbers = (
+        f"{name}={_literal(float(getattr(checker, name)))}" for name in inspect.signature(kind).parameters
+    )
+    return f"checkers.{kind.__name__}({', '.join(numbers)})"
 
 
 def _backend(given: Any) -> str:

@@ -180,6 +180,37 @@ def test_options_of_the_run_apply():
     assert (run.checked, run.mismatches) == (0, [])
 
 
+def test_a_run_that_is_switched_off_checks_nothing():
+    model, x = small()
+    compiled = torch.compile(model, backend=checked_backend(models.wrong_silu))
+    with compmode.comparison_mode(enable_comparison_mode=False):
+        compiled(x).sum().backward()
+        with compmode.comparison_mode() as inner:
+            compiled(x)
+    assert len(inner.culprits) == 1
+    with pytest.raises(compmode.MismatchError):
+        compiled(x)
+
+
+def test_fallback_runs_the_graph_uncompiled():
+    model, x = small()
+    compiled = torch.compile(model, backend=checked_backend(models.wrong_silu))
+    with compmode.comparison_mode(fallback="wrong_silu.*") as run:
+        output = compiled(x)
+        found = torch.autograd.grad(output.sum(), model[0].weight)
+    assert torch.equal(output, model(x))
+    torch.testing.assert_close(found, torch.autograd.grad(model(x).sum(), model[0].weight))
+    assert (run.checked, run.mismatches) == (0, [])
+
+
+def test_a_backward_alone_says_that_it_cannot_fall_back():
+    model, x = small()
+    with compmode.comparison_mode(fallback="eager.*.backward") as run:
+        torch.compile(model, backend=checked_backend("eager"))(x).sum().backward()
+    assert run.checked == 2
+    assert "cannot fall back without its forward" in run.summary()
+
+
 def test_a_plain_region_is_still_refused():
     def work(x):
         return x.sin()

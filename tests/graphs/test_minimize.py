@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import fx, nn
 
 import compmode
-from compmode import minimize
+from compmode import checkers, minimize
 from tests import models
 from tests.models import calls, scaling
 
@@ -102,6 +102,69 @@ def test_a_fault_that_the_whole_graph_hides():
     assert found.groups == [["exp"]]
 
 
+@pytest.mark.parametrize("method", ["auto", "sequential"])
+def test_it_says_when_the_whole_graph_passes(method):
+    backend = scaling(lambda node: calls(node, "exp"))
+    hidden = minimize(fx.symbolic_trace(lambda x: x.exp().clamp(max=0.5)), [X], backend, method)
+    assert hidden.passes_whole
+    assert "all 2 nodes together pass" in str(hidden)
+    assert not minimize(fx.symbolic_trace(lambda x: x.exp().sin()), [X], backend, method).passes_whole
+
+
+@pytest.mark.parametrize("with_backward", [False, True])
+def test_batch_norm_and_a_relu_in_place(with_backward):
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.ReLU(inplace=True), nn.Linear(8, 2))
+    found = minimize(model, [torch.randn(4, 8)], "aot_eager", with_backward=with_backward)
+    assert found.ok, str(found)
+
+
+def test_a_subgraph_writes_only_the_inputs_that_the_whole_graph_writes():
+    def model(x):
+        y = x.exp()
+        y[1:].neg_()
+        x.mul_(y)
+        return y.sin()
+
+    found = minimize(fx.symbolic_trace(model), [X], "eager")
+    for nodes, written in [(["neg_"], [False]), (["getitem", "neg_", "mul_"], [False, True])]:
+        graph, inputs = found.subgraph(nodes)
+        before = [x.clone() for x in inputs]
+        graph(*inputs)
+        assert [not torch.equal(*pair) for pair in zip(inputs, before, strict=True)] == written
+
+
+def test_nodes_serve_for_their_names():
+    graph, backend = chain(4), fusing(["n0"], ["n1"], ["n2"], ["n3"])
+    nodes = list(graph.graph.nodes)[1:]
+    found = minimize(graph, [X], backend, start=nodes[1], end=nodes[2], skip=nodes[1])
+    assert found.groups == [["n2"]]
+    assert torch.equal(found.subgraph([nodes[0]])[0](X)[0], X.cos())
+    assert minimize(graph, [X], "eager", skip=None).ok
+    with pytest.raises(compmode.ConfigError, match="got 3"):
+        minimize(graph, [X], "eager", skip=3)
+
+
+@pytest.mark.parametrize(
+    ("checker", "text"),
+    [
+        (checkers.AllCloseValueChecker(rtol=0.01), "AllCloseValueChecker(rtol=0.01, atol=1e-08)"),
+        (checkers.FullValueChecker(pcc=0.9), "FullValueChecker(pcc=0.9, "),
+        ("ulp:2", "ULP(ulps=2.0)"),
+        ("exact", "Exact()"),
+    ],
+)
+def test_a_built_in_checker_is_saved(tmp_path, checker, text):
+    (test,) = minimize(chain(1), [X], fusing(["n0"]), checker=checker).save(tmp_path, backend="eager")
+    assert f"checker=checkers.{text}" in test.read_text()
+    exec(test.read_text(), {"__name__": "__main__", "__file__": str(test)})
+
+
+def test_a_checker_of_ones_own_is_not_saved_as_its_base(tmp_path):
+    own = type("AllCloseValueChecker", (checkers.AllCloseValueChecker,), {})()
+    with pytest.raises(compmode.ConfigError, match="your own"):
+        minimize(chain(1), [X], fusing(["n0"]), checker=own).save(tmp_path, backend="eager")
+
+
 @pytest.mark.parametrize("form", ["module", "exported", "traced", "graph"])
 def test_forms_of_model(form):
     model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.SiLU(inplace=True), nn.Linear(8, 2))
@@ -150,6 +213,20 @@ def test_a_dropped_write():
         return graph
 
     assert minimize(model, [X], backend).groups == [["setitem"]]
+
+
+def test_a_write_that_goes_to_a_copy():
+    def model(x):
+        y = x.exp()
+        return y.neg_() + y
+
+    def backend(graph, examples):
+        for node in graph.graph.find_nodes(op="call_method", target="neg_"):
+            node.target = "neg"
+        graph.recompile()
+        return graph
+
+    assert minimize(fx.symbolic_trace(model), [X], backend).groups == [["neg_"]]
 
 
 def test_a_crash_is_reported_as_one():
