@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from compmode.formats import Format
 from compmode.judge import drift
 from compmode.judge.case import Arithmetic, Pair
 from compmode.judge.checkers import Comparison, Result
-from compmode.verification import failures
+from compmode.verification import failures, nests
 from compmode.verification.config import VerifyConfig
 from compmode.verification.describing import OTHER_DRAWS, taped_call
 from compmode.verification.running import Outcome, Reference, Taken
@@ -43,13 +44,29 @@ class Item:
     window: Window | None
     actual: torch.Tensor
     live: Any  # the compiled model's own object
+    is_number: bool = False  # the reference gave a Python float, which is wider than what it came from
 
 
 def pairing(expected: Mapping[str, Any], actual: Mapping[str, Any]) -> dict[str, str]:
     """By path where both models name their outputs, and otherwise in order."""
-    if all(any("['" in label for label in side) for side in (expected, actual)):
+    if _go_by_path(expected, actual):
         return {label: label for label in expected if label in actual}
     return dict(zip(expected, actual, strict=False))
+
+
+def _go_by_path(expected: Mapping[str, Any], actual: Mapping[str, Any]) -> bool:
+    named = all(any("['" in label for label in side) for side in (expected, actual))
+    are_attributes = all(label.startswith("output.") for label in (*expected, *actual))
+    return named or are_attributes or expected.keys() == actual.keys()
+
+
+def _require_same_gaps(own: Outcome, compiled: Outcome) -> None:
+    """One model may leave out the Nones. If both give some, the outputs must have the same places."""
+    gaps = nests.gaps(own.returned), nests.gaps(compiled.returned)
+    wanted, found = ([place for place, is_none in enumerate(side) if not is_none] for side in gaps)
+    if all(map(any, gaps)) and wanted != found and not _go_by_path(own.outputs, compiled.outputs):
+        detail = f"places of outputs: it fills {found}, and the framework model {wanted}; the rest are None"
+        raise failures.wrong("output", None, detail)
 
 
 def matched(reference: Reference, compiled: Outcome, config: VerifyConfig) -> dict[str, Item]:
@@ -58,24 +75,24 @@ def matched(reference: Reference, compiled: Outcome, config: VerifyConfig) -> di
     paired = pairing(own.outputs, compiled.outputs)
     if config.verify_size and not len(own.outputs) == len(compiled.outputs) == len(paired):
         raise failures.wrong("output", None, _other_outputs(own.outputs, compiled.outputs))
-    items = {}
+    if config.verify_size:
+        _require_same_gaps(own, compiled)
+    items: dict[str, Item] = {}
     for label, other in paired.items():
-        expected, actual = own.outputs[label].value, compiled.outputs[other].value
-        if isinstance(expected, torch.Tensor) and isinstance(actual, torch.Tensor):
-            if config.verify_dtype and actual.dtype != expected.dtype:
-                raise failures.wrong_dtype(label, actual, expected)
-            items[label] = _item(label, own.outputs[label], compiled.outputs[other], config)
-        elif (
-            torch.is_tensor(expected) or torch.is_tensor(actual) or _differs(label, expected, actual, config)
-        ):
-            raise failures.wrong(label, None, f"{label} is {_short(actual)}, and not {_short(expected)}")
+        items |= _compared(label, own.outputs[label], compiled.outputs[other], config, config.verify_dtype)
     if not config.verify_values:
         return {}
     if compiled.damaged:
         raise failures.wrong("", None, f"it wrote to {compiled.damaged}, which it may not", "corruption")
-    for label, taken in compiled.state.items():
-        if label in own.changed | compiled.changed and label in own.state:
-            items[f"{label} after the call"] = _item(label, own.state[label], taken, config)
+    for label, other in _paired_details(own, compiled).items():
+        items |= _compared(label, own.details[label], compiled.details[other], config)
+    changed = own.changed | compiled.changed
+    for label in filter(changed.__contains__, own.state | compiled.state):
+        if label in own.state and label in compiled.state:
+            items |= _compared(f"{label} after the call", own.state[label], compiled.state[label], config)
+        elif label.startswith("input["):
+            which = "the framework model" if label in own.state else "the compiled model"
+            raise failures.wrong(label, None, f"only {which} leaves {label} after the call")
     for name, found in compiled.gradients.items():
         label, wanted = f"the gradient of {name}", own.gradients[name]
         if wanted is not None and found is None and bool(wanted.value.any()):
@@ -87,10 +104,37 @@ def matched(reference: Reference, compiled: Outcome, config: VerifyConfig) -> di
     return items
 
 
+def _paired_details(own: Outcome, compiled: Outcome) -> dict[str, str]:
+    """One model may give an object's tensors alone, or the object at another path."""
+    endings = [[label.partition(".")[2] for label in side.details] for side in (own, compiled)]
+    if endings[0] == endings[1]:
+        return dict(zip(own.details, compiled.details, strict=True))
+    for one, other, which in ((own, compiled, "the framework model"), (compiled, own, "the compiled model")):
+        objects = {label.partition(".")[0] for label in (*other.outputs, *other.details) if "." in label}
+        for label, taken in one.details.items():
+            if label not in other.details and taken.value is not None and label.partition(".")[0] in objects:
+                raise failures.wrong(label, None, f"only {which} gives {label}")
+    return {label: label for label in own.details if label in compiled.details}
+
+
+def _compared(
+    label: str, own: Taken, other: Taken, config: VerifyConfig, same_dtype: bool = False
+) -> dict[str, Item]:
+    expected, actual = own.value, other.value
+    if isinstance(expected, torch.Tensor) and isinstance(actual, torch.Tensor):
+        if same_dtype and actual.dtype != expected.dtype:
+            raise failures.wrong_dtype(label, actual, expected)
+        return {label: _item(label, own, other, config)}
+    if torch.is_tensor(expected) or torch.is_tensor(actual) or _differs(label, expected, actual, config):
+        raise failures.wrong(label, None, f"{label} is {_short(actual)}, and not {_short(expected)}")
+    return {}
+
+
 def _differs(label: str, expected: Any, actual: Any, config: VerifyConfig) -> bool:
     """For what is neither a tensor nor a number."""
-    if not config.verify_values or actual == expected:
-        return False
+    with contextlib.suppress(RuntimeError, ValueError):  # it compares tensors of its own
+        if not config.verify_values or actual == expected:
+            return False
     if type(actual) is type(expected) and not isinstance(actual, str | bytes | torch.dtype):
         raise UncheckedError(f"{label} was not checked: a {type(actual).__name__} cannot be compared")
     return True
@@ -105,7 +149,7 @@ def _item(label: str, own: Taken, other: Taken, config: VerifyConfig) -> Item:
     if not (actual.is_floating_point() and expected.is_floating_point()) and actual.dtype != expected.dtype:
         common = torch.promote_types(actual.dtype, expected.dtype)
         return Item(expected.to(common), own.window, actual.to(common), other.live)
-    return Item(expected, own.window, actual, other.live)
+    return Item(expected, own.window, actual, other.live, isinstance(own.live, float))
 
 
 def _other_outputs(expected: Mapping[str, Any], actual: Mapping[str, Any]) -> str:
@@ -155,7 +199,13 @@ class ValueCheck:
             if item.window and item.window.memory.random and not self.compiled.drew_alike
         ]
         differing = {label: item for label, item in differing.items() if label not in unknowable}
-        gap = self._against_tape(differing) if differing else ""
+        taped = {label: item for label, item in differing.items() if item.window}
+        gap = self._against_tape(taped) if taped else ""
+        if not gap and len(taped) < len(differing):
+            differing = {label: item for label, item in differing.items() if label not in taped}
+            gap = (
+                self.reference.recorder.tape.gap or f"{next(iter(differing))} is not computed by torch alone"
+            )
         if gap and not coarse_will_do:
             raise UncheckedError(gap)
         if gap:
@@ -166,13 +216,15 @@ class ValueCheck:
 
     def format_of(self, item: Item) -> Format:
         own = item.window.memory.format if item.window else computed_format(item.expected.dtype)
+        if item.is_number and not item.window:
+            own = formats.narrowest((own, self.reference.recorder.numbers_format))
         return formats.narrowest((own, computed_format(item.actual.dtype), self.seen(item)))
 
     def _against_tape(self, items: Mapping[str, Item]) -> str:
         """Returns the reason, if the tape cannot settle it."""
         tape = self.reference.recorder.tape
-        if tape.gap or any(item.window is None for item in items.values()):
-            return tape.gap or "the framework model does not return torch tensors"
+        if tape.gap:
+            return tape.gap
         try:
             self._execute(self._call(items), items)
         except UncheckedError as error:

@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import random
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+
+from compmode.verification import holding
+
+_UNSET = object()
+original_of = holding.original_of
 
 
 class Generators:
@@ -40,19 +46,46 @@ class Generators:
 
 
 class Attributes:
-    """Which objects a module and its children hold: a forward may rebind a buffer, or count its calls."""
+    """What a model holds, however deep: a forward may rebind a buffer, grow a cache or count its calls."""
 
-    def __init__(self, module: torch.nn.Module | None) -> None:
-        self._contents: list[tuple[Any, Any]] = []
-        for child in module.modules() if module is not None else ():
-            held = (value for value in vars(child).values() if isinstance(value, dict | list))
-            self._contents += [(container, container.copy()) for container in (vars(child), *held)]
+    def __init__(self, model: Any) -> None:
+        held = [value for root in holding.behind(model) for _, value in holding.held(root)]
+        self._undo = [undo for value in held for undo in _undoing(value)]
 
     def restore(self) -> None:
-        for container, kept in self._contents:
-            if _identities(container) != _identities(kept):
-                container.clear()
-                (container.update if isinstance(container, dict) else container.extend)(kept)
+        for undo in self._undo:
+            undo()
+
+
+def _undoing(value: Any) -> Iterator[Callable[[], object]]:
+    if isinstance(value, torch.Generator | np.random.RandomState):
+        generator: Any = value
+        yield partial(generator.set_state, generator.get_state())
+    elif isinstance(value, np.random.Generator):
+        yield partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    elif type(value) is random.Random:
+        yield partial(value.setstate, value.getstate())
+    elif isinstance(value, np.ndarray) and value.flags.writeable and not isinstance(value, np.memmap):
+        yield partial(np.copyto, value, value.copy())
+    for container in holding.containers_of(value):
+        yield partial(_refill, container, dict(container) if isinstance(container, dict) else list(container))
+    for name in holding.slots_of(value):
+        yield partial(_set_slot, value, name, getattr(value, name, _UNSET))
+
+
+def _refill(container: Any, kept: Any) -> None:
+    if _identities(container) != _identities(kept):
+        container.clear()
+        if isinstance(container, dict):
+            for key, value in kept.items():
+                container[key] = value
+        else:
+            (container.update if isinstance(container, set) else container.extend)(kept)
+
+
+def _set_slot(owner: Any, name: str, value: Any) -> None:
+    if getattr(owner, name, _UNSET) is not value:
+        object.__delattr__(owner, name) if value is _UNSET else object.__setattr__(owner, name, value)
 
 
 def _identities(container: Any) -> list[Any]:
@@ -65,13 +98,6 @@ def module_of(model: Any) -> torch.nn.Module | None:
     found = original_of(model)
     found = getattr(found, "__self__", found)
     return found if isinstance(found, torch.nn.Module) else None
-
-
-def original_of(model: Any) -> Any:
-    for _ in range(8):
-        name = "_orig_mod" if isinstance(model, torch.nn.Module) else "_torchdynamo_orig_callable"
-        model = getattr(model, name, model)
-    return model
 
 
 def named_tensors(module: torch.nn.Module | None, kind: str) -> dict[str, torch.Tensor]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import enum
 import types
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,20 +26,39 @@ def is_tensor(value: Any) -> bool:
     return registry.adapter_for(value) is not None or registry.looks_like_tensor(value)
 
 
-def leaves(label: str, nest: Any, _around: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """Each leaf with its path, but no None. Of an object that is no container, only its tensors count."""
-    if nest is None or id(nest) in _around:
+def walk(label: str, nest: Any, _around: tuple[int, ...] = ()) -> Iterator[tuple[str, Any, bool]]:
+    """Each leaf with its path, and whether it is inside an object that is no container."""
+    if id(nest) in _around:
         return
     around = (*_around, id(nest))
-    below = None if is_tensor(nest) else tree.children(nest)
+    below = None if is_tensor(nest) else enumerate(nest) if isinstance(nest, deque) else tree.children(nest)
     if below is not None:
         for key, child in below:
-            yield from leaves(f"{label}[{key!r}]", child, around)
+            yield from walk(f"{label}[{key!r}]", child, around)
     elif is_tensor(nest) or isinstance(nest, _NOT_DATA) or not hasattr(nest, "__dict__"):
-        yield label, nest
+        yield label, nest, False
     else:
         for name, child in vars(nest).items():
-            yield from (leaf for leaf in leaves(f"{label}.{name}", child, around) if is_tensor(leaf[1]))
+            yield from ((path, leaf, True) for path, leaf, _ in walk(f"{label}.{name}", child, around))
+
+
+def leaves(label: str, nest: Any) -> Iterator[tuple[str, Any]]:
+    """Each leaf with its path, but no None. Of an object that is no container, only its tensors count."""
+    for path, leaf, in_object in walk(label, nest):
+        if leaf is not None and (not in_object or is_tensor(leaf)):
+            yield path, leaf
+
+
+def details(label: str, nest: Any) -> dict[str, Any]:
+    """The numbers, strings and Nones inside the objects that are no containers."""
+    kinds = (*NUMBERS, str, type(None))
+    found = ((path, leaf) for path, leaf, in_object in walk(label, nest) if in_object)
+    return {path: leaf for path, leaf in found if isinstance(leaf, kinds) and not is_tensor(leaf)}
+
+
+def gaps(nest: Any) -> list[bool]:
+    """For each leaf outside such objects, whether it is None."""
+    return [leaf is None for _, leaf, in_object in walk("", nest) if not in_object]
 
 
 def torch_tensors(label: str, nest: Any) -> dict[str, torch.Tensor]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,7 +18,17 @@ from compmode.frontends import aten_calls, aten_facts, aten_goldens, goldens, re
 from compmode.judge.survey import Escapes, HostMode, role
 from compmode.rules import kinds, schemas
 from compmode.verification import storages
-from compmode.verification.tape import Memory, Source, Step, Tape, Window, computed_format, found_in, mapped
+from compmode.verification.tape import (
+    Memory,
+    Source,
+    Step,
+    Tape,
+    Window,
+    computed_format,
+    found_in,
+    mapped,
+    only_moves,
+)
 
 # Every device gets these right if the result is a whole number that its format holds.
 _EXACT_ON_WHOLE_NUMBERS = frozenset(("add", "sub", "rsub", "mul", "sum", "cumsum", "arange"))
@@ -33,6 +44,8 @@ class Recorder(HostMode):
         """
         super().__init__()
         self.tape = Tape()
+        self.numbers: dict[float, Window] = {}  # those that Python was given, and where the tape has them
+        self.numbers_format = formats.EXACT  # the narrowest of all that Python was given
         self.found: list[tuple[Memory, torch.Tensor, torch.Tensor]] = []  # each as it is and as it was
         self._memories: weakref.WeakKeyDictionary[torch.UntypedStorage, Memory] = weakref.WeakKeyDictionary()
         for used, kept in given:
@@ -46,7 +59,13 @@ class Recorder(HostMode):
 
     def _escaping(self, tensor: torch.Tensor) -> torch.Tensor:
         self._note_gap("it hands values to NumPy or Python, whose arithmetic cannot be seen")
+        self._note_format(tensor)
         return tensor
+
+    def _note_format(self, tensor: torch.Tensor) -> None:
+        memory = self.memory_of(tensor)
+        format = memory.format if memory else computed_format(tensor.dtype)
+        self.numbers_format = formats.narrowest((self.numbers_format, format))
 
     def _note_gap(self, reason: str) -> None:
         self.tape.gap = self.tape.gap or reason
@@ -107,6 +126,9 @@ class Recorder(HostMode):
             result = redispatch.run(func, args, kwargs)
             for tensor in found_in(torch.Tensor, result) if "empty" in schemas.family(func) else ():
                 self._new(tensor, external=False).filled = False
+            if schemas.family(func) == "_local_scalar_dense" and isinstance(result, float):
+                self.numbers[result] = dataclasses.replace(self.window(args[0]), shape=(), strides=())
+                self._note_format(args[0])
             if schemas.family(func) == "_efficientzerotensor":
                 self._note_gap("it uses a zero tensor that has no memory")
             return result
@@ -134,7 +156,8 @@ class Recorder(HostMode):
         changed = [*filter(None, results), *writes]
         draws = schemas.draws_random(op, args, kwargs)
         self._note_gaps(op, args, kwargs, draws, writes)
-        past = formats.narrowest(window.memory.format for window in reads)
+        # A format that only holds given values has rounded none of them.
+        past = formats.narrowest(window.memory.format for window in reads if window.memory.computed)
         given = formats.narrowest(computed_format(window.dtype) for window in reads)
         own = formats.narrowest(computed_format(window.dtype) for window in changed)
         narrows = 0 < own.bits < (given.bits or formats.FLOAT32.bits) or (
@@ -143,15 +166,18 @@ class Recorder(HostMode):
         from_exact = all(window.memory.exact or not tensors.is_inexact(window.dtype) for window in reads)
         rounds = narrows or role(op, args, kwargs) == "rounds"
         exact = rounds and from_exact and _stays_whole(op, args, made, changed)
+        computed = narrows or draws or past is not formats.EXACT or not only_moves(op, args, kwargs)
         random = draws or any(window.memory.random for window in reads)
         for window in changed:
             memory = window.memory
             memory.format = formats.narrowest((memory.format, past))
+            memory.computed |= computed
             memory.random |= random
             memory.exact &= from_exact and (exact or not rounds)
             memory.filled = True
         for window in writes:
             window.memory.written = True
+            self.numbers = {x: at for x, at in self.numbers.items() if at.memory is not window.memory}
         keeps = draws or _shape_depends_on_values(op, reads)
         recorded = (
             mapped(lambda part: part.detach().to("cpu", copy=True), torch.Tensor, made) if keeps else []

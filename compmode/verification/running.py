@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.autograd.graph import get_gradient_edge
 
-from compmode import tensors
 from compmode.adapters.torch_tensors import TorchAdapter
-from compmode.verification import gradients, keeping, nests, storages
+from compmode.verification import gradients, keeping, nests, states, storages
 from compmode.verification.recording import Recorder
+from compmode.verification.states import Inputs as Inputs
 from compmode.verification.tape import Window
 
 
@@ -30,6 +30,7 @@ class Taken:
 class Outcome:
     returned: Any
     outputs: dict[str, Taken]
+    details: dict[str, Taken] = field(default_factory=dict)  # see `nests.details`
     state: dict[str, Taken] = field(default_factory=dict)  # inputs and buffers
     changed: set[str] = field(default_factory=set)  # of those
     gradients: dict[str, Taken | None] = field(default_factory=dict)
@@ -38,31 +39,18 @@ class Outcome:
     drew_alike: bool = True
 
 
-class Inputs:
-    def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any], names: Sequence[str] = ()) -> None:
-        self.args, self.kwargs, self._names = tuple(args), dict(kwargs), names
-
-    def copy(self) -> Inputs:
-        args, kwargs = nests.copied((self.args, self.kwargs))
-        return Inputs(args, kwargs, self._names)
-
-    def tensors(self) -> dict[str, torch.Tensor]:
-        if self._names:
-            return dict(zip(self._names, self.args, strict=True))
-        return nests.torch_tensors("input", {**dict(enumerate(self.args)), **self.kwargs})
-
-
 class Reference:
     """Making one runs the model, once."""
 
     def __init__(self, model: Callable[..., Any], inputs: Inputs, with_backward: bool) -> None:
         self._original, self.module = keeping.original_of(model), keeping.module_of(model)
+        self._model, self.holders = model, states.modules_behind(model)
         self.recorder = Recorder()
         self.fresh_inputs = inputs.copy()
         self._with_backward = with_backward
         held = (*inputs.tensors().values(), *keeping.named_tensors(self.module, "parameter").values())
-        self._start = keeping.Attributes(self.module), keeping.Generators(x.device for x in held)
-        state = _State(inputs, self.module)
+        self._start = keeping.Attributes(model), keeping.Generators(x.device for x in held)
+        given, held_states = states.of_inputs(inputs), list(map(states.of_module, self.holders))
         wanted = _needing_gradients(inputs, self.module)
         with self.recorder.recording():
             returned = model(*inputs.args, **inputs.kwargs)
@@ -84,24 +72,37 @@ class Reference:
             label: None if x is None else self._taken(label, x)
             for label, x in zip(self._wanted, found, strict=True)
         }
-        named = keeping.named_tensors(self.module, "parameter") | state.now()
+        self.outcome.details = {
+            label: self._taken(label, x) for label, x in nests.details("output", returned).items()
+        }
+        now, changed = _merged(given, _likeliest(held_states, set()))
+        named = keeping.named_tensors(self.module, "parameter") | {
+            label: x for label, x in now.items() if isinstance(x, torch.Tensor)
+        }
         self.names = {memory: label for label, x in named.items() if (memory := self.recorder.memory_of(x))}
         written = {}
         for place, (memory, live, _) in enumerate(self.recorder.found):
             if memory.written:
                 label = self.names.setdefault(memory, f"tensor {place} of the model")
                 written[label] = named.get(label, live)
-        self.outcome.changed = state.changed() | written.keys()
-        self.outcome.state = {label: self._taken(label, x) for label, x in (state.now() | written).items()}
+        self.outcome.changed = changed | written.keys()
+        self.outcome.state = {label: self._taken(label, x) for label, x in (now | written).items()}
+        # An op may write the values that were there.
+        rewritten = (found for found in self.recorder.found if found[0].written)
+        self.altered = changed | {
+            self.names[memory] for memory, live, before in rewritten if not states.same(live, before)
+        }
 
     def _taken(self, label: str, value: Any) -> Taken:
+        if isinstance(value, float):
+            return Taken(_taken(label, value).value, self.recorder.numbers.get(value), value)
         is_taped = isinstance(value, torch.Tensor) and storages.has_storage(value)
         return Taken(_taken(label, value).value, self.recorder.window(value) if is_taped else None)
 
     @contextlib.contextmanager
     def rewound(self) -> Iterator[None]:
         """Inside, all is as it was before the reference ran. Afterwards it is as the reference left it."""
-        end = keeping.Attributes(self.module), self._start[1].now()
+        end = keeping.Attributes(self._model), self._start[1].now()
         left = [live.clone() if memory.written else before for memory, live, before in self.recorder.found]
         try:
             self._set([before for _, _, before in self.recorder.found], self._start)
@@ -111,7 +112,7 @@ class Reference:
 
     def _set(self, contents: list[torch.Tensor], rest: tuple[keeping.Attributes, keeping.Generators]) -> None:
         for (_, live, _), values in zip(self.recorder.found, contents, strict=True):
-            if not _same(live, values):
+            if not states.same(live, values):
                 TorchAdapter().write(live, values)
         for kept in rest:
             kept.restore()
@@ -121,22 +122,28 @@ class Reference:
         model: Callable[..., Any],
         module: torch.nn.Module | None,
         pair: Callable[[Mapping[str, Any]], Mapping[str, str]],
+        on_inputs: Callable[[Iterable[torch.Tensor]], None] = lambda _: None,
     ) -> Outcome:
         """Runs the compiled model. `pair` tells which of its outputs stands for each of the reference's."""
         with self.rewound():
             inputs = self.fresh_inputs.copy()
-            state, wanted = _State(inputs, module), _needing_gradients(inputs, module)
+            held_states = list(map(states.of_module, states.modules_behind(model)))
+            given, wanted = states.of_inputs(inputs), _needing_gradients(inputs, module)
+            on_inputs(inputs.tensors().values())
             returned = model(*inputs.args, **inputs.kwargs)
             outputs = dict(nests.leaves("output", returned))
             outcome = Outcome(returned, {label: _taken(label, x) for label, x in outputs.items()})
+            outcome.details = {
+                label: _taken(label, x) for label, x in nests.details("output", returned).items()
+            }
             outcome.drew_alike = self._start[1].now().drew_as(self._drawn)
             if self._with_backward:
                 paired = {own: outputs[other] for own, other in pair(outputs).items()}
                 self._add_gradients(outcome, paired, wanted)
             weights = keeping.named_tensors(module, "parameter")
             written = {label: weights[label] for label in self.outcome.changed if label in weights}
-            outcome.changed = state.changed()
-            outcome.state = {label: _taken(label, x) for label, x in (state.now() | written).items()}
+            now, outcome.changed = _merged(given, _likeliest(held_states, self.outcome.changed))
+            outcome.state = {label: _taken(label, x) for label, x in (now | written).items()}
             self._add_shared_state(outcome, keeping.original_of(model) is self._original)
         return outcome
 
@@ -144,7 +151,7 @@ class Reference:
         """What the compiled model did to the reference's own tensors, which it need not hold by name."""
         for memory, live, before in self.recorder.found:
             label = self.names.get(memory, "a tensor of the framework model")
-            own, changed = self.outcome.state.get(label), not _same(live, before)
+            own, changed = self.outcome.state.get(label), not states.same(live, before)
             if label in outcome.state or not (changed or (shares_all and memory.written)):
                 continue
             if memory.written and own and (window := own.window):
@@ -177,20 +184,15 @@ class Reference:
                 del outcome.gradients[label]
 
 
-class _State:
-    def __init__(self, inputs: Inputs, module: torch.nn.Module | None) -> None:
-        self._inputs, self._module = inputs, module
-        self._before = {label: x.detach().clone() for label, x in self.now().items()}
+def _likeliest(held: list[states.State], labels: set[str]) -> list[states.State]:
+    """Of the modules that a function refers to, the one that stands for the model."""
+    ranked = sorted(held, key=lambda state: (len(labels & state.now().keys()), len(state.changed())))
+    return ranked[-1:]
 
-    def now(self) -> dict[str, torch.Tensor]:
-        found = self._inputs.tensors() | keeping.named_tensors(self._module, "buffer")
-        return {label: x for label, x in found.items() if storages.has_storage(x)}
 
-    def changed(self) -> set[str]:
-        before = self._before
-        return {
-            label for label, x in self.now().items() if label not in before or not _same(x, before[label])
-        }
+def _merged(given: states.State, held: list[states.State]) -> tuple[dict[str, Any], set[str]]:
+    now = {label: x for state in (given, *held) for label, x in state.now().items()}
+    return now, given.changed().union(*(state.changed() for state in held))
 
 
 def _needing_gradients(inputs: Inputs, module: torch.nn.Module | None) -> dict[str, Any]:
@@ -205,7 +207,3 @@ def _taken(label: str, value: Any) -> Taken:
         value = value.to_dense()
     is_values = nests.is_tensor(value) or isinstance(value, nests.NUMBERS)
     return Taken(nests.on_host(label, value).clone() if is_values else value, live=value)
-
-
-def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return tensors.same_bits(nests.on_host("a tensor", first), nests.on_host("a tensor", second))

@@ -11,6 +11,7 @@ from torch._ops import OpOverload
 
 from compmode import formats, tensors
 from compmode.formats import Format
+from compmode.judge.survey import role
 
 
 @dataclass(eq=False)
@@ -24,6 +25,7 @@ class Memory:
     filled: bool = True  # false while it is only allocated
     written: bool = False  # in place
     random: bool = False  # a draw is in its history
+    computed: bool = False  # false while it only holds values that the run was given
     exact: bool = True  # no step that rounds is in its history
 
     @property
@@ -88,6 +90,12 @@ def computed_format(dtype: torch.dtype) -> Format:
     """Float8 only holds values, and a cast to it is part of the model's meaning."""
     format = formats.of_dtype(dtype)
     return formats.FLOAT32 if format.storage_only else format
+
+
+def only_moves(op: OpOverload, args: Any, kwargs: Any) -> bool:
+    """A fill moves nothing if it brings a constant of its own, which the dtype may round."""
+    constants = found_in(float, (args, kwargs))
+    return role(op, args, kwargs) == "moves" and all(x in (0.0, 1.0) for x in constants)
 
 
 def mapped(change: Callable[[Any], Any], kind: type, value: Any) -> Any:

@@ -14,7 +14,7 @@ from loguru import logger
 from compmode import formats, tensors
 from compmode.errors import ConfigError, UncheckedError, VerificationError
 from compmode.formats import Format
-from compmode.verification import comparing, compiling, keeping, nests, watching
+from compmode.verification import comparing, compiling, keeping, nests, states, storages, watching
 from compmode.verification.comparing import Item, ValueCheck
 from compmode.verification.config import VerifyConfig, validated_checker
 from compmode.verification.recording import apart_from_any_run
@@ -95,8 +95,13 @@ class _Compiled:
 
     def _run(self, watcher: watching.Watcher) -> Outcome:
         pair = functools.partial(comparing.pairing, self._reference.outcome.outputs)
+        own, theirs = (keeping.named_tensors(m, "parameter") for m in (self._module, self._reference.module))
+        alike = [x for label, x in own.items() if label in theirs and x.dtype == theirs[label].dtype]
+        shared = [live for _, live, _ in self._reference.recorder.found]
         with watcher.watching():
-            return self._reference.run_beside(self._model, self._module, pair)
+            return self._reference.run_beside(
+                self._model, self._module, pair, lambda inputs: watcher.given((*inputs, *alike, *shared))
+            )
 
     def check_by_rounding(self, check: ValueCheck, items: Mapping[str, Item]) -> None:
         __tracebackhide__ = True
@@ -114,15 +119,19 @@ class _Compiled:
 
     def _unseen_formats(self) -> dict[int, Format]:
         """Runs the source of any compiled region, since a fused kernel hides its casts."""
-        watcher, attributes = watching.Watcher(), keeping.Attributes(self._module)
-        buffers = [(x, x.detach().clone()) for x in keeping.named_tensors(self._module, "buffer").values()]
+        watcher, attributes = watching.Watcher(), keeping.Attributes(self._model)
+        held = (
+            x for module in states.modules_behind(self._model) for x in states.module_tensors(module).values()
+        )
+        buffers = [(x, x.detach().clone()) for x in held if storages.has_storage(x)]
         try:
             with compiling.uncompiled():
                 again = self._run(watcher)
         finally:
             attributes.restore()
             for buffer, values in buffers:
-                buffer.data.copy_(values)
+                if not states.same(buffer, values):
+                    buffer.data.copy_(values)
         unseen = self._watcher.formats - watcher.formats  # the compiler's own doing
         weights = keeping.named_tensors(self._module, "parameter").values()
         if not any(
@@ -131,7 +140,7 @@ class _Compiled:
             unseen |= {computed_format(weight.dtype) for weight in weights}
         return {
             id(taken.live): formats.narrowest((watcher.history_of(twin.live), *unseen))
-            for part in ("outputs", "state", "gradients")
+            for part in ("outputs", "details", "state", "gradients")
             for label, taken in getattr(self.outcome, part).items()
             if taken and (twin := getattr(again, part).get(label))
         }
@@ -151,7 +160,18 @@ def _require_complete(
         raise UncheckedError("no gradient was checked: no output depends on a tensor that requires one")
     if compiled.unmatched:
         raise UncheckedError(f"not every gradient was checked: {compiled.unmatched}")
-    unseen = sorted(own.changed - compiled.state.keys())
+    for label, item in items.items():
+        if item.expected.numel() and bool(item.expected.isnan().all()):
+            logger.warning("{} is all NaN in the framework model, so its match says little", label)
+    # A plain attribute may be a note for debugging, which no compiled model needs to keep.
+    unseen = sorted(reference.altered & own.state.keys() - compiled.state.keys())
+    needed = [label for label in unseen if not label.startswith("attribute ")]
+    is_in_eval = reference.holders and not any(m.training for top in reference.holders for m in top.modules())
+    if needed and not is_in_eval:
+        raise UncheckedError(
+            f"{needed[0]} changes, and was not checked: the compiled model shows none of that name. Give it "
+            f"as a module that names its buffers alike, or call eval() on the framework model"
+        )
     if unseen:
         logger.warning(
             "{} changes, and was not checked: the compiled model shows none of that name", unseen[0]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from compmode import formats
 from compmode.formats import Format
 from compmode.frontends import aten_calls, aten_facts, redispatch
 from compmode.verification import storages
-from compmode.verification.tape import computed_format, found_in
+from compmode.verification.tape import computed_format, found_in, only_moves
 
 
 class Watcher(TorchDispatchMode):
@@ -28,6 +28,12 @@ class Watcher(TorchDispatchMode):
         self.formats: set[Format] = set()
         self._histories: weakref.WeakKeyDictionary[torch.UntypedStorage, Format] = weakref.WeakKeyDictionary()
         self._read: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._exact: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._numbers: dict[float, Format] = {}
+
+    def given(self, tensors: Iterable[torch.Tensor]) -> None:
+        """The reference has these very values, so their dtypes have rounded nothing."""
+        self._exact.update(map(storages.storage_of, filter(storages.has_storage, tensors)))
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -42,6 +48,8 @@ class Watcher(TorchDispatchMode):
             torch._C._pop_torch_dispatch_stack(None)
 
     def history_of(self, tensor: Any) -> Format:
+        if isinstance(tensor, float):
+            return self._numbers.get(tensor) or formats.narrowest(self._numbers.values() or self.formats)
         if not isinstance(tensor, torch.Tensor) or not storages.has_storage(tensor):
             return formats.EXACT
         return self._histories.get(storages.storage_of(tensor), computed_format(tensor.dtype))
@@ -57,10 +65,25 @@ class Watcher(TorchDispatchMode):
         reads = [x for x in found_in(torch.Tensor, (args, kwargs)) if storages.has_storage(x)]
         changed = found_in(torch.Tensor, (result, aten_calls.written_arguments(func, args, kwargs)))
         changed = list(filter(storages.has_storage, changed))
-        past = formats.narrowest(map(self.history_of, (*reads, *changed)))
-        for tensor in changed:
-            self._histories[storages.storage_of(tensor)] = past
-        if not aten_facts.of(func).computes_nothing:
-            self.formats.update(computed_format(x.dtype) for x in (*reads, *changed))
+        inexact = [x for x in reads if storages.storage_of(x) not in self._exact]
+        computes = not aten_facts.of(func).computes_nothing
+        if isinstance(result, float):
+            self._numbers[result] = formats.narrowest(map(self.history_of, reads))
+        if func.is_view and len(inexact) < len(reads):
+            return result
+        given = {x.dtype for x in reads if x.is_floating_point()}
+        moves = (
+            computes
+            and len(given) == 1
+            and all(x.dtype in given for x in changed)
+            and all(self.history_of(x) is formats.EXACT for x in inexact)
+            and only_moves(func, args, kwargs)
+        )
+        past = formats.narrowest(map(self.history_of, (*inexact, *changed)))
+        for storage in map(storages.storage_of, changed):
+            self._histories[storage] = past
+            (self._exact.add if moves else self._exact.discard)(storage)
+        if computes:
+            self.formats.update(computed_format(x.dtype) for x in (*inexact, *(() if moves else changed)))
             self._read.update(map(storages.storage_of, reads))
         return result
