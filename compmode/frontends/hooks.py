@@ -24,6 +24,7 @@ _EXPORTS = ("numpy", "data_ptr", "untyped_storage", "__dlpack__", "apply_", "map
 # Dynamo guards on the keys of global hooks, so a new key for each run would have it compile again.
 _HOOK_KEY = RemovableHandle(OrderedDict()).id
 
+_is_compiling = torch.compiler.is_compiling
 _lock = threading.Lock()
 _installed = contextlib.ExitStack()
 
@@ -109,13 +110,14 @@ def _watching() -> Session | None:
     return None if torch.compiler.is_compiling() else state.watching()
 
 
+# These two run for every module, even in a step that is skipped, so they spell `_watching` out.
 def _enter_module(module: torch.nn.Module, args: Any) -> None:
-    if (session := _watching()) is not None:
+    if not (_is_compiling() or state.thread.inside_op) and (session := state.current()) is not None:
         session.location.enter_module(module)
 
 
 def _leave_module(module: torch.nn.Module, args: Any, output: Any) -> None:
-    if (session := _watching()) is not None:
+    if not (_is_compiling() or state.thread.inside_op) and (session := state.current()) is not None:
         session.location.leave_module(module)
 
 
