@@ -1,9 +1,16 @@
 """Libraries that the base install lacks."""
 
 import importlib
+import inspect
 import os
 
 import pytest
+import torch
+
+needs_isolated_recompiles = pytest.mark.skipif(
+    "isolate_recompiles" not in inspect.signature(torch.compile).parameters,
+    reason="this PyTorch keeps one cache and one recompile limit for all backends",
+)
 
 
 def needs(name):

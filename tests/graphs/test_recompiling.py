@@ -4,6 +4,7 @@ from torch import fx, nn
 
 import compmode
 from compmode import checked_backend, minimize
+from tests.optional import needs_isolated_recompiles
 
 
 @pytest.fixture(autouse=True)
@@ -40,6 +41,7 @@ def test_shapes_past_the_limit_are_checked(fullgraph):
     assert torch._dynamo.config.recompile_limit == 2
 
 
+@needs_isolated_recompiles
 def test_outside_a_run_too_and_after_another_backend_reached_the_limit():
     use_up_the_limit(sine)
     compiled = torch.compile(sine, backend=checked_backend(wrong_at_6), dynamic=False)
@@ -55,6 +57,7 @@ def test_other_backends_keep_their_limit():
     assert torch.equal(torch.compile(sine, backend=doubling)(torch.ones(2)), sine(torch.ones(2)))
 
 
+@needs_isolated_recompiles
 def test_a_limit_given_to_compile_and_a_crash_do_not_end_in_an_eager_run():
     def crashing(graph, examples):
         raise NotImplementedError("no lowering")
@@ -82,6 +85,7 @@ def test_twelve_runs_need_one_compile():
     assert len(graphs) == 1
 
 
+@needs_isolated_recompiles
 def test_minimize_leaves_the_callers_budget_and_shapes_alone():
     examples_seen = []
 
@@ -100,6 +104,7 @@ def test_minimize_leaves_the_callers_budget_and_shapes_alone():
     assert len(examples_seen) == 2
 
 
+@needs_isolated_recompiles
 def test_minimize_misses_no_part_that_the_caller_runs_eagerly():
     def model(x):
         y = x.exp()

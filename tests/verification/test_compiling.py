@@ -7,6 +7,7 @@ from torch._dynamo import config
 from torch.utils.flop_counter import FlopCounterMode
 
 from compmode import MismatchError, UncheckedError, verify
+from tests.optional import needs_isolated_recompiles
 
 X = torch.arange(8.0).view(2, 4)
 
@@ -63,6 +64,7 @@ def test_a_suppressed_error_is_no_pass():
             verify([X], sine, compiled)
 
 
+@needs_isolated_recompiles
 def test_a_limit_of_its_own_is_no_pass():
     compiled = torch.compile(sine, backend=doubling, recompile_limit=1)
     compiled(X.double())
