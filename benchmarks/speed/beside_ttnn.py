@@ -52,7 +52,7 @@ def chained_add():
 
     for size, calls, target in ((32, 100, 4), (2048, 8, 8)):
         found = side_by_side(
-            9 if size == 32 else 3,
+            15 if size == 32 else 5,
             ttnn=lambda size=size, calls=calls: under_ttnn(size, calls),
             ours=lambda size=size, calls=calls: under_compmode(size, calls),
         )

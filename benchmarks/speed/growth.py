@@ -34,8 +34,11 @@ def scaling():
         ("ten times the ops (1,000 to 10,000)", (1000, 1024), (10_000, 1024)),
         ("ten times the tensor (40 to 400 MB)", (2, 10**7), (2, 10**8)),
     ):
+        # The small case is run ten times, so that both are exposed to the host's noise for as long.
         found = side_by_side(
-            3, small=lambda given=small: chain(*given), large=lambda given=large: chain(*given)
+            3,
+            small=lambda given=small: sum(chain(*given) for _ in range(10)) / 10,
+            large=lambda given=large: chain(*given),
         )
         ratio = found["large"] / found["small"]
         yield case, f"{ratio:.1f}x the time", "11x", ratio <= 11

@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import statistics
 import time
 from pathlib import Path
 
@@ -19,9 +18,9 @@ def seconds(work):
 
 
 def side_by_side(rounds, **contenders):
-    """The median of what each contender returns. They take turns, so that all meet the same conditions."""
+    """Each contender's best time. They take turns, and other work on the host can only add to a time."""
     found = [{name: run() for name, run in contenders.items()} for _ in range(rounds)]
-    return {name: statistics.median(each[name] for each in found) for name in contenders}
+    return {name: min(each[name] for each in found) for name in contenders}
 
 
 @contextlib.contextmanager

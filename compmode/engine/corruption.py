@@ -34,8 +34,9 @@ def damaged_input(evaluation: Evaluation) -> Finding | None:
             raise NoVerdict(
                 f"{value.label} cannot be read after the call: if the op frees it, say so with consumes="
             ) from error
-        if not tensors.same_bits(now, value.host):
-            now = _outside_writes(evaluation.inputs, value, now)
+        if tensors.same_bits(now, value.host):
+            continue
+        now = _outside_writes(evaluation.inputs, value, now)
         if not tensors.same_bits(now, value.host):
             advice = "" if evaluation.call.dispatched else "; if it is meant to, say so with mutates="
             return changed(value, now, value.host, f"the op wrote to an input{advice}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +12,27 @@ from torch._ops import OpOverload
 from compmode.rules import kinds, schemas
 from compmode.rules.registry import rule_for
 
+_METHODS = torch._C.TensorBase
+# Python's own bindings of the commonest ops, which take the same arguments at a third of the cost.
+BINDINGS: dict[str, Callable[..., Any]] = {
+    "aten.view.default": _METHODS.view,
+    "aten.t.default": _METHODS.t,
+    "aten.transpose.int": _METHODS.transpose,
+    "aten.permute.default": _METHODS.permute,
+    "aten.unsqueeze.default": _METHODS.unsqueeze,
+    "aten.add.Tensor": torch.add,
+    "aten.mul.Tensor": torch.mul,
+    "aten.addmm.default": torch.addmm,
+    "aten.mm.default": torch.mm,
+    "aten.bmm.default": torch.bmm,
+}
+
 
 @dataclass(frozen=True, slots=True)
 class Facts:
     op: Any
     name: str = ""
+    run: Callable[..., Any] = NotImplemented
     is_plain: bool = False  # an ATen op with kernels of its own, not one that is made of others
     computes_nothing: bool = False
     writes: bool = True
@@ -38,6 +55,7 @@ def _work_out(op: OpOverload) -> Facts:
     return Facts(
         op,
         str(op),
+        BINDINGS.get(str(op), op._op),
         is_plain=op.namespace == "aten" and not schemas.has_kernel(op, "CompositeImplicitAutograd"),
         computes_nothing=only_metadata or schemas.family(op) in kinds.COMPUTES_NOTHING,
         writes=bool(written) or undeclared,

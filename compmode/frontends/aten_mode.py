@@ -92,7 +92,7 @@ class AtenMode(TorchDispatchMode):
                 _exclude(_ZERO, False)
             thread.inside_op = True
             try:
-                return func._op(*args, **kwargs)
+                return facts.run(*args, **kwargs)
             finally:
                 thread.inside_op = was_inside
         if hidden:

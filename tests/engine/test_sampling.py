@@ -2,9 +2,11 @@ import contextlib
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import compmode
 from compmode import sim
+from compmode.frontends import aten_facts
 
 
 def checked_calls(calls, **options):
@@ -90,3 +92,31 @@ def test_the_option_as_people_write_it(given, stride):
 def test_a_share_is_refused(given):
     with pytest.raises(compmode.ConfigError, match=r"sample.*whole number"):
         compmode.comparison_mode(sample=given)
+
+
+def test_a_skipped_op_reaches_the_modes_beneath_as_itself():
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(str(func))
+            return func(*args, **(kwargs or {}))
+
+    def work():
+        y = torch.addmm(x[0], x.t(), x.view(-1).view(3, 3), beta=2) @ x.permute(1, 0)
+        y = torch.add(y * 2, y.transpose(0, 1), alpha=3).unsqueeze(0) + 1
+        return (
+            torch.bmm(y, y * y)[0, 0, 0].view([]),
+            torch.mul(2, x),
+            torch.add(2, x),
+            count * 2.5,
+            count + True,
+        )
+
+    x, count, seen = torch.randn(3, 3), torch.tensor(3, dtype=torch.int8), []
+    with Recording():
+        plain = work()
+    expected, seen = seen, []
+    with Recording(), compmode.comparison_mode(devices="cpu", steps=5):
+        skipped = work()
+    assert seen == expected
+    assert set(aten_facts.BINDINGS) <= set(seen)
+    assert all(a.dtype == b.dtype and torch.equal(a, b) for a, b in zip(skipped, plain, strict=True))
