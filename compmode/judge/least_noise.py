@@ -16,6 +16,7 @@ from compmode.formats import Format
 from compmode.judge import chunks, steps, sums
 from compmode.judge.case import AtenCall
 from compmode.rules import schemas
+from compmode.rules.registry import is_written_out
 
 Named = dict[str, Any]
 Bounds = Callable[[Named, int, torch.Tensor, Format], Iterator[torch.Tensor]]
@@ -28,15 +29,18 @@ _FEWEST_TERMS = {True: 16, False: 128}
 _BLOCK = 1 << 19
 
 
+def covers(call: AtenCall) -> bool:
+    return schemas.family(call.op) in _BOUNDS and not schemas.written(call.op) and not is_written_out(call.op)
+
+
 def sigmas(call: AtenCall, place: int, golden: torch.Tensor, format: Format) -> Iterator[torch.Tensor]:
-    """Bounds for one output that broadcast to its shape, the cheapest first. Most ops have none."""
-    bounds = _BOUNDS.get(schemas.family(call.op))
-    if bounds is None or schemas.written(call.op) or format.storage_only:
+    """Bounds for one output that broadcast to its shape, the cheapest first."""
+    if format.storage_only:
         return
     named = schemas.bind(call.op, call.args, call.kwargs)
     operands = [value for value in named.values() if isinstance(value, torch.Tensor)]
     if all(operand.dtype == golden.dtype for operand in operands) and operands[0].numel():
-        for sigma in bounds({**named, "op": call.op}, place, golden, format):
+        for sigma in _BOUNDS[schemas.family(call.op)]({**named, "op": call.op}, place, golden, format):
             yield sigma.to(dtype=torch.float64 if format is formats.FLOAT64 else torch.float32).nan_to_num_(
                 0, 0
             )

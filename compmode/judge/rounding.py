@@ -78,12 +78,16 @@ def passes_quickly(pair: Pair, aten: AtenCall | None, place: int = 0) -> bool:
     """Whether one of the cheap tests passes an output of the right form, with nothing to remark on."""
     if not screen.applies(pair):
         return tensors.same_bits(pair.actual, pair.golden)
-    if screen.is_nearest(pair):
-        return True
-    if screen.within_one_step(pair):
-        first = Difference(screen.head(pair, _ONE_SIDED_SAMPLE))
-        return not _is_one_sided(first) and (aten is not None or not steps.fits(first.golden, pair.stored))
-    if aten is None or is_written_out(aten.op):
+    has_bounds = aten is not None and least_noise.covers(aten)
+    if not (has_bounds and screen.is_plainly_beyond_one_step(pair)):
+        if screen.is_nearest(pair):
+            return True
+        if screen.within_one_step(pair):
+            first = Difference(screen.head(pair, _ONE_SIDED_SAMPLE))
+            return not _is_one_sided(first) and (
+                aten is not None or not steps.fits(first.golden, pair.stored)
+            )
+    if aten is None or not has_bounds:
         return False
     sigmas = least_noise.sigmas(aten, place, pair.golden, pair.arithmetic.format)
     return any(screen.within_noise(pair, sigma) for sigma in sigmas)

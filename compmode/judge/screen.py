@@ -44,6 +44,13 @@ def within_one_step(pair: Pair) -> bool:
     return all(_is_within(pair, *piece) for piece in chunks.pieces(pair.golden, pair.actual))
 
 
+def is_plainly_beyond_one_step(pair: Pair) -> bool:
+    """From a sample of a large output, which spares it two passes that would fail."""
+    if pair.golden.numel() <= 4 * _SAMPLE:
+        return False
+    return not _is_within(pair, *_taken(pair, _sample(pair.golden.numel())))
+
+
 def within_noise(pair: Pair, sigma: torch.Tensor) -> bool:
     """The four tests of `limits`, given a `sigma` that is no larger than the true one. It may broadcast."""
     pieces = chunks.pieces(pair.golden, pair.actual, sigma)
@@ -52,9 +59,12 @@ def within_noise(pair: Pair, sigma: torch.Tensor) -> bool:
 
 def head(pair: Pair, count: int) -> Pair:
     """The first elements alone."""
-    places = torch.arange(min(count, pair.golden.numel()))
-    actual = tensors.bits(pair.actual).take(places).view(pair.actual.dtype)
-    return dataclasses.replace(pair, actual=actual, golden=pair.golden.take(places), before=None)
+    golden, actual = _taken(pair, torch.arange(min(count, pair.golden.numel())))
+    return dataclasses.replace(pair, actual=actual, golden=golden, before=None)
+
+
+def _taken(pair: Pair, places: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return pair.golden.take(places), tensors.bits(pair.actual).take(places).view(pair.actual.dtype)
 
 
 def _step(pair: Pair, golden: torch.Tensor) -> tuple[torch.Tensor, float]:
@@ -92,8 +102,8 @@ def _sample(count: int) -> torch.Tensor:
 
 def _is_usual(pair: Pair, sigma: torch.Tensor) -> bool:
     places = _sample(pair.golden.numel())
-    golden = pair.golden.take(places)
-    error = tensors.bits(pair.actual).take(places).view(pair.actual.dtype).to(dtype=golden.dtype) - golden
+    golden, actual = _taken(pair, places)
+    error = actual.to(dtype=golden.dtype) - golden
     sigma = sigma.expand(pair.golden.shape).take(places).to(dtype=golden.dtype)
     power, factor = _step(pair, golden)
     step = power.mul_(factor)
