@@ -17,6 +17,7 @@ _BYTES_PER_ELEMENT = 64  # the most that the chain holds at once
 
 def scaling():
     def chain(ops, size):
+        torch.manual_seed(0)  # an op's cost depends on whether its values happen to be correctly rounded
         x, y = torch.randn(size), torch.randn(size)
 
         def work():
