@@ -23,7 +23,6 @@ from compmode.frontends import aten_calls, aten_facts, collectives, goldens, red
 # PyTorch switches these off while a mode's handler runs, though kernels rely on them for their inner ops.
 _CONJUGATE, _NEGATIVE, _ZERO = DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor
 _exclude = torch._C._dispatch_tls_set_dispatch_key_excluded
-_run, _is_composite = redispatch.run, redispatch.is_composite  # `verify` runs ops the same way
 _is_grad_enabled = torch.is_grad_enabled
 _MOST_INNER_WRITES = 256
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
