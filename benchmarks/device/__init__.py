@@ -1,0 +1,1 @@
+"""A first day on a device: healthy work, and every alarm that it raises."""
