@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 
+from compmode import tensors
 from compmode.adapters.base import TensorAdapter
 
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 _storage = torch._C.TensorBase.untyped_storage
-# A strided view is read as one block unless that would move this many times its size.
+# A view is read as one block unless that would move this many times its size, and more than so many elements.
 _MAX_OVERREAD = 8
+_FREE_OVERREAD = 1 << 16
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -102,14 +104,32 @@ def read_as(tensor: torch.Tensor, strides: Sequence[int], offset: int) -> torch.
         return None
 
 
+def is_cheap_block(length: int, tensor: torch.Tensor) -> bool:
+    """Whether reading that many elements of storage for this view's sake is affordable."""
+    return length <= max(_FREE_OVERREAD, _MAX_OVERREAD * tensor.numel())
+
+
 def _download(tensor: torch.Tensor) -> torch.Tensor:
-    """Applies strides on the host, so that a device whose copy ignores them cannot hide that."""
-    if tensor.is_contiguous():
+    """Applies strides and the offset on the host, so that a device whose copy ignores them cannot hide that."""
+    shape, strides, offset = tensor.shape, tensor.stride(), int(tensor.storage_offset())
+    if not tensor.numel() or (not offset and tensor.is_contiguous()):
         return tensor.cpu()
-    length = span(tensor.shape, tensor.stride())
-    if length > _MAX_OVERREAD * tensor.numel():
-        return tensor.cpu()
-    return tensor.as_strided((length,), (1,)).cpu().as_strided(tensor.shape, tensor.stride())
+    length = span(shape, strides)
+    if not is_cheap_block(offset + length, tensor):
+        if is_cheap_block(length, tensor):
+            host = tensor.as_strided((length,), (1,)).cpu().as_strided(shape, strides)
+        else:
+            host = tensor.cpu()
+        if not offset or not _starts_like_the_storage(host, tensor):
+            return host
+    return tensor.as_strided((offset + length,), (1,), 0).cpu().as_strided(shape, strides, offset)
+
+
+def _starts_like_the_storage(host: torch.Tensor, tensor: torch.Tensor) -> bool:
+    """Whether a download is what a copy that ignores the offset would give, as far as its first values show."""
+    corner = [min(size, 64) if dim == tensor.dim() - 1 else 1 for dim, size in enumerate(tensor.shape)]
+    start = tensor.as_strided(corner, tensor.stride(), 0).cpu()
+    return tensors.same_bits(start, host.as_strided(corner, host.stride()))
 
 
 def _kind(tensor: torch.Tensor) -> str:

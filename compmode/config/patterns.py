@@ -14,10 +14,9 @@ def _compiled(pattern: str) -> re.Pattern[str]:
     return re.compile(f"{fnmatch.translate(pattern)}|{fnmatch.translate(pattern + '.*')}")
 
 
-def matches(pattern: str, op: str, module: str) -> bool:
-    regex = _compiled(pattern)
-    return bool(regex.match(op) or (module and regex.match(module)))
+def matches(pattern: str, *names: str) -> bool:
+    return any(map(_compiled(pattern).match, filter(None, names)))
 
 
-def matching(patterns: Iterable[str], op: str, module: str) -> list[str]:
-    return [pattern for pattern in patterns if matches(pattern, op, module)]
+def matching(patterns: Iterable[str], *names: str) -> list[str]:
+    return [pattern for pattern in patterns if matches(pattern, *names)]

@@ -54,15 +54,61 @@ class Site:
     module: str
     forward_frames: Frames | None = None  # of the op that a backward op differentiates
     in_graph: bool = False  # a graph's node, which has no source line
+    caller: str = ""  # the path of a module that called this one without holding it, which patterns match too
 
 
 _NOWHERE = Site("")
 _next_node = torch._C._autograd._get_sequence_nr
 
 
+class _Place:
+    """A module under one of its paths. One that several others hold has a place under each."""
+
+    __slots__ = ("_below", "module", "site")
+
+    def __init__(self, module: torch.nn.Module, site: Site) -> None:
+        self.module, self.site = weakref.ref(module), site
+        self._below: dict[int, list[_Place]] = {}
+
+    def places_of(self, module: torch.nn.Module, known: dict[int, _Place]) -> list[_Place]:
+        """Of a module that this one calls."""
+        places = self._below.get(id(module))
+        if places is None or places[0].module() is not module:
+            self._below = {key: each for key, each in list(self._below.items()) if each[0].module() is not None}
+            places = self._below[id(module)] = [_Place(module, site) for site in self._sites(module, known)]
+        return places
+
+    def _sites(self, module: torch.nn.Module, known: dict[int, _Place]) -> list[Site]:
+        paths, own = _shortest_paths(self.module(), module), known.get(id(module))
+        if not paths and own is not None and own.module() is module and _is_held(own.site.module):
+            return [Site(own.site.module, caller=self.site.caller or self.site.module)]
+        paths = paths or [f"<{type(module).__name__}>"]
+        return [Site(f"{self.site.module}.{path}".lstrip("."), caller=self.site.caller) for path in paths]
+
+
+def _is_held(path: str) -> bool:
+    return bool(path) and "<" not in path
+
+
+def _shortest_paths(holder: torch.nn.Module | None, wanted: torch.nn.Module) -> list[str]:
+    level, seen = [("", holder)], set()
+    while level:
+        seen.update(id(module) for _, module in level)
+        level = [
+            (f"{path}.{name}", child)
+            for path, module in level
+            for name, child in getattr(module, "_modules", {}).items()
+            if id(child) not in seen
+        ]
+        if paths := [path[1:] for path, module in level if module is wanted]:
+            return paths
+    return []
+
+
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.modules: list[tuple[int, Site]] = []
+        # Of each running module: its id, its place, and how often it has called each that it holds twice.
+        self.modules: list[tuple[int, _Place, dict[int, int]]] = []
         self.last_node = -1
         self.optimizer_frame: FrameType | None = None
 
@@ -74,7 +120,7 @@ class Location:
         self._manual_steps = 0
         self._owner = threading.get_ident()
         self._thread = _Thread()
-        self._named: dict[int, tuple[weakref.ref[torch.nn.Module], Site]] = {}
+        self._known: dict[int, _Place] = {}  # for a module that is called with no caller, or by a stranger
         self._distinct_sites: weakref.WeakValueDictionary[object, Site] = weakref.WeakValueDictionary()
         # A ring by autograd node number, so that its size does not follow the length of the run.
         self._forward_nodes = array("q")
@@ -89,34 +135,41 @@ class Location:
 
     def enter_module(self, module: torch.nn.Module) -> None:
         stack, key = self._thread.modules, id(module)
-        named = self._named.get(key)
-        site = named[1] if named is not None and named[0]() is module else None
-        if stack and (site is None or not site.module or stack[0][0] == key):
+        known = self._known.get(key)
+        if known is not None and known.module() is not module:
+            known = None
+        if stack and (known is None or not known.site.module or stack[0][0] == key):
             # PyTorch calls no hook when an interrupt ends a module, so this may be a new top-level call.
             running = _running_modules()[1:]
             stack[:] = [entry for entry in stack if entry[0] in running]
-        if not stack and not self._manual_steps and not _in_backward():
-            self.step = self._top_level_calls
-            self._top_level_calls += 1
-        if site is None:
-            site = self._name(module, stack[-1][1].module if stack else None)
-        stack.append((key, site))
+        if not stack:
+            if not self._manual_steps and not _in_backward():
+                self.step = self._top_level_calls
+                self._top_level_calls += 1
+            place = known or self._learn(module)
+        else:
+            _, caller, turns = stack[-1]
+            places = caller.places_of(module, self._known)
+            place = places[0]
+            if len(places) > 1:  # as in a list of one layer, which is gone through in order
+                turns[key] = turn = turns.get(key, -1) + 1
+                place = places[turn % len(places)]
+            if known is None or not known.site.module:
+                self._remember({key: place})
+        stack.append((key, place, {}))
 
-    def _name(self, root: torch.nn.Module, caller: str | None) -> Site:
-        # A module that its caller does not hold as a child has no path of its own.
-        prefix = "" if caller is None else f"{caller}.<{type(root).__name__}>".lstrip(".")
-        named = {key: entry for key, entry in list(self._named.items()) if entry[0]() is not None}
-        for name, module in root.named_modules(prefix=prefix):
-            if caller is None or id(module) not in named:
-                named[id(module)] = weakref.ref(module), Site(name)
-        self._named = named
-        return named.get(id(root), (None, _NOWHERE))[1]
+    def _learn(self, root: torch.nn.Module) -> _Place:
+        self._remember({id(module): _Place(module, Site(name)) for name, module in root.named_modules()})
+        return self._known[id(root)]
+
+    def _remember(self, places: dict[int, _Place]) -> None:
+        self._known = {key: place for key, place in list(self._known.items()) if place.module() is not None} | places
 
     def leave_module(self, module: torch.nn.Module) -> None:
         stack = self._thread.modules
         if stack and stack[-1][0] == id(module):
             stack.pop()
-        elif any(key == id(module) for key, _ in stack):
+        elif any(entry[0] == id(module) for entry in stack):
             while stack.pop()[0] != id(module):
                 pass
 
@@ -150,9 +203,9 @@ class Location:
             return
         site = self.site()
         if with_frames:
-            site = Site(site.module, user_frames(sys._getframe()))
+            site = Site(site.module, user_frames(sys._getframe()), caller=site.caller)
             # Each step repeats the same few sites, so they are kept once.
-            site = self._distinct_sites.setdefault((site.module, site.forward_frames), site)
+            site = self._distinct_sites.setdefault((site.module, site.caller, site.forward_frames), site)
         if not self._forward_nodes:
             self._forward_sites = [_NOWHERE] * _MOST_FORWARD_SITES
             self._forward_nodes = array("q", [-1]) * _MOST_FORWARD_SITES
@@ -162,7 +215,7 @@ class Location:
     def site(self) -> Site:
         stack = self._thread.modules
         if stack:
-            return stack[-1][1]
+            return stack[-1][1].site
         node = torch._C._current_autograd_node()
         if node is not None and self._forward_nodes:
             # An in-place op on a view gets further nodes just after its own.

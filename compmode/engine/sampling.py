@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import enum
+import math
 from collections.abc import Hashable, Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Parameter
 
@@ -13,6 +16,8 @@ from compmode.adapters import registry
 from compmode.engine.call import Args, Kwargs
 
 _MOST_KINDS = 50_000
+_SMALL = 16
+_FLAGS = frozenset((bool, str, type(None), torch.dtype, torch.memory_format, torch.device))
 
 
 class Sampling:
@@ -22,7 +27,7 @@ class Sampling:
 
     def skips(self, op: str, args: Args, kwargs: Kwargs, last_word: bool) -> bool:
         """A call that is due is counted only at the `last_word`, so it may be asked about before."""
-        parts: list[Any] = [op]
+        parts: list[Any] = [op, *kwargs]
         try:
             _describe((*args, *kwargs.values()) if kwargs else args, parts)
         except Exception:  # such as a sparse tensor, which has no strides
@@ -42,14 +47,25 @@ class Sampling:
 def _describe(arguments: Iterable[Any], parts: list[Any]) -> None:
     for argument in arguments:
         kind = type(argument)
-        if kind in tree.ATOMS:
-            continue
-        if kind is list:
-            if argument and type(argument[0]) is not int:
-                _describe(argument, parts)
+        # Dimensions, flags and usual exponents choose a kernel. Positions and step sizes change with
+        # every step, and told apart exactly they would leave no two calls alike.
+        if kind is int:
+            parts.append(argument if -_SMALL <= argument <= _SMALL else _SMALL + argument.bit_length())
+        elif kind is float:
+            parts.append(argument if abs(argument) <= _SMALL and not argument % 0.5 else _size(argument))
+        elif kind in _FLAGS:
+            parts.append(argument)
+        elif kind is list:
+            _describe(argument, parts)
         elif kind is Tensor or kind is Parameter or isinstance(argument, Tensor):
             parts += argument.shape, argument.stride(), argument.dtype
         elif registry.adapter_for(argument) is not None:
             parts += tuple(getattr(argument, "shape", ())), str(getattr(argument, "dtype", ""))
         elif (below := tree.children(argument)) is not None:
             _describe((child for _, child in below), parts)
+        elif isinstance(argument, enum.Enum):
+            parts.append(argument)
+
+
+def _size(number: float) -> str:
+    return "finite" if math.isfinite(number) else str(number)

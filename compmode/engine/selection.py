@@ -51,7 +51,7 @@ class Selection:
         self._rank_may_matter, self._is_other_rank = bool(options.ranks), False
         self._last_step = -1, ""
         self._matched: set[tuple[str, str]] = set()
-        self._choices: dict[tuple[str, str], Choice] = {}
+        self._choices: dict[tuple[str, str, str], Choice] = {}
 
     def skips(self, step: int) -> str:
         """Why `ranks` or `steps` leaves out every call of this step; "" if neither does."""
@@ -64,14 +64,14 @@ class Selection:
             self._last_step = step, "" if wanted else OUTSIDE_STEPS
         return self._last_step[1]
 
-    def choose(self, op: str, module: str) -> Choice:
-        choice = self._choices.get((op, module))
+    def choose(self, op: str, module: str, caller: str = "") -> Choice:
+        choice = self._choices.get((op, module, caller))
         if choice is None:
-            choice = self._choices[op, module] = self._choose(op, module)
+            choice = self._choices[op, module, caller] = self._choose(op, module, caller)
         return choice
 
-    def _choose(self, op: str, module: str) -> Choice:
-        hits = {option: patterns.matching(listed, op, module) for option, listed in self._patterns.items()}
+    def _choose(self, op: str, *modules: str) -> Choice:
+        hits = {option: patterns.matching(listed, op, *modules) for option, listed in self._patterns.items()}
         self._matched.update((option, pattern) for option, matched in hits.items() for pattern in matched)
         first = {option: matched[0] if matched else "" for option, matched in hits.items()}
         not_included = NOT_INCLUDED if self._options.include and not hits["include"] else ""

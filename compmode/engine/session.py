@@ -67,12 +67,16 @@ class Session:
             self.tally.notes[topic] = text
             self.log.warning(text)
 
+    def choice_here(self, op: str) -> Choice:
+        site = self.location.site()
+        return self.selection.choose(op, site.module, site.caller)
+
     def skips_step(self, op: str) -> bool:
         """Whether `steps` or `ranks` leaves this call out; if so it is counted, and the caller runs it."""
         why = self._skips_steps and self.selection.skips(self.location.step)
         if not why:
             return False
-        if self.options.fallback and self.selection.choose(op, self.location.site().module).falls_back:
+        if self.options.fallback and self.choice_here(op).falls_back:
             return False
         self._leave_out(op, why)
         if self._mirroring:  # writes go unrecorded from here on
@@ -120,7 +124,7 @@ class Session:
         self._mirroring = True
         self.location.note_forward()
         site = self.location.site() if call.node is None else Site(call.node, in_graph=True)
-        choice = self.selection.choose(call.name, site.module)
+        choice = self.selection.choose(call.name, site.module, site.caller)
         if choice.falls_back and call.on_cpu is not None and not insist:
             self.tally.left_out[call.name, selection.ON_CPU] += 1
             self.reporting.end(

@@ -157,7 +157,7 @@ class CheckedGraph:
 
     def _execute(self, session: Session, call: Call, forward: _Forward, with_backward: bool) -> Any:
         __tracebackhide__ = True
-        choice = session.selection.choose(call.name, session.location.site().module)
+        choice = session.choice_here(call.name)
         options = comparing.options_for(choice.precision and choice.precision.name)
         setup = Setup(self._backend, forward.ambient, options, with_backward, choice.checker)
         call = dataclasses.replace(
@@ -205,7 +205,7 @@ def _as_they_are_now(args: Sequence[Any], writes: Sequence[int]) -> list[Any]:
 
 def _falls_back(session: Session, name: str) -> bool:
     patterns = session.options.fallback
-    return bool(patterns) and session.selection.choose(name, session.location.site().module).falls_back
+    return bool(patterns) and session.choice_here(name).falls_back
 
 
 def _session() -> Session | None:
