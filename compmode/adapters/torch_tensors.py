@@ -104,6 +104,12 @@ def read_as(tensor: torch.Tensor, strides: Sequence[int], offset: int) -> torch.
         return None
 
 
+def whole_storage(tensor: torch.Tensor) -> torch.Tensor:
+    """A flat view of all the storage that the tensor lies in."""
+    with torch._C._DisableTorchDispatch():
+        return tensor.detach().as_strided((_storage(tensor).nbytes() // tensor.itemsize,), (1,), 0)
+
+
 def is_cheap_block(length: int, tensor: torch.Tensor) -> bool:
     """Whether reading that many elements of storage for this view's sake is affordable."""
     return length <= max(_FREE_OVERREAD, _MAX_OVERREAD * tensor.numel())

@@ -90,6 +90,8 @@ class Call:
     check_dtypes: Callable[[Args, Kwargs, Outputs, Outputs], tuple[int, str, torch.dtype] | None] | None = (
         None
     )
+    is_view: bool = False  # its outputs may share its input's memory
+    misplaced: str = ""  # what its metadata alone shows to be wrong with a view
     on_cpu: Callable[[], Any] | None = None  # does what `run` does, without the device's kernel
     target: Callable[[], Target] | None = None  # for a reproducer
     # Whether a call with no golden and this result is an op at all, rather than a conversion or a query.

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from compmode import tensors
-from compmode.engine import state
+from compmode.engine import placement, state
 from compmode.engine.evaluation import Evaluation, Goldens, GoldenThrew
 from compmode.engine.outputs import WrongStructure
 from compmode.judge import chosen, drift, rounding, structure
@@ -128,10 +128,15 @@ def is_within(evaluation: Evaluation, local: Local, finding: Finding, bound: flo
 
 
 def check_structure(evaluation: Evaluation, goldens: Goldens) -> Finding | None:
+    if evaluation.call.misplaced:
+        value = evaluation.values[0]
+        return structure.wrong(value.label, value.host, "wrong view", evaluation.call.misplaced, "view")
     for place, golden in goldens.results.items():
         finding = structure.check_form(evaluation.pair(place, golden))
         if finding is not None:
             return finding
+    if placement.applies(evaluation.call) and (finding := placement.check(evaluation, goldens)):
+        return finding
     check_dtypes = evaluation.call.check_dtypes
     if check_dtypes is None:
         return None

@@ -74,7 +74,9 @@ class _Place:
         """Of a module that this one calls."""
         places = self._below.get(id(module))
         if places is None or places[0].module() is not module:
-            self._below = {key: each for key, each in list(self._below.items()) if each[0].module() is not None}
+            self._below = {
+                key: each for key, each in list(self._below.items()) if each[0].module() is not None
+            }
             places = self._below[id(module)] = [_Place(module, site) for site in self._sites(module, known)]
         return places
 
@@ -163,7 +165,9 @@ class Location:
         return self._known[id(root)]
 
     def _remember(self, places: dict[int, _Place]) -> None:
-        self._known = {key: place for key, place in list(self._known.items()) if place.module() is not None} | places
+        self._known = {
+            key: place for key, place in list(self._known.items()) if place.module() is not None
+        } | places
 
     def leave_module(self, module: torch.nn.Module) -> None:
         stack = self._thread.modules

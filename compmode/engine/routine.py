@@ -17,7 +17,16 @@ from torch.nn import Parameter
 
 from compmode import formats, tensors, tree
 from compmode.adapters.torch_tensors import TorchAdapter
-from compmode.engine import global_level, history, precision, random_state, stand_ins, state, values
+from compmode.engine import (
+    global_level,
+    history,
+    placement,
+    precision,
+    random_state,
+    stand_ins,
+    state,
+    values,
+)
 from compmode.engine.call import Call, Context
 from compmode.engine.evaluation import Evaluation, Goldens
 from compmode.engine.history import History
@@ -51,7 +60,13 @@ def signature(call: Call, choice: Choice) -> Hashable | None:
     """Equal for calls that have the same routine; None for one that needs the full inspection."""
     if call.writes or call.consumes or call.repacks or call.unread or call.comparable or call.restarts_drift:
         return None
-    if call.computed_in or call.checker is not None or choice.checker is not None or choice.known is not None:
+    if (
+        call.is_view
+        or call.computed_in
+        or call.checker is not None
+        or choice.checker is not None
+        or choice.known is not None
+    ):
         return None
     parts = [call.name, call.casts, torch.get_default_dtype()]
     for argument in call.args:
@@ -142,6 +157,8 @@ class Shortcut:
         if not shadows.are_unchanged(self._held):
             return False
         output = values.read("output", result, values.TORCH)
+        if self._call.dispatched and not self._is_well_placed(result, output):
+            return False
         actual = self.actual = output.host
         local, shadow, past = self._goldens()
         format, golden = routine.stored, self.golden
@@ -173,6 +190,12 @@ class Shortcut:
         shadows.store(output, shadow, past, name, 0)
         shadows.end_call()
         return True
+
+    def _is_well_placed(self, result: Tensor, output: Value) -> bool:
+        key = output.region and output.region.key
+        return all(held[4].key != key for held in self._held) and placement.is_on_its_device(
+            result, self._call.args, self._call.kwargs
+        )
 
     def _goldens(self) -> tuple[list[Any], Tensor | None, History]:
         """Sets the local golden. Returns its arguments, the global golden, and the inputs' history."""

@@ -16,6 +16,8 @@ from compmode.adapters import registry
 from compmode.engine.call import Args, Kwargs
 
 _MOST_KINDS = 50_000
+_FIRST_VIEWS = 4096
+_GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples fall in step with no model's period
 _SMALL = 16
 _FLAGS = frozenset((bool, str, type(None), torch.dtype, torch.memory_format, torch.device))
 
@@ -24,6 +26,7 @@ class Sampling:
     def __init__(self, stride: int) -> None:
         self._stride = stride
         self._counts: dict[Hashable, list[int]] = {}  # in a list, so that the key is hashed once
+        self._views = 0
 
     def skips(self, op: str, args: Args, kwargs: Kwargs, last_word: bool) -> bool:
         """A call that is due is counted only at the `last_word`, so it may be asked about before."""
@@ -42,6 +45,11 @@ class Sampling:
         if skipped or last_word:
             count[0] = number
         return skipped
+
+    def skips_view(self) -> bool:
+        """Telling views apart would cost as much as checking them, so all at first, and then at random."""
+        self._views += 1
+        return self._views > _FIRST_VIEWS and self._views * _GOLDEN_RATIO % 1 * self._stride >= 1
 
 
 def _describe(arguments: Iterable[Any], parts: list[Any]) -> None:

@@ -84,6 +84,12 @@ class Session:
             self.shadows.clear()
         return True
 
+    def skips_view(self) -> bool:
+        """Whether the options leave a view unchecked. Like the views that pass, it is not counted."""
+        if self._skips_steps and self.selection.skips(self.location.step):
+            return True
+        return self._sampling is not None and self._sampling.skips_view()
+
     def skips_at_once(self, op: str, args: Args, kwargs: Kwargs, written: Any) -> bool:
         """Like `skips_step`, and for `sample` too where that needs no more than the arguments.
 

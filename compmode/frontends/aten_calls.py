@@ -12,9 +12,20 @@ from torch._library.custom_ops import OPDEFS
 from torch._ops import OpOverload
 
 from compmode import tensors
+from compmode.adapters import torch_tensors
 from compmode.engine import state
-from compmode.engine.call import AFTER_OPTIMIZER, Args, Call, Kwargs, Reading
-from compmode.frontends import aten_goldens, backend_flags, dtypes, fallback, goldens, repeats, user_goldens
+from compmode.engine.call import AFTER_OPTIMIZER, Args, Call, Context, Kwargs, Reading
+from compmode.engine.inputs import tensors_in
+from compmode.frontends import (
+    aten_goldens,
+    backend_flags,
+    dtypes,
+    fallback,
+    goldens,
+    repeats,
+    user_goldens,
+    views,
+)
 from compmode.repro.case import Target, source_of
 from compmode.rules import device_only, kinds, random_draws, schemas
 from compmode.rules.registry import rule_for
@@ -23,6 +34,7 @@ from compmode.rules.rule import Outputs, Settled, require
 _OVERWRITES_SELF = frozenset(("copy", "fill", "zero", "_foreach_copy", "_foreach_zero", *random_draws.MODELS))
 # These take only the shape and dtype of their first argument.
 _SHAPE_ONLY = ("zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like", "new_")
+_READS_STORAGE = ("as_strided", "as_strided_copy", "as_strided_scatter", "_reshape_alias_copy")
 _OPTIMIZERS = ("_fused_adam", "_fused_sgd", "_fused_adagrad")
 
 
@@ -63,7 +75,7 @@ def describe(
     backend = functools.partial(backend_flags.for_aten, family, device.type)
     if device.type in ("cuda", "xpu") and schemas.bind(op, args, kwargs).get("non_blocking"):
         run = functools.partial(_run_and_wait, run, device)
-    return Call(
+    call = Call(
         name,
         args,
         kwargs,
@@ -90,6 +102,44 @@ def describe(
         if name in device_only.LOGSUMEXP_OUTPUTS
         else None,
     )
+    return _given_the_storage(call, op) if family in _READS_STORAGE and registered is None else call
+
+
+def _given_the_storage(call: Call, op: OpOverload) -> Call:
+    """These ops index the storage, not the view that they are given, so the golden gets all of it."""
+    base = call.args[0]
+    if not torch_tensors.is_plain(base) or base.layout != torch.strided:
+        return dataclasses.replace(call, readings=(), no_golden="it reads a storage that its tensor hides")
+    geometry, whole = (base.shape, base.stride(), base.storage_offset()), torch_tensors.whole_storage(base)
+    if geometry[2] == 0 and base.is_contiguous() and base.numel() == whole.numel():
+        return call
+
+    def golden(args: Args, kwargs: Kwargs, context: Context) -> Any:
+        return op(args[0].clone().as_strided(*geometry), *args[1:], **kwargs)
+
+    readings = (Reading(golden, widen=False, exact=True),)
+    return dataclasses.replace(call, args=(whole, *call.args[1:]), readings=readings, target=None)
+
+
+def describe_view(made: views.ViewCall, name: str, draws: repeats.Draws, place: int | None = None) -> Call:
+    """A view that has been taken. With `place`, one output of it, to be compared again after a write."""
+    op, args, kwargs, result = made
+    call = describe(op, args, kwargs, lambda: result, args[0].device, draws)
+    call.name, call.on_cpu, call.is_view = name, None, True
+    if place is None:
+        call.misplaced = views.misplaced(*made)
+        return call
+    call.diagnose = lambda: "it gave a copy, and a write to that or to its base has not reached the other"
+    call.target = None
+    call.readings = [
+        dataclasses.replace(reading, golden=functools.partial(_one_output, reading, place), op=None)
+        for reading in call.readings[:1]
+    ]
+    return call
+
+
+def _one_output(reading: Reading, place: int, args: Args, kwargs: Kwargs, context: Context) -> Any:
+    return tensors_in(reading.golden(args, kwargs, context))[place]
 
 
 def _run_and_wait(run: Callable[[], Any], device: torch.device) -> Any:

@@ -37,6 +37,7 @@ class Facts:
     computes_nothing: bool = False
     writes: bool = True
     writes_only_self: bool = False
+    view: OpOverload | None = None  # the op itself if it is a view, or the view that it takes in place
 
 
 known: dict[int, Facts] = {}  # by id, as an op's hash is slow; each entry keeps its op alive
@@ -60,4 +61,13 @@ def _work_out(op: OpOverload) -> Facts:
         computes_nothing=only_metadata or schemas.family(op) in kinds.COMPUTES_NOTHING,
         writes=bool(written) or undeclared,
         writes_only_self=written == ("self",) and not undeclared,
+        view=_as_view(op),
     )
+
+
+def _as_view(op: OpOverload) -> OpOverload | None:
+    pure = schemas.functional(op) if op.namespace == "aten" else None
+    if pure is None or not schemas.is_view(pure):
+        return None
+    takes_one_tensor = sum("Tensor" in str(argument.type) for argument in pure._schema.arguments) == 1
+    return pure if takes_one_tensor else None

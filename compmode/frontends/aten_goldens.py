@@ -16,6 +16,7 @@ from compmode import formats, tensors
 from compmode.engine.call import Args, Context, Kwargs, Reading
 from compmode.frontends import user_goldens
 from compmode.frontends.dtypes import moved_to
+from compmode.frontends.host_only import HostOnly
 from compmode.judge.case import NoVerdict
 from compmode.rules import device_only, kinds, random_draws, schemas
 from compmode.rules.registry import is_written_out, rule_for
@@ -86,7 +87,7 @@ def readings(op: OpOverload, args: Args, kwargs: Kwargs) -> tuple[Reading, ...]:
     if jumps(op, kwargs):
         rounds = name.startswith(_ROUNDS_FIRST) or "decimals" in kwargs
         return _readings(op, "native, wide" if rounds else "exact")
-    moves = (
+    moves = schemas.is_view(op) or (
         name in kinds.MOVES or name in kinds.SELECTS or (name in _COPIES and not _converts(op, args, kwargs))
     )
     return _readings(op, "exact" if moves else "wide")
@@ -132,8 +133,6 @@ def _settler(op: OpOverload) -> Callable[[Args, Kwargs, Outputs, Outputs], Settl
 def _golden(op: OpOverload, widen: bool, args: Args, kwargs: Kwargs, context: Context) -> Any:
     args, kwargs = host_arguments(op, args, kwargs, context.width if widen else None, context.actual)
     rule = rule_for(op)
-    if rule.unchecked is not None and (reason := rule.unchecked(schemas.bind(op, args, kwargs))):
-        raise NoVerdict(reason)
     if rule.golden is not None:
         result = rule.golden(schemas.bind(op, args, kwargs), context.actual)
     elif str(op) in device_only.GOLDENS:
@@ -154,7 +153,7 @@ def _golden(op: OpOverload, widen: bool, args: Args, kwargs: Kwargs, context: Co
 @functools.cache
 def _guarded(op: OpOverload) -> Callable[[Args, Kwargs], Any]:
     """A custom op may draw random numbers without saying so."""
-    return user_goldens.guarded(lambda args, kwargs: op(*args, **kwargs), is_opaque=True)
+    return user_goldens.guarded(HostOnly(lambda args, kwargs: op(*args, **kwargs)), is_opaque=True)
 
 
 def host_arguments(

@@ -18,12 +18,14 @@ from torch.utils._python_dispatch import (
 from compmode.engine import state
 from compmode.engine.call import Args, Call, Kwargs
 from compmode.engine.session import Session
-from compmode.frontends import aten_calls, aten_facts, collectives, goldens, redispatch, repeats
+from compmode.frontends import aten_calls, aten_facts, collectives, goldens, redispatch, repeats, views
 
 # PyTorch switches these off while a mode's handler runs, though kernels rely on them for their inner ops.
 _CONJUGATE, _NEGATIVE, _ZERO = DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor
 _exclude = torch._C._dispatch_tls_set_dispatch_key_excluded
 _is_grad_enabled = torch.is_grad_enabled
+# `torch.tensor` uploads out of a mode's sight, unless told to make a host tensor first. It is per thread.
+_show_uploads = torch._C._set_only_lift_cpu_tensors
 _MOST_INNER_WRITES = 256
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 # Dispatch modes that are themselves a device. Such a device's own front end checks its ops, so a run's
@@ -38,6 +40,7 @@ class AtenMode(TorchDispatchMode):
         TorchDispatchMode.__init__(self)
         self.compmode_session = session
         self._draws = repeats.Draws()
+        self._materialised = views.Materialised()
         self._is_chosen: dict[torch.device | None, bool] = {}
         _hide_from_dynamo()
 
@@ -57,6 +60,7 @@ class AtenMode(TorchDispatchMode):
             above.append(torch._C._pop_torch_dispatch_stack(None))
         for mode in (self, *reversed(above)):
             torch._C._push_on_torch_dispatch_stack(mode)
+        _show_uploads(True)
 
     def pop(self) -> None:
         """Takes this mode off the stack even if one that was entered later is still on it."""
@@ -66,6 +70,7 @@ class AtenMode(TorchDispatchMode):
         for mode in reversed(above):
             if mode is not self:
                 torch._C._push_on_torch_dispatch_stack(mode)
+        _show_uploads(any(isinstance(mode, AtenMode) for mode in _get_current_dispatch_mode_stack()))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
@@ -79,7 +84,7 @@ class AtenMode(TorchDispatchMode):
         elif hidden:
             just_runs = not facts.writes
         elif facts.computes_nothing:
-            just_runs = True
+            just_runs = facts.view is None or not self._wants_view(args[0])
             if _is_grad_enabled():
                 self.compmode_session.location.note_forward(not self.compmode_session.may_skip)
         else:
@@ -111,6 +116,8 @@ class AtenMode(TorchDispatchMode):
             return redispatch.run(func, args, kwargs)
         thread.in_handler = True
         try:
+            if facts.is_plain and facts.view is not None and not types:
+                return self._view(facts, args, kwargs)
             return self._handle(func, types, args, kwargs)
         except BaseException as error:
             state.recover(error)
@@ -128,17 +135,53 @@ class AtenMode(TorchDispatchMode):
                 return False
             first = first[0]
         device = first.device if isinstance(first, torch.Tensor) else kwargs.get("device")
+        written = first if facts.writes else None
+        return self._covers(device) and self.compmode_session.skips_at_once(facts.name, args, kwargs, written)
+
+    def _covers(self, device: torch.device | None) -> bool:
         is_chosen = self._is_chosen.get(device)
         if is_chosen is None and device is not None:
             is_chosen = self._is_chosen[device] = self._chosen([device]) is not None
-        written = first if facts.writes else None
-        return bool(is_chosen and self.compmode_session.skips_at_once(facts.name, args, kwargs, written))
+        return bool(is_chosen)
+
+    def _wants_view(self, base: torch.Tensor) -> bool:
+        session = self.compmode_session
+        if session.may_skip and session.skips_view():
+            return False
+        return self._covers(base.device) and base.layout == torch.strided and not base.is_nested
+
+    def _view(self, facts: aten_facts.Facts, args: Args, kwargs: Kwargs) -> Any:
+        __tracebackhide__ = True
+        assert facts.view is not None
+        given = args
+        if facts.writes:  # it changes the tensor's own geometry
+            with state.on_host():
+                given = (args[0].detach(), *args[1:])
+        state.thread.inside_op = True
+        try:
+            made = views.ViewCall(facts.view, given, kwargs, facts.run(*args, **kwargs))
+            if views.is_right(*made):
+                return made.result
+        finally:
+            state.thread.inside_op = False
+        self._materialised.add(made)
+        return self.compmode_session.execute(aten_calls.describe_view(made, facts.name, self._draws))
+
+    def _compare_views_again(self, written: list[torch.Tensor]) -> None:
+        __tracebackhide__ = True
+        with state.on_host():
+            reached = list(self._materialised.reached_by(written))
+        for made, place in reached:
+            for tensor in (made.args[0], made.result):  # a device may well carry the write over
+                self.compmode_session.shadows.touch(tensor)
+            self.compmode_session.execute(aten_calls.describe_view(made, str(made.op), self._draws, place))
 
     def _handle(self, op: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True
         session = self.compmode_session
         if torch._C._get_dispatch_mode(_FAKE) is not None:  # DTensor works out shapes so, with no values
             return op(*args, **kwargs)
+        _show_uploads(True)  # autograd's threads inherit the mode, but not this
         given = (*args, *kwargs.values())
         operands = list(_tensors(given))
         if types and any(map(_wraps_real_tensors, operands)):
@@ -173,11 +216,17 @@ class AtenMode(TorchDispatchMode):
             return self._decompose(op, args, kwargs)
         if facts.computes_nothing:
             session.location.note_forward()
+            if facts.view is not None and self._wants_view(args[0]):
+                return self._view(facts, args, kwargs)
             return redispatch.run_hidden(op, args, kwargs)
         if session not in state.entered.get() and state.thread.sessions:
             state.owner_among([session])  # for its note
         run = functools.partial(redispatch.run, op, args, kwargs)
-        return session.execute(aten_calls.describe(op, args, kwargs, run, device, self._draws))
+        call = aten_calls.describe(op, args, kwargs, run, device, self._draws)
+        result = session.execute(call)
+        if call.writes and self._materialised:
+            self._compare_views_again(list(_tensors(call.writes)))
+        return result
 
     def _chosen(self, devices: list[torch.device]) -> torch.device | None:
         chosen = self.compmode_session.options.devices

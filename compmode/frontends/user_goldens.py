@@ -14,6 +14,7 @@ from compmode.engine import random_state, state
 from compmode.engine.call import Args, Context, Kwargs, Reading
 from compmode.engine.inputs import tensors_in
 from compmode.engine.session import Session
+from compmode.frontends.host_only import HostOnly
 from compmode.judge.case import AtenCall, NoVerdict
 from compmode.judge.survey import Escapes, HostMode, role
 from compmode.rules import random_draws, schemas
@@ -56,9 +57,10 @@ def _letting_threads_in(session: Session, golden: Golden, args: Args, kwargs: Kw
 def readings(golden: Golden) -> tuple[Reading, ...]:
     if state.process_wide:
         golden = functools.partial(_letting_threads_in, state.process_wide[0], golden)
-    plain = guarded(golden)
+    on_host = HostOnly(golden)
+    plain = guarded(on_host)
     return (
-        Reading(plain, bare=golden),
+        Reading(plain, bare=on_host.quickly),
         Reading(functools.partial(_in_device_dtypes, plain), widen=False),
         Reading(plain, settle=functools.partial(_by_inner_rules, plain)),
         Reading(functools.partial(_with_device_mask, plain), settle=functools.partial(_mask_rate, plain)),
@@ -73,8 +75,6 @@ class _WidensArithmetic(HostMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        # The golden of a method may reach the weights of its `self`, which are still on the device.
-        args, kwargs = tree_map_only(torch.Tensor, lambda x: x if x.is_cpu else x.cpu(), (args, kwargs))
         kind = role(func, args, kwargs)
         if kind == "steps" and not schemas.written(func):  # on the device it meets a rounded value
             args = [x.to(self._device_dtype) if getattr(x, "dtype", None) == self._width else x for x in args]

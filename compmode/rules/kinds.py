@@ -28,6 +28,7 @@ MOVES = _names("""
     replication_pad1d replication_pad2d replication_pad3d max_unpool2d max_unpool3d unsafe_split
     unsafe_split_with_sizes split_with_sizes_copy split_copy unbind_copy view_copy t_copy transpose_copy
     permute_copy expand_copy squeeze_copy unsqueeze_copy narrow_copy diagonal_copy unfold_copy alias_copy
+    as_strided_copy as_strided_scatter _reshape_alias_copy
     select_copy slice_copy lift_fresh_copy _local_scalar_dense neg complex conj_physical _conj_physical
     zero zeros zeros_like new_zeros ones ones_like new_ones eye _foreach_zero _foreach_neg
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d

@@ -35,8 +35,6 @@ class Rule:
     # Arguments that the op writes although its schema does not say so.
     also_writes: Callable[[Named], Sequence[str]] | None = None
     scratch: Sequence[str] = ()  # arguments that it may leave in any state
-    # Why this call cannot be checked, if it cannot.
-    unchecked: Callable[[Named], str] | None = None
 
 
 def require(holds: torch.Tensor | bool, output: int, message: str) -> None:

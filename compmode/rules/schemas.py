@@ -19,6 +19,10 @@ def family(op: OpOverload) -> str:
     return name if name.endswith("__") else name.removesuffix("_")
 
 
+def is_view(op: OpOverload) -> bool:
+    return op.is_view or family(op) == "_unsafe_view"
+
+
 def _is_written(argument: Any) -> bool:
     return bool(argument.alias_info and argument.alias_info.is_write)
 

@@ -42,13 +42,6 @@ def _not_asked_for(named: Named) -> Sequence[int]:
     return [place for place, flag in ((1, "return_inverse"), (2, "return_counts")) if not named.get(flag)]
 
 
-def _reads_storage(named: Named) -> str:
-    source = named["self"]
-    storage = torch._C.TensorBase.untyped_storage(source)
-    whole = source.is_contiguous() and storage.nbytes() == source.numel() * source.element_size()
-    return "" if whole else "it reads storage outside the view that it is given"
-
-
 def _masked_logsumexp(named: Named, actual: Outputs, golden: Outputs) -> Settled:
     """Backends disagree on the logsumexp of a row whose keys are all masked."""
     if actual[1] is None or golden[1] is None:
@@ -91,5 +84,4 @@ RULES = {
     "fsdp::all_gather_copy_in": Rule(also_writes=lambda named: ("all_gather_output",)),
     "mkldnn_rnn_layer_backward": Rule(scratch=("workspace",)),
     "mkldnn_rnn_layer": Rule(private=lambda named: (3,)),
-    **dict.fromkeys(("as_strided_copy", "as_strided_scatter"), Rule(unchecked=_reads_storage)),
 }

@@ -1,0 +1,137 @@
+"""Checks view ops. They compute nothing, so as a rule their metadata tells all.
+
+A view that has the storage and geometry which PyTorch's own kernel gives is right whatever its values are.
+One with a storage of its own is compared by value, when it is made and after each write to it or its base.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from compmode.adapters.torch_tensors import is_plain, span
+from compmode.engine.call import Args, Kwargs
+
+_MOST_CACHED = 4096
+_storage = torch._C.TensorBase.untyped_storage
+
+
+class Geometry(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    conjugate: bool
+    negative: bool
+
+    def without_slack(self) -> Geometry:
+        """Backends may give any stride to a dimension of one element, and any to an empty tensor."""
+        is_empty = 0 in self.shape
+        pairs = zip(self.shape, self.strides, strict=True)
+        strides = tuple(0 if is_empty or size == 1 else stride for size, stride in pairs)
+        return self._replace(strides=strides, offset=0 if is_empty else self.offset)
+
+
+def _geometry(x: Tensor) -> tuple[Any, ...]:
+    return x.shape, x.stride(), x.storage_offset(), x.dtype, x.is_conj(), x.is_neg()
+
+
+_expected: dict[Hashable, list[tuple[Any, ...]]] = {}
+
+
+def _by_pytorch(op: OpOverload, args: Args, kwargs: Kwargs) -> list[tuple[Any, ...]]:
+    """The geometry of each output; none if the op need not give a view of these arguments."""
+    base, given = args[0], _geometry(args[0])
+    key = id(op), given, repr(args[1:]), repr(kwargs) if kwargs else ""
+    if (found := _expected.get(key)) is None:
+        if len(_expected) >= _MOST_CACHED:
+            _expected.clear()
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            length = max(_storage(base).nbytes() // base.itemsize, given[2] + span(*given[:2]))
+            blank = torch.empty(length, dtype=base.dtype, device="meta").as_strided(*given[:3])
+            torch._C._set_conj(blank, base.is_conj())
+            torch._C._set_neg(blank, base.is_neg())
+            try:
+                made = _listed(op(blank, *args[1:], **kwargs))
+            except RuntimeError:  # it is then compared by value
+                made = []
+        found = _expected[key] = [_geometry(view) for view in made if _storage(view) is _storage(blank)]
+    return found
+
+
+def _listed(result: Any) -> Any:
+    return (result,) if isinstance(result, Tensor) else result
+
+
+def is_right(op: OpOverload, args: Args, kwargs: Kwargs, result: Any) -> bool:
+    """Whether the metadata alone shows that the result is the view that was asked for."""
+    base, made = args[0], _listed(result)
+    storage = _storage(base)
+    if not is_plain(base) or any(_storage(view) is not storage for view in made):
+        return False
+    found, expected = list(map(_geometry, made)), _by_pytorch(op, args, kwargs)
+    return found == expected or (len(found) == len(expected) and not misplaced(op, args, kwargs, result))
+
+
+def misplaced(op: OpOverload, args: Args, kwargs: Kwargs, result: Any) -> str:
+    """What is wrong with the geometry of an output that shares its input's storage."""
+    made = _listed(result) if is_plain(args[0]) else ()
+    for view, expected in zip(made, _by_pytorch(op, args, kwargs) if made else (), strict=False):
+        found, wanted = Geometry(*_geometry(view)), Geometry(*expected)
+        if _storage(view) is _storage(args[0]) and found.without_slack() != wanted.without_slack():
+            return "; ".join(
+                f"{name} {_shown(mine)} where PyTorch gives {_shown(theirs)}"
+                for name, mine, theirs in zip(Geometry._fields, found, wanted, strict=True)
+                if mine != theirs
+            )
+    return ""
+
+
+def _shown(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value
+
+
+class ViewCall(NamedTuple):
+    op: OpOverload
+    args: Args
+    kwargs: Kwargs
+    result: Any
+
+
+class Materialised:
+    """The live views that have a storage of their own, which a write may leave out of step with their base."""
+
+    def __init__(self) -> None:
+        # The base is kept for as long as the view's storage lives, as a true view would keep it.
+        self._calls: weakref.WeakKeyDictionary[Any, tuple[ViewCall, int]] = weakref.WeakKeyDictionary()
+
+    def __bool__(self) -> bool:
+        return bool(self._calls)
+
+    def add(self, call: ViewCall) -> None:
+        base = call.args[0]
+        if is_plain(base) and not _by_pytorch(*call[:3]):
+            return  # PyTorch gives a copy too
+        for place, view in enumerate(_listed(call.result)):
+            if _storage(view) is not _storage(base) and view.numel():
+                self._calls[_storage(view)] = (
+                    call._replace(result=(weakref.ref(view), _geometry(view))),
+                    place,
+                )
+
+    def reached_by(self, written: list[Tensor]) -> Iterator[tuple[ViewCall, int]]:
+        """Each with one view as its result, and that view's place among the op's outputs."""
+        storages = {id(_storage(tensor)) for tensor in written}
+        for storage, (call, place) in list(self._calls.items()):
+            if storages & {id(storage), id(_storage(call.args[0]))}:
+                alive, (shape, strides, offset, dtype, *_) = call.result
+                view = alive()
+                if view is None and is_plain(call.args[0]):  # only views of the view are left
+                    view = call.args[0].new_empty(0, dtype=dtype).set_(storage, offset, shape, strides)
+                if view is not None:
+                    yield call._replace(result=view), place
