@@ -116,7 +116,7 @@ def is_cheap_block(length: int, tensor: torch.Tensor) -> bool:
 
 
 def _download(tensor: torch.Tensor) -> torch.Tensor:
-    """Applies strides and the offset on the host, so that a device whose copy ignores them cannot hide that."""
+    """Applies strides and the offset on the host, so that a copy which ignores them cannot hide that."""
     shape, strides, offset = tensor.shape, tensor.stride(), int(tensor.storage_offset())
     if not tensor.numel() or (not offset and tensor.is_contiguous()):
         return tensor.cpu()
@@ -132,7 +132,7 @@ def _download(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _starts_like_the_storage(host: torch.Tensor, tensor: torch.Tensor) -> bool:
-    """Whether a download is what a copy that ignores the offset would give, as far as its first values show."""
+    """Whether a download begins as it would if the copy ignored the offset."""
     corner = [min(size, 64) if dim == tensor.dim() - 1 else 1 for dim, size in enumerate(tensor.shape)]
     start = tensor.as_strided(corner, tensor.stride(), 0).cpu()
     return tensors.same_bits(start, host.as_strided(corner, host.stride()))

@@ -54,6 +54,8 @@ class Reading:
     gives_values: bool = True  # false if it gives only the form of the outputs
     last_resort: bool = False  # tried only if every earlier reading threw
     bare: Callable[[Args, Kwargs], Any] | None = None  # `golden`, for a caller that guards the random state
+    # The same by PyTorch's decomposition, for a second opinion.
+    decomposed: Callable[[Args, Kwargs, Context], Any] | None = None
     # The engine's memory of the calls that passed by this reading.
     routines: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 

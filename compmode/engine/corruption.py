@@ -36,7 +36,7 @@ def damaged_input(evaluation: Evaluation) -> Finding | None:
             ) from error
         if tensors.same_bits(now, value.host):
             continue
-        now = _outside_writes(evaluation.inputs, value, now)
+        now = outside_writes(evaluation.inputs, value, now)
         if not tensors.same_bits(now, value.host):
             advice = "" if evaluation.call.dispatched else "; if it is meant to, say so with mutates="
             return changed(value, now, value.host, f"the op wrote to an input{advice}")
@@ -56,17 +56,17 @@ def stray_write(inputs: Inputs, written: Sequence[Any], shadows: Shadows) -> Fin
         now = values.read("another tensor", tensor, adapter)
         before = None if now.region is None or now.region.key in given else shadows.last_seen(now)
         if before is not None:
-            outside = _outside_writes(inputs, dataclasses.replace(now, host=before), now.host)
+            outside = outside_writes(inputs, dataclasses.replace(now, host=before), now.host)
             if not tensors.same_bits(outside, before):
                 advice = "if it is meant to, pass that as an argument and name it in mutates="
                 return changed(now, outside, before, f"the op wrote outside its outputs; {advice}")
     return None
 
 
-def _outside_writes(inputs: Inputs, value: Value, now: torch.Tensor) -> torch.Tensor:
+def outside_writes(inputs: Inputs, value: Value, now: torch.Tensor) -> torch.Tensor:
     """The input's values now, but as they were wherever it overlaps a tensor that the op may write."""
     region = value.region
-    others = [op.value for op in inputs.operands if op.written and op.value.region]
+    others = [op.value for op in inputs.operands if (op.written or op.consumed) and op.value.region]
     shared = [other for other in others if region and other.region and other.region.key == region.key]
     if region is None or not shared or now.shape != value.host.shape:
         return now

@@ -24,6 +24,7 @@ from compmode.engine.values import Value
 from compmode.judge.case import NoVerdict
 
 if TYPE_CHECKING:
+    from compmode.engine.margins import Margin
     from compmode.engine.shadows import Entry
 
 
@@ -73,6 +74,7 @@ class Inputs:
     def __init__(self, call: Call, before: Mapping[int, Value] | None = None) -> None:
         """For a call that has run, `before` has the values that its tensors had, by their ids."""
         self.operands: list[Operand] = []
+        self.margins: list[Margin] = []  # the storage around the views that it writes
         self.has_opaque = False  # an object that may hold tensors of its own, such as `self`
         self._before = before
         self._stateful: list[Any] = []  # as they were before the call; their slots count from the end

@@ -12,6 +12,7 @@ from compmode.engine import (
     global_level,
     history,
     local_level,
+    margins,
     outputs,
     repairing,
     routine,
@@ -68,6 +69,7 @@ class Inspection:
             if change is not None:
                 self._corrupted(change)
             pasts.append(operand.history)
+        self._inputs.margins = margins.around_writes(self.call, self._inputs, shadows)
         self._past = history.merge(pasts)
 
     def finish(self, result: Any, routine_key: Hashable | None) -> None:
@@ -75,7 +77,7 @@ class Inspection:
         call, session = self.call, self._session
         self._look_at(result)
         restarts = bool(call.restarts_drift) or session.location.in_optimizer()
-        damage = corruption.damaged_input(self._evaluation)
+        damage = corruption.damaged_input(self._evaluation) or margins.overrun(self._inputs)
         self._damaged = damage is not None
         damage = damage or corruption.stray_write(self._inputs, self.inner_writes, session.shadows)
         if damage is not None:
@@ -138,6 +140,11 @@ class Inspection:
             return self._reseeded("after a known deviation")
         if finding is not None:
             return self._culprit(finding, local, "local" if "local" in session.options.levels else "global")
+        if local.overruled:
+            session.note(
+                f"overruled: {self.call.name}",
+                f"{self._name} differs from its golden, but passes as it agrees with that {local.overruled}",
+            )
         if local.verdict.one_sided:
             session.note(
                 "one-sided",
@@ -189,6 +196,8 @@ class Inspection:
         outcomes = {place: level.outcome(place) for place in goldens.results if place not in followed}
         self._figures["drift"] = max(((o.drifted or o.history).drift for o in outcomes.values()), default=0.0)
         finding = next(filter(None, (outcome.finding for outcome in outcomes.values())), None)
+        if local is None and finding is not None and self._judged is not None and self._judged.overruled:
+            return self._judged_locally(restarts=True)
         if local is None and self._accepts(finding):
             return self._reseeded("after a known deviation")
         if finding is not None:
@@ -221,13 +230,16 @@ class Inspection:
             else:
                 self._damaged = False
                 self._session.tally.notes["repair"] = "each culprit's output was replaced by its golden"
-                return self._carried_on(local.goldens, blamed=False)
-        return self._carried_on(local.goldens, blamed=True)
+                return self._carried_on(local.goldens, blamed=set())
+        return self._carried_on(local.goldens, local_level.wrong_outputs(self._evaluation, local))
 
-    def _carried_on(self, local: Goldens | None, blamed: bool) -> dict[int, Outcome]:
+    def _carried_on(self, local: Goldens | None, blamed: set[int]) -> dict[int, Outcome]:
         """The shadows carry on from the golden, so that the damage can be followed downstream."""
         results = {}
-        if "global" in self._session.options.levels and not self.call.readings[0].settle:
+        # A wrong view lies in its base's storage, whose shadow must stay as it is.
+        if "global" in self._session.options.levels and not (
+            self.call.readings[0].settle or self.call.is_view
+        ):
             try:
                 results = self._global_goldens(local).results
             except (NoVerdict, WrongStructure):
@@ -244,7 +256,9 @@ class Inspection:
             if fits and golden is not None and self._session.reporting.is_on:
                 measured = drift.measure(self._evaluation.pair(place, golden))
                 self._figures["drift"] = max(self._figures.get("drift", 0.0), measured)
-            outcomes[place] = Outcome(golden if fits else None, self._blamed(past) if blamed else past)
+            outcomes[place] = Outcome(
+                golden if fits else None, self._blamed(past) if place in blamed else past
+            )
         return outcomes
 
     def _blamed(self, past: History) -> History:

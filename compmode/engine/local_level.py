@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from compmode import tensors
-from compmode.engine import placement, state
+from compmode.engine import placement, second_opinion, state
 from compmode.engine.evaluation import Evaluation, Goldens, GoldenThrew
 from compmode.engine.outputs import WrongStructure
 from compmode.judge import chosen, drift, rounding, structure
@@ -20,6 +21,7 @@ from compmode.rules.rule import Violation
 
 # Under a known deviation, one element may be this many bounds off, relative to the tensor's largest.
 _KNOWN_WORST_ELEMENT = 5.0
+_MOST_TOLD_APART = 8  # wrong outputs of one call; each takes another verdict
 
 
 @dataclass(frozen=True)
@@ -30,15 +32,67 @@ class Local:
     pairs: Sequence[Pair] = ()
     experiment: Experiment | None = None
     by_chosen_checker: bool = False
+    overruled: str = ""  # how a second opinion was got that passed what the golden failed
 
 
 def judge(evaluation: Evaluation, checker: Checker | None, module: str) -> Local:
     """The first reading by which the call is right, or else the most telling failure."""
     reasons: list[NoVerdict] = []
     try:
-        return _judge_readings(evaluation, checker, module, reasons)
+        local = _judge_readings(evaluation, checker, module, reasons)
     finally:
         reasons.clear()  # their tracebacks hold this frame, and so the call's tensors
+    return _with_second_opinion(evaluation, local, checker, module)
+
+
+def _with_second_opinion(evaluation: Evaluation, local: Local, checker: Checker | None, module: str) -> Local:
+    first = local.goldens
+    if first is None or not first.reading.gives_values:
+        return local
+    finding = local.verdict.finding
+    if finding is None and not second_opinion.makes_non_finite(evaluation, first):
+        return local
+    if finding is not None and finding.bad is None and finding.cause != "rule":  # its form is wrong
+        return local
+    for how in ("in float64 on contiguous inputs", "by its decomposition"):
+        decomposed = how.endswith("decomposition")
+        if decomposed and local.verdict.finding is None:
+            break
+        for second in second_opinion.in_float64(evaluation, first, decomposed):
+            finding, so_far = local.verdict.finding, local.goldens or first
+            is_better = not decomposed and (
+                second_opinion.non_finite_count(second) < second_opinion.non_finite_count(first)
+            )
+            if is_better or (finding and second_opinion.is_nearer(evaluation, second, so_far, finding)):
+                with contextlib.suppress(NoVerdict):
+                    again = _judge_reading(evaluation, second, checker, module)
+                    if again.verdict.finding is None:
+                        return dataclasses.replace(again, overruled=how if finding else "")
+                    local = again if is_better else local
+    return local
+
+
+def wrong_outputs(evaluation: Evaluation, local: Local) -> set[int]:
+    """The places of the outputs that are wrong, or cannot be shown right. A verdict names only the first."""
+    unproven = set(evaluation.values)
+    if local.verdict.finding is None and local.goldens is not None:
+        return unproven - set(local.goldens.results)
+    if local.goldens is None or local.experiment is None or len(local.pairs) < 2:
+        return unproven
+    pairs, wrong = dict(zip(local.goldens.results, local.pairs, strict=True)), set()
+    found: Finding | None = local.verdict.finding
+    while found is not None:
+        place = evaluation.place_of(found.stats.output)
+        if place not in pairs or place in wrong or len(wrong) >= _MOST_TOLD_APART:
+            return unproven
+        wrong.add(place)
+        pair = pairs[place]
+        pairs[place] = dataclasses.replace(pair, actual=pair.golden.to(pair.actual.dtype), before=None)
+        try:
+            found = rounding.judge(list(pairs.values()), local.experiment).finding
+        except NoVerdict:
+            return unproven
+    return wrong
 
 
 def _judge_readings(

@@ -49,8 +49,8 @@ def repair(evaluation: Evaluation, goldens: Goldens | None, finding: Finding, re
 
 
 def _restore_inputs(evaluation: Evaluation) -> None:
-    for operand in evaluation.inputs.untouchable():
-        value = operand.value
+    inputs = evaluation.inputs
+    for value in (*(margin.value for margin in inputs.margins), *(op.value for op in inputs.untouchable())):
         assert value.adapter is not None
         if not tensors.same_bits(registry.read(value.adapter, value.device), value.host):
             value.adapter.write(value.device, value.host)

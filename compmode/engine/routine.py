@@ -23,6 +23,7 @@ from compmode.engine import (
     placement,
     precision,
     random_state,
+    second_opinion,
     stand_ins,
     state,
     values,
@@ -163,6 +164,8 @@ class Shortcut:
         local, shadow, past = self._goldens()
         format, golden = routine.stored, self.golden
         if golden.dtype != routine.golden_dtype or golden.shape != actual.shape:
+            return False
+        if (self._call.jumps or not self._call.readings[0].exact) and not second_opinion.is_finite(golden):
             return False
         if not (routine.rounds and tensors.same_bits(golden.to(dtype=routine.dtype), actual)):
             pair, op = self.local_pair(), self._call.readings[0].op

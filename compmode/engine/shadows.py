@@ -260,6 +260,10 @@ class Shadows:
         if key is not None:
             self._entry(key, tensor).exported = True
 
+    def is_exported(self, tensor: Any) -> bool:
+        entry = self._entries.get(values.storage_of(tensor))
+        return entry is not None and entry.exported
+
     def history_of(self, tensor: Any) -> History:
         entry = self._entries.get(values.storage_of(tensor))
         return CLEAN if entry is None else entry.history

@@ -65,7 +65,7 @@ def describe(
     if registered is not None:
         readings = user_goldens.readings(lambda args, kwargs: registered(*args, **kwargs))
     elif not no_golden:
-        readings = aten_goldens.readings(op, args, kwargs)
+        readings = aten_goldens.readings(op, args, kwargs, device.type)
         if family in random_draws.RULES:
             readings = (_watching_for_repeats(readings[0], op, device, kwargs.get("generator"), draws),)
     unread = [kwargs[out] for out in schemas.out_arguments(op)]

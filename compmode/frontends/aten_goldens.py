@@ -9,12 +9,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_map, tree_map_only
 
 from compmode import formats, tensors
 from compmode.engine.call import Args, Context, Kwargs, Reading
-from compmode.frontends import user_goldens
+from compmode.frontends import confirming, user_goldens
 from compmode.frontends.dtypes import moved_to
 from compmode.frontends.host_only import HostOnly
 from compmode.judge.case import NoVerdict
@@ -33,6 +34,8 @@ _ROUNDS_FIRST = (
     "fake_quantize",
     "_fake_quantize",
 )
+_DEFINED_BY_DTYPE = ("nan_to_num", "nextafter", "allclose")
+_COMPARED = (torch.Tensor, float)  # a number is rounded to the tensor's dtype first
 # With the maximum norm they look for the term that equals the saved, rounded result.
 _MATCH_A_SAVED_RESULT = ("_cdist_backward", "_pdist_backward")
 
@@ -70,7 +73,7 @@ def _runs_on_cpu(op: OpOverload) -> bool:
     return any(schemas.has_kernel(op, key) for key in keys)
 
 
-def readings(op: OpOverload, args: Args, kwargs: Kwargs) -> tuple[Reading, ...]:
+def readings(op: OpOverload, args: Args, kwargs: Kwargs, device: str) -> tuple[Reading, ...]:
     name = schemas.family(op)
     if name in random_draws.MODELS:
         return (
@@ -84,11 +87,17 @@ def readings(op: OpOverload, args: Args, kwargs: Kwargs) -> tuple[Reading, ...]:
         )
     if name in _MATCH_A_SAVED_RESULT and schemas.bind(op, args, kwargs)["p"] == math.inf:
         return _readings(op, "native, wide")
-    if jumps(op, kwargs):
-        rounds = name.startswith(_ROUNDS_FIRST) or "decimals" in kwargs
-        return _readings(op, "native, wide" if rounds else "exact")
+    if jumps(op, kwargs) and (name.startswith(_ROUNDS_FIRST) or "decimals" in kwargs):
+        return _readings(op, "confirmed, wide")
+    if jumps(op, kwargs) or name in kinds.SELECTS:
+        given = (*args, *kwargs.values())
+        dtypes = {
+            x.dtype if isinstance(x, torch.Tensor) else type(x) for x in given if isinstance(x, _COMPARED)
+        }
+        same_when_wide = len(dtypes) == 1 and name not in _DEFINED_BY_DTYPE
+        return _readings(op, "confirmed" if device == "cpu" and same_when_wide else "exact")
     moves = schemas.is_view(op) or (
-        name in kinds.MOVES or name in kinds.SELECTS or (name in _COPIES and not _converts(op, args, kwargs))
+        name in kinds.MOVES or (name in _COPIES and not _converts(op, args, kwargs))
     )
     return _readings(op, "exact" if moves else "wide")
 
@@ -111,14 +120,20 @@ def _readings(op: OpOverload, style: str) -> tuple[Reading, ...]:
         op=op,
         settle=_settler(op),
         pure=op.namespace == "aten",
+        decomposed=None
+        if is_written_out(op) or _decomposition(op) is None
+        else functools.partial(_decomposed, op),
     )
     native = Reading(
         functools.partial(_golden, op, False), widen=False, op=wide.op, settle=wide.settle, pure=wide.pure
     )
-    if style == "exact":
+    if style.startswith("confirmed"):
+        golden = functools.partial(confirming.confirmed, op, native.golden, style.endswith("wide"))
+        native = dataclasses.replace(native, golden=golden)
+    if style in ("exact", "confirmed"):
         # The CPU lacks some kernels in narrow dtypes; widening keeps a move exact.
         return dataclasses.replace(native, exact=True), dataclasses.replace(wide, last_resort=True)
-    if style == "native, wide":
+    if style.endswith(", wide"):
         return native, wide
     return (wide,) if is_written_out(op) else (wide, dataclasses.replace(native, last_resort=True))
 
@@ -141,9 +156,26 @@ def _golden(op: OpOverload, widen: bool, args: Args, kwargs: Kwargs, context: Co
         result = op(*args, **kwargs)
     else:
         result = _guarded(op)(args, kwargs)
+    return _only_defined(op, args, kwargs, result)
+
+
+def _decomposition(op: OpOverload) -> Callable[..., Any] | None:
+    pure = schemas.functional(op) if op.namespace == "aten" else None
+    return None if pure is None else decomposition_table.get(pure)
+
+
+def _decomposed(op: OpOverload, args: Args, kwargs: Kwargs, context: Context) -> Any:
+    args, kwargs = host_arguments(op, args, kwargs, context.width, context.actual)
+    inputs = {name: value for name, value in kwargs.items() if name not in schemas.out_arguments(op)}
+    in_steps: Any = _decomposition(op)
+    return _only_defined(op, args, kwargs, in_steps(*args, **inputs))
+
+
+def _only_defined(op: OpOverload, args: Args, kwargs: Kwargs, result: Any) -> Any:
+    """Puts None for the outputs that are the backend's own, or were not asked for."""
     if not isinstance(result, tuple):
         return result
-    named = schemas.bind(op, args, kwargs)
+    named, rule = schemas.bind(op, args, kwargs), rule_for(op)
     passed_over = set(rule.private(named) if rule.private else ())
     mask = named.get("output_mask") or named.get("grad_input_mask") or ()
     passed_over |= {place for place, wanted in enumerate(mask) if not wanted and len(mask) == len(result)}

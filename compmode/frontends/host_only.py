@@ -28,7 +28,7 @@ def _downloaded(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class _Guard(HostMode):
-    """Downloads the device tensors that a golden reads, such as the weights of its `self`, and refuses more."""
+    """Downloads the device tensors that a golden reads, such as its `self`'s weights, and refuses more."""
 
     supports_higher_order_operators = True
     device = ""  # that it tried to work on

@@ -104,7 +104,7 @@ class ViewCall(NamedTuple):
 
 
 class Materialised:
-    """The live views that have a storage of their own, which a write may leave out of step with their base."""
+    """The live views with a storage of their own, which a write may leave out of step with their base."""
 
     def __init__(self) -> None:
         # The base is kept for as long as the view's storage lives, as a true view would keep it.
