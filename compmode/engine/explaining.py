@@ -40,7 +40,11 @@ def explain(evaluation: Evaluation, local: Local, finding: Finding, in_depth: bo
     """`in_depth` allows the hypotheses that rerun the golden."""
     goldens = local.goldens
     place = evaluation.place_of(finding.stats.output)
-    if goldens is None or place not in goldens.results or finding.cause in ("shape", "dtype"):
+    if (
+        goldens is None
+        or place not in goldens.results
+        or finding.cause in ("shape", "dtype", "view", "device", "aliasing")
+    ):
         return plainly(finding)
     pair = evaluation.pair(place, goldens.results[place], goldens.reading.exact)
     if not goldens.reading.gives_values or not pair.actual.numel():

@@ -44,13 +44,15 @@ def confirmed(
         if not isinstance(result, torch.Tensor) or tensors.same_bits(result, wide.to(result.dtype)):
             continue
         if rounds and result.shape == wide.shape:
-            eps = formats.of_dtype(args[0].dtype).eps
+            eps, has_bins = formats.of_dtype(args[0].dtype).eps, "hist" in schemas.family(op)
             reach = torch.zeros(wide.shape, dtype=torch.float64)
-            for nudged in _nudged(wide_args[0], eps, "hist" in schemas.family(op)):
+            for nudged in _nudged(wide_args[0], eps, has_bins):
                 moved = tree_leaves(pure(nudged, *wide_args[1:], **wide_kwargs))[place]
                 reach = torch.fmax(reach, (moved.double() - wide.double()).abs())
             gap = (result.double() - wide.double()).abs()
-            wide = torch.where(gap <= 2 * reach + _NUDGE_ULPS * eps * wide.double().abs(), result, wide)
+            # A density is divided by a difference of rounded edges, which may have lost half its bits.
+            slack = eps**0.5 if has_bins else _NUDGE_ULPS * eps
+            wide = torch.where(gap <= 2 * reach + slack * wide.double().abs(), result, wide)
         results[place] = wide.to(result.dtype)
     return tree_unflatten(results, form)
 

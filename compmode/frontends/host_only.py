@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from compmode.engine import values
 from compmode.engine.call import Args, Kwargs
+from compmode.frontends import redispatch
 from compmode.judge import stepwise
 from compmode.judge.case import NoVerdict
 from compmode.judge.survey import HostMode
@@ -44,7 +45,8 @@ class _Guard(HostMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not isinstance(func, OpOverload) or func.is_view:
+        # A composite such as `to` may give a view, but may as well copy.
+        if not isinstance(func, OpOverload) or (func.is_view and not redispatch.is_composite(func, "cpu")):
             return func(*args, **kwargs)
         if any(map(_is_on_device, tree_leaves((args, kwargs)))):
             named = schemas.bind(func, args, kwargs)

@@ -7,7 +7,7 @@ import math
 
 import torch
 
-from compmode import formats
+from compmode import formats, tensors
 from compmode.judge import attention, limits, sums
 from compmode.judge.case import Arithmetic, AtenCall, Experiment, Finding
 from compmode.judge.difference import Difference
@@ -27,6 +27,7 @@ _GAIN = 4.0
 _FLOOR_MIN_LENGTH = 8
 _FLOOR_SAMPLES = 33
 _LONE_FLOOR_CAP = 4.0
+_SHARED = 8.0
 
 
 def examine(
@@ -158,13 +159,27 @@ class _Sampler:
         self._root_sum_square = {place: torch.zeros_like(d.golden) for place, d in pending.items()}
         self._samples: dict[int, list[torch.Tensor]] = {place: [] for place in pending}
         self._reach: dict[int, torch.Tensor] = {}
+        self._shared: dict[int, torch.Tensor] = {}
 
     def draw_up_to(self, count: int) -> None:
+        drawn = [] if self._count else self._first_two()
         while self._count < count:
-            for place, deviation in self._draw(self._count, 1.0).items():
+            for place, deviation in (drawn.pop(0) if drawn else self._draw(self._count, 1.0)).items():
                 self._root_sum_square[place] = torch.hypot(self._root_sum_square[place], deviation)
                 self._samples[place].append(limits.thinned(deviation))
             self._count += 1
+
+    def _first_two(self) -> list[dict[int, torch.Tensor]]:
+        """What samples share is no rounding: an op's steps disagree with its kernel, so one has a bug."""
+        first, second = self._draw(0, 1.0), self._draw(1, 1.0)
+        for place, difference in self._pending.items():
+            may_tell = (
+                self._survey.smooth and not difference.discrete and first[place].numel() >= _FLOOR_MIN_LENGTH
+            )
+            if may_tell and tensors.norm(first[place]) > _SHARED * tensors.norm(first[place] - second[place]):
+                self._shared[place] = shared = (first[place] + second[place]) / 2
+                first[place], second[place] = first[place] - shared, second[place] - shared
+        return [first, second]
 
     def draw_amplified(self) -> None:
         """Coarser rounding reaches the jumps and kinks that lie within an element's allowance."""
@@ -206,4 +221,6 @@ class _Sampler:
                 continue
             deviation = difference.real(results[place]) - difference.real(difference.pair.golden)
             deviations[place] = deviation.nan_to_num(0.0, 0.0, 0.0)
+            if place in self._shared:
+                deviations[place] -= self._shared[place]
         return deviations

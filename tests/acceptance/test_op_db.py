@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import compmode
+from tests.faults import assert_blamed_if_inaccurate
 
 ROOT = Path(__file__).parents[2]
 
@@ -24,15 +25,14 @@ INACCURATE = {
 
 
 @pytest.mark.parametrize("name", INACCURATE)
-def test_bfloat16_kernel_is_really_inaccurate(name):
+def test_a_bfloat16_kernel_is_blamed_if_it_is_inaccurate(name):
     function, shapes = INACCURATE[name]
     inputs = [torch.randn(shape).bfloat16() for shape in shapes]
     exact = function(*(x.double() for x in inputs))
     with compmode.comparison_mode(devices="cpu") as run:
         own = function(*inputs)
     by_way_of_float32 = function(*(x.float() for x in inputs)).bfloat16()
-    assert run.culprits
-    assert not (own - exact).norm() < 5 * (by_way_of_float32 - exact).norm()
+    assert_blamed_if_inaccurate(run, own, by_way_of_float32, exact, times=5)
 
 
 def test_fused_sgd_really_drops_its_write_in_16_bits():

@@ -120,3 +120,32 @@ def test_a_skipped_op_reaches_the_modes_beneath_as_itself():
     assert seen == expected
     assert set(aten_facts.BINDINGS) <= set(seen)
     assert all(a.dtype == b.dtype and torch.equal(a, b) for a, b in zip(skipped, plain, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("op", "usual", "rare"),
+    [
+        ("_softmax", lambda x: x.softmax(1), lambda x: x.softmax(0)),
+        ("sum", lambda x: x.sum([1]), lambda x: x.sum([0])),
+        ("sum", lambda x: x.sum(1), lambda x: x.sum(1, keepdim=True)),
+        ("gelu", torch.nn.GELU(), torch.nn.GELU("tanh")),
+        ("pow", lambda x: x**2.0, lambda x: x**3.0),
+        ("_to_copy", torch.Tensor.half, torch.Tensor.bfloat16),
+    ],
+)
+def test_calls_with_other_dimensions_or_flags_are_not_alike(op, usual, rare):
+    x = torch.randn(8, 64).to("sim")
+    with compmode.comparison_mode(sample=True) as run:
+        for _ in range(20):
+            usual(x)
+        with sim.fault("scale", op):
+            rare(x)
+    assert run.culprit_count == 1
+
+
+def test_numbers_that_change_with_each_step_leave_calls_alike():
+    x = torch.randn(8, 64).to("sim")
+    with compmode.comparison_mode(sample=True) as run:
+        for step in range(200):
+            x * 0.999**step, x + (1024 + step)
+    assert run.checked < 25

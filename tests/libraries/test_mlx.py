@@ -9,6 +9,7 @@ import torch
 import compmode
 import golden
 from compmode.frontends.libraries._arrays import operation
+from tests.faults import assert_blamed_if_inaccurate
 from tests.libraries import array_samples as samples
 from tests.optional import needs
 
@@ -68,9 +69,9 @@ def test_the_bfloat16_softmax_fault_is_found_and_real(instrumented):
         precise = mx.softmax(x, axis=-1, precise=True)
         assert run.ok
         rough = mx.softmax(x, axis=-1)
-    assert [culprit.op for culprit in run.culprits] == ["mlx.core.softmax"]
-    assert run.culprits[0].stack[-1].filename == __file__
-    assert exactly(rough).sum(-1).min() > 1.2
+    exact = torch.from_numpy(exactly(x)).softmax(-1)
+    assert_blamed_if_inaccurate(run, exactly(rough), exactly(precise), exact, times=10)
+    assert all((m.op, m.stack[-1].filename) == ("mlx.core.softmax", __file__) for m in run.culprits)
     assert np.allclose(exactly(precise).sum(-1), 1, atol=0.01)
 
 
@@ -82,8 +83,7 @@ def test_the_other_alarms_on_its_cpu_kernels_are_real(instrumented, name, dtype,
         result = getattr(mx, name)(x, *axis)
     exact = torch.from_numpy(exactly(x))
     exact, torchs = (getattr(torch, name)(t, *axis) for t in (exact, exact.to(getattr(torch, dtype))))
-    assert [culprit.op for culprit in run.culprits] == [f"mlx.core.{name}"]
-    assert (torch.from_numpy(exactly(result)) - exact).norm() > times * (torchs - exact).norm()
+    assert_blamed_if_inaccurate(run, exactly(result), torchs, exact, times)
 
 
 class Block(nn.Module):

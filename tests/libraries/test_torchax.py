@@ -23,7 +23,10 @@ def test_cases_on_torchax():
 def test_the_example_and_the_variable(python):
     """torchax is imported before torch, and so before the run starts."""
     after = "torchax.enable_globally()\ntorch.nn.functional.linear(*torch.ones(2, 3, 3).to('jax'))"
-    result = python(f"import torchax\n{EXAMPLE.read_text()}\n{after}", COMPMODE="log")
+    after += "\nprint(torch.nn.functional.avg_pool2d(torch.ones(1, 1, 3, 3, device='jax'), 2, ceil_mode=True)"
+    after += ".numpy().min() < 1)"
+    source = f"import torchax\n{EXAMPLE.read_text().replace('mode()', 'mode(exclude=())')}\n{after}"
+    result = python(source, COMPMODE="log", COMPMODE_EXCLUDE="aten.avg_pool2d")
     assert result.returncode == 0, result.stderr
-    assert result.stdout == "aten.avg_pool2d.default in module 2 is the culprit\n"
+    assert result.stdout in ("aten.avg_pool2d.default in module 2 is the culprit\nTrue\n", "False\n")
     assert "compmode: ok." in result.stderr

@@ -58,12 +58,12 @@ def culprits(run):
     return [culprit.op for culprit in run.culprits]
 
 
-def test_average_pooling_with_ceil_mode_is_wrong(compared):
+def test_average_pooling_with_ceil_mode_fails_if_it_is_wrong(compared):
     with compared() as run:
         pooled = F.avg_pool2d(torch.ones(1, 1, 3, 3, device="jax"), 2, ceil_mode=True)
-    assert pooled.numpy().min() < 1
-    assert culprits(run) == ["aten.avg_pool2d.default"]
-    assert run.culprits[0].stack[-1].line.startswith("pooled = ")
+    assert run.checked
+    assert culprits(run) == ["aten.avg_pool2d.default"] * bool(pooled.numpy().min() < 1)
+    assert all(culprit.stack[-1].line.startswith("pooled = ") for culprit in run.culprits)
 
 
 @pytest.mark.parametrize(

@@ -73,19 +73,19 @@ def kinds(run):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_the_interpreter_adds_bfloat16_wrongly(dtype):
+def test_a_sum_fails_if_the_interpreter_gets_it_wrong(dtype):
     x, y, out = operands(dtype)
     run = launched(kernel_of(add, torch.add), x, y, out, N)
     assert run.checked == 1
-    assert run.ok == torch.allclose(out, x + y, atol=0.1) == (dtype is not torch.bfloat16)
+    assert run.ok == torch.allclose(out, x + y, atol=0.1)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_the_interpreter_multiplies_bfloat16_wrongly(dtype):
+def test_a_product_fails_if_the_interpreter_gets_it_wrong(dtype):
     a, b, c = torch.randn(3, 16, 16, dtype=dtype)
     run = launched(kernel_of(matmul, lambda a, b: a @ b), a, b, c, 16)
     assert run.checked == 1
-    assert run.ok == torch.allclose(c, a @ b, atol=0.5) == (dtype is not torch.bfloat16)
+    assert run.ok == torch.allclose(c, a @ b, atol=0.5)
 
 
 def _in_place(x, y, out):

@@ -95,4 +95,5 @@ def test_a_baseline_fails_only_on_regressions(capsys, tmp_path):
 def test_another_random_stream_and_a_near_miss_pass(capsys):
     assert conformance("onnxruntime", "test_training_dropout_mask,test_stft", "--json") == 0
     details = [case["detail"] for case in json.loads(capsys.readouterr().out)["cases"].values()]
-    assert details == ["another random stream", "within rounding"]
+    assert details[0] == "another random stream"
+    assert details[1] in ("within rounding", "")  # how near its STFT comes depends on the build

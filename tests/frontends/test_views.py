@@ -1,0 +1,159 @@
+"""Views, aliases and transfers: ops that compute nothing can still be wrong."""
+
+import pytest
+import torch
+
+import compmode
+from compmode import sim
+from tests.faults import Replaced
+
+aten = torch.ops.aten
+DEVICES = pytest.mark.parametrize("device", ["cpu", "sim"])
+
+
+def culprits(run):
+    return [culprit.op for culprit in run.culprits]
+
+
+WRONG_VIEWS = {
+    "offset": (aten.select.int, lambda x, dim, index: aten.select(x, dim, 0), lambda x: x[3]),
+    "strides": (aten.t.default, lambda x: x.view(x.shape[::-1]), lambda x: x.t()),
+    "shape": (
+        aten.slice.Tensor,
+        lambda x, dim, start, end: aten.slice(x, dim, start, end - 1),
+        lambda x: x[:3],
+    ),
+    "offset 0": (aten.split.Tensor, lambda x, size: [x[:size], x[:size]], lambda x: x.split(4)[1]),
+    "strides [": (aten.t_.default, lambda x: x.as_strided_((6, 8), (8, 1)), lambda x: x.t_()),
+}
+
+
+@DEVICES
+@pytest.mark.parametrize("said", WRONG_VIEWS)
+@pytest.mark.parametrize("make", [torch.randn, torch.zeros])
+def test_a_wrong_view_is_the_culprit_whatever_its_values(device, said, make):
+    op, kernel, take = WRONG_VIEWS[said]
+    x = make(8, 6).to(device)
+    with Replaced(op, kernel), compmode.comparison_mode(devices=device) as run:
+        take(x) * 2
+        x.exp()
+    assert [mismatch.op for mismatch in run.mismatches] == [str(op)]
+    assert said in run.culprits[0].diagnosis
+
+
+@DEVICES
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_right_views_are_not_counted(device, mode):
+    with mode():
+        x = torch.randn(4, 6, dtype=torch.complex64).to(device)
+        with compmode.comparison_mode(devices=device) as run:
+            x.conj().imag[1:, ::2].T.unsqueeze(0).expand(2, -1, -1).unbind()
+            x.view(torch.float32).reshape(2, -1).unfold(1, 4, 2).diagonal().squeeze_()
+            x[2:].as_strided((3,), (2,), 1)[:0].sum()
+    assert (run.ok, run.checked) == (True, 1), run.summary()
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_a_materialised_view_is_compared_by_value(wrong):
+    x = torch.randn(8, 6).to("sim")
+    with (
+        Replaced(aten.select.int, lambda x, dim, at: x[at - wrong].clone()),
+        compmode.comparison_mode() as run,
+    ):
+        x[3] * 2
+    assert (run.ok, culprits(run)) == (not wrong, ["aten.select.int"] * wrong)
+
+
+@pytest.mark.parametrize("write", ["view", "view of view", "base"])
+def test_a_write_that_a_materialised_view_loses(write):
+    x = torch.randn(8, 6).to("sim")
+    with Replaced(aten.select.int, lambda x, dim, at: x[at].clone()), compmode.comparison_mode() as run:
+        row = x[3][2:] if write == "view of view" else x[3]
+        (x if write == "base" else row).zero_()
+    assert culprits(run) == ["aten.select.int"]
+    assert "it gave a copy" in run.culprits[0].diagnosis
+
+
+@DEVICES
+def test_an_output_that_aliases_its_input(device):
+    x, calls = torch.randn(8, 6).to(device), iter(range(9))
+    skipping = Replaced(aten.mul.Tensor, lambda x, one: x.view(x.shape) if next(calls) == 3 else x * one)
+    with skipping, compmode.comparison_mode(devices=device) as run:
+        for _ in range(5):  # the later calls take the fast path
+            x * 1
+    assert [(culprit.call, culprit.causes[0]) for culprit in run.culprits] == [(4, "aliasing")]
+
+
+def test_an_output_on_the_wrong_device():
+    x, calls = torch.randn(8, 6).to("sim"), iter(range(9))
+    with (
+        Replaced(aten.exp.default, lambda x: x.exp().to("cpu" if next(calls) == 3 else "sim")),
+        compmode.comparison_mode() as run,
+    ):
+        for _ in range(5):
+            x.exp()
+    assert [(culprit.call, culprit.causes[0]) for culprit in run.culprits] == [(4, "device")]
+
+
+@DEVICES
+@pytest.mark.parametrize("wrong", [False, True])
+def test_ops_that_read_storage_get_the_real_one(device, wrong):
+    x, source = torch.arange(64.0).to(device)[4::2], torch.randn(8).to(device)
+    kernel = lambda x, *rest: aten.as_strided_copy(x.clone() if wrong else x, *rest)  # noqa: E731
+    with Replaced(aten.as_strided_copy.default, kernel), compmode.comparison_mode(devices=device) as run:
+        torch.as_strided_copy(x, (8,), (3,))
+        torch.as_strided_scatter(x, source, (8,), (3,), 1)
+    assert (run.checked, culprits(run)) == (2, ["aten.as_strided_copy.default"] * wrong)
+
+
+@pytest.mark.parametrize(
+    "upload", [lambda x: torch.tensor([1.0, 2.0], device="sim"), lambda x: x.new_tensor([1.0, 2.0])]
+)
+def test_the_upload_inside_a_constructor(upload):
+    x = torch.ones(2, device="sim")
+    with sim.fault("scale", "*copy*", transfers=True, calls=0), compmode.comparison_mode() as run:
+        upload(x)
+    assert culprits(run) == ["aten._to_copy.default"]
+    assert not torch._C._only_lift_cpu_tensors()
+
+
+@pytest.mark.parametrize("length", [64, 200_000], ids=["small", "large"])
+def test_a_copy_that_ignores_the_offset_fools_neither_the_program_nor_compmode(length):
+    x = torch.randn(length, 4).to("sim")
+    has_offset = lambda x, **_: x.storage_offset() > 0  # noqa: E731
+    with (
+        sim.fault("offset_ignored", "_to_copy", transfers=True, when=has_offset),
+        compmode.comparison_mode() as run,
+    ):
+        (x[-2] * 2).cpu()
+        x[-2].cpu()
+    assert [(culprit.op, culprit.call) for culprit in run.culprits] == [("aten._to_copy.default", 3)]
+
+
+@DEVICES
+@pytest.mark.parametrize(("view", "hit"), [((3, slice(8)), (3, 8)), (3, (2, -1)), ((slice(None), 5), (6, 6))])
+@pytest.mark.parametrize("repair", [False, True])
+def test_a_write_outside_its_view_is_that_ops_fault(device, view, hit, repair):
+    x = torch.randn(16, 32).to(device)
+
+    def kernel(target):
+        x[hit].zero_()
+        return target.zero_()
+
+    with Replaced(aten.zero_.default, kernel), compmode.comparison_mode(devices=device, repair=repair) as run:
+        x.mul_(2)
+        x[view].zero_()
+        x.exp()
+    assert culprits(run) == ["aten.zero_.default"]
+    assert bool(x[hit] != 0) == repair
+
+
+def test_a_wrapped_op_that_writes_past_its_output():
+    @compmode.operation(golden=lambda x: x * 2, name="double")
+    def double(x, out):
+        out.as_strided((32,), (1,)).copy_(torch.nn.functional.pad(x * 2, (0, 2)))
+
+    buffer = torch.ones(64)
+    with compmode.comparison_mode() as run:
+        double(torch.randn(30), out=buffer[:30])
+    assert culprits(run) == ["double"]
