@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import compmode
 from benchmarks.device.workloads import WORKLOADS
+from benchmarks.op_db_findings import OTHER_PATH_UNDER_ANY_MODE, UNREPEATABLE
 from compmode import tensors
 
 FINDINGS = ("crashed", "changed", "mismatched", "unchecked")
@@ -51,7 +52,10 @@ def _op_db(device, dtype_name, globs, part, parts, most_samples):
             continue
         found, ran = row("op_db", entry.full_name, dtype_name), False
         backward = entry.supports_autograd and dtype in entry.supported_backward_dtypes(like)
-        samples = list(entry.sample_inputs(device, dtype, requires_grad=backward))
+        try:
+            samples = list(entry.sample_inputs(device, dtype, requires_grad=backward))
+        except NotImplementedError:  # the device cannot hold them
+            continue
         for sample in samples[:: -(-len(samples) // most_samples) or 1]:
             ran |= not _compare(functools.partial(_prepared, entry, sample), device, found)
         if ran:
@@ -112,7 +116,8 @@ def _compare(prepare, device, found):
         return ""
     found["seconds"] += round(time.perf_counter() - start, 2)
     found["checked"] += run.checked
-    if not all(map(tensors.same_bits, plain, _on_host(outputs, device))):
+    may_differ = found["name"] in (*OTHER_PATH_UNDER_ANY_MODE, *UNREPEATABLE)
+    if not (may_differ or all(map(tensors.same_bits, plain, _on_host(outputs, device)))):
         repeats = (_on_host(_seeded(prepare)(), device) for _ in range(4))
         if all(all(map(tensors.same_bits, plain, again)) for again in repeats):  # atomics never repeat
             found["changed"] = ["its results differ from a plain run's"]

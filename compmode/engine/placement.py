@@ -37,7 +37,9 @@ def check(evaluation: Evaluation, goldens: Goldens) -> Finding | None:
         if evaluation.outputs[place].operand is not None or not isinstance(value.device, torch.Tensor):
             continue
         # A list may span devices, and later outputs that are counts or scalars serve as well on the host.
-        may_stray = call.elementwise_lists or (place > 0 and not (golden.is_floating_point() and golden.dim()))
+        may_stray = call.elementwise_lists or (
+            place > 0 and not (golden.is_floating_point() and golden.dim())
+        )
         if not may_stray and not is_on_its_device(
             value.device, (operand.value.device for operand in operands), call.kwargs
         ):
