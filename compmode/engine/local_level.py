@@ -79,7 +79,7 @@ def wrong_outputs(evaluation: Evaluation, local: Local) -> set[int]:
         return unproven - set(local.goldens.results)
     if local.goldens is None or local.experiment is None or len(local.pairs) < 2:
         return unproven
-    pairs, wrong = dict(zip(local.goldens.results, local.pairs, strict=True)), set()
+    pairs, wrong = dict(zip(local.goldens.results, local.pairs, strict=True)), set[int]()
     found: Finding | None = local.verdict.finding
     while found is not None:
         place = evaluation.place_of(found.stats.output)

@@ -93,7 +93,7 @@ def _is_held(path: str) -> bool:
 
 
 def _shortest_paths(holder: torch.nn.Module | None, wanted: torch.nn.Module) -> list[str]:
-    level, seen = [("", holder)], set()
+    level, seen = [("", holder)], set[int]()
     while level:
         seen.update(id(module) for _, module in level)
         level = [
