@@ -33,6 +33,17 @@ class UncheckedError(CompmodeError):
     """Something that had to get a verdict got none."""
 
 
+class Unverified(UncheckedError):
+    """What `verify` raises for one value that it cannot compare."""
+
+    def __init__(self, subject: str, reason: str) -> None:
+        super().__init__(f"{subject} was not checked: {reason}")
+        self.subject, self.reason = subject, reason
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.subject, self.reason)
+
+
 class FastDispatchError(CompmodeError, RuntimeError):
     """Comparison mode met a way of running ops that it cannot see into."""
 

@@ -10,7 +10,7 @@ import torch
 from torch._ops import OpOverload
 
 from compmode.formats import Format
-from compmode.judge.case import Arithmetic
+from compmode.judge.case import Arithmetic, Finding
 from compmode.repro.case import Bundle, Target
 from compmode.rules.rule import Outputs, Settled
 
@@ -90,6 +90,7 @@ class Call:
     check_dtypes: Callable[[Args, Kwargs, Outputs, Outputs], tuple[int, str, torch.dtype] | None] | None = (
         None
     )
+    check_aliases: Callable[[], Finding | None] | None = None  # for a graph, once it has run
     on_cpu: Callable[[], Any] | None = None  # does what `run` does, without the device's kernel
     target: Callable[[], Target] | None = None  # for a reproducer
     # Whether a call with no golden and this result is an op at all, rather than a conversion or a query.

@@ -132,6 +132,8 @@ def check_structure(evaluation: Evaluation, goldens: Goldens) -> Finding | None:
         finding = structure.check_form(evaluation.pair(place, golden))
         if finding is not None:
             return finding
+    if evaluation.call.check_aliases is not None and (finding := evaluation.call.check_aliases()):
+        return finding
     check_dtypes = evaluation.call.check_dtypes
     if check_dtypes is None:
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import threading
@@ -152,7 +153,8 @@ class Location:
         if with_frames:
             site = Site(site.module, user_frames(sys._getframe()))
             # Each step repeats the same few sites, so they are kept once.
-            site = self._distinct_sites.setdefault((site.module, site.forward_frames), site)
+            with contextlib.suppress(TypeError):  # code that Dynamo wrote may hold a dict, so has no hash
+                site = self._distinct_sites.setdefault((site.module, site.forward_frames), site)
         if not self._forward_nodes:
             self._forward_sites = [_NOWHERE] * _MOST_FORWARD_SITES
             self._forward_nodes = array("q", [-1]) * _MOST_FORWARD_SITES

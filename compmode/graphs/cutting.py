@@ -6,7 +6,7 @@ import contextlib
 import copy
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from compmode import search
+from compmode.graphs import transforms
 from compmode.graphs.capturing import returned
 from compmode.verification import nests, storages
 from compmode.verification.tape import mapped
@@ -28,6 +29,7 @@ class Subgraph:
     inputs: list[torch.Tensor]
     input_names: list[str]
     output_names: list[str]
+    inner: frozenset[str]  # the names of those that the whole graph neither takes nor returns
 
 
 class _Run(fx.Interpreter):
@@ -55,7 +57,11 @@ class _Run(fx.Interpreter):
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    return [transforms.unwrapped(leaf) for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _is_wrapped(value: Any) -> bool:
+    return any(isinstance(leaf, torch.Tensor) and transforms.is_wrapped(leaf) for leaf in tree_leaves(value))
 
 
 def _memory(tensor: torch.Tensor) -> int:
@@ -67,31 +73,75 @@ def _versions(value: Any) -> list[int]:
 
 
 def _kept(value: Any) -> Any:
-    return nests.copied(value) if _tensors(value) else value
+    with transforms.suspended():
+        return nests.copied(value) if _tensors(value) and not _is_wrapped(value) else value
 
 
 class Cutter:
     """The search's nodes are those that compute or write tensors. A `getitem` goes with the node that it
-    unpacks, sizes become constants, and switches such as autocast are in every subgraph.
+    unpacks, sizes become constants, and switches such as autocast are in every subgraph. A `torch.func`
+    transform is one node of the search, since the tensors inside it mean nothing outside.
     """
 
     def __init__(self, module: fx.GraphModule, values: Sequence[Any]) -> None:
         self._module, self._run = module, _Run(module)
         placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
-        self._run.run(initial_env=dict(zip(placeholders, values, strict=True)), enable_io_processing=False)
+        with transforms.closed_on_error():
+            self._run.run(
+                initial_env=dict(zip(placeholders, values, strict=True)), enable_io_processing=False
+            )
         given = [self._run.env[node] for node in module.graph.nodes if node.op in ("placeholder", "get_attr")]
         self._given = set(map(_memory, _tensors(given)))
+        ends = [node for node in module.graph.nodes if node.target is returned]
+        results = [self._run.env[source] for node in ends for source in node.all_input_nodes]
+        self._returned = set(map(id, _tensors(results)))
         self._owner: dict[fx.Node, fx.Node] = {}
         self._switches: set[fx.Node] = set()
         for node in module.graph.nodes:
             self._classify(node)
         self.nodes = {node.name: node for node, owner in self._owner.items() if node is owner}
-        self.graph = search.Graph(
-            {
-                name: [self._owner[source].name for source in node.all_input_nodes if source in self._owner]
-                for name, node in self.nodes.items()
-            }
-        )
+        for span in self._transforms():
+            self._join(span)
+        producers: dict[str, list[str]] = {name: [] for name, n in self.nodes.items() if self._owner[n] is n}
+        for node, owner in self._owner.items():
+            sources = (self._owner.get(source, owner) for source in node.all_input_nodes)
+            producers[owner.name] += [source.name for source in sources if source is not owner]
+        self.graph = search.Graph(producers)
+
+    def _transforms(self) -> Iterator[list[fx.Node]]:
+        """The nodes of each outermost one. That of `vjp` lasts until its wrapped tensors are last used."""
+        span: list[fx.Node] = []
+        awaited: set[fx.Node] = set()
+        depth = 0
+        for node in self._module.graph.nodes:
+            depth += transforms.opens(node)
+            if span or depth:
+                span.append(node)
+                awaited.discard(node)
+                awaited.update(node.users if _is_wrapped(self._run.env[node]) else ())
+            if span and not (depth or awaited):
+                yield span
+                span = []
+
+    def _join(self, span: list[fx.Node]) -> None:
+        """Makes the last node that computes the owner of all the others."""
+        levels = set(filter(transforms.opens, span))
+        self._switches -= levels
+        owners = {self._owner[node] for node in span if node in self._owner}
+        computing = [node for node in span if node in owners]
+        if computing:
+            members = [*levels, *(node for node in span if _is_wrapped(self._run.env[node]))]
+            members += [node for node, owner in self._owner.items() if owner in owners]
+            self._owner |= dict.fromkeys(members, computing[-1])
+
+    def owner_of(self, name: str) -> str:
+        """The search's name for a node."""
+        return self._owner[self.nodes[name]].name if name in self.nodes else name
+
+    def members(self, owners: Iterable[str]) -> list[str]:
+        """The nodes that these names of the search stand for."""
+        chosen = set(owners)
+        return [name for name in self.nodes if self.owner_of(name) in chosen]
 
     def _classify(self, node: fx.Node) -> None:
         value, sources = self._run.env[node], node.all_input_nodes
@@ -114,6 +164,7 @@ class Cutter:
         graph, held = fx.Graph(), {}
         made: dict[fx.Node, Any] = {}
         inputs: dict[str, torch.Tensor] = {}
+        inner: set[str] = set()
         kept = [node for node in self._module.graph.nodes if node in inside or node in self._switches]
         for node in kept:  # a placeholder must not take the name of a later node
             graph._graph_namespace._used_names.add(node.name)
@@ -129,6 +180,8 @@ class Cutter:
             node.target = node.name
             inputs[node.name] = tensor
             original = originals.get(id(tensor), tensor)
+            if _memory(original) not in self._given:
+                inner.add(node.name)
             if _memory(original) not in written:
                 return node
             target = torch.ops.aten.clone.default if is_aten else torch.clone
@@ -157,9 +210,11 @@ class Cutter:
             args, kwargs = fx.map_arg((node.args, node.kwargs), made.__getitem__)
             graph._graph_namespace._used_names.discard(node.name)
             made[node] = graph.create_node(node.op, node.target, args, kwargs, name=node.name)
-            made[node].meta = {**node.meta, "example_value": self._example(node)}
+            made[node].meta = dict(node.meta)
+            if not _is_wrapped(self._run.env[node]):
+                made[node].meta["example_value"] = self._example(node)
         exposed = [node for node in kept if node in inside and self._is_exposed(node, inside)]
-        outputs = [part for node in exposed for part in _unpacked(graph, made[node], self._run.env[node])]
+        parts = dict(part for node in exposed for part in _unpacked(graph, made[node], self._run.env[node]))
         # A write is shown by its clone, unless only the writer's own result is ever read.
         shown = {
             id(self._run.env[node])
@@ -167,16 +222,20 @@ class Cutter:
             for source in node.all_input_nodes
             if node.users and len(source.users) == 1 and self._run.env[source] is self._run.env[node]
         }
-        outputs += [clone for clone, original in clones.items() if id(original) not in shown]
+        outputs = [*parts, *(clone for clone, original in clones.items() if id(original) not in shown)]
         graph.output(tuple(outputs))
         module = fx.GraphModule(copy.deepcopy(held), graph)
-        return Subgraph(module, list(inputs.values()), list(inputs), [node.name for node in outputs])
+        inner.update(node.name for node, x in (parts | clones).items() if id(x) not in self._returned)
+        names = [node.name for node in outputs]
+        return Subgraph(module, list(inputs.values()), list(inputs), names, frozenset(inner))
 
     def _example(self, node: fx.Node) -> Any:
         return mapped(torch.Tensor.detach, torch.Tensor, self._run.env[node])
 
     def _is_exposed(self, node: fx.Node, inside: set[fx.Node]) -> bool:
         """Only what the rest of the graph uses, since an output that nobody asked for can undo a fusion."""
+        if _is_wrapped(self._run.env[node]):
+            return False
         users = [user for user in node.users if user not in inside]
         if any(self._needs_values(user) for user in users):
             return True
@@ -196,10 +255,10 @@ def _only_allocates(node: fx.Node) -> bool:
     return node.op != "call_module" and name.removeprefix("new_").startswith("empty")
 
 
-def _unpacked(graph: fx.Graph, node: fx.Node, value: Any) -> list[fx.Node]:
+def _unpacked(graph: fx.Graph, node: fx.Node, value: Any) -> list[tuple[fx.Node, torch.Tensor]]:
     """A backend takes a flat tuple of tensors."""
     if isinstance(value, torch.Tensor):
-        return [node]
+        return [(node, value)]
     parts = value.items() if isinstance(value, dict) else enumerate(value) if _tensors(value) else ()
     return [
         found

@@ -41,11 +41,14 @@ class Minimized:
     def __init__(self, result: search.Result, cutter: Cutter, setup: Setup, prober: Prober) -> None:
         self._result, self._cutter, self._setup = result, cutter, setup
         self._answers = {f.nodes: prober.diagnosed.get(f.nodes, f.answer) for f in result.failures}
-        self.groups = result.nodes_of("mismatch")
-        self.mismatches: list[Mismatch] = [self._answers[tuple(group)].evidence for group in self.groups]
-        self.crashes = result.nodes_of("crash")
-        self.flaky = result.nodes_of("flaky")
-        self.unchecked = result.unchecked
+        wrong = result.nodes_of("mismatch")
+        self.groups = list(map(cutter.members, wrong))
+        self.mismatches: list[Mismatch] = [self._answers[tuple(group)].evidence for group in wrong]
+        self.crashes = list(map(cutter.members, result.nodes_of("crash")))
+        self.flaky = list(map(cutter.members, result.nodes_of("flaky")))
+        self.unchecked = {
+            name: result.unchecked[cutter.owner_of(name)] for name in cutter.members(result.unchecked)
+        }
         self.runs = result.runs
         self.passes_whole = bool(result.failures) and prober.statuses.get(_chosen(cutter, result)) == {"pass"}
 
@@ -56,7 +59,7 @@ class Minimized:
 
     def subgraph(self, nodes: Iterable[str | fx.Node]) -> tuple[fx.GraphModule, list[Any]]:
         """The graph of just these nodes, and its inputs."""
-        names = node_names(nodes)
+        names = list(map(self._cutter.owner_of, node_names(nodes)))
         self._cutter.graph.select(None, None, names)  # it refuses an unknown name
         subgraph = self._cutter.cut(names)
         for node in subgraph.module.graph.nodes:
@@ -85,9 +88,9 @@ class Minimized:
     def _described(self, failure: search.Failure) -> list[str]:
         answer = self._answers[failure.nodes]
         unproven = "" if failure.minimal or failure.kind == "flaky" else " (fewer nodes may do)"
-        names = [_with_target(self._cutter.nodes[name]) for name in failure.nodes]
-        lines = [f"{_VERBS[failure.kind]}: {_listed(names)}{unproven}"]
-        places = (_source_line(self._cutter.nodes[name]) for name in failure.nodes[:_MOST_NAMES])
+        nodes = [self._cutter.nodes[name] for name in self._cutter.members(failure.nodes)]
+        lines = [f"{_VERBS[failure.kind]}: {_listed(list(map(_with_target, nodes)))}{unproven}"]
+        places = map(_source_line, nodes[:_MOST_NAMES])
         lines += [f"  {place}" for place in dict.fromkeys(places) if place]
         return lines + (
             str(answer.evidence).split("\n")[1:] if answer.status == "mismatch" else [f"  {answer.reason}"]
@@ -95,12 +98,13 @@ class Minimized:
 
     def __str__(self) -> str:
         result = self._result
-        count = len(self._cutter.nodes) - len(result.left_out)
+        skipped = len(self._cutter.members(result.left_out))
+        count = len(self._cutter.nodes) - skipped
         found = {0: "no failure", 1: "1 failure"}.get(
             len(result.failures), f"{len(result.failures)} failures"
         )
         size = "1 node" if count == 1 else f"{count} nodes"
-        left_out = f", {len(result.left_out)} left out" if result.left_out else ""
+        left_out = f", {skipped} left out" if skipped else ""
         lines = [f"{self._setup.backend.name}: {found} in {size}{left_out}, after {self.runs} runs"]
         for failure in result.failures:
             lines += self._described(failure)
@@ -118,15 +122,26 @@ class Minimized:
 
 
 def narrow(
-    graph: fx.GraphModule, values: Sequence[Any], setup: Setup, method: str, **limits: Any
+    graph: fx.GraphModule,
+    values: Sequence[Any],
+    setup: Setup,
+    method: str,
+    max_runs: int | None,
+    start: str | None = None,
+    end: str | None = None,
+    skip: Sequence[str] = (),
 ) -> Minimized:
     with setup.ambient.again():
         cutter = Cutter(graph, values)
     prober = Prober(cutter, setup)
     progress = search.Progress(f"minimizing on {setup.backend.name}")
-    result = search.search(cutter.graph, prober, method, progress=progress, **limits)
+    start, end = (name and cutter.owner_of(name) for name in (start, end))
+    skip = list(map(cutter.owner_of, skip))
+    result = search.search(
+        cutter.graph, prober, method, progress=progress, start=start, end=end, skip=skip, max_runs=max_runs
+    )
     whole = _chosen(cutter, result)
-    if result.failures and whole not in prober.statuses and result.runs != limits.get("max_runs"):
+    if result.failures and whole not in prober.statuses and result.runs != max_runs:
         prober(whole)  # for `passes_whole`
         result = dataclasses.replace(result, runs=result.runs + 1)
     return Minimized(result, cutter, setup, prober)

@@ -14,7 +14,8 @@ import torch
 
 from compmode.config.options import Options
 from compmode.engine.values import first_line
-from compmode.errors import MismatchError, UncheckedError
+from compmode.errors import MismatchError, Unverified
+from compmode.graphs import transforms
 from compmode.graphs.backends import Ambient, Backend
 from compmode.graphs.cutting import Cutter, Subgraph
 from compmode.search import Answer
@@ -45,7 +46,8 @@ class _Named(torch.nn.Module):
 
     def forward(self, *args: torch.Tensor) -> Mapping[str, Any]:
         run = self.graph if self._backend is None else self._backend.compile_alone(self.graph, args)
-        outputs = run(*args)
+        with transforms.closed_on_error():
+            outputs = run(*args)
         outputs = [outputs] if isinstance(outputs, torch.Tensor) else list(outputs or ())
         extra = (f"extra {place}" for place in range(len(outputs)))
         return dict(zip((*self._names, *extra), outputs, strict=False))
@@ -79,7 +81,7 @@ class Prober:
         try:
             pair = functools.partial(comparing.pairing, reference.outcome.outputs)
             compiled = reference.run_beside(model, model, pair)
-        except UncheckedError as error:
+        except Unverified as error:
             return _no_verdict(str(error))
         except Exception as error:
             cause = getattr(error, "inner_exception", error)
@@ -91,13 +93,19 @@ class Prober:
                 check.by_rounding(items, coarse_will_do=False)
             else:
                 check.with_checker(items, setup.checker)
+            # Within the whole graph, a backend may place an intermediate where it likes.
+            inner = {*subgraph.inner, *(f"output[{name!r}]" for name in subgraph.inner)}
+            comparing.require_same_aliases(reference.outcome, compiled, may_copy=False, ignored=inner)
         except MismatchError as error:
             mismatch = dataclasses.replace(
-                error.mismatch, op=setup.backend.name, module=", ".join(nodes), stack=StackSummary()
+                error.mismatch,
+                op=setup.backend.name,
+                module=", ".join(self._cutter.members(nodes)),
+                stack=StackSummary(),
             )
             return Answer("mismatch", evidence=mismatch)
-        except UncheckedError as error:
-            return _no_verdict(str(error).partition("was not checked: ")[2] or str(error))
+        except Unverified as error:
+            return _no_verdict(error.reason)
         return _no_verdict(compiled.unmatched) if compiled.unmatched else Answer("pass")
 
     def _signature(self, error: BaseException) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,12 +15,14 @@ from compmode.engine.call import Args, Call, Kwargs
 from compmode.engine.values import first_line
 from compmode.formats import Format
 from compmode.frontends import goldens
+from compmode.graphs import transforms
 from compmode.graphs.backends import Ambient
 from compmode.graphs.differentiating import differentiated, gradients, tracked, zeros_for_none
 from compmode.judge import metrics
-from compmode.judge.case import NoVerdict
+from compmode.judge.case import Finding, NoVerdict
+from compmode.records import Stats
 from compmode.rules.rule import Outputs, Settled
-from compmode.verification import keeping, storages
+from compmode.verification import aliasing, keeping, storages
 from compmode.verification.describing import OTHER_DRAWS, taped_call
 from compmode.verification.recording import Recorder, apart_from_any_run
 from compmode.verification.tape import Source, Tape, Window, computed_format
@@ -35,6 +37,7 @@ class Rehearsal:
     windows: Sequence[Window | None] = ()  # of the results
     writes: Sequence[int] = ()  # the places of the arguments that it wrote
     labels: Sequence[str] | None = None  # if the compiled run gives its results by name
+    footprints: Mapping[str, aliasing.Footprint] = dataclasses.field(default_factory=dict)  # see `_labelled`
 
     def call(
         self, name: str, args: Args, names: Sequence[str], run: Callable[[], Any], drew_alike: list[bool]
@@ -51,8 +54,11 @@ class Rehearsal:
         computed = {id(args[self.places[place]]): sources[place].window.memory.format for place in updated}
         narrowest = formats.narrowest(window.memory.format for window in wanted)
 
+        returned: dict[str, aliasing.Footprint] = {}
+
         def noting_formats() -> Any:
             result = run()
+            returned.update(aliasing.footprints(_labelled(args, _in_order(result))))
             for value, window in zip(_in_order(result), self.windows, strict=False):
                 computed.update({id(value): window.memory.format} if window else {})
             return result
@@ -73,6 +79,14 @@ class Rehearsal:
             ]
             return laid_out if self.labels is None else dict(zip(self.labels, laid_out, strict=True))
 
+        def wrong_aliases() -> Finding | None:
+            shown = {f"{place}": f"argument {name!r}" for place, name in enumerate(names)}
+            sides = [
+                {shown.get(key, key): x for key, x in side.items()} for side in (self.footprints, returned)
+            ]
+            found = aliasing.difference(sides[0], sides[1], returned.keys() - shown.keys())
+            return found and Finding("structure", "wrong aliasing", Stats(), found[1], "alias")
+
         call = taped_call(name, tape, wanted, arrange, noting_formats, computed_in)
         return dataclasses.replace(
             call,
@@ -80,6 +94,7 @@ class Rehearsal:
             writes=written,
             readings=(*call.readings, dataclasses.replace(call.readings[0], settle=self._same_as_eager)),
             check_dtypes=self._wrong_dtype,
+            check_aliases=wrong_aliases,
         )
 
     def with_aliases(self, args: Args, outputs: Sequence[Any]) -> tuple[Any, ...]:
@@ -132,6 +147,11 @@ def _in_order(result: Any) -> list[Any]:
     return list(result.values() if isinstance(result, dict) else result or ())
 
 
+def _labelled(args: Args, results: Sequence[Any]) -> dict[str, Any]:
+    """An argument goes by its place."""
+    return {f"{p}": x for p, x in enumerate(args)} | {f"output[{p}]": x for p, x in enumerate(results)}
+
+
 def forward(graph: fx.GraphModule, args: Args, ambient: Ambient, start: keeping.Generators) -> Rehearsal:
     return _rehearse(args, ambient, start, lambda copies: graph(*copies))
 
@@ -152,10 +172,12 @@ def backward(
         leaves, fed = tracked(flagged, rewritten)
         outputs = differentiated(graph(*fed), fed, rewritten)
         own = [leaves[place] for place in wanted]
-        return zeros_for_none(gradients(outputs, copies[len(args) :], own, keep_graph=False), own)
+        with in_backward.again():
+            return zeros_for_none(gradients(outputs, copies[len(args) :], own, keep_graph=False), own)
 
-    # What the forward writes, it wrote when it ran.
-    return dataclasses.replace(_rehearse((*args, *given), ambient, start, run), writes=())
+    in_backward = Ambient(args)  # eager's backward runs under its caller's autocast, not the forward's
+    # What the forward writes, it wrote when it ran. Autograd copies a gradient that is shared.
+    return dataclasses.replace(_rehearse((*args, *given), ambient, start, run), writes=(), footprints={})
 
 
 def _rehearse(
@@ -173,7 +195,7 @@ def _rehearse(
         recorder = Recorder([(copies[place], args[place]) for place in places])
         try:
             start.restore()
-            with recorder.recording():
+            with recorder.recording(), transforms.closed_on_error():
                 results = _in_order(run(copies))
         except Exception as error:  # the compiled graph runs all the same, and raises what it raises
             return Rehearsal(Tape(gap=f"uncompiled, it raised {first_line(error)}"), now, places)
@@ -185,7 +207,8 @@ def _rehearse(
                 Tape(gap="it gives a tensor that is sparse, nested or of a subclass"), now, places
             )
         windows = [recorder.window(x) if isinstance(x, torch.Tensor) else None for x in results]
+        footprints = recorder.footprints(_labelled(copies, results))
         results = [x.detach() if isinstance(x, torch.Tensor) else x for x in results]
     sources = zip(places, recorder.tape.sources, strict=False)
     writes = [place for place, source in sources if source.window.memory.written]
-    return Rehearsal(recorder.tape, end, places, results, windows, writes)
+    return Rehearsal(recorder.tape, end, places, results, windows, writes, footprints=footprints)

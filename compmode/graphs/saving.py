@@ -186,7 +186,8 @@ def _function_name(target: Any) -> str:
     homes = {"torch": torch, "torch.nn.functional": torch.nn.functional, "operator": operator}
     if isinstance(target, HigherOrderOperator):
         homes = {"torch.ops.higher_order": torch.ops.higher_order}
-    homes |= {f"torch._C.{part}": getattr(torch._C, part) for part in ("_nn", "_linalg", "_fft", "_special")}
+    parts = ("_nn", "_linalg", "_fft", "_special", "_functorch", "_autograd")
+    homes |= {f"torch._C.{part}": getattr(torch._C, part) for part in parts} | {"torch._C": torch._C}
     for path, home in homes.items():
         if name.isidentifier() and getattr(home, name, None) is target:
             return f"{path}.{name}"

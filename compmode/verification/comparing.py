@@ -15,16 +15,17 @@ from compmode.config.options import Options
 from compmode.engine import state
 from compmode.engine.call import Call, Reading
 from compmode.engine.session import Session
-from compmode.errors import MismatchError, UncheckedError, VerificationError
+from compmode.errors import MismatchError, UncheckedError, Unverified, VerificationError
 from compmode.formats import Format
 from compmode.judge import drift
-from compmode.judge.case import Arithmetic, Pair
+from compmode.judge.case import Arithmetic, NoVerdict, Pair
 from compmode.judge.checkers import Comparison, Result
 from compmode.verification import failures
 from compmode.verification.describing import OTHER_DRAWS, taped_call
 from compmode.verification.matching import Item as Item
 from compmode.verification.matching import matched as matched
 from compmode.verification.matching import pairing as pairing
+from compmode.verification.matching import require_same_aliases as require_same_aliases
 from compmode.verification.running import Outcome, Reference
 from compmode.verification.tape import computed_format
 
@@ -71,19 +72,21 @@ class ValueCheck:
         ]
         differing = {label: item for label, item in differing.items() if label not in unknowable}
         taped = {label: item for label, item in differing.items() if item.window}
-        gap = self._against_tape(taped) if taped else ""
-        if not gap and len(taped) < len(differing):
+        try:
+            if taped:
+                self._against_tape(taped)
             differing = {label: item for label, item in differing.items() if label not in taped}
-            gap = (
-                self.reference.recorder.tape.gap or f"{next(iter(differing))} is not computed by torch alone"
-            )
-        if gap and not coarse_will_do:
-            raise UncheckedError(gap)
-        if gap:
+            for label in differing:
+                raise NoVerdict(self.reference.recorder.tape.gap or f"{label} is not computed by torch alone")
+        except NoVerdict as reason:
+            gap = str(reason)
+        if differing and not coarse_will_do:
+            raise Unverified(self.subject, gap)
+        if differing:
             self.with_checker(differing, lambda comparison: self._coarsely(comparison, differing, gap))
             logger.warning("verify could only check that half of the significant bits are right: {}", gap)
         if unknowable:
-            raise UncheckedError(f"{unknowable[0]} was not checked: {OTHER_DRAWS}")
+            raise Unverified(unknowable[0], OTHER_DRAWS)
 
     def format_of(self, item: Item) -> Format:
         own = item.window.memory.format if item.window else computed_format(item.expected.dtype)
@@ -91,24 +94,23 @@ class ValueCheck:
             own = formats.narrowest((own, self.reference.recorder.numbers_format))
         return formats.narrowest((own, computed_format(item.actual.dtype), self.seen(item)))
 
-    def _against_tape(self, items: Mapping[str, Item]) -> str:
-        """Returns the reason, if the tape cannot settle it."""
+    def _against_tape(self, items: Mapping[str, Item]) -> None:
+        """Raises `NoVerdict` if the tape cannot settle it."""
         tape = self.reference.recorder.tape
         if tape.gap:
-            return tape.gap
+            raise NoVerdict(tape.gap)
         try:
             self._execute(self._call(items), items)
-        except UncheckedError as error:
-            return str(error).partition("was not checked: ")[2]
+        except Unverified as error:
+            raise NoVerdict(error.reason) from None
         except VerificationError as error:
             stats = error.mismatch.stats
             label = stats.output
             if tape.forks and 0 < stats.bad_count < _FORKED_SHARE * stats.count:
-                raise UncheckedError(f"{label} was not checked: {_FORKS}") from error
+                raise Unverified(label, _FORKS) from error
             if label in items and not self._reference_passes(label, items[label]):
-                return f"rounding does not explain the uncompiled model's own {label}"
+                raise NoVerdict(f"rounding does not explain the uncompiled model's own {label}") from None
             raise
-        return ""
 
     def _reference_passes(self, label: str, item: Item) -> bool:
         """If not, the tape misses something or the model is chaotic, and the alarm would be false."""
@@ -163,6 +165,8 @@ class ValueCheck:
                 error.mismatch.stats, output=_label(error.mismatch.stats.output, items)
             )
             raise failures.named(dataclasses.replace(error.mismatch, stats=stats)) from None
+        except UncheckedError as error:
+            raise Unverified(self.subject, session.run.unchecked[0].reason) from error.__cause__
 
 
 def _label(engines: str, items: Mapping[str, Item]) -> str:

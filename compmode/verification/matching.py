@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from compmode.errors import UncheckedError
-from compmode.verification import failures, nests
+from compmode.errors import Unverified
+from compmode.verification import aliasing, failures, nests
 from compmode.verification.config import VerifyConfig
 from compmode.verification.running import Outcome, Reference, Taken
 from compmode.verification.tape import Window
@@ -86,6 +86,18 @@ def matched(reference: Reference, compiled: Outcome, config: VerifyConfig) -> di
     return items
 
 
+def require_same_aliases(
+    own: Outcome, compiled: Outcome, may_copy: bool, ignored: Collection[str] = ()
+) -> None:
+    """Of the outputs, and of the tensors that the call has left in the model or its inputs."""
+    paired = pairing(own.outputs, compiled.outputs)
+    actual = {label: x for label, x in compiled.footprints.items() if label not in compiled.outputs}
+    actual |= {label: compiled.footprints[its] for label, its in paired.items() if its in compiled.footprints}
+    expected = {label: x for label, x in own.footprints.items() if label not in ignored}
+    if found := aliasing.difference(expected, actual, {*paired, *own.changed}, may_copy):
+        raise failures.wrong(found[0], None, found[1])
+
+
 def _paired_details(own: Outcome, compiled: Outcome) -> dict[str, str]:
     """One model may give an object's tensors alone, or the object at another path."""
     endings = [[label.partition(".")[2] for label in side.details] for side in (own, compiled)]
@@ -118,7 +130,7 @@ def _differs(label: str, expected: Any, actual: Any, config: VerifyConfig) -> bo
         if not config.verify_values or actual == expected:
             return False
     if type(actual) is type(expected) and not isinstance(actual, str | bytes | torch.dtype):
-        raise UncheckedError(f"{label} was not checked: a {type(actual).__name__} cannot be compared")
+        raise Unverified(label, f"a {type(actual).__name__} cannot be compared")
     return True
 
 

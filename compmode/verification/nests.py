@@ -14,7 +14,7 @@ import torch
 from compmode import tree
 from compmode.adapters import registry
 from compmode.engine import values
-from compmode.errors import UncheckedError
+from compmode.errors import Unverified
 from compmode.judge.case import NoVerdict
 from compmode.verification import storages
 
@@ -94,4 +94,4 @@ def on_host(label: str, value: Any) -> torch.Tensor:
             raise values.unknown_type(value)
         return values.read(label, value, adapter).host
     except NoVerdict as reason:
-        raise UncheckedError(f"{label} was not checked: {reason}") from None
+        raise Unverified(label, str(reason)) from None

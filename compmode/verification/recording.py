@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,11 +13,12 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
 from compmode import formats, tensors
+from compmode.adapters.torch_tensors import is_plain
 from compmode.engine import state
 from compmode.frontends import aten_calls, aten_facts, aten_goldens, goldens, redispatch
 from compmode.judge.survey import Escapes, HostMode, role
 from compmode.rules import kinds, schemas
-from compmode.verification import storages
+from compmode.verification import aliasing, storages
 from compmode.verification.tape import (
     Memory,
     Source,
@@ -33,6 +34,12 @@ from compmode.verification.tape import (
 # Every device gets these right if the result is a whole number that its format holds.
 _EXACT_ON_WHOLE_NUMBERS = frozenset(("add", "sub", "rsub", "mul", "sum", "cumsum", "arange"))
 _FLAGS = ("_local_scalar_dense", "equal", "allclose", "is_nonzero")
+_DROPOUTS = (
+    torch.nn.functional.dropout,
+    torch.dropout,
+    torch.ops.aten.dropout,
+    torch.ops.aten.dropout.default,
+)
 
 
 class Recorder(HostMode):
@@ -54,13 +61,20 @@ class Recorder(HostMode):
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        with _InSteps(self._escaping), self:
+        with _InSteps(self._escaping, self._passed_through), self:
             yield
 
     def _escaping(self, tensor: torch.Tensor) -> torch.Tensor:
         self._note_gap("it hands values to NumPy or Python, whose arithmetic cannot be seen")
         self._note_format(tensor)
         return tensor
+
+    def _passed_through(self, tensor: torch.Tensor) -> None:
+        if storages.has_storage(tensor):
+            self.window(tensor).memory.through_dropout = True
+
+    def footprints(self, named: Mapping[str, Any]) -> dict[str, aliasing.Footprint]:
+        return aliasing.footprints(named, lambda x: bool((its := self._memory(x)) and its.through_dropout))
 
     def _note_format(self, tensor: torch.Tensor) -> None:
         memory = self.memory_of(tensor)
@@ -113,6 +127,9 @@ class Recorder(HostMode):
             self._note_gap(f"the ops inside higher_order.{func.name()} cannot be seen")
             return func(*args, **kwargs)
         operands = found_in(torch.Tensor, (args, kwargs))
+        devices = {kwargs["device"].type} if kwargs.get("device") else {x.device.type for x in operands}
+        if "meta" in devices and all(map(is_plain, operands)):  # forward-mode derivatives find shapes there
+            return redispatch.run(func, args, kwargs)
         if not all(map(storages.has_storage, operands)):
             self._note_gap(f"{func} takes a tensor that is sparse, nested, quantized or of a subclass")
             return redispatch.run(func, args, kwargs)
@@ -129,8 +146,8 @@ class Recorder(HostMode):
             if schemas.family(func) == "_local_scalar_dense" and isinstance(result, float):
                 self.numbers[result] = dataclasses.replace(self.window(args[0]), shape=(), strides=())
                 self._note_format(args[0])
-            if schemas.family(func) == "_efficientzerotensor":
-                self._note_gap("it uses a zero tensor that has no memory")
+            if schemas.family(func) == "_efficientzerotensor":  # a new memory is played as zeros
+                self._new(result, external=False)
             return result
         return self._record(func, args, kwargs)
 
@@ -200,9 +217,21 @@ class Recorder(HostMode):
 class _InSteps(Escapes):
     """Any function mode switches off the fused transformer layer. The fused LSTM has no wide kernel."""
 
+    def __init__(
+        self,
+        on_escape: Callable[[torch.Tensor], torch.Tensor],
+        on_idle_dropout: Callable[[torch.Tensor], None],
+    ) -> None:
+        super().__init__(on_escape)
+        self._on_idle_dropout = on_idle_dropout
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not torch.lstm:
-            return super().__torch_function__(func, types, args, kwargs)
+            result = super().__torch_function__(func, types, args, kwargs)
+            if func in _DROPOUTS and any(result is x for x in (*args, *(kwargs or {}).values())):
+                with torch._C._DisableTorchDispatch():
+                    self._on_idle_dropout(result)
+            return result
         was_enabled = torch._C._get_mkldnn_enabled()
         torch._C._set_mkldnn_enabled(False)
         try:

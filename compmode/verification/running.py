@@ -11,10 +11,13 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from compmode.adapters.torch_tensors import TorchAdapter
-from compmode.verification import gradients, keeping, nests, states, storages
+from compmode.verification import aliasing, gradients, keeping, nests, states, storages
 from compmode.verification.recording import Recorder
 from compmode.verification.states import Inputs as Inputs
 from compmode.verification.tape import Window
+
+# A backward belongs outside autocast. Inside, eager PyTorch narrows it too, hiding a compiler's error.
+_no_autocast = torch._C._DisableAutocast
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Outcome:
     damaged: str = ""  # a tensor that only the compiled model wrote
     unmatched: str = ""  # why some gradients cannot be paired
     drew_alike: bool = True
+    footprints: dict[str, aliasing.Footprint] = field(default_factory=dict)  # of inputs, state and outputs
 
 
 class Reference:
@@ -65,7 +69,7 @@ class Reference:
         self._others = {f"weight {n} of the model": (x, get_gradient_edge(x)) for n, x in enumerate(others)}
         self._wanted = wanted | self._others if with_backward else {}
         edges = [edge for _, edge in self._wanted.values()]
-        with self.recorder.recording():
+        with self.recorder.recording(), _no_autocast():
             found = gradients.backward(roots, list(self._given.values()), edges, keep_graph=True)
         self.outcome = Outcome(returned, {label: self._taken(label, x) for label, x in outputs.items()})
         self.outcome.gradients = {
@@ -87,11 +91,22 @@ class Reference:
                 written[label] = named.get(label, live)
         self.outcome.changed = changed | written.keys()
         self.outcome.state = {label: self._taken(label, x) for label, x in (now | written).items()}
+        inputs_memories = set(map(self.recorder.memory_of, inputs.tensors().values()))
+        self._shared = {
+            f"tensor {place} of the model": live
+            for place, (memory, live, _) in enumerate(self.recorder.found)
+            if memory not in inputs_memories and memory not in self.names
+        }
+        self.outcome.footprints = self.recorder.footprints(self._shared | named | outputs)
         # An op may write the values that were there.
         rewritten = (found for found in self.recorder.found if found[0].written)
         self.altered = changed | {
             self.names[memory] for memory, live, before in rewritten if not states.same(live, before)
         }
+
+    def is_source_of(self, model: Callable[..., Any]) -> bool:
+        """Whether the model is this very one, under `torch.compile` or not."""
+        return keeping.original_of(model) is self._original
 
     def _taken(self, label: str, value: Any) -> Taken:
         if isinstance(value, float):
@@ -144,7 +159,8 @@ class Reference:
             written = {label: weights[label] for label in self.outcome.changed if label in weights}
             now, outcome.changed = _merged(given, _likeliest(held_states, self.outcome.changed))
             outcome.state = {label: _taken(label, x) for label, x in (now | written).items()}
-            self._add_shared_state(outcome, keeping.original_of(model) is self._original)
+            outcome.footprints = aliasing.footprints(self._shared | weights | now | outputs)
+            self._add_shared_state(outcome, self.is_source_of(model))
         return outcome
 
     def _add_shared_state(self, outcome: Outcome, shares_all: bool) -> None:
@@ -176,7 +192,8 @@ class Reference:
             [x for label, (x, _) in own.items() if not label.startswith("parameter ")]
         )
         strangers = [x for x in gradients.leaves_under(roots) if id(x) not in known | set(map(id, inputs))]
-        found = gradients.backward(roots, given, [edge for _, edge in wanted.values()], keep_graph=False)
+        with _no_autocast():
+            found = gradients.backward(roots, given, [edge for _, edge in wanted.values()], keep_graph=False)
         for label, gradient in zip(wanted, found, strict=True):
             outcome.gradients[label] = None if gradient is None else _taken(label, gradient)
             if gradient is None and strangers and self.outcome.gradients[label] is not None:

@@ -11,7 +11,8 @@ from compmode.adapters.torch_tensors import is_plain
 
 def has_storage(tensor: torch.Tensor) -> bool:
     unusual = tensor.is_nested or tensor.is_quantized or tensor.is_meta or tensor.is_neg()
-    return is_plain(tensor) and tensor.layout == torch.strided and not unusual
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return is_plain(tensor) and tensor.layout == torch.strided and not (unusual or is_wrapped)
 
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:

@@ -26,6 +26,7 @@ class Memory:
     written: bool = False  # in place
     random: bool = False  # a draw is in its history
     computed: bool = False  # false while it only holds values that the run was given
+    through_dropout: bool = False  # one that drops nothing handed it on, where a compiler makes a copy
     exact: bool = True  # no step that rounds is in its history
 
     @property

@@ -69,6 +69,9 @@ def verify(
             else:
                 compiled.check_by_rounding(check, items)
             if config.verify_values:
+                # A model in another runtime or dtype cannot return a view of its input.
+                may_copy = not reference.is_source_of(compiled_model)
+                comparing.require_same_aliases(reference.outcome, compiled.outcome, may_copy)
                 _require_complete(reference, compiled.outcome, items, with_backward)
     return _listed(reference.outcome.returned), _listed(compiled.outcome.returned)
 
@@ -105,19 +108,22 @@ class _Compiled:
 
     def check_by_rounding(self, check: ValueCheck, items: Mapping[str, Item]) -> None:
         __tracebackhide__ = True
-        seen = {id(item.live): self._watcher.history_of(item.live) for item in items.values()}
-        check = dataclasses.replace(check, seen=lambda item: seen[id(item.live)])
+        # The dtypes that a backward is seen to use are no excuse: it may be narrower than it should be.
+        gradients = {id(taken.live) for taken in self.outcome.gradients.values() if taken}
+        forward = {label: item.live for label, item in items.items() if id(item.live) not in gradients}
+        seen = {id(live): self._watcher.history_of(live) for live in forward.values()}
+        check = dataclasses.replace(check, seen=lambda item: seen.get(id(item.live), formats.EXACT))
         try:
             return check.by_rounding(items, coarse_will_do=True)
-        except VerificationError:
+        except VerificationError as error:
             before = [check.format_of(item) for item in items.values()]
-            for key, format in self._unseen_formats().items():
+            for key, format in self._unseen_formats(error.mismatch.stats.output in forward).items():
                 seen[key] = formats.narrowest((seen.get(key, format), format))
             if before == [check.format_of(item) for item in items.values()]:
                 raise
         check.by_rounding(items, coarse_will_do=True)
 
-    def _unseen_formats(self) -> dict[int, Format]:
+    def _unseen_formats(self, forward_failed: bool) -> dict[int, Format]:
         """Runs the source of any compiled region, since a fused kernel hides its casts."""
         watcher, attributes = watching.Watcher(), keeping.Attributes(self._model)
         held = (
@@ -133,13 +139,25 @@ class _Compiled:
                 if not states.same(buffer, values):
                     buffer.data.copy_(values)
         unseen = self._watcher.formats - watcher.formats  # the compiler's own doing
+        # Only if its forward shows that too may its backward follow.
+        shown = {self._watcher.history_of(taken.live) for taken in self.outcome.outputs.values()}
+        in_backward = unseen if forward_failed or unseen & shown else set()
         weights = keeping.named_tensors(self._module, "parameter").values()
         if not any(
             map(watcher.has_read, weights)
         ):  # it works out of sight, so they are all there is to go by
-            unseen |= {computed_format(weight.dtype) for weight in weights}
+            by_weights = {computed_format(weight.dtype) for weight in weights}
+            unseen, in_backward = unseen | by_weights, in_backward | by_weights
+        in_forward = formats.narrowest(watcher.history_of(taken.live) for taken in again.outputs.values())
+
+        def history(part: str, live: Any) -> Format:
+            if part != "gradients":
+                return formats.narrowest((watcher.history_of(live), *unseen))
+            own = max(watcher.history_of(live), in_forward, key=lambda format: format.fineness)
+            return formats.narrowest((own, *in_backward))
+
         return {
-            id(taken.live): formats.narrowest((watcher.history_of(twin.live), *unseen))
+            id(taken.live): history(part, twin.live)
             for part in ("outputs", "details", "state", "gradients")
             for label, taken in getattr(self.outcome, part).items()
             if taken and (twin := getattr(again, part).get(label))
