@@ -94,9 +94,19 @@ def _same(first: Goldens, second: Goldens | None) -> bool:
 def _judge_reading(evaluation: Evaluation, goldens: Goldens, checker: Checker | None, module: str) -> Local:
     if not goldens.results and not goldens.repacked:
         raise NoVerdict("it has no output that can be compared")
-    finding = check_structure(evaluation, goldens)
-    if finding is not None:
-        return Local(Verdict(finding), goldens)
+    try:
+        finding = check_structure(evaluation, goldens)
+    except NoVerdict:  # on its dtypes, which does not excuse its values
+        local = _judge_values(evaluation, goldens, checker, module)
+        if local.verdict.finding is None:
+            raise
+        return local
+    return (
+        Local(Verdict(finding), goldens) if finding else _judge_values(evaluation, goldens, checker, module)
+    )
+
+
+def _judge_values(evaluation: Evaluation, goldens: Goldens, checker: Checker | None, module: str) -> Local:
     try:
         settled = _settle(evaluation, goldens)
     except Violation as violation:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, TypeVar
 
 import torch
 from torch._ops import OpOverload
@@ -12,6 +12,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from compmode import formats, tensors
 from compmode.engine.call import Args, Kwargs
 from compmode.engine.inputs import tensors_in
+from compmode.engine.values import first_line
+from compmode.judge.case import NoVerdict
 from compmode.judge.metrics import dtype_name
 from compmode.judge.survey import survey
 from compmode.rules import schemas
@@ -19,7 +21,10 @@ from compmode.rules.rule import Outputs
 
 Wrong = tuple[int, str, torch.dtype] | None
 
-_cpu_dtypes: dict[Hashable, dict[int, torch.dtype | None]] = {}
+T = TypeVar("T")
+
+# The device that told, and the dtype of each output.
+_pytorch_dtypes: dict[Hashable, tuple[str, dict[int, torch.dtype | None]]] = {}
 
 
 def _bits(dtype: torch.dtype) -> int:
@@ -46,24 +51,38 @@ def check_aten(op: OpOverload, args: Args, kwargs: Kwargs, actual: Outputs, gold
     if not floats or (len(given) == 1 and given == {formats.of_dtype(output.dtype) for _, output in floats}):
         return None
     key = (op, torch.get_default_dtype(), *map(_signature, leaves))
-    if key not in _cpu_dtypes:
-        _cpu_dtypes[key] = dict(enumerate(_dtypes_on_cpu(op, args, kwargs)))
+    if key not in _pytorch_dtypes:
+        devices = ("meta",) if torch.Tag.nondeterministic_seeded in op.tags else ("cpu", "meta")
+        _pytorch_dtypes[key] = ask(devices, lambda device: (device, _dtypes_on(device, op, args, kwargs)))
+    device, dtypes = _pytorch_dtypes[key]
     for place, output in floats:
-        expected = _cpu_dtypes[key].get(place) or output.dtype
+        expected = dtypes.get(place) or output.dtype
         # Backends differ in the statistics that they save after the first output, but never narrow them.
         narrowed = _bits(output.dtype) < min([_bits(expected), *(format.bits for format in given)])
-        if output.dtype != expected and (place == 0 or narrowed):
+        if output.dtype == expected or (place > 0 and not narrowed):
+            continue
+        # Meta kernels answer for a mix that the CPU refuses, where any input's dtype may be meant.
+        if device == "cpu" or len(given) < 2 or formats.of_dtype(output.dtype) not in given:
             return place, f"PyTorch gives {dtype_name(expected)}", expected
+        if _bits(output.dtype) < max(format.bits for format in given):
+            raise NoVerdict("its output is narrower than an input, in a mix of dtypes that the CPU refuses")
     return None
 
 
-def _dtypes_on_cpu(op: OpOverload, args: Args, kwargs: Kwargs) -> list[torch.dtype | None]:
-    random = torch.Tag.nondeterministic_seeded in op.tags
-    args, kwargs = moved_to("meta" if random else "cpu", args, kwargs)
-    try:
-        return [getattr(leaf, "dtype", None) for leaf in tree_leaves(op(*args, **kwargs))]
-    except Exception:  # the CPU has no kernel for these dtypes, and so no opinion
-        return []
+def ask(devices: Iterable[str], run_on: Callable[[str], T]) -> T:
+    """The first answer. The CPU lacks kernels for some dtypes, and the meta device lacks values."""
+    refusals = []
+    for device in devices:
+        try:
+            return run_on(device)
+        except Exception as error:
+            refusals.append(first_line(error))
+    raise NoVerdict(f"PyTorch cannot say which dtype it should give ({refusals[0]})")
+
+
+def _dtypes_on(device: str, op: OpOverload, args: Args, kwargs: Kwargs) -> dict[int, torch.dtype | None]:
+    args, kwargs = moved_to(device, args, kwargs)
+    return dict(enumerate(getattr(leaf, "dtype", None) for leaf in tree_leaves(op(*args, **kwargs))))
 
 
 def moved_to(device: str, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
@@ -123,10 +142,19 @@ def check_wrapped(
 
 def _promoted(golden_of: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwargs) -> torch.dtype | None:
     """The result's dtype if the golden is one pointwise op, whose promotion rule is then the promise."""
-    args, kwargs = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
+
+    def lone_result(copy: Callable[[torch.Tensor], torch.Tensor]) -> torch.dtype | None:
+        copies = tree_map_only(torch.Tensor, copy, (args, kwargs))
+        found, result = survey(lambda: golden_of(*copies))
+        lone = len(found.roles) == 1 and found.pointwise and isinstance(result, torch.Tensor)
+        return result.dtype if lone else None
+
     try:
-        found, result = survey(lambda: golden_of(args, kwargs))
-    except Exception:  # it does not take mixed dtypes
-        return None
-    lone = len(found.roles) == 1 and found.pointwise and isinstance(result, torch.Tensor)
-    return result.dtype if lone else None
+        return lone_result(torch.clone)
+    except Exception as error:  # it does not take mixed dtypes, as a matmul does not
+        if lone_result(lambda x: tensors.widened(x.clone(), torch.float64)) is None:
+            return None
+        raise NoVerdict(
+            f"its output is narrower than an input, and its golden refuses the mix ({first_line(error)}); "
+            "if that is meant, cast in the golden or give precision="
+        ) from error

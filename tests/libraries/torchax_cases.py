@@ -99,6 +99,15 @@ def test_a_narrowed_output_is_wrong(plant, op, call):
     assert [culprit.kind for culprit in run.culprits] == ["structure"]
 
 
+def test_the_dtype_of_a_call_that_needs_values(plant):
+    with env, compmode.comparison_mode() as run:
+        x = sample().round()
+        mask = x > 0
+        plant(torch.Tensor.__getitem__, lambda result: result.bfloat16())
+        x[mask]
+    assert [culprit.causes for culprit in run.culprits] == [("dtype",)]
+
+
 def test_slices_writes_integers_and_draws(compared):
     with compared() as run:
         x = sample() * 1.1

@@ -21,7 +21,7 @@ from compmode.engine.call import Args, Call, Kwargs, Reading
 from compmode.engine.inputs import tensors_in
 from compmode.formats import Format
 from compmode.frontends import aten_calls, goldens, repeats, user_goldens
-from compmode.frontends.dtypes import Wrong
+from compmode.frontends.dtypes import Wrong, ask
 from compmode.judge.case import Arithmetic
 from compmode.judge.metrics import dtype_name
 from compmode.repro.case import NoReproducer, Target
@@ -97,7 +97,9 @@ def _function_call(func: Any, args: Args, kwargs: Kwargs, run: Callable[[], Any]
         writes=args[:1] if func is torch.Tensor.__setitem__ else [kwargs.get("out")],
         dispatched=True,
         casts=func in _CASTS,
-        check_dtypes=functools.partial(_function_dtypes, on_host, "cpu" if func in _CASTS else "meta"),
+        check_dtypes=functools.partial(
+            _function_dtypes, on_host, ("cpu",) if func in _CASTS else ("meta", "cpu")
+        ),
     )
 
 
@@ -111,20 +113,19 @@ def _for_host(func: Any, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
 
 def _function_dtypes(
     golden: Callable[[Args, Kwargs], Any],
-    device: str,
+    devices: tuple[str, ...],
     args: Args,
     kwargs: Kwargs,
     actual: Outputs,
     widened: Outputs,
 ) -> Wrong:
     """The widened golden cannot say which dtypes PyTorch gives, but the call as it was made can."""
-    generator = torch.get_rng_state()
-    try:
-        result = golden(*tree_map_only(torch.Tensor, lambda x: x.to(device, copy=True), (args, kwargs)))
-    except Exception:  # it needs values, which meta tensors lack, and so has no opinion
-        return None
-    finally:
-        torch.set_rng_state(generator)
+
+    def run_on(device: str) -> Any:
+        return golden(*tree_map_only(torch.Tensor, lambda x: x.to(device, copy=True), (args, kwargs)))
+
+    with torch.random.fork_rng([]):
+        result = ask(devices, run_on)
     for place, (output, expected) in enumerate(zip(actual, tensors_in(result), strict=False)):
         if output is not None and output.dtype != expected.dtype:
             return place, f"PyTorch gives {dtype_name(expected.dtype)}", expected.dtype
