@@ -13,7 +13,7 @@ from pathlib import Path
 
 from compmode.cli import show, targets
 from compmode.cli.status_line import StatusLine
-from compmode.config import sources
+from compmode.config import sources, values
 from compmode.config.options import PARSERS
 from compmode.errors import CompmodeError, ConfigError
 from compmode.reports import invocation, terminal
@@ -114,7 +114,7 @@ def given_options(arguments: argparse.Namespace) -> dict[str, str]:
         if texts := getattr(arguments, name, None):
             given[name] = ",".join(texts) if name in _LISTS else texts[-1]
             try:
-                parse(given[name])
+                values.parsed(parse, given[name])
             except ConfigError as error:
                 raise ConfigError(f"{_flag(name)}: {error}") from None
     return given

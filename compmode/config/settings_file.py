@@ -8,12 +8,16 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from compmode.config.values import TOO_BIG
 from compmode.errors import ConfigError
 
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
+
+_MOST_CHARACTERS = 10_000_000
+_ENDLESS_KEY = re.compile(r"""(?:\.[ \t]*[\w"'-]+[ \t]*){1000}""")  # its cost to parse is quadratic
 
 
 def nearest() -> Path | None:
@@ -32,11 +36,15 @@ def read(path: Path, if_it_mentions: str = "compmode") -> dict[str, Any]:
         text = _decode(path.read_bytes())
         if if_it_mentions not in text.lower():
             return {}
+        if len(text) > _MOST_CHARACTERS or _ENDLESS_KEY.search(text):
+            raise OverflowError
         document = tomllib.loads(text)
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"cannot read {path}: {error}") from None
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"cannot read {path}: {error}{_quoted_line(text, str(error))}") from None
+    except TOO_BIG:
+        raise ConfigError(f"cannot read {path}: it is too large or too deeply nested") from None
     table = _child(_child(document, "tool"), "compmode")
     if table is None:
         if isinstance(_child(document, "compmode") or _child(_child(document, "tools"), "compmode"), dict):

@@ -73,7 +73,7 @@ def _parse(
                 raise unknown("option", name, settings)
             setting, parse = settings[key]
             if value is not None:
-                parsed[setting] = parse(value)
+                parsed[setting] = values.parsed(parse, value)
         except ConfigError as error:
             raise ConfigError(f"{where.replace('{}', name)}: {error}") from None
     return parsed
@@ -124,7 +124,7 @@ def _from_ttnn() -> dict[str, Any]:
     if "comparison_mode" not in text:
         return {}  # the variable is there for TT-NN's other settings
     try:
-        overrides = dict(values.from_json(values.bare(text)))
+        overrides = dict(values.parsed(values.from_json, values.bare(text)))
     except (TypeError, ValueError) as error:
         raise ConfigError(f"{_TTNN_VARIABLE} is not a JSON object: {error}") from None
     ours = {name: value for name, value in overrides.items() if name in _ALIASES}

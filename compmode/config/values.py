@@ -24,12 +24,15 @@ FALSE_WORDS = ("0", "false", "off", "no", "")
 # A prime, so that it does not keep landing on the same one of a model's like layers.
 DEFAULT_STRIDE = 101
 CHECKER_NAMES = ("rounding", "pcc", "allclose", "ulp", "exact")
+_MOST_CHARACTERS, _MOST_ITEMS = 1_000_000, 100_000  # in one value
+# What Python's parsers, and `repr`, raise for too many brackets or digits.
+TOO_BIG = (RecursionError, MemoryError, OverflowError, ValueError)
 
 _QUOTE = "['\"\u2018\u2019\u201c\u201d]"
 _QUOTED = re.compile(f"{_QUOTE}(.*){_QUOTE}", re.DOTALL)
 _QUOTED_ITEMS = re.compile(rf"{_QUOTE}\s*[,=]\s*{_QUOTE}")
 # As Python prints a list, or as JSON is left by a shell that eats quotes. "[0-3]" and "[01].ml[p]" are globs.
-_BRACKETED = re.compile(r"\[(\s*'.*|[^][]*[,.][^][]*)\]", re.DOTALL)
+_BRACKETED = re.compile(r"\[(\s*'.*|[^][,.]*[,.][^][]*)\]", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,23 @@ class Known:
     pattern: str
     bound: float
     reason: str
+
+
+def parsed(parse: Callable[[Any], T], value: object) -> T:
+    """However large or deep the value is, what is wrong with it is a `ConfigError`."""
+    pending, characters = [value], 0
+    for item in pending:  # it grows, even for ever
+        if isinstance(item, list | tuple | set | frozenset | Mapping):
+            pending += [*item, *item.values()] if isinstance(item, Mapping) else item
+        characters += len(item) if isinstance(item, str) else 0
+        if len(pending) > _MOST_ITEMS or characters > _MOST_CHARACTERS:
+            raise ConfigError("the value is too large or too deeply nested")
+    try:
+        return parse(value)
+    except ConfigError:
+        raise
+    except TOO_BIG:
+        raise ConfigError("the value is too large or too deeply nested") from None
 
 
 def bare(value: object) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,10 @@ from compmode.errors import ConfigError
 from compmode.onnx import protos
 
 _LFS_POINTER = b"version https://git-lfs"
+# A zip archive that starts with its pickle, or the magic number of the older format.
+_TORCH_SAVE = re.compile(
+    rb"PK\x03\x04.{26}[^/]{0,255}/data\.pkl|\x80.{1,10}\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19", re.DOTALL
+)
 
 
 def load(given: str | os.PathLike[str] | onnx.ModelProto) -> tuple[onnx.ModelProto, Path | None]:
@@ -43,6 +48,10 @@ def read(path: Path) -> bytes:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     if data.startswith(_LFS_POINTER):
         raise ConfigError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
+    if _TORCH_SAVE.match(data):
+        raise ConfigError(
+            f"{path} was written by torch.save: use numpy.savez for inputs, and torch.onnx.export for a model"
+        )
     return data
 
 

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 
 import compmode
@@ -113,3 +115,33 @@ def test_ttnn_switches_are_aliases(monkeypatch):
 )
 def test_patterns_cover_overloads_and_children(pattern, expected):
     assert patterns.matches(pattern, "aten.mm.default", "layers.3.mlp") is expected
+
+
+@pytest.mark.parametrize("option", ["include", "steps", "known", "precision", "report_budget"])
+def test_absurd_values_get_a_short_error(option):
+    endless = []
+    endless.append(endless)
+    deep = functools.reduce(lambda inner, _: [inner], range(5000), "1")
+    wide = functools.reduce(lambda inner, _: [inner] * 10, range(12), "1")
+    for value in (endless, deep, wide, 10**5000, '["a", ' + "[" * 5000, "9" * 2_000_000, '["' + "a" * 50_000):
+        with pytest.raises(compmode.ConfigError, match=option) as caught:
+            options(**{option: value})
+        assert len(str(caught.value)) < 3000
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["include = " + "[" * 5000 + "]" * 5000, "precision" + ".a" * 50_000 + " = 1", "sample = " + "9" * 5000],
+    ids=["brackets", "dots", "digits"],
+)
+def test_an_absurd_settings_file(project, line):
+    project.write_text(f"[tool.compmode]\n{line}\n")
+    with pytest.raises(compmode.ConfigError, match="too large or too deeply nested"):
+        options()
+
+
+@pytest.mark.parametrize("variable", ["COMPMODE_KNOWN", "TTNN_CONFIG_OVERRIDES"])
+def test_an_absurd_variable(monkeypatch, variable):
+    monkeypatch.setenv(variable, '{"comparison_mode":' * 5000)
+    with pytest.raises(compmode.ConfigError, match=variable):
+        options()

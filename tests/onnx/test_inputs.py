@@ -138,3 +138,12 @@ def test_external_data_that_is_short_missing_or_not_loaded(tmp_path):
 def test_a_broken_graph_is_refused(body, message):
     with pytest.raises(compmode.ConfigError, match=message):
         Model(model(f"g (float[2] x) => (float[2] y) {{ {body} }}"))
+
+
+@pytest.mark.parametrize("name", ["x.pt", "x.npz", "x"])
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_file_of_torch_save_is_named_as_such(tmp_path, name, zipped):
+    torch.save({"x": torch.ones(1, 3)}, tmp_path / name, _use_new_zipfile_serialization=zipped)
+    for proto, given in ((TEXT, tmp_path / name), (TEXT, {"x": tmp_path / name}), (tmp_path / name, None)):
+        with pytest.raises(compmode.ConfigError, match=r"written by torch\.save"):
+            inputs_of(proto, given)
