@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from compmode.errors import MismatchError, UncheckedError
 
 if TYPE_CHECKING:
     from compmode.engine.run import Run
+    from compmode.reports.tally import Tally
 
 _TALLY = "_compmode_tally"
 
@@ -58,10 +60,16 @@ def _options(item: pytest.Item) -> dict[str, Any] | None:
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
     __tracebackhide__ = True
     outcome = run = error = None
+    nested: list[Tally] = []
     try:
         options = _options(item)
         if options is not None and values.boolean(options.get("enable_comparison_mode", True)):
-            with compmode.comparison_mode(**options) as run:
+            from compmode.frontends.nesting import Listener
+
+            with (
+                compmode.comparison_mode(**options) as run,
+                contextlib.closing(Listener(lambda session: nested.append(session.tally))),
+            ):
                 outcome = yield
     except Exception as refused:  # a bad option before the test, or an unmet `require` after it
         error = refused
@@ -69,6 +77,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
         outcome = yield
     if run is not None:
         vars(item)[_TALLY] = run._tally
+        for tally in nested:  # only now, or a report would hold them twice
+            run._tally.absorb(tally)
         error = _verdict(item, run, outcome.excinfo and outcome.excinfo[1], error)
     if error is not None:
         outcome.force_exception(error)
@@ -89,7 +99,9 @@ def _verdict(
         return None
     asked_by_name = any(marker.name == "compmode" for marker in item.own_markers)
     if unmet is None and (
-        run._tally.unchecked or (asked_by_name and not run.checked and not _is_left_out(item))
+        run._tally.unchecked
+        or run._tally.unmet_requirements
+        or (asked_by_name and not run.checked and not _is_left_out(item))
     ):
         return UncheckedError(run.summary())
     return unmet

@@ -229,12 +229,12 @@ class Session:
         self.location.release()
         if ranks.is_left_out(self.options.ranks):  # an error here would bring the whole job down
             return None
-        self.tally.unmet_requirements = [
+        unmet = [
             self._requirements_missed.get(pattern, f"no call that matches {pattern!r} got a verdict")
             for pattern in self.options.require
             if pattern in self._requirements_missed or pattern not in self._requirements_met
         ]
-        unmet = self.tally.unmet_requirements
+        self.tally.unmet_requirements += unmet
         return UncheckedError("required, but " + "; ".join(unmet)) if unmet else None
 
 

@@ -11,7 +11,7 @@ import torch
 from compmode.config.sources import Settings
 from compmode.engine.session import Session
 from compmode.errors import ConfigError, UncheckedError, unknown
-from compmode.frontends import goldens, guard, hooks, imports
+from compmode.frontends import goldens, guard, hooks, imports, nesting
 from compmode.frontends.instrumenting import instrument
 from compmode.reports.messages import shown_path
 
@@ -74,6 +74,7 @@ class Lifetime:
         self._undo.close()
         unmet = session.close()
         page = session.reporting.close(session.tally, session.summary(), keep=not quiet)
+        nesting.ended(session)
         if not quiet:
             report = f"\n  report: {shown_path(page)}" if page else ""
             session.log.summary(session.summary() + report, session.tally.ok)

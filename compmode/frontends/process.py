@@ -5,11 +5,13 @@ from __future__ import annotations
 import atexit
 import dataclasses
 import functools
+import gc
 import multiprocessing
 import multiprocessing.util
 import os
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -17,8 +19,12 @@ from torch.multiprocessing.spawn import ProcessContext
 
 from compmode.config.sources import Settings
 from compmode.engine import state
-from compmode.frontends import lifetime
+from compmode.engine.session import Session
+from compmode.frontends import lifetime, nesting
 from compmode.frontends.aten_mode import AtenMode
+from compmode.reports.tally import Tally
+
+_FAILED_INSIDE = "nested mismatch"  # the topic of a note
 
 
 class ProcessRun:
@@ -27,6 +33,8 @@ class ProcessRun:
         lifetime.require_known_devices(session, may_come_later=True)
         self.lifetime = lifetime.Lifetime(session)
         self._ended = self._has_spawned = False
+        self._listener = nesting.Listener(self._adopt)
+        self._inherited: dict[Session, int] = {}  # the runs that were open at a fork
         self._mode = AtenMode(session)
         state.process_wide.append(session)
         self._mode.push()
@@ -62,6 +70,23 @@ class ProcessRun:
     def _after_fork(self) -> None:
         self._has_spawned = False
         self._session.start_over()
+        self._inherited = {run: len(run.tally.mismatches) for run in state.thread.sessions}
+
+    def _adopt(self, nested: Session) -> None:
+        """`compmode run` goes by the process's report, so that takes the verdicts that it would lack."""
+        own, found = self._session, nested.tally
+        is_stored = nested.reporting.is_on and nested.options.report == own.options.report
+        if nested in self._inherited:  # all but its latest mismatches are the parent's
+            latest = found.mismatches[self._inherited[nested] :]
+            found, is_stored = Tally(len(latest), latest, Counter(m.level for m in latest)), False
+        if found.totals:
+            own.tally.notes[_FAILED_INSIDE] = "a nested run found a mismatch"
+        if own.reporting.is_on and not is_stored:
+            own.tally.notes["nested"] = "a nested run is counted here, unless this report holds it"
+            with own.lock:
+                own.tally.absorb(found)
+                for mismatch in found.mismatches:
+                    own.reporting.mismatch(mismatch)
 
     def _notice_spawning(self) -> None:
         original: Callable[..., None] = ProcessContext.__init__
@@ -77,6 +102,7 @@ class ProcessRun:
         if self._ended:
             return
         self._ended = True
+        self._listener.close()
         tally = self._session.tally
         state.process_wide.clear()
         self._mode.pop()
@@ -91,6 +117,9 @@ class ProcessRun:
         if unmet is not None and not idle_child:
             print(f"compmode.UncheckedError: {unmet}", file=sys.stderr)
             _exit_with_failure()
+        elif self._session.options.on_mismatch == "raise" and (tally.totals or _FAILED_INSIDE in tally.notes):
+            print("compmode: exit status 1, since an op mismatched under COMPMODE=raise", file=sys.stderr)
+            _exit_with_failure()
 
 
 def _is_spawned_by_torch() -> bool:
@@ -104,9 +133,26 @@ def _is_torchrun() -> bool:
     return module in ("torch.distributed.run", "torch.distributed.launch") or script == "torchrun"
 
 
+class _Failure:
+    """Ends the process as it is freed."""
+
+    def __init__(self) -> None:
+        self._exit, self._collect, self._streams = os._exit, gc.collect, (sys.stdout, sys.stderr)
+
+    def __del__(self) -> None:
+        try:
+            self._collect()  # a script's globals are in a cycle with its functions
+            for stream in self._streams:
+                stream.flush()
+        finally:
+            self._exit(1)
+
+
 def _exit_with_failure() -> None:
-    """An exception cannot change the exit status this late, so the other exit handlers are run by hand."""
-    atexit._run_exitfuncs()
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(1)
+    """An exception cannot change the exit status this late, and leaving at once would lose unwritten files.
+
+    Python empties `sys` last, after the other exit handlers have run and the script's objects are closed.
+    """
+    vars(sys)["_compmode_failure"] = _Failure()
+    if multiprocessing.parent_process() is not None and multiprocessing.get_start_method() != "spawn":
+        del vars(sys)["_compmode_failure"]  # a forked worker leaves without any of that

@@ -13,6 +13,7 @@ from compmode.config import sources
 from compmode.engine import state
 from compmode.engine.run import Run
 from compmode.engine.session import Session
+from compmode.frontends import nesting
 from compmode.onnx import generating, whole
 from compmode.onnx.groups import WHOLE
 from compmode.onnx.inputs import File
@@ -84,6 +85,7 @@ def run(
             session.tally.add_unchecked(WHOLE, "the comparison was stopped before its end")
         unmet = session.close()
         page = session.reporting.close(session.tally, session.summary(), keep=True)
+        nesting.ended(session)
         report = f"\n  report: {shown_path(page)}" if page else ""
         session.log.summary(session.summary() + report, session.tally.ok)
     if unmet is not None:

@@ -42,6 +42,17 @@ class Tally:
         if self.totals[mismatch.level] <= KEPT_PER_LEVEL:
             self.mismatches.append(mismatch)
 
+    def absorb(self, other: Tally) -> None:
+        """Counts another run's verdicts as its own."""
+        totals, groups = self.totals + other.totals, self.culprit_groups + other.culprit_groups
+        downstream = self.downstream_failures + other.downstream_failures
+        for mismatch in other.mismatches:
+            self.add_mismatch(mismatch)
+        self.totals, self.culprit_groups, self.downstream_failures = totals, groups, downstream
+        self.checked += other.checked
+        self.unchecked.update(other.unchecked)
+        self.unmet_requirements += other.unmet_requirements
+
     def add_unchecked(self, op: str, reason: str) -> bool:
         """Returns whether this reason is new for the op."""
         if (op, reason) not in self.unchecked and len(self.unchecked) >= _MOST_REASONS:

@@ -10,6 +10,7 @@ from tests.reports import processes
 
 PRELUDE = """
 import contextlib, unittest
+from concurrent.futures import ThreadPoolExecutor
 import pytest, torch, compmode
 
 right = compmode.operation(golden=torch.neg, name="lib.right")(lambda x: -x)
@@ -28,6 +29,22 @@ def test_FAILED_swallowed():
 def test_FAILED_swallowed_then_skipped():
     with pytest.raises(AssertionError): wrong(x)
     pytest.skip()
+def test_FAILED_nested():
+    with compmode.comparison_mode(): wrong(x)
+def test_FAILED_nested_and_expected():
+    with pytest.raises(compmode.MismatchError), compmode.comparison_mode("raise"): wrong(x)
+def test_FAILED_nested_on_a_thread():
+    ThreadPoolExecutor().submit(compmode.comparison_mode()(wrong), x).result()
+def test_FAILED_nested_unchecked():
+    with compmode.comparison_mode(): unjudged(x)
+@pytest.mark.compmode
+def test_PASSED_only_a_nested_run_checks():
+    with compmode.comparison_mode(): right(x)
+@pytest.mark.compmode(enable_comparison_mode=False)
+def test_PASSED_expected_and_opted_out():
+    with pytest.raises(compmode.MismatchError), compmode.comparison_mode("raise"): wrong(x)
+def test_PASSED_verify_answers_its_caller():
+    with pytest.raises(compmode.MismatchError): compmode.verify([x], torch.sin, torch.cos)
 def test_FAILED_unchecked(): right(x), unjudged(x)
 def test_SKIPPED_plainly(): pytest.skip()
 @pytest.mark.compmode
