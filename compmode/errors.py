@@ -6,12 +6,19 @@ import difflib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from compmode.reports import plain
+
 if TYPE_CHECKING:
     from compmode.records import Mismatch
+
+_LONGEST_MESSAGE = 2000  # it may quote a value of any size
 
 
 class CompmodeError(Exception):
     """Base of every error that compmode raises."""
+
+    def __str__(self) -> str:
+        return plain.message(super().__str__())
 
 
 class MismatchError(CompmodeError, AssertionError):
@@ -50,6 +57,10 @@ class FastDispatchError(CompmodeError, RuntimeError):
 
 class ConfigError(CompmodeError, ValueError):
     """An option, argument or settings file is not valid."""
+
+    def __str__(self) -> str:
+        text, kept = super().__str__(), _LONGEST_MESSAGE // 2
+        return text if len(text) <= _LONGEST_MESSAGE else f"{text[:kept]} ... {text[-kept:]}"
 
 
 def unknown(what: str, given: object, valid: Iterable[str]) -> ConfigError:

@@ -130,16 +130,11 @@ def _compare(arguments: argparse.Namespace) -> int:
             comparing.run(session, model, feeds, runtime, references, progress)
     found = session.run
     for mismatch in found.culprits[:_MOST_LISTED] or found.mismatches[:1]:
-        print("\n" + _safe(str(mismatch)))
-    print("\n" + _safe(found.summary()))
+        print("\n" + str(mismatch))
+    print("\n" + found.summary())
     if session.reporting.is_on:
         print(f"\nto see the report: compmode show {shown_path(given['report'])}")
     return 1 if found.mismatches else 0 if found.ok else 2
-
-
-def _safe(text: str) -> str:
-    """A model's names and a runtime's messages must not steer the terminal."""
-    return "\n  ".join(one_line(line) for line in text.split("\n  "))
 
 
 def _shape(text: str) -> tuple[str, list[int]]:

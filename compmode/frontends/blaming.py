@@ -20,6 +20,7 @@ from compmode.errors import ConfigError, UncheckedError
 from compmode.frontends.context import comparison_mode
 from compmode.judge import metrics
 from compmode.records import Mismatch
+from compmode.reports.plain import one_line
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Blame:
 
     def __str__(self) -> str:
         where = f" in {self.module}" if self.module else ""
-        return f"{self.share:.0%}  {self.op}{where} (error {self.error:.2g})"
+        return one_line(f"{self.share:.0%}  {self.op}{where} (error {self.error:.2g})")
 
 
 def blame(function: Callable[[], Any], /, **options: Any) -> list[Blame]:

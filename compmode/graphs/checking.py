@@ -25,6 +25,7 @@ from compmode.graphs.differentiating import AsOneOp, Inside, zeros_for_none
 from compmode.graphs.findings import Minimized
 from compmode.graphs.probing import Setup
 from compmode.graphs.rehearsing import Rehearsal
+from compmode.reports.plain import one_line
 from compmode.verification import comparing, keeping, nests
 from compmode.verification.recording import apart_from_any_run
 from compmode.verification.running import Inputs
@@ -169,7 +170,7 @@ class CheckedGraph:
         for record in session.run.unchecked if session.log.silent and session not in state.live else ():
             if (text := f"{record.op} was not checked: {record.reason}") not in _warned:
                 _warned.add(text)
-                logger.warning("{}", text)
+                logger.warning("{}", one_line(text))
         return result
 
     def _minimized(self, forward: _Forward, setup: Setup) -> Minimized:

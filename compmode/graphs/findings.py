@@ -17,6 +17,7 @@ from compmode.graphs import saving
 from compmode.graphs.cutting import Cutter
 from compmode.graphs.probing import Prober, Setup
 from compmode.records import Mismatch
+from compmode.reports.plain import one_line
 from compmode.repro.case import Bundle, NoReproducer
 from compmode.repro.writing import Reproducers
 
@@ -116,7 +117,7 @@ class Minimized:
         for reason in dict.fromkeys(self.unchecked.values()):
             nodes = [node for node, why in self.unchecked.items() if why == reason]
             lines.append(f"not checked: {_listed(nodes)}: {reason}")
-        return "\n  ".join(lines)
+        return "\n  ".join(map(one_line, lines))
 
     __repr__ = __str__
 
@@ -134,7 +135,7 @@ def narrow(
     with setup.ambient.again():
         cutter = Cutter(graph, values)
     prober = Prober(cutter, setup)
-    progress = search.Progress(f"minimizing on {setup.backend.name}")
+    progress = search.Progress(f"minimizing on {one_line(setup.backend.name)}")
     start, end = (name and cutter.owner_of(name) for name in (start, end))
     skip = list(map(cutter.owner_of, skip))
     result = search.search(

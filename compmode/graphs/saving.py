@@ -18,7 +18,7 @@ from compmode import checkers
 from compmode.adapters.torch_tensors import TorchAdapter
 from compmode.graphs.cutting import Subgraph
 from compmode.graphs.probing import Setup
-from compmode.repro import runtime
+from compmode.repro import runtime, script
 from compmode.repro.case import Bundle, NoReproducer, describe_type, source_of
 from compmode.verification import nests, storages
 
@@ -57,11 +57,8 @@ def bundle(subgraph: Subgraph, setup: Setup, message: str, backend: str | None) 
     if modules:
         torch.save(torch.nn.ModuleDict(modules), pickled := io.BytesIO())
         files["modules.pt"] = pickled.getvalue()
-    comment = [
-        line if line.isprintable() else ascii(line) for line in f"Found by compmode:\n{message}".split("\n")
-    ]
     blocks = [
-        "\n".join(f"# {line}" for line in comment) + "\n\n" + _HEAD,
+        script.comment(message) + "\n\n" + _HEAD,
         _function("make_graph", _graph(subgraph.module, bool(modules))),
         _function("make_inputs", _inputs(subgraph)),
         _function("test_graph", _test(setup, backend)),
@@ -178,10 +175,8 @@ def _literal(value: Any) -> str:
 
 
 def _function_name(target: Any) -> str:
-    if isinstance(target, OpOverload | OpOverloadPacket) and all(
-        map(str.isidentifier, str(target).split("."))
-    ):
-        return f"torch.ops.{target}"
+    if isinstance(target, OpOverload | OpOverloadPacket):
+        return script.torch_op(str(target))
     name = getattr(target, "__name__", "")
     homes = {"torch": torch, "torch.nn.functional": torch.nn.functional, "operator": operator}
     if isinstance(target, HigherOrderOperator):

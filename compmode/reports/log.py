@@ -6,6 +6,7 @@ from loguru import logger
 
 from compmode import ranks
 from compmode.records import Mismatch
+from compmode.reports.plain import message, one_line
 
 _MOST_MESSAGES = 20
 
@@ -44,18 +45,18 @@ class Log:
             logger.warning(
                 "{}from {} (call {}) on, results downstream fail globally; they are recorded, not logged",
                 _rank(),
-                mismatch.op,
+                one_line(mismatch.op),
                 mismatch.call,
             )
 
     def warning(self, text: str) -> None:
         self._warnings += 1
         if self._warnings <= _MOST_MESSAGES and not self.silent:
-            logger.warning("{}{}", _rank(), text)
+            logger.warning("{}{}", _rank(), one_line(text))
 
     def summary(self, text: str, ok: bool) -> None:
         if not self.silent:
-            logger.log("INFO" if ok else "WARNING", "{}", text)
+            logger.log("INFO" if ok else "WARNING", "{}", message(text))
 
 
 def _rank() -> str:

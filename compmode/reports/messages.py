@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shlex
 import sysconfig
@@ -10,6 +11,7 @@ from traceback import FrameSummary, StackSummary
 
 from compmode import ranks
 from compmode.records import Mismatch, Stats
+from compmode.reports.plain import message, one_line
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _VERBS = {"corruption": "has a corrupted input", "crash": "crashed", "unsupported": "is not supported"}
@@ -29,18 +31,18 @@ def describe(mismatch: Mismatch) -> str:
     ]
     lines += _source(mismatch.stack, "")
     lines += _source(mismatch.forward_stack, "forward: ")
+    lines = list(map(one_line, lines))
     lines.append(_figures(mismatch.stats, mismatch.detail))
     lines += [mismatch.diagnosis] if mismatch.diagnosis else []
     lines += [f"reproduce: pytest {shown_path(mismatch.reproducer)}"] if mismatch.reproducer else []
-    return "\n  ".join(lines)
+    return message("\n  ".join(lines))
 
 
 def shown_path(path: str | Path) -> str:
     """Relative if it is below the working folder, and quoted for a shell."""
-    try:
-        return shlex.quote(str(Path(path).relative_to(Path.cwd())))
-    except (ValueError, OSError):
-        return shlex.quote(str(path))
+    with contextlib.suppress(ValueError, OSError):
+        path = Path(path).relative_to(Path.cwd())
+    return one_line(shlex.quote(str(path)))
 
 
 def _source(stack: StackSummary | None, prefix: str) -> list[str]:
@@ -59,7 +61,7 @@ def _line(frame: FrameSummary) -> str:
 def _figures(stats: Stats, detail: str) -> str:
     if not stats.dtype:
         return detail
-    name = "" if stats.output == "output" else f"{stats.output}, "
+    name = "" if stats.output == "output" else f"{one_line(stats.output)}, "
     text = f"{name}{stats.dtype}{list(stats.shape)}: {detail}"
     if stats.worst_index is None:
         return text

@@ -9,7 +9,9 @@ from collections.abc import Mapping
 from typing import Any
 
 # Control characters but newline and tab, those that reorder text, and those that UTF-8 or XML cannot hold.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+_UNPRINTABLE = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
 
 
 def printable(text: str) -> str:
@@ -19,6 +21,11 @@ def printable(text: str) -> str:
 
 def one_line(text: str) -> str:
     return printable(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def message(text: str) -> str:
+    """Printable, and with every later line indented, so that no name can start a message of its own."""
+    return re.sub(r"\n(?!  )", "\n  ", printable(text))
 
 
 def storable(text: str) -> str:

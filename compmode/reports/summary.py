@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from compmode import ranks
+from compmode.reports.plain import one_line
 from compmode.reports.tally import Tally
 
 _MOST_ROWS = 10
@@ -37,7 +38,7 @@ def summarise(tally: Tally, unmatched: Sequence[tuple[str, str]]) -> str:
         )
     if not tally.checked:
         lines.insert(0, _likely_fix(tally))
-    return "\n  ".join([_headline(tally), *lines])
+    return "\n  ".join([_headline(tally), *map(one_line, lines)])
 
 
 def _headline(tally: Tally) -> str:

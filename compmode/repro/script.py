@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import keyword
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,15 +17,18 @@ from compmode.tree import Slot
 _REPEATS = 10
 
 
+def comment(message: str) -> str:
+    """The head of a file. Python takes `coding: NAME` in the first two lines for the file's encoding."""
+    lines = (line if line.isprintable() else ascii(line)[1:-1] for line in message.split("\n"))
+    return "\n".join(["# Found by compmode:", "#", *(f"# {line}" for line in lines)])
+
+
 def source(case: Case, data_file: str, message: str) -> str:
     body = _test(case)
     used = [helper for helper in _HELPERS if f"{helper.__name__}(" in "\n".join(body + _set_up(case))]
     modules = ["importlib", "os", "sys"] if runtime.find in used else []
     blocks = [
-        "\n".join(
-            f"# {ascii(line)[1:-1] if not line.isprintable() else line}"
-            for line in ["Found by compmode:", *message.split("\n")]
-        ),
+        comment(message),
         "\n".join(
             [*(f"import {name}" for name in modules), "from pathlib import Path", "from typing import Any"]
         ),
@@ -69,12 +73,16 @@ def _set_up(case: Case) -> list[str]:
     parts = target.name.split(".")
     if not all(part.isidentifier() for part in parts):
         raise NoReproducer("its name is not that of a torch op")
-    return [
-        *lines,
-        f"op = torch.ops.{target.name}"
-        if "from" not in parts
-        else f"op = getattr(torch.ops.{'.'.join(parts[:-1])}, 'from')",
-    ]
+    return [*lines, f"op = {torch_op(target.name)}"]
+
+
+def torch_op(name: str) -> str:
+    """The expression for an op. A part of its name may be a keyword, as in `aten.random_.from`."""
+    text = "torch.ops"
+    for part in name.split("."):
+        is_plain = part.isascii() and part.isidentifier() and not keyword.iskeyword(part)
+        text = f"{text}.{part}" if is_plain else f"getattr({text}, {part!r})"
+    return text
 
 
 def _test(case: Case) -> list[str]:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from loguru import logger
 
 from compmode import formats, tensors
 from compmode.config.options import Options
@@ -20,6 +19,7 @@ from compmode.formats import Format
 from compmode.judge import drift
 from compmode.judge.case import Arithmetic, NoVerdict, Pair
 from compmode.judge.checkers import Comparison, Result
+from compmode.reports.log import Log
 from compmode.verification import failures
 from compmode.verification.describing import OTHER_DRAWS, taped_call
 from compmode.verification.matching import Item as Item
@@ -84,7 +84,7 @@ class ValueCheck:
             raise Unverified(self.subject, gap)
         if differing:
             self.with_checker(differing, lambda comparison: self._coarsely(comparison, differing, gap))
-            logger.warning("verify could only check that half of the significant bits are right: {}", gap)
+            Log().warning(f"verify could only check that half of the significant bits are right: {gap}")
         if unknowable:
             raise Unverified(unknowable[0], OTHER_DRAWS)
 

@@ -14,6 +14,7 @@ from loguru import logger
 from compmode import formats, tensors
 from compmode.errors import ConfigError, UncheckedError, VerificationError
 from compmode.formats import Format
+from compmode.reports.plain import one_line
 from compmode.verification import comparing, compiling, keeping, nests, states, storages, watching
 from compmode.verification.comparing import Item, ValueCheck
 from compmode.verification.config import VerifyConfig, validated_checker
@@ -180,7 +181,7 @@ def _require_complete(
         raise UncheckedError(f"not every gradient was checked: {compiled.unmatched}")
     for label, item in items.items():
         if item.expected.numel() and bool(item.expected.isnan().all()):
-            logger.warning("{} is all NaN in the framework model, so its match says little", label)
+            logger.warning("{} is all NaN in the framework model, so its match says little", one_line(label))
     # A plain attribute may be a note for debugging, which no compiled model needs to keep.
     unseen = sorted(reference.altered & own.state.keys() - compiled.state.keys())
     needed = [label for label in unseen if not label.startswith("attribute ")]
@@ -192,7 +193,7 @@ def _require_complete(
         )
     if unseen:
         logger.warning(
-            "{} changes, and was not checked: the compiled model shows none of that name", unseen[0]
+            "{} changes, and was not checked: the compiled model shows none of that name", one_line(unseen[0])
         )
 
 

@@ -8,6 +8,8 @@ from torch import nn
 
 import compmode
 from compmode import VerifyConfig, verify
+from compmode.judge.case import NoVerdict
+from compmode.verification import playing
 from tests import models
 from tests.optional import needs
 
@@ -358,3 +360,12 @@ def test_nothing_to_compare_is_no_pass():
         verify([torch.ones(1)], lambda x: None, lambda x: None)
     with pytest.raises(compmode.UncheckedError, match="cannot be compared"):
         verify([torch.ones(1)], lambda x: (x, object()), lambda x: (x, object()))
+
+
+def test_the_wording_of_a_reason_decides_nothing(monkeypatch):
+    def refuse(*_):
+        raise NoVerdict("")
+
+    monkeypatch.setattr(playing.Player, "play", refuse)
+    with pytest.raises(compmode.MismatchError, match="plain bound"):
+        verify([torch.randn(8)], torch.sin, torch.cos)
