@@ -6,12 +6,19 @@ import difflib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from compmode.reports import plain
+
 if TYPE_CHECKING:
     from compmode.records import Mismatch
+
+_LONGEST_MESSAGE = 2000  # it may quote a value of any size
 
 
 class CompmodeError(Exception):
     """Base of every error that compmode raises."""
+
+    def __str__(self) -> str:
+        return plain.message(super().__str__())
 
 
 class MismatchError(CompmodeError, AssertionError):
@@ -33,12 +40,27 @@ class UncheckedError(CompmodeError):
     """Something that had to get a verdict got none."""
 
 
+class Unverified(UncheckedError):
+    """What `verify` raises for one value that it cannot compare."""
+
+    def __init__(self, subject: str, reason: str) -> None:
+        super().__init__(f"{subject} was not checked: {reason}")
+        self.subject, self.reason = subject, reason
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.subject, self.reason)
+
+
 class FastDispatchError(CompmodeError, RuntimeError):
     """Comparison mode met a way of running ops that it cannot see into."""
 
 
 class ConfigError(CompmodeError, ValueError):
     """An option, argument or settings file is not valid."""
+
+    def __str__(self) -> str:
+        text, kept = super().__str__(), _LONGEST_MESSAGE // 2
+        return text if len(text) <= _LONGEST_MESSAGE else f"{text[:kept]} ... {text[-kept:]}"
 
 
 def unknown(what: str, given: object, valid: Iterable[str]) -> ConfigError:

@@ -34,7 +34,7 @@ class Sampling:
         try:
             _describe((*args, *kwargs.values()) if kwargs else args, parts)
         except Exception:  # such as a sparse tensor, which has no strides
-            del parts[1:]
+            return False
         count = self._counts.get(kind := tuple(parts))
         if count is None:
             if len(self._counts) >= _MOST_KINDS:  # starting over errs towards checking
