@@ -147,7 +147,7 @@ class Evaluation:
     def experiment(self, goldens: Goldens, settled: dict[int, torch.Tensor]) -> Experiment:
         def rerun(given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             try:
-                with _no_warnings():  # the golden has given its warnings once already
+                with no_warnings():  # the golden has given its warnings once already
                     results = {**self.run(goldens.reading, given).results, **settled}
             except WrongStructure as error:
                 raise NoVerdict("its golden's structure changes with rounding") from error
@@ -185,7 +185,7 @@ class _OnThisThread:
 
 
 @contextlib.contextmanager
-def _no_warnings() -> Iterator[None]:
+def no_warnings() -> Iterator[None]:
     """`catch_warnings` silences every thread, and for good if two of them overlap in it."""
     module: Any = warnings
     filters = module.filters

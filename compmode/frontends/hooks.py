@@ -15,7 +15,7 @@ from torch.nn.modules import module as modules
 from torch.optim import optimizer as optimizers
 from torch.utils.hooks import RemovableHandle
 
-from compmode.engine import state
+from compmode.engine import isolation, state
 from compmode.engine.session import Session
 from compmode.frontends import guard, libraries
 from compmode.frontends.patching import patch
@@ -48,6 +48,8 @@ def leave(session: Session) -> None:
 
 
 def _after_fork_in_parent() -> None:
+    if isolation.is_forking():
+        return
     for session in state.thread.sessions:
         session.tally.notes["fork"] = "a child process was forked: its ops are not counted here"
 

@@ -16,7 +16,7 @@ from typing import Any
 from torch.multiprocessing.spawn import ProcessContext
 
 from compmode.config.sources import Settings
-from compmode.engine import state
+from compmode.engine import isolation, state
 from compmode.frontends import lifetime
 from compmode.frontends.aten_mode import AtenMode
 
@@ -60,8 +60,9 @@ class ProcessRun:
         threading.Thread._bootstrap_inner = bootstrap  # type: ignore[attr-defined]
 
     def _after_fork(self) -> None:
-        self._has_spawned = False
-        self._session.start_over()
+        if not isolation.is_forking():
+            self._has_spawned = False
+            self._session.start_over()
 
     def _notice_spawning(self) -> None:
         original: Callable[..., None] = ProcessContext.__init__

@@ -54,6 +54,7 @@ class Runtime:
         self.seconds_spent = 0.0
         self._process: subprocess.Popen[bytes] | None = None
         self._resources = contextlib.ExitStack()
+        self._owner = os.getpid()
 
     def __enter__(self) -> Runtime:
         return self
@@ -63,6 +64,8 @@ class Runtime:
 
     def start(self) -> None:
         """Raises `ConfigError` if the runtime cannot be opened."""
+        if self._owner != os.getpid():  # a forked child must neither talk to its parent's worker nor kill it
+            self._owner, self._process, self._resources = os.getpid(), None, contextlib.ExitStack()
         if self._process is not None:
             return
         problem = ""
