@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,7 +14,7 @@ from torch._ops import OpOverload
 
 from compmode import tree
 from compmode.config import sources
-from compmode.engine import state
+from compmode.engine import isolation, state
 from compmode.engine.session import Session
 from compmode.errors import ConfigError
 from compmode.frontends import aten_calls, aten_goldens, decorators, repeats
@@ -22,6 +24,8 @@ from compmode.repro import encoding, runtime
 from compmode.repro.case import Argument, Case, Source
 from compmode.repro.writing import Reproducers
 from compmode.rules.registry import is_written_out
+
+_PATIENCE = 10.0  # seconds for one call on the CPU
 
 
 def _find(source: Source) -> Any:
@@ -55,9 +59,18 @@ class Replayer:
         precision = {"precision": target.precision} if target.precision else {}
         options = sources.resolve(precision).options
         self._options = dataclasses.replace(options, levels=("local",), report=None, repair=False, known=())
+        # Some goldens cannot run in a forked child, and some systems cannot fork.
+        self._isolates = self._runs_in_a_child(case)
 
     def is_valid(self, case: Case) -> bool:
-        """Asks the CPU, since bad shapes or indices can take a device down."""
+        """Asks the CPU, since bad shapes or indices can take a device down, and a process too."""
+        return self._runs_in_a_child(case) if self._isolates else self._runs_on_cpu(case)
+
+    def _runs_in_a_child(self, case: Case) -> bool:
+        task = functools.partial(self._runs_on_cpu, case)
+        return isolation.results([task], time.monotonic() + _PATIENCE) == [True]
+
+    def _runs_on_cpu(self, case: Case) -> bool:
         args, kwargs = _filled(case, [argument.values.clone() for argument in case.arguments])
         try:
             with state.on_host():
