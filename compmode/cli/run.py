@@ -43,6 +43,7 @@ _HELP = {
     "collective_timeout": ("SECONDS", "how long a rank waits for the others, to check a collective"),
     "require": ("PATTERNS", "fail unless these get verdicts"),
     "known": ("JSON", "accepted deviations"),
+    "diagnose": ("SECONDS", "how long explaining one failure may take; 0 turns it off"),
     "fallback": ("PATTERNS", "run these on the CPU"),
     "report": ("FOLDER", f"default: {targets.DEFAULT_FOLDER}"),
     "report_budget": ("SIZE", "the most that saved tensors may take, such as 200MB"),

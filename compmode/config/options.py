@@ -32,6 +32,7 @@ class Options:
     sample: int = 0  # the stride that sampling settles into; 0 checks every call
     require: tuple[str, ...] = ()
     known: tuple[values.Known, ...] = ()
+    diagnose: float = 5.0  # seconds that explaining one failure may take
     repair: bool = False
     fallback: tuple[str, ...] = ()
     report: Path | None = None
@@ -52,6 +53,18 @@ def _devices(value: Any) -> tuple[str, ...]:
     return tuple(name.lower().partition(":")[0] for name in values.names(texts) if name.lower() != "none")
 
 
+def _diagnose(value: Any) -> float:
+    text = values.bare(value).lower()
+    if text in values.FALSE_WORDS or set(text) == set("0."):
+        return 0.0
+    if text in values.TRUE_WORDS and not text.isdecimal():
+        return Options.diagnose
+    try:
+        return values.positive(value)
+    except ConfigError:
+        raise ConfigError(f"expected a number of seconds, or 0 for no diagnosis, got {value!r}") from None
+
+
 PARSERS: dict[str, Callable[[Any], Any]] = {
     "on_mismatch": lambda value: values.word(value, "value", ("log", "raise")),
     "levels": _levels,
@@ -68,6 +81,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "sample": values.stride,
     "require": values.names,
     "known": values.known,
+    "diagnose": _diagnose,
     "repair": values.boolean,
     "fallback": values.names,
     "report": values.folder,

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -13,18 +14,23 @@ import torch
 from compmode import tensors
 from compmode.formats import Format
 from compmode.judge import steps
-from compmode.judge.case import Arithmetic, Finding, Pair
+from compmode.judge.case import Finding, Pair
 from compmode.judge.difference import Difference
 
-# A hypothesis must leave no more than this share of the error, and be within rounding nearly everywhere.
-_UNEXPLAINED = 0.35
+# A hypothesis must be within rounding nearly everywhere, and leave no more than this share of the error.
 _STRAYS = 0.01
+_UNEXPLAINED = 0.2
+_UNEXPLAINED_BY_A_FIT = 0.02  # a free number lets a mechanism come close to many errors that are not its own
+# It must predict so many bits of the error that among a hundred false ones, none is likely to.
+FEWEST_BITS = 14
+_PROBED = 1024
 _DEFAULT_STEPS = 8
 
 
 class Cause(NamedTuple):
     name: str
     text: str
+    subject: str = ""  # what it blames, where two causes of one name would contradict each other
 
 
 @dataclass(frozen=True)
@@ -32,13 +38,11 @@ class Input:
     label: str
     values: torch.Tensor  # as the golden got them
     format: Format
-    strides: tuple[int, ...] = ()
-    offset: int = 0
-    # What the device's storage holds under other strides and another offset; None if that cannot be read.
-    misread: Callable[[Sequence[int], int], torch.Tensor | None] = lambda strides, offset: None
+    # What the device's storage gives a kernel that misreads it, by the words for that mistake.
+    misread: Mapping[str, torch.Tensor] = field(default_factory=dict)
 
 
-class OutOfRuns(Exception):
+class OutOfTime(Exception):
     pass
 
 
@@ -49,8 +53,8 @@ class Evidence:
     inputs: Sequence[Input]
     settings: Mapping[str, Any]  # the arguments that are not tensors
     golden_of: Callable[[Sequence[torch.Tensor], Mapping[str, Any]], torch.Tensor]
-    passes_with: Callable[[Arithmetic], bool]
-    runs_left: int
+    passes_at: Callable[[Format], bool]
+    deadline: float = math.inf
 
     @functools.cached_property
     def difference(self) -> Difference:
@@ -84,9 +88,6 @@ class Evidence:
         self, inputs: Mapping[int, torch.Tensor] | None = None, settings: Mapping[str, Any] | None = None
     ) -> torch.Tensor | None:
         """The golden with some inputs, by place, or some settings changed. None if it refuses them."""
-        if self.runs_left <= 0:
-            raise OutOfRuns
-        self.runs_left -= 1
         given = [(inputs or {}).get(place, entry.values) for place, entry in enumerate(self.inputs)]
         try:
             result = self.golden_of(given, settings or {})
@@ -96,9 +97,11 @@ class Evidence:
 
     def agrees(self, candidate: torch.Tensor) -> torch.Tensor:
         """Where the output is within rounding of the candidate."""
-        if not self.difference.is_float:
-            return self.pair.actual.long() == candidate.long() if self._is_exact else self._near(candidate)
-        return self._near(candidate)
+        if self.difference.is_float or not self._is_exact:
+            return self._near(candidate)
+        if candidate.is_floating_point():  # a fitted factor or offset, which is not quite whole
+            return (self.actual - candidate).abs() < 0.01
+        return self.pair.actual.long() == candidate.long()
 
     @property
     def _is_exact(self) -> bool:
@@ -121,23 +124,73 @@ class Evidence:
         same = (self.actual == values) | (self.actual.isnan() & values.isnan())
         return same | ((self.actual - values).abs() <= slack)
 
-    def is_explained_by(self, candidate: torch.Tensor | None, where: torch.Tensor | None = None) -> bool:
-        """Whether the output is the candidate: everywhere, or `where` given and right elsewhere."""
+    @functools.cached_property
+    def _probe(self) -> torch.Tensor:
+        """The flat indices of some wrong elements, from all over the output."""
+        wrong = self.bad.flatten().nonzero().flatten()
+        return wrong[:: max(1, len(wrong) // _PROBED)]
+
+    def is_explained_by(
+        self, candidate: torch.Tensor | None, where: torch.Tensor | None = None, fitted: bool = False
+    ) -> bool:
+        """Whether the candidate predicts the wrong elements, and the right ones too.
+
+        With `where`, it speaks only for that part. `fitted` says that a number in it was chosen to match.
+        """
+        if time.monotonic() >= self.deadline:
+            raise OutOfTime
         if candidate is None:
             return False
         values = self.difference.real(candidate)
-        agrees = self.agrees(candidate)
+        if self._predicted_bits(values, where is None) < FEWEST_BITS:
+            return False
+        # Any NaN equals any other, so a wrong one is never predicted.
+        agrees = self.agrees(candidate) & ~(self.bad & self.actual.isnan())
         if where is not None:
-            agrees, values = agrees | ~where, torch.where(where, values, self.golden)
+            agrees = agrees | ~where
         if int((~agrees).sum()) > _STRAYS * int(self.bad.sum()):
             return False
-        if self.difference.misplaced is not None or (not self.difference.is_float and self._is_exact):
+        if not self.difference.is_float and self._is_exact:
             return True
-        left = (self.actual - values).nan_to_num(0.0, 0.0, 0.0).abs()
-        if not self.difference.discrete:  # the output's own rounding needs no explaining
-            left = (left - self.difference.grain / 2).clamp(min=0)
-        left = left[self.bad]
-        return tensors.norm(left) <= _UNEXPLAINED * tensors.norm(self.difference.error[self.bad])
+        actual, error = self.actual[self.bad], (self.actual - self.golden)[self.bad]
+        left = (actual - values[self.bad]).nan_to_num(0.0, 0.0, 0.0).abs()
+        if self.difference.is_float and not fitted:  # the output's own rounding needs no explaining
+            left = (left - steps.step(actual, self.pair.stored) / 2).clamp(min=0)
+        # The tolerance was made for the golden's size: under it, any two far smaller outputs would match.
+        size = torch.fmin(error.abs(), actual.abs()).nan_to_num(0.0, 0.0)
+        limit = size * (_UNEXPLAINED_BY_A_FIT if fitted else _UNEXPLAINED)
+        return tensors.norm(left) <= tensors.norm(limit) and float((left <= limit).float().mean()) > 0.5
+
+    def _predicted_bits(self, values: torch.Tensor, predicts_place: bool) -> float:
+        """How much closer to the wrong elements the values are than the golden or zero is, in bits."""
+        actual, golden, values = (x.take(self._probe).double() for x in (self.actual, self.golden, values))
+        grain = steps.step(actual, self.pair.stored) if self.difference.is_float else torch.ones_like(actual)
+        if not bool(actual.frac().any() | golden.frac().any()):  # whole numbers meet by chance
+            grain = grain.clamp(min=1)
+        size = torch.fmin((actual - golden).abs(), actual.abs())
+        left = torch.where(actual == values, 0.0, actual - values).abs()
+        bits = (size / torch.maximum(left, grain / 2)).log2().nan_to_num(0.0, 0.0, 0.0)
+        if float(((left <= grain / 2) | (bits > 1)).float().mean()) <= 0.5:  # where most candidates end
+            return 0.0
+        # Any mistake may give a zero or an infinity, and equal elements err alike: only their places tell.
+        telling = (actual != 0) & actual.isfinite()
+        pairs = torch.stack([actual, golden.nan_to_num()], 1)[telling].tolist()
+        distinct = dict(zip(map(tuple, pairs), bits[telling].tolist(), strict=True))
+        is_constant = len(distinct) == 1 < len(actual)  # as of constant inputs, whose terms are all alike
+        return max(0.0 if is_constant else sum(distinct.values()), self.bits_of_place * predicts_place)
+
+    @functools.cached_property
+    def bits_of_place(self) -> float:
+        """What it takes to say which elements are wrong, of those that could have shown it."""
+        hidden = ~self.bad & (self.golden.abs() <= self.allowance)  # zero is right there anyway
+        total = self.bad.numel() - (0 if self.actual[self.bad].any() else int(hidden.sum()))
+        wrong = int(self.bad.sum())
+        ways = math.lgamma(total + 1) - math.lgamma(wrong + 1) - math.lgamma(total - wrong + 1)
+        return ways / math.log(2)
+
+    def may_be_rounding(self, format: Format) -> bool:
+        """Rounding that leaves so little of the result would match whatever else wipes it out."""
+        return not self.difference.is_float or (self.finding.stats.rel_l2 or 0.0) <= min(30 * format.eps, 0.5)
 
     def rounded(self, values: torch.Tensor, format: Format, truncate: bool = False) -> torch.Tensor:
         if not values.is_floating_point():

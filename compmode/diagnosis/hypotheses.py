@@ -1,19 +1,34 @@
-"""Tries the hypotheses, the more specific first, and words the diagnosis."""
+"""Tries the hypotheses, and decides what may be said of those that hold."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from compmode.diagnosis import arguments, patterns, places, rivals, steps
-from compmode.diagnosis.evidence import Cause, Evidence, OutOfRuns
+from compmode.diagnosis.evidence import Cause, Evidence, OutOfTime
 from compmode.diagnosis.places import Region
 from compmode.judge.case import Finding
 
-NO_PATTERN = "no pattern was found in the error"
 _FEWEST_IN_A_PART = 8
+# These say in general words what a known mistake in a step says in particular ones.
+_GENERAL = ("argument", "step missing")
+# These come from what the call was given, and guess nothing about the kernel's insides.
+_HINTS = ("argument", "layout", "overflow")
+_SYNONYMS = {"step missing": "argument", "index limit": "integers"}
 
 Hypothesis = Callable[[], Iterator[Cause]]
+# Runs tasks apart from the program until a deadline. It gives the results so far, with None for a crash.
+Isolated = Callable[[Sequence[Callable[[], Any]], float], list[Any]]
+
+
+class Diagnosis(NamedTuple):
+    causes: list[Cause]  # at most one explanation, and where the error is
+    precision: str = ""  # the format whose rounding the error is, if the call would pass at it
+    out_of_time: bool = False
 
 
 def of_finding(finding: Finding) -> list[Cause]:
@@ -21,70 +36,106 @@ def of_finding(finding: Finding) -> list[Cause]:
     return [Cause(finding.cause or finding.kind, finding.diagnosis)] if finding.diagnosis else []
 
 
-def diagnose(evidence: Evidence) -> list[Cause]:
-    """At most one explanation, then where the error is."""
+def diagnose(evidence: Evidence, deadline: float, isolated: Isolated | None) -> Diagnosis:
+    """Without `isolated`, the golden is never run."""
     causes = of_finding(evidence.finding)
-    if not bool(evidence.bad.any()) or evidence.finding.cause == "unwritten":
-        return causes
-    if evidence.finding.cause == "rule":  # the golden is only one of the right answers
-        return [*causes, *filter(None, [_first(lambda: patterns.out_of_bits(evidence))])]
+    # Where a rule is broken, the golden is only one of the right answers.
+    if not bool(evidence.bad.any()) or evidence.finding.cause in ("unwritten", "rule"):
+        return Diagnosis(causes)
     found = places.region(evidence)
-    explanation = next(filter(None, map(_first, _hypotheses(evidence, found))), None)
     where = places.location(evidence, found)
-    if explanation is not None and found is not None and found.text in explanation.text:
-        where = None
-    # "There, ..." refers to the place, and so comes after it.
-    ordered = (
-        (where, explanation) if explanation and explanation.text.startswith("there") else (explanation, where)
-    )
-    return [*causes, *filter(None, ordered)]
-
-
-def _first(hypothesis: Hypothesis) -> Cause | None:
-    try:
-        return next(hypothesis(), None)
-    except (
-        OutOfRuns,
-        RuntimeError,
-        TypeError,
-    ):  # it could not be tested on tensors like these, so it is not stated
-        return None
-
-
-def _hypotheses(evidence: Evidence, found: Region | None) -> list[Hypothesis]:
-    inner = functools.cache(lambda: steps.steps_of(evidence))
-
-    def overflow() -> Iterator[Cause]:
-        return steps.overflow(evidence, inner())
-
-    def unwritten() -> Iterator[Cause]:
-        return places.unwritten(evidence, found)
-
-    # Zeros in whole tiles are plain to read. Elsewhere they may be what another fault leaves.
-    in_tiles = found is not None and found.tile and " and " not in found.text
     part = found if found and found.is_block and int(evidence.bad.sum()) >= _FEWEST_IN_A_PART else None
-    return [
-        *([unwritten] if in_tiles else []),
-        overflow,
-        lambda: arguments.layout(evidence),
-        lambda: steps.rival_steps(evidence, inner(), part, rivals.rivals_of),
+
+    in_a_block = found is None or found.is_block
+    is_placed = where is not None and in_a_block
+
+    evidence.deadline = (time.monotonic() + deadline) / 2 if isolated else deadline
+    simple = _first(
+        evidence,
+        lambda: places.uncomputed(evidence, found) if in_a_block else iter(()),
         lambda: patterns.rearranged(evidence),
-        unwritten,
-        lambda: arguments.ignored(evidence, part),
-        lambda: arguments.wrapped_tables(evidence),
-        lambda: patterns.out_of_bits(evidence),
-        lambda: steps.rival_steps(evidence, inner(), part, rivals.left_out),
         lambda: patterns.scale_or_offset(evidence, part),
-        lambda: arguments.narrowed_integers(evidence),
-        lambda: arguments.narrowed_floats(evidence),
-        lambda: arguments.other_value(evidence),
+    )
+    loose = simple or _first(
+        evidence,
+        lambda: places.uncomputed(evidence, found),
         lambda: patterns.clipped(evidence),
-        lambda: steps.narrow_step(evidence, inner()),
-        lambda: steps.other_constant(evidence, inner()),
         lambda: patterns.permuted(evidence),
-        lambda: patterns.one_sided(evidence),
         lambda: patterns.per_line(evidence),
-        lambda: patterns.approximation(evidence) if steps.are_pointwise(inner()) else iter(()),
-        lambda: places.conditions(evidence),
-        lambda: iter(()) if found else steps.narrow_accumulator(evidence, inner()),
+        lambda: iter(()) if is_placed else places.conditions(evidence),
+        lambda: patterns.one_sided(evidence),
+        lambda: iter(()) if is_placed else patterns.follows_input(evidence),
+    )
+    evidence.deadline = deadline
+    mechanism, precision = _by_reruns(evidence, part, bool(simple), isolated) if isolated else (None, "")
+
+    explanation = mechanism or loose
+    if simple:  # many mistakes give so simple an error, so none is named as its cause
+        hint = (
+            f", which is also the result if {mechanism.text}"
+            if mechanism and mechanism.name in _HINTS
+            else ""
+        )
+        explanation = Cause(simple.name, simple.text + hint)
+    # A narrower precision would hide any other error too.
+    named = {cause.name for cause in (explanation, where) if cause}
+    is_rounding = "precision" in named or named <= {"follows input"}
+    if explanation and found and found.text in explanation.text:
+        where = None
+    causes += filter(None, (explanation, where))
+    return Diagnosis(causes, precision if is_rounding else "", time.monotonic() >= deadline)
+
+
+def _held(hypothesis: Hypothesis) -> Iterator[Cause]:
+    with contextlib.suppress(OutOfTime, RuntimeError, TypeError):  # torch lacks an op for tensors like these
+        yield from hypothesis()
+
+
+def _first(evidence: Evidence, *hypotheses: Hypothesis) -> Cause | None:
+    in_time = (hypothesis for hypothesis in hypotheses if time.monotonic() < evidence.deadline)
+    return next((cause for hypothesis in in_time for cause in _held(hypothesis)), None)
+
+
+def _by_reruns(
+    evidence: Evidence, part: Region | None, is_simple: bool, isolated: Isolated
+) -> tuple[Cause | None, str]:
+    """The one mechanism that holds, if just one does, and the precision to advise."""
+    inner = functools.cache(lambda: steps.steps_of(evidence))
+    partial = functools.partial
+    # Each is lost as a whole if it crashes, so the settings, which are the likeliest to, stand alone.
+    predicted: list[Hypothesis] = [
+        lambda: steps.rival_steps(evidence, inner(), part, rivals.rivals_of),
+        lambda: arguments.ignored_tensor(evidence, part),
+        lambda: arguments.layout(evidence),
+        lambda: arguments.narrowed_floats(evidence),
+        lambda: arguments.narrowed_integers(evidence),
+        lambda: arguments.wrapped_tables(evidence),
+        *(partial(arguments.other_setting, evidence, part, name) for name in evidence.settings),
+        lambda: steps.overflow(evidence, inner()),
+        lambda: steps.rival_steps(evidence, inner(), part, rivals.left_out),
+        lambda: steps.narrow_step(evidence, inner()),
     ]
+    fitted: list[Hypothesis] = [
+        *(partial(arguments.fitted_setting, evidence, name) for name in evidence.settings),
+        lambda: steps.other_constant(evidence, inner()),
+    ]
+    # A number that is free to fit would only repeat a simple description, or a mechanism that needs none.
+    hypotheses = predicted if is_simple else predicted + fitted
+    tasks = [lambda h=hypothesis: list(_held(h)) for hypothesis in hypotheses]
+    results = isolated([partial(arguments.rounding_format, evidence), *tasks], evidence.deadline)
+    held = [[Cause(*cause) for cause in causes or ()] for causes in results[1:]]
+    rival, others, fits = (
+        [cause for causes in group for cause in causes]
+        for group in (held[:1], held[1 : len(predicted)], held[len(predicted) :])
+    )
+    others = [cause for cause in others if not (rival and cause.name in _GENERAL)]
+    # A setting is one of the constants too.
+    fits = [cause for cause in fits if cause.name == "argument"] or fits
+    return _only(rival + others or fits), (results[0] if results else None) or ""
+
+
+def _only(causes: Sequence[Cause]) -> Cause | None:
+    """The first, if all say the same. Of two explanations that fit, nothing says which is true."""
+    names = {_SYNONYMS.get(cause.name, cause.name) for cause in causes}
+    subjects = {cause.subject for cause in causes if cause.subject}
+    return causes[0] if len(names) == 1 and len(subjects) <= 1 else None

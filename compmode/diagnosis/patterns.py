@@ -1,20 +1,20 @@
-"""Hypotheses that need only the output and its golden."""
+"""Descriptions of the output in terms of its golden. They run nothing, and claim no cause."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 
 import torch
 
 from compmode import tensors
-from compmode.diagnosis.evidence import Cause, Evidence
+from compmode.diagnosis.evidence import FEWEST_BITS, Cause, Evidence
 from compmode.diagnosis.places import Region
 
 _FEWEST_TO_FIT = 8
 _SMALLEST_FACTOR = 1e-6  # below it the output is as good as zero, which any golden fits
 _MOST_SHIFT = 2
-_ROUGHNESS = 0.25
+_MOST_SORTED = 65_536
+_ROUGHNESS = 0.5
 
 
 def _is_plain(evidence: Evidence) -> bool:
@@ -28,7 +28,7 @@ def rearranged(evidence: Evidence) -> Iterator[Cause]:
     if rank >= 2 and evidence.is_explained_by(golden.mT.reshape(golden.shape)):
         yield Cause("transposed", "the output is the golden transposed")
     if rank >= 3 and evidence.is_explained_by(golden.movedim(1, -1).reshape(golden.shape)):
-        yield Cause("layout", "the output is written channels last")
+        yield Cause("transposed", "the output is the golden in channels-last order")
     long_axes = [axis for axis in range(rank) if golden.shape[axis] > 1]
     for axis in long_axes:
         if evidence.is_explained_by(golden.flip(axis)):
@@ -45,22 +45,22 @@ def rearranged(evidence: Evidence) -> Iterator[Cause]:
             ) > 1 and evidence.is_explained_by(moved):
                 along = " and ".join(map(str, axes))
                 yield Cause("shifted", f"the output is the golden shifted by {shift} along dimension {along}")
-    yield from _wrapped_around(evidence, long_axes)
-
-
-def _wrapped_around(evidence: Evidence, axes: list[int]) -> Iterator[Cause]:
-    for axis, bits in itertools.product(axes, range(3, 32)):
-        length = evidence.golden.shape[axis]
-        if 2**bits < length and evidence.is_explained_by(
-            evidence.golden.index_select(axis, torch.arange(length) % 2**bits)
+    for axis in long_axes:
+        length = golden.shape[axis]
+        period = int(evidence.bad.movedim(axis, 0).reshape(length, -1).any(1).int().argmax())
+        if period and evidence.is_explained_by(
+            evidence.golden.index_select(axis, torch.arange(length) % period)
         ):
             yield Cause(
-                "index limit", f"from index {2**bits} of dimension {axis} on, the output repeats its start"
+                "repeated", f"from index {period} of dimension {axis} on, the output repeats its start"
             )
 
 
 def permuted(evidence: Evidence) -> Iterator[Cause]:
-    if not _is_plain(evidence) or int(evidence.bad.sum()) < 2:
+    if not _is_plain(evidence) or not _has_variety(evidence, evidence.bad):
+        return
+    # Sorting is slow, and only values with the golden's sum can be its own.
+    if float(evidence.difference.error.sum().abs()) > float(evidence.difference.step.sum()):
         return
     golden, order = evidence.golden.flatten().sort()
     gaps = (evidence.actual.flatten().sort().values - golden).abs()
@@ -101,9 +101,9 @@ def scale_or_offset(evidence: Evidence, found: Region | None) -> Iterator[Cause]
     for where in (None, *([found.mask] if found else [])):
         if not _has_variety(evidence, where):
             continue
-        weight, subject = (
-            _weights(evidence, where),
-            "the output is" if where is None else "there, the output is",
+        weight = _weights(evidence, where)
+        subject = (
+            "the output is" if found is None or where is None else f"only in {found.text}, the output is"
         )
         slope = float(_fit(error, golden, weight, everywhere))
         if abs(1 + slope) > _SMALLEST_FACTOR and evidence.is_explained_by(golden * (1 + slope), where):
@@ -160,73 +160,50 @@ def per_line(evidence: Evidence) -> Iterator[Cause]:
 
 
 def clipped(evidence: Evidence) -> Iterator[Cause]:
-    if not _is_plain(evidence):
+    if not _is_plain(evidence) or bool(evidence.bad.all()) or not _has_variety(evidence, evidence.bad):
         return
-    wrong, golden = evidence.actual[evidence.bad], evidence.difference.golden
-    bound = float(wrong.abs().max())
-    reaches_it = bool((wrong.abs() == bound).all()) and len(golden[evidence.bad].unique()) > 3
-    if (
-        bound
-        and reaches_it
-        and not bool(evidence.bad.all())
-        and evidence.is_explained_by(golden.clamp(-bound, bound))
-    ):
-        yield Cause("clipped", f"the output is clipped at {bound:g}")
-
-
-def out_of_bits(evidence: Evidence) -> Iterator[Cause]:
-    actual, golden = evidence.pair.actual, evidence.pair.golden
-    if evidence.difference.is_float or actual.dtype == torch.bool:
-        return
-    top, wanted = int(actual.long().max()), int(golden.long().max())
-    bits, limits = top.bit_length(), torch.iinfo(actual.dtype)
-    if bits in (7, 8, 15, 16, 31, 32) and wanted >= 2 ** (bits + 1) and int(actual.long().min()) >= 0:
-        yield Cause("integers", f"no value needs more than {bits} bits, though the golden reaches {wanted:,}")
-    wrapped = (actual == limits.min) & (golden.long() >= limits.max - 1)
-    if limits.min and bool(wrapped.any()):
-        yield Cause(
-            "integers", f"{int(wrapped.sum()):,} values wrap around from {limits.max} to {limits.min}"
-        )
+    low, high = (float(bound) for bound in torch.aminmax(evidence.actual))
+    golden = evidence.difference.golden
+    ends = [
+        f"{end:g}" for end, cut in ((low, golden < low), (high, golden > high)) if (cut & evidence.bad).any()
+    ]
+    if low < high and evidence.is_explained_by(golden.clamp(low, high)):
+        yield Cause("clipped", f"the output is the golden clipped at {' and '.join(ends)}")
 
 
 def one_sided(evidence: Evidence) -> Iterator[Cause]:
-    difference = evidence.difference
-    moved = difference.error != 0
-    error, golden = difference.error[moved], difference.golden[moved]
-    if (
-        not difference.discrete
-        or len(error) < 20
-        or float((error.abs() <= 2 * difference.grain[moved]).float().mean()) < 0.9
-    ):
+    error, golden = evidence.difference.error[evidence.bad], evidence.difference.golden[evidence.bad]
+    if evidence.pair.actual.dtype == torch.bool or len(error) < FEWEST_BITS or bool((error.abs() != 1).any()):
         return
-    for way, along in (
-        ("toward zero", -golden.sign()),
-        ("away from zero", golden.sign()),
-        ("down", -1),
-        ("up", 1),
-    ):
-        if float((error * along > 0).float().mean()) >= 0.95:
-            yield Cause(
-                "rounding mode", f"the errors are of one step and go {way}: the rounding is one-sided"
-            )
+    ways: dict[str, int | torch.Tensor] = {
+        "too low": -1,
+        "too high": 1,
+        "nearer to zero": -golden.sign(),
+        "further from zero": golden.sign(),
+    }
+    for way, along in ways.items():
+        if bool(error.eq(along).all()):
+            yield Cause("off by one", f"each wrong value is 1 {way}")
 
 
-def approximation(evidence: Evidence) -> Iterator[Cause]:
-    """Rounding errors are noise. The error of another formula follows its input."""
+def follows_input(evidence: Evidence) -> Iterator[Cause]:
+    """Rounding errors are noise, while these are alike wherever an input is."""
     difference = evidence.difference
     if not _is_plain(evidence) or difference.discrete:
         return
-    error, golden = difference.error.flatten().double(), difference.golden.flatten().double()
+    every = (difference.error.numel() // _MOST_SORTED) | 1
+    error, golden = (x.flatten()[::every].double() for x in (difference.error, difference.golden))
     for entry in evidence.inputs:
         if entry.values.shape != evidence.golden.shape or not entry.values.is_floating_point():
             continue
-        inputs, order = entry.values.flatten().sort()
-        order = order[torch.cat([inputs.diff() != 0, torch.tensor([True])])]
+        inputs, order = entry.values.flatten()[::every].sort()
+        if int((inputs.diff() != 0).sum()) < 32:
+            continue
         for curve in (error[order], (error / golden).nan_to_num(0.0, 0.0, 0.0)[order]):
-            if len(order) >= 32 and tensors.norm(curve.diff()) < _ROUGHNESS**0.5 * tensors.norm(curve):
-                worst = entry.values.flatten()[error.abs().argmax()].item()
+            if tensors.norm(curve.diff()) < _ROUGHNESS * tensors.norm(curve - curve.mean()):
+                worst = entry.values.flatten()[difference.error.abs().argmax()].item()
                 yield Cause(
-                    "approximation",
-                    f"the error is a smooth function of {entry.label}, largest "
-                    f"({float(error.abs().max()):.2g}) at {worst:.3g}: an approximation or another formula",
+                    "follows input",
+                    f"the error follows the value of {entry.label}, "
+                    f"and is largest ({float(difference.error.abs().max()):.2g}) at {worst:.3g}",
                 )

@@ -106,52 +106,42 @@ def location(evidence: Evidence, found: Region | None) -> Cause | None:
     return Cause(name, f"only {found.text} are wrong" + (f": {found.tile}" if found.tile else ""))
 
 
-def unwritten(evidence: Evidence, found: Region | None) -> Iterator[Cause]:
+def uncomputed(evidence: Evidence, found: Region | None) -> Iterator[Cause]:
+    """The wrong part, or the whole output, holds zeros or values that were there already."""
     actual, before = evidence.actual, evidence.pair.before
-    whole = (
-        evidence.finding.test == "worst"
-        and actual.numel() >= 4
-        and float(evidence.bad.float().mean()) > _MOSTLY
-    )
-    if found is None and not whole:
-        return
     inside = torch.ones_like(evidence.bad) if found is None else found.mask
+    # Scattered booleans that are wrong have only one other value to be.
+    if int(inside.sum()) < 2 or (found and not found.is_block and evidence.pair.actual.dtype == torch.bool):
+        return
     subject = "the values" if found is None else found.text
-    what = (found.tile if found else "") or ("that part" if found else "the output")
-    verb = "were" if what.endswith("tiles") else "was"
+    tile = f": {found.tile}" if found and found.tile else ""
+    if not bool(actual[inside].any()):
+        yield Cause("zeros", f"{subject} are all zero{tile}")
     if before is not None and before.shape == actual.shape and bool((before == actual)[inside].all()):
-        yield Cause("unwritten", f"{subject} are as they were before the call: {what} {verb} not written")
-    for entry in evidence.inputs if found and int(inside.sum()) > 1 else ():
-        if (
-            entry.values.shape == actual.shape
-            and bool((entry.values == actual)[inside].all())
-            and actual[inside].any()
-        ):
-            yield Cause("unwritten", f"{subject} are those of {entry.label}: they were copied, not computed")
-    if not bool(actual[inside].any()) and (found is None or found.is_block) and int(inside.sum()) > 1:
-        yield Cause("unwritten", f"{subject} are all zero: {what} {verb} not written")
+        yield Cause("unwritten", f"{subject} are as they were before the call{tile}")
+    for entry in evidence.inputs:
+        if entry.values.shape == actual.shape and bool((entry.values == actual)[inside].all()):
+            yield Cause("copied", f"{subject} equal those of {entry.label}{tile}")
 
 
 def conditions(evidence: Evidence) -> Iterator[Cause]:
-    """Values of an input that set the wrong elements apart from the right ones."""
-    for entry in evidence.inputs:
-        values, bad = entry.values, evidence.bad
+    """Values of an input, or of the golden, that set the wrong elements apart from the right ones."""
+    labelled = [(entry.label, entry.values) for entry in evidence.inputs]
+    for label, values in (*labelled, ("the golden", evidence.pair.golden)):
+        bad = evidence.bad
         if values.shape == bad.shape[:-1] and values.dim():
             bad = bad.any(-1)
         if values.shape != bad.shape or values.is_complex() or values.dtype == torch.bool:
             continue
         wrong, right = values[bad], values[~bad]
-        if min(len(wrong), len(right)) < 3 or len(values.flatten()) < 16:
+        if min(len(wrong), len(right)) < 3 or values.numel() < 16:
             continue
-        if bool((wrong == wrong[0]).all()):
-            yield Cause("edge value", f"it is wrong only where {entry.label} is exactly {wrong[0].item():g}")
+        if bool((wrong == wrong[0]).all()) and not bool((right == wrong[0]).any()):
+            yield Cause("edge value", f"it is wrong exactly where {label} is {wrong[0].item() + 0:g}")
         elif wrong.min() > right.max():
-            kind = "large values" if values.is_floating_point() else "index limit"
-            yield Cause(kind, f"it is wrong exactly where {entry.label} is above {right.max().item():g}")
+            yield Cause("value range", f"it is wrong exactly where {label} is {wrong.min().item():g} or more")
         elif wrong.max() < right.min():
-            yield Cause(
-                "large values", f"it is wrong exactly where {entry.label} is below {right.min().item():g}"
-            )
+            yield Cause("value range", f"it is wrong exactly where {label} is {wrong.max().item():g} or less")
 
 
 def heat_map(evidence: Evidence) -> HeatMap | None:

@@ -164,7 +164,7 @@ def _arguments(family: str, named: Named) -> Iterator[Rival]:
             )
     if "ignore_index" in named and named["reduction"] == 1 and family.endswith("forward"):
         yield _rival(
-            "scale",
+            "divisor",
             "the mean counts the ignored targets too",
             lambda op, n: (op(reduction=2)[0] / n["target"].numel(), op()[1]),
         )
@@ -236,7 +236,9 @@ def _reductions(family: str, named: Named) -> Iterator[Rival]:
     operand, dim = found
     length = named[operand].shape[dim]
     ragged, noun = length % TILE, "the sum" if family in kinds.MATMULS else f"the {family.strip('_')}"
-    if family not in ("var", "var_mean", "_softmax", "_log_softmax"):
+    # Where the terms are all alike, as in a count, nothing tells which of them is missing.
+    varies = length > 1 and bool((named[operand] != named[operand].narrow(dim, 0, 1)).any())
+    if varies and family not in ("var", "var_mean", "_softmax", "_log_softmax"):
         nothing = -math.inf if family in ("amax", "max", "topk") else 0
 
         def first(count: int, op: Op, n: Named) -> Any:
@@ -246,13 +248,14 @@ def _reductions(family: str, named: Named) -> Iterator[Rival]:
         if ragged and length > TILE:
             text = f"{noun} misses its last {ragged} terms: it covers only whole {TILE}-wide tiles"
             yield _rival("terms", text, functools.partial(first, length - ragged))
-    if family == "sum":
+    if varies and family == "sum" and named["self"].dim() > 1:
         for wraps in (False, True):
             run = functools.partial(_one_more, dim, wraps)
             yield _rival("terms", "the sum takes one term too many, from the next row", run)
     if family == "mean":
-        yield _rival("scale", "it is a sum, not a mean", lambda op, n: op() * length)
-    if ragged and family not in (*kinds.MATMULS, "topk", "max", "linalg_vector_norm"):
+        yield _rival("divisor", "it is a sum, not a mean", lambda op, n: op() * length)
+    # A maximum that starts from zero gives just what one over padding would.
+    if ragged and family not in (*kinds.MATMULS, "topk", "max", "amax", "linalg_vector_norm"):
         for value in (1.0,) if family == "sum" else (0.0, 1.0):
             text = (
                 f"{noun} includes the {TILE - ragged} values of {value:g} that pad its last {TILE}-wide tile"

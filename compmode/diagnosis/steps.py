@@ -14,17 +14,17 @@ from torch.utils._pytree import tree_map_only
 
 from compmode import formats
 from compmode.diagnosis import arguments, rivals
-from compmode.diagnosis.evidence import Cause, Evidence
+from compmode.diagnosis.evidence import FEWEST_BITS, Cause, Evidence
 from compmode.diagnosis.places import Region
 from compmode.diagnosis.rivals import Named, Op
 from compmode.formats import Format
-from compmode.judge import stepwise, sums
-from compmode.judge.case import Arithmetic, AtenCall
+from compmode.judge import stepwise
+from compmode.judge.steps import fits
 from compmode.judge.survey import role
-from compmode.rules import kinds, schemas
+from compmode.rules import schemas
 
 _MOST_STEPS = 60
-_SHORTEST_LONG_SUM = 64
+_SAME_PLACES = 0.95
 
 Replace = Callable[[int, OpOverload, Op, Named], Any]  # NotImplemented leaves the step as it is
 
@@ -79,13 +79,9 @@ def steps_of(evidence: Evidence) -> list[Step]:
         found.append(Step(number, op, named))
         return NotImplemented
 
-    _rerun(evidence, _Steps(note))
-    return found[:_MOST_STEPS]
-
-
-def are_pointwise(steps: list[Step]) -> bool:
-    inert = kinds.MOVES | kinds.CASTS | kinds.COMPUTES_NOTHING
-    return all(torch.Tag.pointwise in step.op.tags or step.family in inert for step in steps)
+    # The control: if the steps give the output as they stand, any change that does nothing would match.
+    unchanged = _rerun(evidence, _Steps(note))
+    return [] if unchanged is None or evidence.is_explained_by(unchanged) else found[:_MOST_STEPS]
 
 
 def _rerun(evidence: Evidence, mode: _Steps) -> torch.Tensor | None:
@@ -115,11 +111,10 @@ def rival_steps(
 ) -> Iterator[Cause]:
     for step in steps:
         for rival in which(step.family, step.named):
-            result = _with_step(evidence, step, rival.run)
-            if evidence.is_explained_by(result):
-                yield rival.cause
-            elif found is not None and found.tile and evidence.is_explained_by(result, found.mask):
-                yield Cause(rival.cause.name, f"in {found.text}, {rival.cause.text}")
+            where = arguments.extent(evidence, _with_step(evidence, step, rival.run), found)
+            if where is not None:
+                text = f"{where.strip()}, {rival.cause.text}" if where else rival.cause.text
+                yield Cause(rival.cause.name, text)
 
 
 def other_constant(evidence: Evidence, steps: list[Step]) -> Iterator[Cause]:
@@ -132,10 +127,8 @@ def other_constant(evidence: Evidence, steps: list[Step]) -> Iterator[Cause]:
 
             found = arguments.fit(evidence, golden_with, value)
             if found is not None:
-                name = "constant" if step.family == "add" else "scale"
-                yield Cause(
-                    name, f"the constant {value:.4g} in the golden's {step.family} acts as {found:.4g}"
-                )
+                text = f"the constant {value:.4g} in the golden's {step.family} acts as {found:.4g}"
+                yield Cause("constant", text, text)
 
 
 def overflow(evidence: Evidence, steps: list[Step]) -> Iterator[Cause]:
@@ -158,9 +151,19 @@ def overflow(evidence: Evidence, steps: list[Step]) -> Iterator[Cause]:
         result = run()
         first = result[0] if isinstance(result, tuple) else result
         count = named["self"].numel() / max(1, first.numel())
-        limited = _within(format, first * count) / count
+        limited = limit(first * count) / count
         return (limited, result[1]) if isinstance(result, tuple) else limited
 
+    def limit(values: torch.Tensor) -> torch.Tensor:
+        if not values.is_floating_point():
+            return values
+        overflowed.append(bool((values > format.largest).any()))
+        values = torch.where(values.abs() > format.largest, values * math.inf, values)
+        return values if makes_nan else values.masked_fill(values.abs() < format.tiny * format.eps / 2, 0.0)
+
+    # A lost eps or a full mask gives 0 / 0 just where an underflow would, so only an overflow explains a NaN.
+    makes_nan = bool(evidence.actual[evidence.bad].isnan().any())
+    overflowed: list[bool] = []
     entered: list[bool] = []
     ways: list[tuple[Replace, str]] = [
         (lambda *_: NotImplemented, "an intermediate result"),
@@ -171,11 +174,18 @@ def overflow(evidence: Evidence, steps: list[Step]) -> Iterator[Cause]:
         for step in steps
         if step.family in rivals.NAIVE
     ][:1]
-    for format in (formats.FLOAT32, formats.BFLOAT16, formats.FLOAT16):
+    # bfloat16 has the range of float32. Nothing points to float16 unless the call holds such numbers.
+    in_half = any(entry.format is formats.FLOAT16 for entry in evidence.inputs) or (
+        evidence.pair.stored.bits >= formats.FLOAT16.bits
+        and fits(evidence.actual.nan_to_num(0, 0, 0), formats.FLOAT16)
+    )
+    for format in (formats.FLOAT32, *[formats.FLOAT16] * in_half) if steps else ():
         for replace, what in ways:
-            mode = _Steps(replace, functools.partial(_within, format))
-            if _overflows_alike(evidence, _rerun(evidence, mode)):
+            mode = _Steps(replace, limit)
+            overflowed.clear()
+            if _overflows_alike(evidence, _rerun(evidence, mode)) and (any(overflowed) or not makes_nan):
                 yield Cause("overflow", f"{what} leaves the range of {format.name} on the way")
+                return
 
 
 def _has_masked_row(named: Named) -> bool:
@@ -183,58 +193,32 @@ def _has_masked_row(named: Named) -> bool:
     return "dim" in named and bool(named["self"].isneginf().all(named["dim"]).any())
 
 
-def _within(format: Format, values: torch.Tensor) -> torch.Tensor:
-    if not values.is_floating_point():
-        return values
-    values = torch.where(values.abs() > format.largest, values * math.inf, values)
-    return torch.where(values.abs() < format.tiny * format.eps / 2, 0.0, values)
-
-
 def _overflows_alike(evidence: Evidence, candidate: torch.Tensor | None) -> bool:
     misplaced = evidence.difference.misplaced
     if candidate is None or misplaced is None:
         return evidence.is_explained_by(candidate)
-    # Which steps a kernel keeps in the narrow format decides the elements at the very edge.
+    # A NaN says nothing of its origin, so it is their places that must be predicted, among finite values.
+    # Which steps a kernel keeps in the narrow format decides the few elements at the very edge.
     predicted = ~evidence.difference.real(candidate).isfinite() & evidence.golden.isfinite()
-    return int((predicted & misplaced).sum()) >= 0.7 * int((predicted | misplaced).sum())
+    same = int((predicted & misplaced).sum()) >= _SAME_PLACES * int((predicted | misplaced).sum())
+    return same and evidence.bits_of_place >= FEWEST_BITS
 
 
 def narrow_step(evidence: Evidence, steps: list[Step]) -> Iterator[Cause]:
-    arithmetic, relative = evidence.pair.arithmetic.format, evidence.finding.stats.rel_l2 or 0.0
-    for format in (formats.FLOAT16, formats.BFLOAT16, formats.named("float8_e5m2")):
-        if format.bits >= min(arithmetic.bits, evidence.pair.stored.bits or 99) or relative > 30 * format.eps:
+    own = min(evidence.pair.arithmetic.format.bits, evidence.pair.stored.bits or 99)
+    for format in (formats.FLOAT32, formats.FLOAT16, formats.BFLOAT16, formats.named("float8_e5m2")):
+        if format.bits >= own or not evidence.may_be_rounding(format):
             continue
-        if evidence.is_explained_by(evidence.rounded(evidence.golden, format)):
-            yield Cause("precision", f"the result is rounded to {format.name}")
+        for truncate, verb in ((False, "rounded"), (True, "truncated")):
+            if evidence.is_explained_by(evidence.rounded(evidence.golden, format, truncate)):
+                yield Cause("precision", f"the result is {verb} to {format.name}")
+                return
         for step in steps if len(steps) > 1 else ():
 
             def rounded(op: Op, named: Named, format: Format = format) -> Any:
                 return evidence.rounded(op(), format)
 
             if evidence.is_explained_by(_with_step(evidence, step, rounded)):
-                yield Cause(
-                    "precision",
-                    f"the result of the golden's {step.family.strip('_')} is rounded to {format.name}",
-                )
-
-
-def narrow_accumulator(evidence: Evidence, steps: list[Step]) -> Iterator[Cause]:
-    """Its error is noise over the whole output, of the size that adding in that format gives."""
-    long_sums = (
-        step
-        for step in steps
-        if sums.covers(AtenCall(step.op, (), {}))
-        and any(
-            isinstance(x, torch.Tensor) and max(x.shape, default=1) >= _SHORTEST_LONG_SUM
-            for x in step.named.values()
-        )
-    )
-    moved = float((evidence.difference.error.abs() > evidence.difference.step).float().mean())
-    if not any(long_sums) or moved < 0.4 or evidence.actual.numel() < 3 or evidence.difference.discrete:
-        return
-    own = evidence.pair.arithmetic.format
-    for format in (own,) if own.bits < formats.FLOAT32.bits else (formats.FLOAT16, formats.BFLOAT16):
-        # A sum kept in 16 bits ends as a 16-bit number, whatever it is then stored in.
-        ends_narrow = torch.equal(evidence.rounded(evidence.actual, format), evidence.actual)
-        if ends_narrow and evidence.passes_with(Arithmetic(format, narrow_accumulator=True)):
-            yield Cause("precision", f"the error is what a {format.name} accumulator makes over a long sum")
+                what = f"the result of the golden's {step.family.strip('_')}"
+                yield Cause("precision", f"{what} is rounded to {format.name}")
+                return

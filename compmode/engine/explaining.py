@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,17 +13,16 @@ import torch
 from compmode.adapters import torch_tensors
 from compmode.diagnosis import hypotheses, places
 from compmode.diagnosis.evidence import Cause, Evidence, Input
+from compmode.engine import isolation
 from compmode.engine.evaluation import Evaluation, Goldens
 from compmode.engine.inputs import Operand, tensors_in
 from compmode.engine.local_level import Local
+from compmode.formats import Format
 from compmode.judge import rounding
-from compmode.judge.case import Arithmetic, Finding, NoVerdict, Pair
+from compmode.judge.case import Arithmetic, Finding
 from compmode.records import HeatMap
 
-# The golden is rerun once or more per hypothesis: fewer times, the more elements each run touches.
-_MOST_RUNS = 300
-_FEWEST_RUNS = 16
-_ELEMENT_BUDGET = 200_000_000
+_NO_PATTERN = "no pattern was found in the error"
 
 
 @dataclass(frozen=True)
@@ -32,64 +32,68 @@ class Explanation:
     heat_map: HeatMap | None = None
 
 
-def plainly(finding: Finding) -> Explanation:
-    return _worded(hypotheses.of_finding(finding), [], None)
+def plainly(finding: Finding, otherwise: str = _NO_PATTERN) -> Explanation:
+    causes = hypotheses.of_finding(finding)
+    return _worded(causes, "" if causes else otherwise, None)
 
 
-def explain(evaluation: Evaluation, local: Local, finding: Finding, in_depth: bool) -> Explanation:
+def explain(
+    evaluation: Evaluation, local: Local, finding: Finding, seconds: float, in_depth: bool
+) -> Explanation:
     """`in_depth` allows the hypotheses that rerun the golden."""
-    goldens = local.goldens
+    deadline, goldens = time.monotonic() + seconds, local.goldens
     place = evaluation.place_of(finding.stats.output)
     if goldens is None or place not in goldens.results or finding.cause in ("shape", "dtype"):
         return plainly(finding)
-    pair = evaluation.pair(place, goldens.results[place], goldens.reading.exact)
+    # The judge's pair has the golden that it held the output to, where a rule allows several.
+    judged = (pair for pair in local.pairs if pair.label == finding.stats.output)
+    pair = next(judged, None) or evaluation.pair(place, goldens.results[place], goldens.reading.exact)
     if not goldens.reading.gives_values or not pair.actual.numel():
         return plainly(finding)
-    elements = sum(tensor.numel() for tensor in (*goldens.given, pair.golden))
     evidence = Evidence(
         pair,
         finding,
         [
-            _input(operand, given)
+            Input(operand.value.label, given, operand.value.format, _misread(operand) if in_depth else {})
             for operand, given in zip(evaluation.inputs.operands, goldens.given, strict=True)
         ],
         _settings(evaluation, goldens),
         lambda inputs, settings: evaluation.run(goldens.reading, inputs, settings).results[place],
-        functools.partial(_passes_with, local),
-        min(_MOST_RUNS, max(_FEWEST_RUNS, _ELEMENT_BUDGET // elements)) if in_depth else 0,
+        functools.partial(_passes_at, local),
     )
-    causes = hypotheses.diagnose(evidence)
-    remarks = [] if causes else [hypotheses.NO_PATTERN]
-    if in_depth and local.experiment is not None and finding.kind == "value":
-        try:
-            format = rounding.passes_at(local.pairs, local.experiment, finding)
-        except NoVerdict:
-            format = None
-        # A small scale or offset passes at a narrower format too, but that would be the wrong cure.
-        if format is not None and all(cause.name in _LIKE_ROUNDING for cause in causes):
-            remarks = [f'it would pass at precision="{format.name}", if the device may use that']
-    return _worded(causes, remarks, places.heat_map(evidence))
+    heat_map = places.heat_map(evidence)
+    found = hypotheses.diagnose(evidence, deadline, isolation.results if in_depth else None)
+    remark = "" if found.causes else _NO_PATTERN
+    if found.precision:
+        remark = f'it would pass at precision="{found.precision}", if the device may use that'
+    elif found.out_of_time:
+        remark = f"the diagnosis ran out of time (diagnose={seconds:g})"
+    return _worded(found.causes, remark, heat_map)
 
 
-_LIKE_ROUNDING = ("precision", "approximation", "region", "isolated", "row scale")
-
-
-def _worded(causes: Sequence[Cause], remarks: Sequence[str], heat_map: HeatMap | None) -> Explanation:
-    text = "; ".join([*(cause.text for cause in causes), *remarks]) or hypotheses.NO_PATTERN
+def _worded(causes: Sequence[Cause], remark: str, heat_map: HeatMap | None) -> Explanation:
+    text = "; ".join(filter(None, [*(cause.text for cause in causes), remark]))
     return Explanation(text, tuple(cause.name for cause in causes), heat_map)
 
 
-def _passes_with(local: Local, arithmetic: Arithmetic) -> bool:
-    pairs: Sequence[Pair] = local.pairs
-    return local.experiment is not None and rounding.passes_with(pairs, local.experiment, arithmetic)
+def _passes_at(local: Local, format: Format) -> bool:
+    experiment = local.experiment
+    return experiment is not None and rounding.passes_with(local.pairs, experiment, Arithmetic(format))
 
 
-def _input(operand: Operand, given: torch.Tensor) -> Input:
+def _misread(operand: Operand) -> dict[str, torch.Tensor]:
+    """Read here, since the process that tests the hypotheses must not touch the device."""
     value, region = operand.value, operand.value.region
     if region is None or not isinstance(value.device, torch.Tensor):
-        return Input(value.label, given, value.format)
-    misread = functools.partial(torch_tensors.read_as, value.device)
-    return Input(value.label, given, value.format, region.strides, region.offset, misread)
+        return {}
+    ways = {}
+    if not value.device.is_contiguous():
+        dense = torch.empty(value.host.shape, device="meta").stride()
+        ways[f"the strides {region.strides} of {value.label} are ignored"] = dense, region.offset
+    if region.offset:
+        ways[f"the storage offset {region.offset} of {value.label} is ignored"] = region.strides, 0
+    read = {text: torch_tensors.read_as(value.device, *geometry) for text, geometry in ways.items()}
+    return {text: values for text, values in read.items() if values is not None}
 
 
 def _settings(evaluation: Evaluation, goldens: Goldens) -> Mapping[str, Any]:

@@ -20,7 +20,7 @@ from compmode.judge.case import Finding
 from compmode.records import Mismatch, Stats
 from compmode.reports.tally import KEPT_PER_LEVEL
 from compmode.repro.case import NoReproducer
-from compmode.repro.writing import Reproducers
+from compmode.repro.writing import Reproducers, file_name
 
 if TYPE_CHECKING:
     from compmode.engine.session import Session
@@ -39,7 +39,9 @@ class Failures:
     def plain(
         self, finding: Finding, level: str, downstream: bool, explanation: Explanation | None = None
     ) -> Mismatch:
-        explanation = explanation or explaining.plainly(finding)
+        if explanation is None:
+            is_on = self.session.options.diagnose
+            explanation = explaining.plainly(finding) if is_on else explaining.plainly(finding, "")
         forward = self.site.forward_frames
         return Mismatch(
             op=self.op,
@@ -64,39 +66,45 @@ class Failures:
     ) -> Mismatch:
         """Whatever goes wrong in explaining or saving a failure, it is still recorded."""
         session, explanation = self.session, None
-        if session.explains and session.tally.totals[level] < KEPT_PER_LEVEL:
+        seconds = session.options.diagnose
+        if seconds and session.explains and session.tally.totals[level] < KEPT_PER_LEVEL:
             earlier = sum(count for (op, _), count in session.tally.culprit_groups.items() if op == self.op)
             try:
                 diagnose = evaluation.call.diagnose
                 in_depth = earlier < _IN_DEPTH_PER_OP and diagnose is None
-                explanation = explaining.explain(evaluation, local, finding, in_depth)
+                explanation = explaining.explain(evaluation, local, finding, seconds, in_depth)
                 if diagnose is not None and (more := diagnose()):
                     explanation = dataclasses.replace(explanation, text=f"{explanation.text}\n  {more}")
             except Exception as error:
                 explanation = Explanation(f"the diagnosis raised {first_line(error)}")
         mismatch = self.plain(finding, level, downstream, explanation)
 
-        def write(reproducers: Reproducers) -> Path:
+        def write(reproducers: Reproducers, name: str) -> Path:
             case = reproducing.case_of(evaluation, local, finding, reproducers.budget)
-            return reproducers.write(case, self.number, str(mismatch))
+            return reproducers.write(case, name, str(mismatch))
 
-        return self._saved(mismatch, evaluation.call, write)
+        return self._saved(mismatch, finding, evaluation.call, write)
 
     def without_result(self, call: Call, failure: RunFailed, downstream: bool) -> Mismatch:
-        mismatch = self.plain(
-            Finding(failure.kind, str(failure), Stats()), "local", downstream, Explanation("")
-        )
-        return self._saved(mismatch, call, None)
+        finding = Finding(failure.kind, str(failure), Stats())
+        return self._saved(self.plain(finding, "local", downstream, Explanation("")), finding, call, None)
 
-    def _saved(self, mismatch: Mismatch, call: Call, write: Callable[[Reproducers], Path] | None) -> Mismatch:
+    def _saved(
+        self,
+        mismatch: Mismatch,
+        finding: Finding,
+        call: Call,
+        write: Callable[[Reproducers, str], Path] | None,
+    ) -> Mismatch:
         session, reproducers = self.session, self.session.reporting.reproducers
         if reproducers is None or not reproducers.is_new((self.op, self.site.module, mismatch.kind)):
             return mismatch
+        name = file_name(self.op, _failed_test(finding), self.number)
         try:
             if call.bundle is not None:
-                path = reproducers.write_bundle(call.bundle(), self.number)
+                path = reproducers.write_bundle(call.bundle(), name)
             elif write is not None:
-                path = write(reproducers)
+                path = write(reproducers, name)
             else:
                 return mismatch
             return dataclasses.replace(mismatch, reproducer=str(path))
@@ -104,3 +112,11 @@ class Failures:
             why = str(error) if isinstance(error, NoReproducer) else first_line(error)
             session.note(f"reproducer: {why}", f"{self.op} (call {self.number}) has no reproducer: {why}")
             return mismatch
+
+
+def _failed_test(finding: Finding) -> str:
+    if finding.cause or finding.kind != "value":
+        return finding.cause or finding.kind
+    if finding.bad is None:
+        return "checker"
+    return "worst_element" if finding.test == "worst" else finding.test

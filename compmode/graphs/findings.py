@@ -73,7 +73,7 @@ class Minimized:
         try:
             for failure in self._result.failures:
                 writer = Reproducers(Path(folder), _NO_BUDGET, f"test_{failure.nodes[-1]}")
-                paths.append(writer.write_bundle(self._bundle(failure, backend), 0))
+                paths.append(writer.write_bundle(self._bundle(failure, backend)))
         except NoReproducer as reason:
             raise ConfigError(f"no reproducer can be written: {reason}") from None
         return paths

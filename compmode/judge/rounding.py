@@ -8,7 +8,6 @@ from collections.abc import Sequence
 import torch
 
 from compmode import formats, tensors
-from compmode.formats import Format
 from compmode.judge import least_noise, limits, metrics, screen, steps, structure, trial
 from compmode.judge.case import Arithmetic, AtenCall, Experiment, Finding, NoVerdict, Pair, Verdict
 from compmode.judge.difference import Difference
@@ -18,7 +17,6 @@ from compmode.rules.registry import is_written_out
 _ONE_SIDED_SAMPLE = 2048
 _FEWEST_DROPPED = 16
 _DROPPED_SHARE = 0.4
-_NARROWER = tuple(formats.named(name) for name in ("float32", "tf32", "bfloat16", "bfloat8_b"))
 
 
 def judge(pairs: Sequence[Pair], experiment: Experiment) -> Verdict:
@@ -34,18 +32,6 @@ def judge(pairs: Sequence[Pair], experiment: Experiment) -> Verdict:
         if _judge_as_given(retried, flushed).finding is None:
             return Verdict()
     return verdict
-
-
-def passes_at(pairs: Sequence[Pair], experiment: Experiment, finding: Finding) -> Format | None:
-    """The widest of the common formats, narrower than the one assumed, at which a failed call would pass."""
-    assumed = formats.narrowest(pair.arithmetic.format for pair in pairs)
-    for format in _NARROWER:
-        # An error of many steps overall is not that format's rounding, so the trial is not worth its cost.
-        plausible = format.bits < assumed.bits and (finding.stats.rel_l2 or 0.0) < 8 * format.eps
-        if plausible and passes_with(pairs, experiment, Arithmetic(format)):
-            in_half = format is formats.TF32 and all(steps.fits(p.actual, formats.FLOAT16) for p in pairs)
-            return formats.FLOAT16 if in_half else format
-    return None
 
 
 def passes_with(pairs: Sequence[Pair], experiment: Experiment, arithmetic: Arithmetic) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import re
 import shutil
 from collections.abc import Hashable
 from pathlib import Path
@@ -11,6 +12,13 @@ from pathlib import Path
 from compmode.repro.case import Bundle, Case, NoReproducer
 
 _MOST_FILES = 100
+_LONGEST_OP = 60
+
+
+def file_name(op: str, test: str, call: int) -> str:
+    """A reproducer's name, which pytest can import on any file system, whatever the op is called."""
+    words = f"{op.removesuffix('.default')[-_LONGEST_OP:]} {test} call {call}"
+    return "_".join(["test", *re.findall("[A-Za-z0-9]+", words)])
 
 
 class Reproducers:
@@ -26,7 +34,7 @@ class Reproducers:
         self._seen.add(culprit)
         return True
 
-    def write(self, case: Case, call: int, message: str) -> Path:
+    def write(self, case: Case, name: str, message: str) -> Path:
         from compmode.repro import encoding, script  # a healthy run never needs safetensors
 
         data = encoding.to_bytes(case)
@@ -36,7 +44,7 @@ class Reproducers:
         made: list[Path] = []
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            test = self._claim(self._name or f"test_call_{call}")
+            test = self._claim(self._name or name)
             made = [test, test.with_suffix(".safetensors")]
             made[1].write_bytes(data)
             test.write_text(script.source(case, made[1].name, message), encoding="utf-8")
@@ -48,16 +56,16 @@ class Reproducers:
         self.budget -= len(data)
         return test
 
-    def write_bundle(self, bundle: Bundle, call: int) -> Path:
+    def write_bundle(self, bundle: Bundle, name: str = "") -> Path:
         size = sum(map(len, bundle.files.values()))
         if size > self.budget:
             raise NoReproducer("its tensors would pass report_budget")
         test = None
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            test = self._claim(self._name or f"test_call_{call}")
-            for name, data in bundle.files.items():
-                path = test.with_suffix("") / name
+            test = self._claim(self._name or name)
+            for inner, data in bundle.files.items():
+                path = test.with_suffix("") / inner
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(data)
             test.write_text(bundle.test, encoding="utf-8")

@@ -113,3 +113,16 @@ def test_ttnn_switches_are_aliases(monkeypatch):
 )
 def test_patterns_cover_overloads_and_children(pattern, expected):
     assert patterns.matches(pattern, "aten.mm.default", "layers.3.mlp") is expected
+
+
+@pytest.mark.parametrize(
+    ("value", "seconds"), [(None, 5), (0, 0), (0.0, 0), ("off", 0), (True, 5), (1, 1), ("0.5", 0.5)]
+)
+def test_diagnose_is_seconds_or_off(value, seconds):
+    assert options(diagnose=value).diagnose == seconds
+
+
+@pytest.mark.parametrize("value", [-1, "soon", float("nan"), [5]])
+def test_diagnose_refuses_what_is_no_time(value):
+    with pytest.raises(compmode.ConfigError, match="number of seconds"):
+        options(diagnose=value)

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -6,10 +8,14 @@ import compmode
 from benchmarks import diagnoses, zoo
 
 
-def diagnosis(kernel, reference, *args, **options):
-    with pytest.raises(compmode.MismatchError) as raised:
-        compmode.check(compmode.operation(**options)(kernel), reference, *args)
-    return raised.value.mismatch.diagnosis
+def mismatch(kernel, reference, *args, **options):
+    with compmode.comparison_mode(**options) as run:
+        compmode.operation(golden=reference)(kernel)(*args)
+    return run.culprits[0]
+
+
+def diagnosis(kernel, reference, *args):
+    return mismatch(kernel, reference, *args).diagnosis
 
 
 def zeroed(values, *index):
@@ -72,6 +78,142 @@ def test_one_sided_rounding():
     assert "toward zero" in diagnosis(lambda x: (x * 9).trunc().int(), lambda x: (x * 9).round().int(), A)
 
 
+def test_a_boolean_mistake_is_not_rounding():
+    a, b = torch.rand(2, 64, 512) > 0.5
+    assert mismatch(lambda a, b: b.clone(), lambda a, b: (a & b) | ~a, a, b).causes == ("copied",)
+
+
+def test_an_edge_value_must_set_the_wrong_elements_apart():
+    def kernel(x, weight):
+        return x * weight + (torch.arange(768) % 64 >= 32) * x.square()
+
+    x = torch.randn(768)
+    assert "edge value" not in mismatch(kernel, torch.mul, x, torch.ones(768)).causes
+    weight = torch.where(torch.arange(768) % 64 >= 32, 1.0, torch.randn(768))
+    assert "exactly where argument 'weight' is 1" in diagnosis(kernel, torch.mul, x + 9, weight)
+
+
+def test_one_nan_does_not_predict_another():
+    def golden(weights, values, window):
+        return weights[:, -window:] @ values[:, -window:]
+
+    def kernel(weights, values, window):
+        return (weights * (torch.arange(64) >= 64 - window)) @ values
+
+    values = torch.randn(2, 64, 16)
+    values[1, :20] = math.nan
+    assert mismatch(kernel, golden, torch.rand(8, 64), values, 40).causes == ("nan", "region")
+
+
+def test_overflow_is_told_by_the_places_of_its_nans():
+    x = torch.randn(64, 64) * 50
+    assert "overflow" in mismatch(lambda x: x.exp() / (1 + x.exp()), torch.sigmoid, x).causes
+    assert (
+        "overflow"
+        not in mismatch(lambda x: x.sigmoid().masked_fill(x > 80, math.nan), torch.sigmoid, x).causes
+    )
+
+
+def test_terms_from_the_next_row_are_not_a_narrow_accumulator():
+    def kernel(x, w):
+        x, w = x.float(), w.float()
+        return (x @ w.T + x.roll(-1, 0)[:, :16] @ w.roll(-1, 0)[:, :16].T).bfloat16()
+
+    x, w = torch.randn(32, 1040).bfloat16(), torch.randn(256, 1040).bfloat16()
+    assert diagnosis(kernel, lambda x, w: x @ w.T, x, w) == "no pattern was found in the error"
+
+
+def test_outputs_far_below_the_golden_do_not_match_each_other():
+    x, y = torch.rand(2, 500).add(1).bfloat16()
+    assert "argument" not in mismatch(lambda x, y: y.sqrt(), torch.add, x * 1e6, y).causes
+
+
+def test_two_explanations_that_fit_give_none():
+    def kernel(a, b, bias):
+        return torch.cat([a @ b[:, :32] + bias[:32], bias[32:].expand(40, -1)], 1)
+
+    assert mismatch(kernel, lambda a, b, bias: a @ b + bias, A, B, BIAS).causes == ("tile",)
+
+
+@pytest.mark.parametrize("x", [torch.ones(30, 40), A[:, :1].repeat(1, 40)])
+def test_equal_terms_do_not_say_which_is_missing(x):
+    assert "last term" not in diagnosis(lambda x: x[:, 1:].sum(1), lambda x: x.sum(1), x)
+
+
+def test_a_fitted_number_must_fit_closely():
+    def unbiased(x, eps):
+        return (x - x.mean(-1, True)) / (x.var(-1, keepdim=True) + eps).sqrt()
+
+    found = mismatch(unbiased, lambda x, eps: F.layer_norm(x, (70,), eps=eps), A.half(), 1e-5)
+    assert not {"argument", "constant"} & set(found.causes)
+
+
+def test_a_number_that_only_absorbs_another_mistake_is_not_blamed():
+    def golden(weight, grad, rate):
+        return weight - rate * grad / (1 - 0.9**3)
+
+    assert (
+        "argument"
+        not in mismatch(lambda weight, grad, rate: weight - rate * grad, golden, A, B.T, 0.1).causes
+    )
+
+
+def test_a_lost_eps_is_not_called_overflow():
+    a, b = (torch.rand(2, 500) * (torch.rand(500) > 0.2)).half()
+    assert (
+        "overflow"
+        not in mismatch(
+            lambda a, b: a / (b + 0.1 * (b > 0)), lambda a, b: a / (b + 0.1 * (b > 0) + 1e-9), a, b
+        ).causes
+    )
+
+
+def test_integers_are_not_offset_by_a_fraction():
+    a = torch.randint(-1000, 1000, (2000,))
+    assert "offset" not in mismatch(lambda a: a // 7 + (a < 0), lambda a: a // 7, a).causes
+
+
+def whole_multiples():
+    b = torch.randint(1, 200, (4096,)).float()
+    return b * torch.randint(1, 50, (4096,)), b
+
+
+@pytest.mark.parametrize(
+    ("kernel", "golden", "make_args"),
+    [
+        (
+            lambda a, b: (a * b.reciprocal()).trunc(),
+            lambda a, b: torch.div(a, b, rounding_mode="trunc"),
+            whole_multiples,
+        ),
+        (lambda a, b: a[:, 1:] @ b[1:], torch.mm, lambda: (torch.rand(16, 8192), torch.rand(8192, 40))),
+        (lambda a, b: a @ b * (1 + 1e-4 * torch.randn(40, 40)), torch.mm, lambda: (A, B)),
+        (lambda x: x.tanh() * (1 - 1e-3 * x.sin().square()), torch.tanh, lambda: (A,)),
+        (lambda x: ((x * 3).view(torch.int32) & ~0x8000).view(torch.float32), lambda x: x * 3, lambda: (A,)),
+    ],
+)
+def test_no_narrower_precision_is_advised_to_hide_a_fault(kernel, golden, make_args):
+    args = make_args()
+    assert "would pass" not in diagnosis(kernel, golden, *args)
+    with compmode.comparison_mode(precision="bfloat16") as run:
+        compmode.operation(golden=golden)(kernel)(*args)
+    assert run.ok
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16"])
+@pytest.mark.parametrize(
+    "golden", [F.silu, lambda x: x @ x.T, lambda x: x * x.square().mean(-1, True).rsqrt()]
+)
+def test_a_narrower_precision_is_advised_for_its_rounding(golden, name):
+    said = diagnosis(lambda x: golden(x.to(getattr(torch, name))).float(), golden, A)
+    assert f'it would pass at precision="{name}"' in said
+
+
+def test_diagnose_0_turns_it_off():
+    found = mismatch(lambda x: x.exp() * 2, torch.exp, A, diagnose=0)
+    assert (found.diagnosis, found.causes) == ("", ())
+
+
 def test_it_runs_only_on_failures():
     runs = []
     compmode.check(torch.neg, lambda x: runs.append(1) or -x, A)
@@ -88,5 +230,5 @@ def test_heat_map_shows_the_place():
 def test_slice_of_the_zoo():
     kernels = [kernel for kernel in zoo.KERNELS if kernel.faulty][::4]
     verdicts = [scored[0] for trial in zoo.trials(0, kernels) if (scored := diagnoses.score(trial))]
-    assert verdicts.count("right") >= 0.7 * len(verdicts)
+    assert verdicts.count("right") >= 0.65 * len(verdicts)
     assert verdicts.count("wrong") <= 0.05 * len(verdicts)

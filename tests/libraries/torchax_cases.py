@@ -141,10 +141,11 @@ def test_type_as_changes_its_input():
 
 
 def test_embedding_bag_ignores_its_weights():
-    table, rows, weights = env.to_xla((torch.ones(3, 2), torch.tensor([[0, 1]]), torch.zeros(1, 2)))
+    values = torch.randn(3, 8)
+    table, rows, weights = env.to_xla((values, torch.tensor([[0, 1]]), torch.zeros(1, 2)))
     with env, compmode.comparison_mode() as run:
         sums = F.embedding_bag(rows, table, mode="sum", per_sample_weights=weights)
-    assert (sums.numpy() == 2).all()
+    assert (sums.numpy() == (values[0] + values[1]).numpy()).all()
     assert "'per_sample_weights' is ignored" in run.culprits[0].diagnosis
 
 

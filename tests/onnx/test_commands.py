@@ -25,8 +25,8 @@ def test_compare_from_end_to_end(capsys, tmp_path):
     printed = capsys.readouterr().out
     assert "inputs: x float32[8, 16]" in printed
     assert "Tanh is wrong (local, call 3, step 0) in squash" in printed
-    assert "reproduce: pytest compmode-report/repro/test_call_3.py" in printed
-    case = "compmode-report/repro/test_call_3"
+    assert "reproduce: pytest compmode-report/repro/test_Tanh_worst_element_call_3.py" in printed
+    case = "compmode-report/repro/test_Tanh_worst_element_call_3"
     assert main(["onnx", "compare", f"{case}/model.onnx", "--runtime", "onnxruntime", "--inputs", case]) == 0
     assert "compmode: ok. 1 op call checked" in capsys.readouterr().out
 

@@ -137,7 +137,7 @@ def test_a_culprit_is_saved_in_the_test_data_layout(compare, tmp_path, capsys):
     named, x = chain(), normal(8, 16)
     named.graph.node[2].name = '"""\nraise SystemExit  # $runtime'
     test = compare(named, {"x": x}, WRONG_TANH, report=tmp_path).culprits[0].reproducer
-    case = tmp_path / "repro" / "test_call_3"
+    case = tmp_path / "repro" / "test_Tanh_worst_element_call_3"
     saved = onnx.load(case / "model.onnx")
     onnx.checker.check_model(saved, full_check=True)
     assert [node.op_type for node in saved.graph.node] == ["Tanh"]
@@ -161,6 +161,6 @@ def test_a_culprit_is_saved_in_the_test_data_layout(compare, tmp_path, capsys):
 def test_a_crash_is_saved_too_within_the_budget(compare, tmp_path):
     fragile = model("g (float[4] x) => (float[4] y) { y = Neg(x) }")
     assert compare(fragile, runtime="tests.onnx.making:Fragile", report=tmp_path).culprits[0].reproducer
-    assert (tmp_path / "repro/test_call_1/test_data_set_0/output_0.pb").exists()
+    assert (tmp_path / "repro/test_Neg_crash_call_1/test_data_set_0/output_0.pb").exists()
     run = compare(fragile, runtime="tests.onnx.making:Fragile", report=tmp_path, report_budget=10)
     assert "would pass report_budget" in run.summary()

@@ -12,6 +12,7 @@ import compmode
 from compmode import sim
 from compmode.repro import encoding
 from compmode.repro.shrinking import shrink_file
+from compmode.repro.writing import file_name
 
 
 def randn(*shape, dtype=torch.float32):
@@ -116,7 +117,36 @@ def test_wrapped_op_and_text_that_stays_text(tmp_path, monkeypatch):
 def test_one_per_distinct_culprit_and_none_overwritten(tmp_path):
     for _ in range(2):
         reproducer(tmp_path, lambda: [matmul() for _ in range(3)], sim.fault("nan"))
-    assert sorted(path.name for path in tmp_path.glob("repro/*.py")) == ["test_call_3.py", "test_call_3_2.py"]
+    names = sorted(path.name for path in tmp_path.glob("repro/*.py"))
+    assert names == ["test_aten_mm_nan_call_3.py", "test_aten_mm_nan_call_3_2.py"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "options", "test"),
+    [
+        ("tail_tile", {}, "worst_element"),
+        ("tail_tile", {"checker": "pcc"}, "checker"),
+        ("wrong_shape", {}, "shape"),
+        ("input_overwritten", {}, "corruption"),
+    ],
+)
+def test_its_name_says_the_op_and_the_failed_test(tmp_path, fault, options, test):
+    assert reproducer(tmp_path, matmul, sim.fault(fault), **options).name == f"test_aten_mm_{test}_call_3.py"
+
+
+def test_any_op_gives_a_name_that_pytest_can_import():
+    name = file_name("../é\n" * 200 + "<lambda>.x", "rms", 7)
+    assert name == "test_lambda_x_rms_call_7"
+
+
+def test_one_with_another_name_still_runs_and_shrinks(tmp_path):
+    path = reproducer(tmp_path, matmul, sim.fault("nan"))
+    old = path.with_name("test_call_3.py")
+    old.write_text(path.read_text().replace(path.stem, old.stem))
+    path.with_suffix(".safetensors").rename(old.with_suffix(".safetensors"))
+    replay(old)
+    with sim.fault("nan"):
+        assert "test_call_3_shrunk.py" in shrink_file(old, 60)
 
 
 def test_budget_and_ops_that_cannot_be_imported_are_said(tmp_path):
