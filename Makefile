@@ -31,6 +31,7 @@ benchmarks: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.sensitivity
 	$(BIN)/python -m benchmarks.models
 	$(BIN)/python -m benchmarks.op_db
+	$(BIN)/python -m benchmarks.planted_faults
 
 speed: $(VENV)/.installed-dev $(TTNN_ENV)/.installed
 	$(BIN)/python -m benchmarks.speed --ttnn-python $(TTNN_ENV)/bin/python
