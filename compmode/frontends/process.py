@@ -18,7 +18,7 @@ from typing import Any
 from torch.multiprocessing.spawn import ProcessContext
 
 from compmode.config.sources import Settings
-from compmode.engine import state
+from compmode.engine import isolation, state
 from compmode.engine.session import Session
 from compmode.frontends import lifetime, nesting
 from compmode.frontends.aten_mode import AtenMode
@@ -68,6 +68,8 @@ class ProcessRun:
         threading.Thread._bootstrap_inner = bootstrap  # type: ignore[attr-defined]
 
     def _after_fork(self) -> None:
+        if isolation.is_forking():
+            return
         self._has_spawned = False
         self._session.start_over()
         self._inherited = {run: len(run.tally.mismatches) for run in state.thread.sessions}
