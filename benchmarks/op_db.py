@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import compmode
 from benchmarks.op_db_findings import INACCURATE, OTHER_PATH_UNDER_ANY_MODE, UNREPEATABLE
-from compmode import tensors
+from compmode.core import tensors
 
 REQUIRED_SHARE = 0.95
 

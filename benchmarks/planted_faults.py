@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_leaves
 
 import compmode
 from benchmarks.op_db import call
-from compmode.engine import state
+from compmode.compat import dispatch
 
 PATIENCE = 300  # seconds for one entry
 FAILURES = ("died", "hung", "raised", "diagnosis raised")
@@ -41,7 +41,7 @@ class Faults(TorchDispatchMode):
         output = next((leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)), None)
         if func not in self.planted and can_be_spoiled(func, output):
             self.planted.add(func)
-            with state.on_host():
+            with dispatch.on_host():
                 spoil(output.data)
         return result
 

@@ -6,8 +6,10 @@ PYTEST_DONT_REWRITE: the start-up hook may import this before pytest can.
 from __future__ import annotations
 
 import importlib
+import sys as _sys
 from typing import TYPE_CHECKING, Any
 
+from compmode import _released
 from compmode import startup as _startup
 from compmode.errors import CompmodeError, ConfigError, FastDispatchError, MismatchError, UncheckedError
 from compmode.records import Mismatch
@@ -16,7 +18,6 @@ if TYPE_CHECKING:
     from compmode import checkers
     from compmode.adapters.base import TensorAdapter
     from compmode.adapters.registry import register_adapter, register_snapshot
-    from compmode.engine.run import Run
     from compmode.frontends.blaming import blame
     from compmode.frontends.context import comparison_mode
     from compmode.frontends.decorators import check, get_golden, operation, register_golden
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from compmode.graphs.checked import checked_backend
     from compmode.graphs.findings import Minimized
     from compmode.graphs.minimizing import minimize
+    from compmode.session.run import Run
     from compmode.verification.config import VerifyConfig
     from compmode.verification.verifying import verify
 
@@ -63,7 +65,7 @@ __all__ = [  # noqa: RUF022  (grouped by topic)
 # Loaded on first use, so that the start-up hook can read the options without importing torch.
 _HOMES = {
     "TensorAdapter": "adapters.base",
-    "Run": "engine.run",
+    "Run": "session.run",
     "VerifyConfig": "verification.config",
     "verify": "verification.verifying",
     "minimize": "graphs.minimizing",
@@ -92,4 +94,5 @@ def __dir__() -> list[str]:
     return sorted(__all__)
 
 
+_sys.meta_path.insert(0, _released.MovedModules())
 _startup.activate()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import compmode
 from compmode import shipped_goldens, sim
-from compmode.reports.messages import shown_path
+from compmode.records import shown_path
 
 WIDTH, HIDDEN, HEADS = 64, 200, 4
 

@@ -6,7 +6,7 @@ import difflib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from compmode.reports import plain
+from compmode import printing
 
 if TYPE_CHECKING:
     from compmode.records import Mismatch
@@ -18,7 +18,7 @@ class CompmodeError(Exception):
     """Base of every error that compmode raises."""
 
     def __str__(self) -> str:
-        return plain.message(super().__str__())
+        return printing.message(super().__str__())
 
 
 class MismatchError(CompmodeError, AssertionError):

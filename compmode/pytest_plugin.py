@@ -14,8 +14,8 @@ from compmode.config import values
 from compmode.errors import MismatchError, UncheckedError
 
 if TYPE_CHECKING:
-    from compmode.engine.run import Run
     from compmode.reports.tally import Tally
+    from compmode.session.run import Run
 
 _TALLY = "_compmode_tally"
 
@@ -64,7 +64,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
     try:
         options = _options(item)
         if options is not None and values.boolean(options.get("enable_comparison_mode", True)):
-            from compmode.frontends.nesting import Listener
+            from compmode.frontends.lifetime import Listener
 
             with (
                 compmode.comparison_mode(**options) as run,
@@ -109,8 +109,8 @@ def _verdict(
 
 def _is_left_out(item: pytest.Item) -> bool:
     """Whether the `ranks` option gives this process nothing to check."""
-    from compmode import ranks
     from compmode.config import sources
+    from compmode.core import ranks
 
     return ranks.current() is not None and ranks.is_left_out(
         sources.resolve(_options(item) or {}).options.ranks

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import compmode
 from benchmarks.device.workloads import WORKLOADS
 from benchmarks.op_db_findings import OTHER_PATH_UNDER_ANY_MODE, UNREPEATABLE
-from compmode import tensors
+from compmode.core import tensors
 
 FINDINGS = ("crashed", "changed", "mismatched", "unchecked")
 _MOST_KEPT = 4

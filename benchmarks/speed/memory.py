@@ -4,10 +4,12 @@ import torch
 import transformers
 
 from benchmarks.speed.measures import megabytes, passing, reset_peak
-from compmode import checkers, formats
-from compmode.engine import budget, state
+from compmode import checkers
+from compmode.core import formats
 from compmode.judge import drift, rounding
-from compmode.judge.case import Arithmetic, AtenCall, Experiment, Pair
+from compmode.judge.case import Arithmetic, AtenCall, Experiment, Pair, Right
+from compmode.capture.shadows import OVER_BUDGET
+from compmode.session import state
 
 _BUDGET_MB = 600
 _TOKENS = 300
@@ -36,7 +38,7 @@ def decode():
         cache = generate(_TOKENS)
         peak = megabytes("VmHWM") - before
         kept = all(shadows.history_of(tensor).drift > 0 for tensor in cache)
-        kept = kept and budget.OVER_BUDGET not in run.summary()
+        kept = kept and OVER_BUDGET not in run.summary()
     measured = (
         f"holds at most {max(held) / 1e6:.0f} MB, and the process grows by {peak:.0f} MB; "
         f"the cache's shadow is {'kept' if kept else 'lost'}"
@@ -56,7 +58,7 @@ def scratch():
         pair = Pair("output", actual[:count], golden[:count], formats.FLOAT32, Arithmetic(formats.FLOAT32))
         call = AtenCall(torch.ops.aten.exp.default, [given[:count]], {})
         experiment = Experiment(call.args, [formats.FLOAT32], lambda inputs: [inputs[0].exp()], call)
-        return rounding.judge([pair], experiment).finding is None and drift.measure(pair) < 1e-6
+        return isinstance(rounding.judge([pair], experiment), Right) and drift.measure(pair) < 1e-6
 
     def by_fixed_checkers():
         comparison = checkers.Comparison(actual=actual, golden=golden)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from compmode import formats
 from compmode.adapters.base import TensorAdapter
+from compmode.core import formats
 
 _NARROW_FLOATS = ("bfloat", "float8_", "float6_", "float4_")
 _NARROW_INTEGERS = frozenset(f"{sign}int{bits}" for sign in ("", "u") for bits in (1, 2, 4))

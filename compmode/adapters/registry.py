@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from compmode.adapters import libraries
+from compmode.adapters import libraries, registry
 from compmode.adapters.base import TensorAdapter
 from compmode.adapters.dlpack import DLPackAdapter, speaks_dlpack
 from compmode.adapters.numpy_arrays import NumpyAdapter, to_torch
 from compmode.adapters.torch_tensors import TorchAdapter
+from compmode.core import tree
 from compmode.errors import ConfigError
 
 T = TypeVar("T")
@@ -98,3 +99,23 @@ def read(adapter: TensorAdapter, tensor: Any) -> torch.Tensor:
     if not (isinstance(host, torch.Tensor) and host.is_cpu):
         raise TypeError(f"{type(adapter).__name__}.to_host gave neither a CPU tensor nor a NumPy array")
     return host.detach() if host.requires_grad else host
+
+
+def tensors_in(nested: Any) -> list[Any]:
+    """Of a container that is nested too deeply, those that were reached."""
+    found = []
+    try:
+        for _, leaf in tree.leaves(nested, registry.is_registered):
+            if registry.adapter_for(leaf):
+                found.append(leaf)
+    except RecursionError:
+        pass
+    return found
+
+
+def type_name(value: object) -> str:
+    return f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
+
+
+def needs_adapter(kind: str) -> str:
+    return f"unknown tensor type {kind}: it needs register_adapter"

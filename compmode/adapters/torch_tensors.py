@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from compmode import tensors
 from compmode.adapters.base import TensorAdapter
+from compmode.compat import dispatch, storage
+from compmode.core import tensors
+from compmode.core.tensors import span
 
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
-_storage = torch._C.TensorBase.untyped_storage
 # A view is read as one block unless that would move this many times its size, and more than so many elements.
 _MAX_OVERREAD = 8
 _FREE_OVERREAD = 1 << 16
@@ -23,18 +24,13 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH
 
 
-def span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """How many elements of storage lie between a view's first and last, both included."""
-    return 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
-
-
 def is_freed(tensor: torch.Tensor) -> bool:
-    """Whether its storage was shrunk from under it, as FSDP does. Reading it would bring the process down."""
+    """Whether its storage was shrunk from under it, as FSDP does. Variant it would bring the process down."""
     try:
-        size = _storage(tensor).nbytes()
+        size = storage.of(tensor).nbytes()
     except RuntimeError:
         return False
-    if size >= tensor.nbytes or not is_plain(tensor) or tensor._is_zerotensor():
+    if size >= tensor.nbytes or not is_plain(tensor) or storage.is_zero_tensor(tensor):
         return False
     is_lazy = tensor.device.type in ("xla", "lazy", "hpu")  # their storage only stands in for the memory
     return not is_lazy and size < span(tensor.shape, tensor.stride()) * tensor.itemsize
@@ -56,7 +52,7 @@ class TorchAdapter(TensorAdapter):
             if not (host.is_cpu and is_plain(host)):
                 raise TypeError(f"unknown tensor type {type(tensor).__name__}: it needs register_adapter")
             host = host.as_subclass(torch.Tensor)
-        if host._is_zerotensor():
+        if storage.is_zero_tensor(host):
             return torch.zeros(host.shape, dtype=host.dtype)
         return host.resolve_conj().resolve_neg() if host.is_conj() or host.is_neg() else host
 
@@ -73,7 +69,7 @@ class TorchAdapter(TensorAdapter):
     def storage_key(self, tensor: torch.Tensor) -> Hashable | None:
         # An adapter is not a user: go round the patched method that marks a storage as exported.
         try:
-            return int(_storage(tensor)._cdata)
+            return storage.identity(storage.of(tensor))
         except (RuntimeError, NotImplementedError):
             return None
 
@@ -83,17 +79,17 @@ class TorchAdapter(TensorAdapter):
         return tensor.stride(), int(tensor.storage_offset())
 
     def on_free(self, tensor: torch.Tensor, callback: Callable[[Any], None]) -> object | None:
-        return weakref.ref(_storage(tensor), callback)
+        return weakref.ref(storage.of(tensor), callback)
 
     def write_count(self, tensor: torch.Tensor) -> int | None:
         if not is_plain(tensor):
             return None  # its views need not share a storage
         if tensor.is_cpu:
             # torch pins the size of memory that it shares with NumPy or a buffer.
-            storage = _storage(tensor)
-            if not storage.resizable() or storage.is_shared():
+            memory = storage.of(tensor)
+            if not memory.resizable() or memory.is_shared():
                 return None
-        return 0 if tensor.is_inference() else int(tensor._version)
+        return 0 if tensor.is_inference() else storage.version(tensor)
 
 
 def read_as(tensor: torch.Tensor, strides: Sequence[int], offset: int) -> torch.Tensor | None:
@@ -106,8 +102,8 @@ def read_as(tensor: torch.Tensor, strides: Sequence[int], offset: int) -> torch.
 
 def whole_storage(tensor: torch.Tensor) -> torch.Tensor:
     """A flat view of all the storage that the tensor lies in."""
-    with torch._C._DisableTorchDispatch():
-        return tensor.detach().as_strided((_storage(tensor).nbytes() // tensor.itemsize,), (1,), 0)
+    with dispatch.unwatched():
+        return tensor.detach().as_strided((storage.of(tensor).nbytes() // tensor.itemsize,), (1,), 0)
 
 
 def is_cheap_block(length: int, tensor: torch.Tensor) -> bool:

@@ -13,7 +13,7 @@ from compmode import startup
 from compmode.cli import diff, onnx, run, show, targets
 from compmode.config import values
 from compmode.errors import CompmodeError, ConfigError
-from compmode.reports.plain import one_line, printable
+from compmode.printing import one_line, printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -79,7 +79,7 @@ def _shrink(arguments: argparse.Namespace) -> int:
         seconds = values.positive(arguments.seconds)
     except ConfigError:
         raise ConfigError(f"--seconds: expected a positive number, got {arguments.seconds!r}") from None
-    from compmode.repro.shrinking import shrink_file
+    from compmode.shrink.shrinking import shrink_file
 
     print(printable(shrink_file(arguments.reproducer, seconds)))
     return 0

@@ -17,9 +17,9 @@ from compmode.onnx import outcomes
 from compmode.onnx.installed import require_onnx
 from compmode.onnx.outcomes import Outcome
 from compmode.onnx.runtime import DEFAULT_TIMEOUT, Runtime, seconds
+from compmode.printing import one_line
+from compmode.records import shown_path
 from compmode.reports import files
-from compmode.reports.messages import shown_path
-from compmode.reports.plain import one_line
 from compmode.reports.summary import count
 
 _RUNTIMES = (
@@ -111,8 +111,8 @@ def _compare(arguments: argparse.Namespace) -> int:
     model = Model(arguments.model)
     feeds = generating.completed(model, arguments.inputs or None, arguments.seed, shapes, ranges)
     # These import torch, which takes seconds, so bad input is refused first.
-    from compmode.engine.session import Session
     from compmode.onnx import comparing
+    from compmode.session.session import Session
 
     with comparing.started(model, arguments.runtime, arguments.reference, timeout) as (runtime, references):
         session = Session(options)

@@ -16,9 +16,9 @@ from compmode.cli.status_line import StatusLine
 from compmode.config import sources, values
 from compmode.config.options import PARSERS
 from compmode.errors import CompmodeError, ConfigError
+from compmode.printing import one_line
+from compmode.records import shown_path
 from compmode.reports import invocation, terminal
-from compmode.reports.messages import shown_path
-from compmode.reports.plain import one_line
 from compmode.reports.store import merging, schema
 from compmode.reports.store.connection import ReportError, writing
 from compmode.reports.summary import count

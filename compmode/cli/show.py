@@ -9,9 +9,9 @@ from pathlib import Path
 
 from compmode.cli import targets
 from compmode.errors import ConfigError
+from compmode.records import shown_path
 from compmode.reports import exports, files, terminal
 from compmode.reports.findings import Findings
-from compmode.reports.messages import shown_path
 from compmode.reports.store import merging
 from compmode.reports.store.connection import ReportError
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from compmode import formats
 from compmode.config import values
+from compmode.core import formats
+from compmode.core.formats import Format
 from compmode.errors import ConfigError
-from compmode.formats import Format
 
 LEVELS = ("local", "global")
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from compmode import formats
+from compmode.core import formats
+from compmode.core.formats import Format
 from compmode.diagnosis.evidence import Cause, Evidence
 from compmode.diagnosis.places import Region
-from compmode.formats import Format
 from compmode.judge import steps
 
 # TF32 has float16's bits with float32's range, and so stands for both.

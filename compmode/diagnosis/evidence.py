@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from compmode import tensors
-from compmode.formats import Format
+from compmode.core import tensors
+from compmode.core.formats import Format
 from compmode.judge import steps
 from compmode.judge.case import Finding, Pair
 from compmode.judge.difference import Difference

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from compmode import tensors
+from compmode.core import tensors
 from compmode.diagnosis.evidence import FEWEST_BITS, Cause, Evidence
 from compmode.diagnosis.places import Region
 

@@ -9,19 +9,19 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_map_only
 
-from compmode import formats
+from compmode.compat import schemas
+from compmode.compat.pytree import tree_map_only
+from compmode.compat.schemas import OpOverload
+from compmode.core import formats
+from compmode.core.formats import Format
 from compmode.diagnosis import arguments, rivals
 from compmode.diagnosis.evidence import FEWEST_BITS, Cause, Evidence
 from compmode.diagnosis.places import Region
 from compmode.diagnosis.rivals import Named, Op
-from compmode.formats import Format
 from compmode.judge import stepwise
 from compmode.judge.steps import fits
 from compmode.judge.survey import role
-from compmode.rules import schemas
 
 _MOST_STEPS = 60
 _SAME_PLACES = 0.95

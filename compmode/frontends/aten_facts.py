@@ -7,25 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
-from compmode.rules import kinds, schemas
+from compmode.compat import schemas
+from compmode.compat.schemas import OpOverload
+from compmode.rules import kinds
 from compmode.rules.registry import rule_for
-
-_METHODS = torch._C.TensorBase
-# Python's own bindings of the commonest ops, which take the same arguments at a third of the cost.
-BINDINGS: dict[str, Callable[..., Any]] = {
-    "aten.view.default": _METHODS.view,
-    "aten.t.default": _METHODS.t,
-    "aten.transpose.int": _METHODS.transpose,
-    "aten.permute.default": _METHODS.permute,
-    "aten.unsqueeze.default": _METHODS.unsqueeze,
-    "aten.add.Tensor": torch.add,
-    "aten.mul.Tensor": torch.mul,
-    "aten.addmm.default": torch.addmm,
-    "aten.mm.default": torch.mm,
-    "aten.bmm.default": torch.bmm,
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +42,7 @@ def _work_out(op: OpOverload) -> Facts:
     return Facts(
         op,
         str(op),
-        BINDINGS.get(str(op), op._op),
+        schemas.quickest(op),
         is_plain=op.namespace == "aten" and not schemas.has_kernel(op, "CompositeImplicitAutograd"),
         computes_nothing=only_metadata or schemas.family(op) in kinds.COMPUTES_NOTHING,
         writes=bool(written) or undeclared,
@@ -69,5 +55,4 @@ def _as_view(op: OpOverload) -> OpOverload | None:
     pure = schemas.functional(op) if op.namespace == "aten" else None
     if pure is None or not schemas.is_view(pure):
         return None
-    takes_one_tensor = sum("Tensor" in str(argument.type) for argument in pure._schema.arguments) == 1
-    return pure if takes_one_tensor else None
+    return pure if schemas.tensor_argument_count(pure) == 1 else None

@@ -7,46 +7,36 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._C import DispatchKey
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import (
-    TorchDispatchMode,
-    _get_current_dispatch_mode_stack,
-    is_traceable_wrapper_subclass,
-)
 
-from compmode.engine import state
-from compmode.engine.call import Args, Call, Kwargs
-from compmode.engine.session import Session
-from compmode.frontends import aten_calls, aten_facts, collectives, goldens, redispatch, repeats, views
+from compmode.capture import damage
+from compmode.capture.call import Call
+from compmode.checks.captured import Args, Kwargs
+from compmode.compat import dispatch, program, schemas
+from compmode.compat.dispatch import HostMode
+from compmode.compat.schemas import OpOverload
+from compmode.frontends import aten_calls, aten_facts, collectives, goldens, repeats, views
+from compmode.session import state
+from compmode.session.session import Session
 
-# PyTorch switches these off while a mode's handler runs, though kernels rely on them for their inner ops.
-_CONJUGATE, _NEGATIVE, _ZERO = DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor
-_exclude = torch._C._dispatch_tls_set_dispatch_key_excluded
+_CONJUGATE, _NEGATIVE, _ZERO = dispatch.LAZY_VIEW_KEYS
+_exclude = dispatch.exclude_key
 _is_grad_enabled = torch.is_grad_enabled
-# `torch.tensor` uploads out of a mode's sight, unless told to make a host tensor first. It is per thread.
-_show_uploads = torch._C._set_only_lift_cpu_tensors
 _MOST_INNER_WRITES = 256
-_FAKE = torch._C._TorchDispatchModeKey.FAKE
 # Dispatch modes that are themselves a device. Such a device's own front end checks its ops, so a run's
 # mode lies beneath these, whichever was entered first, and sees only what they pass on.
 device_modes: set[type] = set()
 
 
-class AtenMode(TorchDispatchMode):
+class AtenMode(HostMode):
     supports_higher_order_operators = True
 
     def __init__(self, session: Session) -> None:
-        TorchDispatchMode.__init__(self)
+        super().__init__()
         self.compmode_session = session
         self._draws = repeats.Draws()
         self._materialised = views.Materialised()
         self._is_chosen: dict[torch.device | None, bool] = {}
         _hide_from_dynamo()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # its wrapper costs as much as a small op, and `_hide_from_dynamo` does the same
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -55,29 +45,23 @@ class AtenMode(TorchDispatchMode):
 
     def push(self) -> None:  # type: ignore[override]
         """Unlike `with`, this leaves PyTorch's process-wide flags alone, which threads would mix up."""
-        above: list[TorchDispatchMode] = []
-        while device_modes and device_modes.intersection(map(type, _get_current_dispatch_mode_stack())):
-            above.append(torch._C._pop_torch_dispatch_stack(None))
-        for mode in (self, *reversed(above)):
-            torch._C._push_on_torch_dispatch_stack(mode)
-        _show_uploads(True)
+        stack = dispatch.modes()
+        place = next((place for place, mode in enumerate(stack) if type(mode) in device_modes), len(stack))
+        dispatch.restack([*stack[:place], self, *stack[place:]])
+        dispatch.show_uploads(True)
 
     def pop(self) -> None:
         """Takes this mode off the stack even if one that was entered later is still on it."""
-        above = []
-        while self in _get_current_dispatch_mode_stack():
-            above.append(torch._C._pop_torch_dispatch_stack(None))
-        for mode in reversed(above):
-            if mode is not self:
-                torch._C._push_on_torch_dispatch_stack(mode)
-        _show_uploads(any(isinstance(mode, AtenMode) for mode in _get_current_dispatch_mode_stack()))
+        others = [mode for mode in dispatch.modes() if mode is not self]
+        dispatch.restack(others)
+        dispatch.show_uploads(any(isinstance(mode, AtenMode) for mode in others))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
-        thread = state.thread
+        thread, op_state = state.thread, dispatch.thread
         facts = aten_facts.known.get(id(func)) or aten_facts.of(func)
         kwargs = kwargs or {}
-        was_inside = thread.inside_op
+        was_inside = op_state.inside_op
         hidden = was_inside or thread.in_handler
         if not facts.is_plain or types:
             just_runs = False
@@ -89,38 +73,38 @@ class AtenMode(TorchDispatchMode):
                 self.compmode_session.location.note_forward(not self.compmode_session.may_skip)
         else:
             just_runs = self.compmode_session.may_skip and self._is_skipped(facts, args, kwargs)
-        if just_runs:  # the same as `redispatch.run_hidden`, at the least cost
+        if just_runs:  # the same as `dispatch.run_hidden`, at the least cost
             if not facts.computes_nothing:  # PyTorch puts the keys back itself
                 _exclude(_CONJUGATE, False)
                 _exclude(_NEGATIVE, False)
                 _exclude(_ZERO, False)
-            thread.inside_op = True
+            op_state.inside_op = True
             try:
                 return facts.run(*args, **kwargs)
             finally:
-                thread.inside_op = was_inside
+                op_state.inside_op = was_inside
         if hidden:
             if not isinstance(func, OpOverload):
                 return func(*args, **kwargs)
             if func.namespace in collectives.NAMESPACES:
-                run = functools.partial(redispatch.run, func, args, kwargs)
+                run = functools.partial(dispatch.run, func, args, kwargs)
                 return collectives.unseen(self.compmode_session, func, args, kwargs, run)
             for tensor in _tensors(aten_calls.written_arguments(func, args, kwargs)):
                 seen_before = self.compmode_session.shadows.touch(tensor)
                 if (
                     seen_before
-                    and thread.inner_writes is not None
-                    and len(thread.inner_writes) < _MOST_INNER_WRITES
+                    and damage.thread.inner_writes is not None
+                    and len(damage.thread.inner_writes) < _MOST_INNER_WRITES
                 ):
-                    thread.inner_writes.append(tensor)
-            return redispatch.run(func, args, kwargs)
+                    damage.thread.inner_writes.append(tensor)
+            return dispatch.run(func, args, kwargs)
         thread.in_handler = True
         try:
             if facts.is_plain and facts.view is not None and not types:
                 return self._view(facts, args, kwargs)
             return self._handle(func, types, args, kwargs)
         except BaseException as error:
-            state.recover(error)
+            dispatch.recover(error)
             raise
         finally:
             thread.in_handler = False
@@ -155,21 +139,21 @@ class AtenMode(TorchDispatchMode):
         assert facts.view is not None
         given = args
         if facts.writes:  # it changes the tensor's own geometry
-            with state.on_host():
+            with dispatch.on_host():
                 given = (args[0].detach(), *args[1:])
-        state.thread.inside_op = True
+        dispatch.thread.inside_op = True
         try:
             made = views.ViewCall(facts.view, given, kwargs, facts.run(*args, **kwargs))
             if views.is_right(*made):
                 return made.result
         finally:
-            state.thread.inside_op = False
+            dispatch.thread.inside_op = False
         self._materialised.add(made)
         return self.compmode_session.execute(aten_calls.describe_view(made, facts.name, self._draws))
 
     def _compare_views_again(self, written: list[torch.Tensor]) -> None:
         __tracebackhide__ = True
-        with state.on_host():
+        with dispatch.on_host():
             reached = list(self._materialised.reached_by(written))
         for made, place in reached:
             for tensor in (made.args[0], made.result):  # a device may well carry the write over
@@ -179,9 +163,9 @@ class AtenMode(TorchDispatchMode):
     def _handle(self, op: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True
         session = self.compmode_session
-        if torch._C._get_dispatch_mode(_FAKE) is not None:  # DTensor works out shapes so, with no values
+        if dispatch.is_faking():  # DTensor works out shapes so, with no values
             return op(*args, **kwargs)
-        _show_uploads(True)  # autograd's threads inherit the mode, but not this
+        dispatch.show_uploads(True)  # autograd's threads inherit the mode, but not this
         given = (*args, *kwargs.values())
         operands = list(_tensors(given))
         if types and any(map(_wraps_real_tensors, operands)):
@@ -201,7 +185,7 @@ class AtenMode(TorchDispatchMode):
             )
             return call.run() if device is None and operands else session.execute(call)
         if op.namespace in collectives.NAMESPACES:  # ahead of every filter: other ranks may need its inputs
-            run = functools.partial(redispatch.run, op, args, kwargs)
+            run = functools.partial(dispatch.run, op, args, kwargs)
             return collectives.handle(session, op, args, kwargs, run, device)
         if device is None and op.namespace != "aten" and goldens.for_overload(op) is not None:
             device = devices[0] if devices else torch.device("cpu")
@@ -209,8 +193,8 @@ class AtenMode(TorchDispatchMode):
             return self._pass_over(op, args, kwargs, devices)
         facts = aten_facts.of(op)
         if not facts.computes_nothing and session.skips_step(facts.name):
-            return redispatch.run_hidden(op, args, kwargs)
-        if redispatch.is_composite(op, device.type) and not any(
+            return dispatch.run_hidden(op, args, kwargs)
+        if schemas.is_composite(op, device.type) and not any(
             t.is_nested or t.layout != torch.strided for t in operands
         ):
             return self._decompose(op, args, kwargs)
@@ -218,10 +202,10 @@ class AtenMode(TorchDispatchMode):
             session.location.note_forward()
             if facts.view is not None and self._wants_view(args[0]):
                 return self._view(facts, args, kwargs)
-            return redispatch.run_hidden(op, args, kwargs)
+            return dispatch.run_hidden(op, args, kwargs)
         if session not in state.entered.get() and state.thread.sessions:
             state.owner_among([session])  # for its note
-        run = functools.partial(redispatch.run, op, args, kwargs)
+        run = functools.partial(dispatch.run, op, args, kwargs)
         call = aten_calls.describe(op, args, kwargs, run, device, self._draws)
         result = session.execute(call)
         if call.writes and self._materialised:
@@ -242,12 +226,12 @@ class AtenMode(TorchDispatchMode):
         session = self.compmode_session
         session.location.note_forward()  # a wrapped op's backward may be checked
         result = (
-            redispatch.run_hidden(op, args, kwargs)
+            dispatch.run_hidden(op, args, kwargs)
             if op.namespace == "aten"
-            else redispatch.run(op, args, kwargs)
+            else dispatch.run(op, args, kwargs)
         )
         if not aten_facts.of(op).computes_nothing:
-            session.tally.other_devices[devices[0].type if devices else "cpu"] += 1
+            session.on_other_device(devices[0].type if devices else "cpu")
             if len(session.shadows):
                 session.pass_over((args, kwargs), aten_calls.written_arguments(op, args, kwargs), result)
         return result
@@ -255,18 +239,8 @@ class AtenMode(TorchDispatchMode):
     def _decompose(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         """Under `inference_mode` composites arrive whole. Opened up, they give the names of other modes."""
         __tracebackhide__ = True
-        with redispatch.as_on_entry():
-            included, excluded = (
-                torch._C._dispatch_tls_local_include_set(),
-                torch._C._dispatch_tls_local_exclude_set(),
-            )
         state.thread.in_handler = False
-        with torch._C._ForceDispatchKeyGuard(included, excluded | redispatch.keys_already_applied(op)):
-            try:  # with no Python function to enter, an interrupt cannot come between the push and the pop
-                torch._C._push_on_torch_dispatch_stack(self)
-                return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-            finally:
-                torch._C._pop_torch_dispatch_stack(None)
+        return dispatch.run_in_steps(self, op, args, kwargs)
 
 
 class ModeAmongOthers(AtenMode):
@@ -275,8 +249,8 @@ class ModeAmongOthers(AtenMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
         owner: AtenMode = self
-        if not (state.thread.inside_op or state.thread.in_handler):
-            stack = (*_get_current_dispatch_mode_stack(), self)
+        if not (dispatch.thread.inside_op or state.thread.in_handler):
+            stack = (*dispatch.modes(), self)
             modes = {mode.compmode_session: mode for mode in stack if isinstance(mode, AtenMode)}
             owner = modes[state.owner_among(list(modes))]
         if owner is not self and isinstance(func, OpOverload):
@@ -293,8 +267,8 @@ def _tensors(values: Any) -> Iterator[torch.Tensor]:
             yield from _tensors(value)
 
 
-def _wraps_real_tensors(tensor: torch.Tensor) -> bool:
-    if not is_traceable_wrapper_subclass(tensor):
+def _wraps_real_tensors(tensor: Any) -> bool:
+    if not dispatch.is_wrapper_subclass(tensor):
         return False
     inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
     return any(getattr(part, "device", None) == tensor.device for part in inner)
@@ -303,9 +277,5 @@ def _wraps_real_tensors(tensor: torch.Tensor) -> bool:
 @functools.cache
 def _hide_from_dynamo() -> None:
     """Ops reach the mode from inside compiled regions too, and Dynamo must not trace what it then calls."""
-    from torch._C._dynamo import eval_frame
-
-    skip = eval_frame._FrameAction.SKIP
     for mode in (AtenMode, ModeAmongOthers):
-        code = mode.__torch_dispatch__.__code__
-        eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, skip))
+        program.hide_from_dynamo(mode.__torch_dispatch__)

@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 
-from compmode import tree
 from compmode.adapters import registry
-from compmode.engine import state
-from compmode.engine.call import Args, Kwargs
-from compmode.engine.inputs import tensors_in
+from compmode.adapters.registry import tensors_in
+from compmode.checks.captured import Args, Kwargs
+from compmode.compat import dispatch, program
+from compmode.core import tree
 from compmode.frontends import goldens, wrappers
 from compmode.frontends.operations import Operation
+from compmode.session import state
 
 _SAVED = "_compmode_forward_inputs"
 _handed_on = threading.local()  # from forward to setup_context, which is the first to get the context
@@ -86,7 +87,7 @@ def _host_copies(args: Args) -> Args | None:
     if not any(getattr(tensor, "requires_grad", False) for tensor in tensors_in(args)):
         return None
     try:
-        with state.on_host():
+        with dispatch.on_host():
             return tuple(tree.replace(tuple(args), registry.is_registered, copied))
     except Exception:  # the forward is reported as unchecked, with the reason
         return None
@@ -100,7 +101,7 @@ def _describe_backward(
     if inputs is None or (golden is None and forward_golden is None):
         call = dataclasses.replace(backward, registered=None, name="").describe(run, gradients, {})
         return dataclasses.replace(
-            call, name=backward.name, readings=(), no_golden="its forward was not checked"
+            call, name=backward.name, variants=(), no_golden="its forward was not checked"
         )
     needed = tuple(ctx.needs_input_grad)
     if golden is None:
@@ -137,7 +138,7 @@ def _as_tuple(result: Any) -> tuple[Any, ...]:
 def _fitted(gradient: Any, like: torch.Tensor) -> Any:
     if gradient is None:
         return torch.zeros_like(like)
-    if gradient.shape == like.shape or not torch._prims_common.is_expandable_to(like.shape, gradient.shape):
+    if gradient.shape == like.shape or not program.is_expandable_to(like.shape, gradient.shape):
         return gradient
     return gradient.cpu().sum_to_size(like.shape)
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from compmode import formats
-from compmode.formats import Format
+from compmode.core import formats
+from compmode.core.formats import Format
 from compmode.judge.case import Arithmetic
 from compmode.rules import kinds
 

@@ -11,16 +11,17 @@ from typing import Any
 
 import torch
 
-from compmode import tensors
 from compmode.adapters import registry
-from compmode.engine import state
-from compmode.engine.inputs import tensors_in
-from compmode.engine.run import Run
+from compmode.adapters.registry import tensors_in
+from compmode.compat import dispatch
+from compmode.core import tensors
 from compmode.errors import ConfigError, UncheckedError
 from compmode.frontends.context import comparison_mode
 from compmode.judge import metrics
+from compmode.printing import one_line
 from compmode.records import Mismatch
-from compmode.reports.plain import one_line
+from compmode.session import state
+from compmode.session.run import Run
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def _rerun(
     with _same_random_state(), comparison_mode(**options) as run:
         session = state.current()
         if spared is not None and session is not None:
-            session.spared, session.log.silent, session.explains = spared, True, False
+            session.spare(*spared)
         result = function()
     return run, _values(result)
 
@@ -97,7 +98,7 @@ def _values(result: Any) -> list[torch.Tensor]:
         raise ConfigError(
             f"blame needs the function to return its final tensors, and it gave {type(result).__name__}"
         )
-    with state.on_host():
+    with dispatch.on_host():
         return [
             registry.read(adapter, tensor).clone()
             for tensor in found
@@ -109,7 +110,7 @@ def _error(found: list[torch.Tensor], healthy: list[torch.Tensor]) -> float:
     if [x.shape for x in found] != [x.shape for x in healthy]:
         return math.inf
     errors = []
-    with state.on_host():
+    with dispatch.on_host():
         for actual, expected in zip(found, healthy, strict=True):
             if not tensors.is_inexact(expected.dtype):  # tokens and classes are right or wrong
                 errors.append(float((actual != expected).double().mean()) if actual.numel() else 0.0)

@@ -8,15 +8,14 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from torch._compile import _disable_dynamo
-
+from compmode.compat import dispatch, program
 from compmode.config import sources
-from compmode.engine import state
-from compmode.engine.run import Run
-from compmode.engine.session import Session
 from compmode.errors import CompmodeError, ConfigError
 from compmode.frontends import guard, lifetime
 from compmode.frontends.aten_mode import AtenMode, ModeAmongOthers
+from compmode.session import state
+from compmode.session.run import Run
+from compmode.session.session import Session
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -36,7 +35,7 @@ class comparison_mode:
         sources.resolve(self._keywords)  # so that a bad option is reported at its own line
         self._entered: dict[int, list[tuple[AtenMode, lifetime.Lifetime] | None]] = {}
 
-    @_disable_dynamo
+    @program.never_compiled
     def __enter__(self) -> Run:
         settings = sources.resolve(self._keywords)
         entered = self._entered.setdefault(threading.get_ident(), [])
@@ -44,7 +43,7 @@ class comparison_mode:
             entered.append(None)
             guard.idle_runs.set(guard.idle_runs.get() + 1)
             idle = Session(settings.options)
-            idle.tally.notes["disabled"] = "enable_comparison_mode is false"
+            idle.remark("disabled", "enable_comparison_mode is false")
             return idle.run
         session = lifetime.new_session(settings)
         lifetime.require_known_devices(session, may_come_later=False)
@@ -54,9 +53,7 @@ class comparison_mode:
         is_beside = bool(state.thread.sessions) and not set(own) & set(state.thread.sessions)
         if not (is_alone or is_beside) and (outer := state.current()) is not None:
             outer.shadows.clear()
-            outer.tally.notes["nested"] = (
-                "the ops inside a nested comparison_mode are counted in its run, not here"
-            )
+            outer.remark("nested", "the ops inside a nested comparison_mode are counted in its run, not here")
         mode = AtenMode(session) if is_alone else ModeAmongOthers(session)
         life = lifetime.Lifetime(session)
         try:
@@ -71,7 +68,7 @@ class comparison_mode:
             raise
         return session.run
 
-    @_disable_dynamo
+    @program.never_compiled
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None = None, *_: object
     ) -> None:
@@ -88,7 +85,7 @@ class comparison_mode:
         mode, life = entry
         try:
             if error is not None:
-                state.recover(error)
+                dispatch.recover(error)
             _step_out(mode)
         finally:
             unmet = life.end()

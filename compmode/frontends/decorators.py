@@ -10,16 +10,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast, overload
 
 import torch
-from torch._library.custom_ops import CustomOpDef
-from torch._ops import OpOverload, OpOverloadPacket
 
+from compmode.compat.schemas import CustomOpDef, OpOverload, OpOverloadPacket
 from compmode.config import sources
-from compmode.engine import state
-from compmode.engine.session import Session
 from compmode.errors import ConfigError, unknown
 from compmode.frontends import autograd_functions, goldens, guard, operations, wrappers
 from compmode.frontends.goldens import Golden
 from compmode.frontends.operations import Operation
+from compmode.session import state
+from compmode.session.session import Session
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -211,5 +210,5 @@ def check(kernel: Callable[..., T], golden: Golden, /, *args: Any, **kwargs: Any
         guard.refuse_fast_dispatch(settings)
         session = Session(dataclasses.replace(settings.options, levels=("local",), report=None))
         with contextlib.closing(session):  # its shadows may hold on to tensors
-            return cast(T, session.execute(call, insist=True))
-    return cast(T, session.execute(call, insist=True))
+            return cast(T, session.execute(call, strict=True))
+    return cast(T, session.execute(call, strict=True))

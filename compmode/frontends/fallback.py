@@ -6,21 +6,21 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from compmode import formats, tensors, tree
 from compmode.adapters import registry
 from compmode.adapters.numpy_arrays import to_torch
+from compmode.adapters.registry import tensors_in
 from compmode.adapters.torch_tensors import TorchAdapter
-from compmode.engine.call import Args, Context, Kwargs, Reading
-from compmode.engine.inputs import tensors_in
-from compmode.frontends.dtypes import moved_to
+from compmode.checks.captured import Args, Context, Kwargs, Variant
+from compmode.checks.dtypes import moved_to
+from compmode.compat.pytree import tree_leaves, tree_map, tree_map_only
+from compmode.compat.schemas import OpOverload
+from compmode.core import formats, tensors, tree
 from compmode.rules import device_only
 
 
 def aten(
-    op: OpOverload, args: Args, kwargs: Kwargs, device: torch.device, writes: Args, reading: Reading
+    op: OpOverload, args: Args, kwargs: Kwargs, device: torch.device, writes: Args, variant: Variant
 ) -> Any:
     copies: dict[int, torch.Tensor] = {}
 
@@ -28,10 +28,10 @@ def aten(
         return copies.setdefault(id(tensor), tensor.cpu() if tensor.device.type != "cpu" else tensor)
 
     host_args, host_kwargs = moved_to("cpu", *tree_map_only(torch.Tensor, on_cpu, (args, kwargs)))
-    if not reading.gives_values or (reading.op is not None and str(op) not in device_only.GOLDENS):
+    if not variant.gives_values or (variant.op is not None and str(op) not in device_only.GOLDENS):
         result = op(*host_args, **host_kwargs)
     else:
-        result = _by_golden(op, host_args, host_kwargs, reading)
+        result = _by_golden(op, host_args, host_kwargs, variant)
     written = {id(copies[id(tensor)]): tensor for tensor in tensors_in(writes)}
     for tensor in written.values():
         values = copies[id(tensor)]
@@ -44,19 +44,19 @@ def aten(
     )
 
 
-def _by_golden(op: OpOverload, args: Args, kwargs: Kwargs, reading: Reading) -> Any:
+def _by_golden(op: OpOverload, args: Args, kwargs: Kwargs, variant: Variant) -> Any:
     """For an op with no CPU kernel. Its meta kernel gives the outputs' form, and the golden their values."""
     given = tensors_in((args, kwargs))
     wide = tree_map_only(torch.Tensor, lambda x: tensors.widened(x, torch.float64), (args, kwargs))
     if "attention" in str(op) and "backward" in str(op):  # not all of these have a meta kernel
-        gradients = reading.golden(wide[0], wide[1], Context(torch.float64, given))
+        gradients = variant.golden(wide[0], wide[1], Context(torch.float64, given))
         return tree_map_only(torch.Tensor, lambda x: x.to(given[0].dtype), gradients)
     meta_args, meta_kwargs = moved_to("meta", args, kwargs)
     form = tree_map_only(
         torch.Tensor, lambda x: torch.zeros_like(x, device="cpu"), op(*meta_args, **meta_kwargs)
     )
     blanks = [leaf if isinstance(leaf, torch.Tensor) else None for leaf in tree_leaves(form)]
-    golden = reading.golden(wide[0], wide[1], Context(torch.float64, blanks))
+    golden = variant.golden(wide[0], wide[1], Context(torch.float64, blanks))
     for tensor, copy in zip(given, tensors_in(wide), strict=True):
         if not tensors.same_bits(copy.to(tensor.dtype), tensor):  # such as running statistics
             tensor.copy_(copy)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
-from torch._ops import OpOverload
+from compmode.checks import guards, user_goldens
+from compmode.checks.captured import Args, Kwargs, Variant
+from compmode.compat import schemas
+from compmode.compat.schemas import OpOverload
+from compmode.session import state
+from compmode.session.session import Session
 
 Golden = Callable[..., Any]
 
@@ -52,8 +55,26 @@ def never_dispatched() -> list[str]:
     for name in list(_by_name):
         namespace, _, rest = name.partition(".")
         qualified = f"{namespace}::{rest.removesuffix('.default')}"
-        with contextlib.suppress(RuntimeError):  # it names no torch op
-            has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, qualified)
-            if has("CompositeImplicitAutograd") and not has("Autograd"):
-                found.append(name)
+        if schemas.has_kernel(qualified, "CompositeImplicitAutograd") and not schemas.has_kernel(
+            qualified, "Autograd"
+        ):
+            found.append(name)
     return found
+
+
+def variants(golden: guards.Golden) -> tuple[Variant, ...]:
+    if state.process_wide:
+        golden = functools.partial(_letting_threads_in, state.process_wide[0], golden)
+    return user_goldens.variants(golden)
+
+
+def _letting_threads_in(session: Session, golden: guards.Golden, args: Args, kwargs: Kwargs) -> Any:
+    """A process-wide run also covers the threads that a golden may wait for, and those need its lock."""
+    lock: Any = session.lock
+    if not lock._is_owned():
+        return golden(args, kwargs)
+    try:
+        lock.release()
+        return golden(args, kwargs)
+    finally:
+        lock.acquire()

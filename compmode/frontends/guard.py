@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from types import FrameType
 from typing import Any
 
 import torch
 
+from compmode.compat import program
 from compmode.config import sources
-from compmode.engine import state
 from compmode.errors import FastDispatchError
+from compmode.session import state
 
 _GRAPH_FIX = (
     "a graph's kernels run unseen. Run the model without graph capture while you compare, "
@@ -66,21 +65,8 @@ def refuse_fast_dispatch(settings: sources.Settings) -> None:
         )
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise FastDispatchError(f"comparison mode was entered during CUDA graph capture: {_GRAPH_FIX}")
-    if _is_in_compiled_region():
+    if (callback := program.compiled_region()) is not None and not checks_its_graphs(callback):
         raise FastDispatchError(f"comparison mode was entered inside a torch.compile region: {_COMPILE_FIX}")
-
-
-def _is_in_compiled_region() -> bool:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if (
-            frame.f_code.co_name == "compile_wrapper"
-            and frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
-        ):
-            is_eager = torch._dynamo.eval_frame._stance.stance == "force_eager"
-            return not is_eager and not checks_its_graphs(frame.f_locals.get("callback"))
-        frame = frame.f_back
-    return False
 
 
 def refusing_graphs(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -97,31 +83,13 @@ def refusing_graphs(original: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
-def refusing_compiled(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Wraps the function that Dynamo asks for its frame callback at each entry, warm or cold."""
-
-    def callback_from_stance(callback: Any) -> Any:
-        chosen = original(callback)
-        if chosen is None or state.watching() is None or sys._getframe(1).f_code.co_name != "compile_wrapper":
-            return chosen
-        if _is_pytorchs_own(sys._getframe(2)) or checks_its_graphs(chosen or callback):
-            return chosen
-        # Raising here would skip Dynamo's clean-up. A new callback misses its cache, so it is called at once.
-        return _refuse_frame
-
-    return callback_from_stance
+def vet_compiled(callback: Any) -> Callable[..., Any] | None:
+    return None if state.watching() is None or checks_its_graphs(callback) else _refuse_frame
 
 
 def checks_its_graphs(callback: Any) -> bool:
     """Whether the backend under Dynamo's wrappers is a `checked_backend`."""
-    while hasattr(callback, "_torchdynamo_orig_backend"):
-        callback = callback._torchdynamo_orig_backend
-    return hasattr(getattr(callback, "compiler_fn", callback), "compmode_checks_its_graphs")
-
-
-def _is_pytorchs_own(caller: FrameType) -> bool:
-    """Eager `torch.cond` and flex attention use Dynamo only to capture their branches."""
-    return str(caller.f_globals.get("__name__")).startswith(("torch._higher_order_ops", "torch.nn.attention"))
+    return hasattr(program.backend_of(callback), "compmode_checks_its_graphs")
 
 
 def _refuse_frame(*args: Any, **kwargs: Any) -> Any:

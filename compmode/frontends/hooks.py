@@ -6,23 +6,19 @@ import contextlib
 import os
 import sys
 import threading
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn.modules import module as modules
-from torch.optim import optimizer as optimizers
-from torch.utils.hooks import RemovableHandle
 
-from compmode.engine import isolation, state
-from compmode.engine.session import Session
+from compmode import compat
+from compmode.compat import dispatch, processes, program
+from compmode.compat.patching import patch
 from compmode.frontends import guard, libraries
-from compmode.frontends.patching import patch
+from compmode.session import state
+from compmode.session.session import Session
 
 _EXPORTS = ("numpy", "data_ptr", "untyped_storage", "__dlpack__", "apply_", "map_", "map2_")
-# Dynamo guards on the keys of global hooks, so a new key for each run would have it compile again.
-_HOOK_KEY = RemovableHandle(OrderedDict()).id
 
 _is_compiling = torch.compiler.is_compiling
 _lock = threading.Lock()
@@ -48,10 +44,10 @@ def leave(session: Session) -> None:
 
 
 def _after_fork_in_parent() -> None:
-    if isolation.is_forking():
+    if processes.is_forking():
         return
     for session in state.thread.sessions:
-        session.tally.notes["fork"] = "a child process was forked: its ops are not counted here"
+        session.remark("fork", "a child process was forked: its ops are not counted here")
 
 
 def _after_fork_in_child() -> None:
@@ -70,23 +66,12 @@ if hasattr(os, "register_at_fork"):
 
 
 def _install() -> None:
-    # Imported late because it is slow, but before any op: a dispatch mode would import it from its handler.
-    from torch._dynamo import eval_frame
-
-    entries: tuple[tuple[dict[int, Any], Any], ...] = (
-        (modules._global_forward_pre_hooks, _enter_module),
-        (modules._global_forward_hooks, _leave_module),
-        (modules._global_forward_hooks_always_called, True),
-        (optimizers._global_optimizer_pre_hooks, _enter_optimizer),
-        (optimizers._global_optimizer_post_hooks, _leave_optimizer),
-    )
-    for table, entry in entries:
-        _installed.callback(table.pop, _HOOK_KEY, None)
-        table[_HOOK_KEY] = entry
+    program.vet_compiled_regions(_installed, guard.vet_compiled)
+    compat.require(dispatch.modes_see_ops_except_on_the_host)
+    program.hook(_installed, (_enter_module, _leave_module), (_enter_optimizer, _leave_optimizer))
     for name in _EXPORTS:
         patch(_installed, torch.Tensor, name, _exporting)
     patch(_installed, torch.utils.dlpack, "to_dlpack", _exporting)
-    patch(_installed, eval_frame, "_callback_from_stance", guard.refusing_compiled)
     for graph in filter(None, (torch.cuda.CUDAGraph, getattr(torch.xpu, "XPUGraph", None))):
         patch(_installed, graph, "capture_begin", guard.refusing_graphs)
         patch(_installed, graph, "replay", guard.refusing_graphs)
@@ -99,7 +84,7 @@ def _exporting(original: Callable[..., Any]) -> Callable[..., Any]:
     """Once a tensor's memory is handed out, a change in it is no longer a sign of corruption."""
 
     def export(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and not state.thread.inside_op:
+        if not torch.compiler.is_compiling() and not dispatch.thread.inside_op:
             # With no lock: another run's golden, which holds that, may be waiting for this thread.
             for session in list(state.live):
                 session.shadows.export(tensor)
@@ -114,12 +99,12 @@ def _watching() -> Session | None:
 
 # These two run for every module, even in a step that is skipped, so they spell `_watching` out.
 def _enter_module(module: torch.nn.Module, args: Any) -> None:
-    if not (_is_compiling() or state.thread.inside_op) and (session := state.current()) is not None:
+    if not (_is_compiling() or dispatch.thread.inside_op) and (session := state.current()) is not None:
         session.location.enter_module(module)
 
 
 def _leave_module(module: torch.nn.Module, args: Any, output: Any) -> None:
-    if not (_is_compiling() or state.thread.inside_op) and (session := state.current()) is not None:
+    if not (_is_compiling() or dispatch.thread.inside_op) and (session := state.current()) is not None:
         session.location.leave_module(module)
 
 

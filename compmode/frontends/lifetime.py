@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+from collections.abc import Callable
 from types import ModuleType
 
 import torch
 
+from compmode.compat import patching, program
 from compmode.config.sources import Settings
-from compmode.engine.session import Session
 from compmode.errors import ConfigError, UncheckedError, unknown
-from compmode.frontends import goldens, guard, hooks, imports, nesting
+from compmode.frontends import goldens, guard, hooks
 from compmode.frontends.instrumenting import instrument
-from compmode.reports.messages import shown_path
+from compmode.session import state
+from compmode.session.session import Session
 
 _DEVICE_TYPES = ("auto", "cpu", "cuda", "mps", "xpu", "xla", "hpu", "mtia", "sim")
 
@@ -37,7 +39,7 @@ def require_known_devices(session: Session, may_come_later: bool) -> None:
         except RuntimeError:
             is_typo = bool(difflib.get_close_matches(name, _DEVICE_TYPES, cutoff=0.7))
             if is_typo or not may_come_later or name == "gpu":
-                valid = (*_DEVICE_TYPES, torch._C._get_privateuse1_backend_name())
+                valid = (*_DEVICE_TYPES, program.plugin_device())
                 raise ConfigError(f"devices: {unknown('device type', name, valid)}") from None
 
 
@@ -53,7 +55,7 @@ class Lifetime:
 
     def instrument_on_import(self) -> None:
         for name in self._session.options.instrument:
-            self._undo.enter_context(imports.when_imported(name, self.instrument))
+            self._undo.enter_context(patching.when_imported(name, self.instrument))
 
     def instrument(self, module: ModuleType) -> None:
         if module.__name__ in self._awaited:
@@ -64,18 +66,46 @@ class Lifetime:
         """Logs the summary, and returns the error that `require` calls for."""
         session = self._session
         for name in sorted(self._awaited):
-            session.tally.notes[name] = f"the instrument option names {name!r}, which was never imported"
+            session.remark(name, f"the instrument option names {name!r}, which was never imported")
         for name in goldens.never_dispatched():
-            session.tally.notes[name] = (
+            session.remark(
+                name,
                 f"the golden of {name} is not used: PyTorch splits that op into others, "
-                "so wrap it with compmode.operation"
+                "so wrap it with compmode.operation",
             )
         self._awaited.clear()
         self._undo.close()
         unmet = session.close()
-        page = session.reporting.close(session.tally, session.summary(), keep=not quiet)
-        nesting.ended(session)
-        if not quiet:
-            report = f"\n  report: {shown_path(page)}" if page else ""
-            session.log.summary(session.summary() + report, session.tally.ok)
+        session.publish(has_news=not quiet)
+        ended(session)
         return unmet
+
+
+_listeners: list[Listener] = []
+
+
+class Listener:
+    """Hears once of each later run, on any thread: as that ends, or as this closes.
+
+    It is for a run that decides an exit status: a nested one takes over, and its owner may never look at it.
+    """
+
+    def __init__(self, hear: Callable[[Session], None]) -> None:
+        self._hear = hear
+        self._earlier = list(state.live)
+        _listeners.append(self)
+
+    def tell(self, session: Session) -> None:
+        # `blame` repeats its first run with one culprit spared at a time, which is no news.
+        if session not in self._earlier and session.spared is None:
+            self._hear(session)
+
+    def close(self) -> None:
+        _listeners.remove(self)
+        for session in list(state.live):
+            self.tell(session)
+
+
+def ended(session: Session) -> None:
+    for listener in list(_listeners):
+        listener.tell(session)

@@ -12,18 +12,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from compmode import formats, tree
 from compmode.adapters import registry
+from compmode.adapters.registry import tensors_in
+from compmode.capture.call import Call, Target, source_of
+from compmode.checks import dtypes
+from compmode.checks.captured import Args, Kwargs, Variant
+from compmode.compat import dispatch
 from compmode.config import values
-from compmode.engine import state
-from compmode.engine.call import Args, Call, Kwargs, Reading
-from compmode.engine.inputs import tensors_in
+from compmode.core import formats, tree
+from compmode.core.formats import Format
 from compmode.errors import ConfigError, unknown
-from compmode.formats import Format
-from compmode.frontends import backend_flags, dtypes, fallback, fitting, goldens, user_goldens
+from compmode.frontends import backend_flags, binding, fallback, goldens
 from compmode.frontends.goldens import Golden, Registration
 from compmode.judge import chosen
-from compmode.repro.case import Target, source_of
 
 _OPERATORS = (
     *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"),
@@ -69,7 +70,7 @@ class _Prepared(NamedTuple):
     golden: Golden
     has_self: bool
     golden_of: Callable[[Args, Kwargs], Any]
-    readings: tuple[Reading, ...]
+    variants: tuple[Variant, ...]
     target: Callable[[], Target]
 
 
@@ -121,7 +122,7 @@ class Operation:
 
     @functools.cached_property
     def positional(self) -> list[str]:
-        return fitting.positional_names(self.parameters)
+        return binding.positional_names(self.parameters)
 
     @functools.cached_property
     def written(self) -> tuple[str | int, ...]:
@@ -166,7 +167,7 @@ class Operation:
         try:
             call.precision = self._precision(args, kwargs)
         except Exception as error:
-            state.recover(error)
+            dispatch.recover(error)
             call.no_golden = f"its precision function raised {error!r}"
             return call
         prepared = self._prepared
@@ -175,7 +176,7 @@ class Operation:
         device = _device_of((*args, *kwargs.values()) if kwargs else args)
         autocast = backend_flags.autocast_format(device) if device else None
         may_narrow = call.precision is not None or autocast is not None
-        call.readings, call.target, call.checker = prepared.readings, prepared.target, self.checker
+        call.variants, call.target, call.checker = prepared.variants, prepared.target, self.checker
         call.argument_names = self.positional
         call.on_cpu = functools.partial(fallback.wrapped, prepared.golden_of, args, kwargs, writes)
         call.repacks = self._pick(self.repacks, args, kwargs) if self.repacks else ()
@@ -190,12 +191,12 @@ class Operation:
     def _prepare(self, golden: Golden, has_self: bool) -> _Prepared:
         golden_of = self.caller_of(golden, has_self)
         target = functools.partial(_target, self.name, self.function, golden)
-        return _Prepared(golden, has_self, golden_of, user_goldens.readings(golden_of), target)
+        return _Prepared(golden, has_self, golden_of, goldens.variants(golden_of), target)
 
     def _precision(self, args: Args, kwargs: Kwargs) -> Format | None:
         if not callable(self.precision):
             return self.precision  # type: ignore[no-any-return]
-        with state.on_host():
+        with dispatch.on_host():
             name = self.precision(*args, **kwargs)
         return None if name is None else formats.named(name)
 
@@ -207,13 +208,13 @@ class Operation:
             self.preprocess,
             self.postprocess,
         )
-        fits: dict[Hashable, fitting.Fit] = {}
+        fits: dict[Hashable, binding.Fit] = {}
 
         def call(args: Args, kwargs: Kwargs) -> Any:
             if preprocess is None:
                 form = len(args), tuple(kwargs), has_self and not isinstance(args[0], torch.Tensor)
                 if form not in fits:
-                    fits[form] = fitting.fit(ours, signature(golden), written, *form)
+                    fits[form] = binding.fit(ours, signature(golden), written, *form)
                 golden_args, golden_kwargs = fits[form].apply(args, kwargs)
             else:
                 golden_args, golden_kwargs = preprocess(tuple(args), dict(kwargs))
@@ -232,7 +233,7 @@ def _device_of(arguments: Iterable[Any]) -> str:
         if type(argument) is torch.Tensor:
             return "cpu" if argument.is_cpu else argument.device.type
         if isinstance(argument, torch.Tensor):
-            with torch._C.DisableTorchFunctionSubclass():  # it may refuse what it does not know
+            with dispatch.no_subclass_function():  # it may refuse what it does not know
                 return "cpu" if argument.is_cpu else argument.device.type
     return ""
 

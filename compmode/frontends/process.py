@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import atexit
-import dataclasses
-import functools
+import contextlib
 import gc
 import multiprocessing
 import multiprocessing.util
@@ -17,12 +16,14 @@ from typing import Any
 
 from torch.multiprocessing.spawn import ProcessContext
 
+from compmode.compat import processes, program
+from compmode.compat.patching import patch
 from compmode.config.sources import Settings
-from compmode.engine import isolation, state
-from compmode.engine.session import Session
-from compmode.frontends import lifetime, nesting
+from compmode.frontends import lifetime
 from compmode.frontends.aten_mode import AtenMode
 from compmode.reports.tally import Tally
+from compmode.session import state
+from compmode.session.session import Session
 
 _FAILED_INSIDE = "nested mismatch"  # the topic of a note
 
@@ -33,17 +34,18 @@ class ProcessRun:
         lifetime.require_known_devices(session, may_come_later=True)
         self.lifetime = lifetime.Lifetime(session)
         self._ended = self._has_spawned = False
-        self._listener = nesting.Listener(self._adopt)
+        self._listener = lifetime.Listener(self._adopt)
         self._inherited: dict[Session, int] = {}  # the runs that were open at a fork
         self._mode = AtenMode(session)
         state.process_wide.append(session)
         self._mode.push()
         if threading.current_thread() is not threading.main_thread():
-            session.tally.add_unchecked(
+            session.unseen(
                 "aten.*", "torch was first imported on another thread, so the main thread is not seen"
             )
-        self._cover_later_threads()
-        self._notice_spawning()
+        self._patches = contextlib.ExitStack()
+        program.around_later_threads(self._patches, self._mode.push, self._mode.pop)
+        patch(self._patches, ProcessContext, "__init__", self._noticing_spawns)
         atexit.register(self._end)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
@@ -54,21 +56,8 @@ class ProcessRun:
     def _end_with_child(self) -> None:
         multiprocessing.util.Finalize(None, self._end, exitpriority=-1000)
 
-    def _cover_later_threads(self) -> None:
-        original, mode = threading.Thread._bootstrap_inner, self._mode  # type: ignore[attr-defined]
-
-        @functools.wraps(original)
-        def bootstrap(thread: threading.Thread) -> Any:
-            mode.push()
-            try:
-                return original(thread)
-            finally:
-                mode.pop()
-
-        threading.Thread._bootstrap_inner = bootstrap  # type: ignore[attr-defined]
-
     def _after_fork(self) -> None:
-        if isolation.is_forking():
+        if processes.is_forking():
             return
         self._has_spawned = False
         self._session.start_over()
@@ -82,29 +71,24 @@ class ProcessRun:
             latest = found.mismatches[self._inherited[nested] :]
             found, is_stored = Tally(len(latest), latest, Counter(m.level for m in latest)), False
         if found.totals:
-            own.tally.notes[_FAILED_INSIDE] = "a nested run found a mismatch"
+            own.remark(_FAILED_INSIDE, "a nested run found a mismatch")
         if own.reporting.is_on and not is_stored:
-            own.tally.notes["nested"] = "a nested run is counted here, unless this report holds it"
-            with own.lock:
-                own.tally.absorb(found)
-                for mismatch in found.mismatches:
-                    own.reporting.mismatch(mismatch)
+            own.remark("nested", "a nested run is counted here, unless this report holds it")
+            own.adopt(found)
 
-    def _notice_spawning(self) -> None:
-        original: Callable[..., None] = ProcessContext.__init__
-
-        @functools.wraps(original)
+    def _noticing_spawns(self, original: Callable[..., None]) -> Callable[..., None]:
         def init(*args: Any, **kwargs: Any) -> None:
             self._has_spawned = True
             original(*args, **kwargs)
 
-        ProcessContext.__init__ = init  # type: ignore[method-assign]
+        return init
 
     def _end(self) -> None:
         if self._ended:
             return
         self._ended = True
         self._listener.close()
+        self._patches.close()
         tally = self._session.tally
         state.process_wide.clear()
         self._mode.pop()
@@ -112,9 +96,7 @@ class ProcessRun:
         idle = not (tally.checked or tally.unchecked)
         idle_child = idle and multiprocessing.parent_process() is not None and not _is_spawned_by_torch()
         if idle and (self._has_spawned or _is_torchrun()):
-            # A launcher's ranks speak for themselves, and meet `require` by themselves.
-            self._session.log.silent = True
-            self._session.options = dataclasses.replace(self._session.options, require=())
+            self._session.stand_aside()
         unmet = self.lifetime.end(quiet=idle_child)
         if unmet is not None and not idle_child:
             print(f"compmode.UncheckedError: {unmet}", file=sys.stderr)

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 
-from compmode import tensors
+from compmode.checks.captured import CapturedCall
+from compmode.compat import dispatch, schemas
+from compmode.compat.schemas import OpOverload
+from compmode.core import tensors
+from compmode.judge import structure
+from compmode.judge.case import Finding
+from compmode.rules import random_draws
 from compmode.rules.rule import Violation
 
 _MOST_KEPT = 256
@@ -21,7 +28,7 @@ def _digest(tensor: torch.Tensor) -> bytes:
     ).digest()
 
 
-def generator_state(device: torch.device, generator: Any) -> bytes | None:
+def _generator_state(device: torch.device, generator: Any) -> bytes | None:
     """None if the backend does not show it."""
     try:
         if generator is not None:
@@ -39,16 +46,34 @@ class Draws:
     def __init__(self) -> None:
         self._last: OrderedDict[Hashable, tuple[bytes, bytes, bytes | None]] = OrderedDict()
 
-    def check(
-        self, key: Hashable, drawn: torch.Tensor, before: bytes, after: bytes | None, output: int
-    ) -> None:
+    def watching(
+        self, op: OpOverload, device: torch.device, generator: Any
+    ) -> Callable[[CapturedCall], Finding | None] | None:
+        """For a call that has yet to run."""
+        with dispatch.on_host():
+            before = _generator_state(device, generator)
+        return None if before is None else functools.partial(self._inspect, op, device, generator, before)
+
+    def _inspect(
+        self, op: OpOverload, device: torch.device, generator: Any, before: bytes, call: CapturedCall
+    ) -> Finding | None:
+        family, (args, kwargs) = schemas.family(op), call.arguments.filled([x.host for x in call.inputs])
+        value = call.outputs[family == "native_dropout"].value  # of that op, the mask
+        try:
+            if not (value and random_draws.cannot_recur(family, schemas.bind(op, args, kwargs), value.host)):
+                return None
+        except Violation:  # the test of its distribution says so
+            return None
+        drawn, after = value.host, _generator_state(device, generator)
+        if "self" in schemas.written(op) and after == before and tensors.same_bits(args[0], drawn):
+            return structure.broken_rule(value.label, drawn, "nothing was drawn: the tensor is as it was")
+        key = op, device, drawn.shape, drawn.dtype
         digest, last = _digest(drawn), self._last.pop(key, None)
         self._last[key] = digest, before, after
         if len(self._last) > _MOST_KEPT:
             self._last.popitem(last=False)
-        if last is not None and last[0] == digest:
-            reseeded = before == last[1] and before != last[2]
-            if not reseeded:
-                raise Violation(
-                    output, "it is the same draw as the call before, and the generator was not reseeded"
-                )
+        if last is None or last[0] != digest or (before == last[1] and before != last[2]):
+            return None
+        return structure.broken_rule(
+            value.label, drawn, "it is the same draw as the call before, and the generator was not reseeded"
+        )

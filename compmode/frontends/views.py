@@ -12,13 +12,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
-from compmode.adapters.torch_tensors import is_plain, span
-from compmode.engine.call import Args, Kwargs
+from compmode.adapters.torch_tensors import is_plain
+from compmode.checks.captured import Args, Kwargs
+from compmode.compat import dispatch
+from compmode.compat.schemas import OpOverload
+from compmode.compat.storage import of as _storage
+from compmode.compat.storage import set_conj, set_neg
+from compmode.core.tensors import span
 
 _MOST_CACHED = 4096
-_storage = torch._C.TensorBase.untyped_storage
 
 
 class Geometry(NamedTuple):
@@ -51,11 +54,11 @@ def _by_pytorch(op: OpOverload, args: Args, kwargs: Kwargs) -> list[tuple[Any, .
     if (found := _expected.get(key)) is None:
         if len(_expected) >= _MOST_CACHED:
             _expected.clear()
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        with dispatch.unwatched(), dispatch.no_torch_function():
             length = max(_storage(base).nbytes() // base.itemsize, given[2] + span(*given[:2]))
             blank = torch.empty(length, dtype=base.dtype, device="meta").as_strided(*given[:3])
-            torch._C._set_conj(blank, base.is_conj())
-            torch._C._set_neg(blank, base.is_neg())
+            set_conj(blank, base.is_conj())
+            set_neg(blank, base.is_neg())
             try:
                 made = _listed(op(blank, *args[1:], **kwargs))
             except RuntimeError:  # it is then compared by value

@@ -8,8 +8,8 @@ from typing import Any
 
 import wrapt
 
-from compmode.engine import state
 from compmode.frontends.operations import Operation
+from compmode.session import state
 
 by_name: weakref.WeakValueDictionary[str, Operation] = weakref.WeakValueDictionary()
 

@@ -50,7 +50,8 @@ class Backend:
         from torch._inductor import config
         from torch._subclasses.fake_tensor import FakeTensorMode
         from torch.fx.experimental.symbolic_shapes import ShapeEnv
-        from torch.utils._pytree import tree_map_only
+
+        from compmode.compat.pytree import tree_map_only
 
         mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True)
         inputs = iter(examples)

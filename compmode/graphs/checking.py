@@ -12,12 +12,10 @@ import torch
 from loguru import logger
 from torch import fx
 
+from compmode.capture.call import Call
+from compmode.compat import dispatch
 from compmode.config import sources
 from compmode.config.options import Options
-from compmode.engine import state
-from compmode.engine.call import Call
-from compmode.engine.session import Session
-from compmode.engine.values import first_line
 from compmode.frontends import guard
 from compmode.graphs import capturing, findings, rehearsing
 from compmode.graphs.backends import Ambient, Backend
@@ -25,7 +23,9 @@ from compmode.graphs.differentiating import AsOneOp, Inside, zeros_for_none
 from compmode.graphs.findings import Minimized
 from compmode.graphs.probing import Setup
 from compmode.graphs.rehearsing import Rehearsal
-from compmode.reports.plain import one_line
+from compmode.printing import first_line, one_line
+from compmode.session import state
+from compmode.session.session import Session
 from compmode.verification import comparing, keeping, nests
 from compmode.verification.recording import apart_from_any_run
 from compmode.verification.running import Inputs
@@ -61,7 +61,7 @@ class CheckedGraph:
     def run(self, *args: Any) -> Any:
         __tracebackhide__ = True
         args, given = (*args, *self._held), len(args)
-        if state.thread.inside_op:  # only the outermost op is compared
+        if dispatch.thread.inside_op:  # only the outermost op is compared
             return self._compiled(*args)
         session = _session()
         if session is None or session.skips_step(self._name):
@@ -127,7 +127,7 @@ class CheckedGraph:
         run: Callable[[], Any],
     ) -> Any:
         __tracebackhide__ = True
-        session = None if state.thread.inside_op else _session()
+        session = None if dispatch.thread.inside_op else _session()
         if session is None:
             with apart_from_any_run():
                 return run()
@@ -158,7 +158,7 @@ class CheckedGraph:
 
     def _execute(self, session: Session, call: Call, forward: _Forward, with_backward: bool) -> Any:
         __tracebackhide__ = True
-        choice = session.choice_here(call.name)
+        choice = session.options_here(call.name)
         options = comparing.options_for(choice.precision and choice.precision.name)
         setup = Setup(self._backend, forward.ambient, options, with_backward, choice.checker)
         call = dataclasses.replace(
@@ -206,7 +206,7 @@ def _as_they_are_now(args: Sequence[Any], writes: Sequence[int]) -> list[Any]:
 
 def _falls_back(session: Session, name: str) -> bool:
     patterns = session.options.fallback
-    return bool(patterns) and session.choice_here(name).falls_back
+    return bool(patterns) and session.options_here(name).falls_back
 
 
 def _session() -> Session | None:

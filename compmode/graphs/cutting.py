@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves
 
 from compmode import search
+from compmode.compat.pytree import tree_leaves
 from compmode.graphs import transforms
 from compmode.graphs.capturing import returned
 from compmode.verification import nests, storages

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from compmode.engine.call import Args
+from compmode.checks.captured import Args
 from compmode.verification.gradients import backward as backward_of
 from compmode.verification.recording import apart_from_any_run
 

@@ -12,13 +12,14 @@ from typing import Any
 from torch import fx
 
 from compmode import search
+from compmode.capture.call import Bundle
 from compmode.errors import ConfigError
 from compmode.graphs import saving
 from compmode.graphs.cutting import Cutter
 from compmode.graphs.probing import Prober, Setup
+from compmode.printing import one_line
 from compmode.records import Mismatch
-from compmode.reports.plain import one_line
-from compmode.repro.case import Bundle, NoReproducer
+from compmode.repro.case import NoReproducer
 from compmode.repro.writing import Reproducers
 
 _MOST_NAMES = 8

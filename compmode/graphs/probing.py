@@ -13,11 +13,11 @@ from typing import Any
 import torch
 
 from compmode.config.options import Options
-from compmode.engine.values import first_line
 from compmode.errors import MismatchError, Unverified
 from compmode.graphs import transforms
 from compmode.graphs.backends import Ambient, Backend
 from compmode.graphs.cutting import Cutter, Subgraph
+from compmode.printing import first_line
 from compmode.search import Answer
 from compmode.verification import comparing
 from compmode.verification.config import VerifyConfig

@@ -10,18 +10,19 @@ from typing import Any
 import torch
 from torch import fx
 
-from compmode import formats, tensors
-from compmode.engine.call import Args, Call, Kwargs
-from compmode.engine.values import first_line
-from compmode.formats import Format
+from compmode.capture.call import Call
+from compmode.checks.captured import Args, Kwargs
+from compmode.core import formats, tensors
+from compmode.core.formats import Format
 from compmode.frontends import goldens
 from compmode.graphs import transforms
 from compmode.graphs.backends import Ambient
 from compmode.graphs.differentiating import differentiated, gradients, tracked, zeros_for_none
 from compmode.judge import metrics
 from compmode.judge.case import Finding, NoVerdict
+from compmode.printing import first_line
 from compmode.records import Stats
-from compmode.rules.rule import Outputs, Settled
+from compmode.rules.rule import Outputs, Resolved
 from compmode.verification import aliasing, keeping, storages
 from compmode.verification.describing import OTHER_DRAWS, taped_call
 from compmode.verification.recording import Recorder, apart_from_any_run
@@ -79,7 +80,7 @@ class Rehearsal:
             ]
             return laid_out if self.labels is None else dict(zip(self.labels, laid_out, strict=True))
 
-        def wrong_aliases() -> Finding | None:
+        def wrong_aliases(_: object) -> Finding | None:
             shown = {f"{place}": f"argument {name!r}" for place, name in enumerate(names)}
             sides = [
                 {shown.get(key, key): x for key, x in side.items()} for side in (self.footprints, returned)
@@ -92,9 +93,9 @@ class Rehearsal:
             call,
             argument_names=[names[place] for place in self.places],
             writes=written,
-            readings=(*call.readings, dataclasses.replace(call.readings[0], settle=self._same_as_eager)),
+            variants=(*call.variants, dataclasses.replace(call.variants[0], resolve=self._same_as_eager)),
             check_dtypes=self._wrong_dtype,
-            check_aliases=wrong_aliases,
+            inspect=wrong_aliases,
         )
 
     def with_aliases(self, args: Args, outputs: Sequence[Any]) -> tuple[Any, ...]:
@@ -120,7 +121,7 @@ class Rehearsal:
                 linked[place] = base.as_strided(x.shape, x.stride(), x.storage_offset())
         return tuple(linked)
 
-    def _same_as_eager(self, args: Args, kwargs: Kwargs, actual: Outputs, golden: Outputs) -> Settled:
+    def _same_as_eager(self, args: Args, kwargs: Kwargs, actual: Outputs, golden: Outputs) -> Resolved:
         """A compiler that gives the very bits of PyTorch's CPU kernels has done no wrong, as among ties."""
         same = {
             place: values

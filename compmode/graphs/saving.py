@@ -12,14 +12,15 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 
 from compmode import checkers
 from compmode.adapters.torch_tensors import TorchAdapter
+from compmode.capture.call import Bundle, source_of
+from compmode.compat.schemas import HigherOrderOperator, OpOverload, OpOverloadPacket
 from compmode.graphs.cutting import Subgraph
 from compmode.graphs.probing import Setup
 from compmode.repro import runtime, script
-from compmode.repro.case import Bundle, NoReproducer, describe_type, source_of
+from compmode.repro.case import NoReproducer, describe_type
 from compmode.verification import nests, storages
 
 _HEAD = """\

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import torch
 
-from compmode import formats
-from compmode.formats import Format
+from compmode.compat import schemas
+from compmode.core import formats
+from compmode.core.formats import Format
 from compmode.judge import steps, sums
 from compmode.judge.case import AtenCall
-from compmode.rules import device_only, schemas
+from compmode.rules import device_only
 
 
 def covers(call: AtenCall) -> bool:

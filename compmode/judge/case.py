@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
-from compmode import formats
-from compmode.formats import Format
+from compmode.compat.schemas import OpOverload
+from compmode.core import formats
+from compmode.core.formats import Format
 from compmode.records import Stats
 
 
@@ -83,6 +83,22 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Verdict:
-    finding: Finding | None = None
-    one_sided: bool = False  # it passes, but was truncated rather than rounded
+class Right:
+    one_sided: bool = False  # it was truncated rather than rounded
+    overruled: str = ""  # how a second opinion was got that passed what the golden failed
+    known: bool = False  # it deviates, but no more than the user accepts
+
+
+@dataclass(frozen=True)
+class Wrong:
+    finding: Finding
+    level: str = "local"
+
+
+@dataclass(frozen=True)
+class Unchecked:
+    reason: str
+    cause: BaseException | None = None
+
+
+Verdict = Right | Wrong | Unchecked

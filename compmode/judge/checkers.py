@@ -12,7 +12,7 @@ from typing import Protocol
 
 import torch
 
-from compmode import formats, tensors
+from compmode.core import formats, tensors
 from compmode.errors import ConfigError
 from compmode.judge import chunks, metrics, steps
 
@@ -68,8 +68,8 @@ class AllClose:
         _require("atol", self.atol, 0)
 
     def __call__(self, comparison: Comparison, /) -> Result:
-        if (settled := _without_tolerance(comparison)) is not None:
-            return settled
+        if (resolved := _without_tolerance(comparison)) is not None:
+            return resolved
         pieces = metrics.finite_pieces(comparison.actual, comparison.golden)
         beyond = ((actual - golden).abs() > self.atol + self.rtol * golden.abs() for actual, golden in pieces)
         return _count(beyond, f"are beyond rtol={self.rtol:g}, atol={self.atol:g}")
@@ -85,8 +85,8 @@ class ULP:
         _require("ulps", self.ulps, 0)
 
     def __call__(self, comparison: Comparison, /) -> Result:
-        if (settled := _without_tolerance(comparison)) is not None:
-            return settled
+        if (resolved := _without_tolerance(comparison)) is not None:
+            return resolved
         format = formats.of_dtype(comparison.actual.dtype)
         pieces = metrics.finite_pieces(comparison.actual, comparison.golden)
         beyond = (
@@ -109,8 +109,8 @@ class PCC:
         _require("minimum", self.minimum, 0, 1)
 
     def __call__(self, comparison: Comparison, /) -> Result:
-        if (settled := _without_tolerance(comparison)) is not None:
-            return settled
+        if (resolved := _without_tolerance(comparison)) is not None:
+            return resolved
         actual, golden = comparison.actual, comparison.golden
         eps = formats.of_dtype(actual.dtype).eps
         count, (_, low), (_, high) = metrics.Extents.of(actual, golden)

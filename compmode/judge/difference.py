@@ -7,7 +7,7 @@ import math
 
 import torch
 
-from compmode import formats, tensors
+from compmode.core import formats, tensors
 from compmode.judge import steps
 from compmode.judge.case import Pair
 

@@ -6,8 +6,8 @@ import random
 
 import torch
 
-from compmode import formats, tensors
-from compmode.formats import Format
+from compmode.core import formats, tensors
+from compmode.core.formats import Format
 from compmode.judge import steps
 
 

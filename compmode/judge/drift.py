@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from compmode import formats, tensors
-from compmode.formats import Format
+from compmode.core import formats, tensors
+from compmode.core.formats import Format
 from compmode.judge import chunks, metrics
 from compmode.judge.case import Pair
 from compmode.judge.difference import Difference

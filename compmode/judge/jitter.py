@@ -8,16 +8,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map
 
-from compmode import formats, tensors
-from compmode.formats import Format
+from compmode.compat import dispatch, schemas
+from compmode.compat.pytree import tree_leaves, tree_map
+from compmode.compat.schemas import OpOverload
+from compmode.core import formats, tensors
+from compmode.core.formats import Format
 from compmode.judge import steps, stepwise, sums
 from compmode.judge.case import Arithmetic, AtenCall, Experiment
 from compmode.judge.dither import Dither
 from compmode.judge.survey import Escapes, Survey, role
-from compmode.rules import schemas
 
 _BASIC = frozenset(("add", "sub", "rsub", "mul", "div"))
 _FEWEST_ARITHMETIC_BITS = 7
@@ -98,7 +98,7 @@ class Jitter(stepwise.StepwiseMode):
         """What a golden hands to NumPy: all of its unseen arithmetic is modelled as noise on these values."""
         if self._escapes_exactly:
             return values
-        with torch._C._DisableTorchDispatch():
+        with dispatch.unwatched():
             format, dither = self._arithmetic.format, self._dither
             # Any of its axes may be summed over, one term after another.
             drift = _SUM_DRIFT * math.sqrt(max(values.shape, default=1)) * self._fine.format.eps
@@ -157,7 +157,7 @@ class Jitter(stepwise.StepwiseMode):
         values = self._compute(pure, args, {k: v for k, v in kwargs.items() if k not in outs}, arithmetic)
         for target, value in zip(targets, tree_leaves(values), strict=True):
             (target if target.shape == value.shape else target.resize_(value.shape)).copy_(value)
-        if not op._schema.returns:
+        if schemas.returns_nothing(op):
             return None
         return targets[0] if len(targets) == 1 else tuple(targets)
 

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from compmode import formats
-from compmode.formats import Format
+from compmode.compat import schemas
+from compmode.core import formats
+from compmode.core.formats import Format
 from compmode.judge import chunks, steps, sums
 from compmode.judge.case import AtenCall
-from compmode.rules import schemas
 from compmode.rules.registry import is_written_out
 
 Named = dict[str, Any]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from compmode import tensors
+from compmode.core import tensors
 from compmode.judge import chunks
 from compmode.judge.difference import Difference
 from compmode.records import Stats

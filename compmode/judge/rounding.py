@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import torch
 
-from compmode import formats, tensors
+from compmode.core import formats, tensors
 from compmode.judge import least_noise, limits, metrics, screen, steps, structure, trial
-from compmode.judge.case import Arithmetic, AtenCall, Experiment, Finding, NoVerdict, Pair, Verdict
+from compmode.judge.case import Arithmetic, AtenCall, Experiment, Finding, NoVerdict, Pair, Right, Wrong
 from compmode.judge.difference import Difference
 from compmode.judge.survey import Survey, survey
 from compmode.rules.registry import is_written_out
@@ -19,9 +19,9 @@ _FEWEST_DROPPED = 16
 _DROPPED_SHARE = 0.4
 
 
-def judge(pairs: Sequence[Pair], experiment: Experiment) -> Verdict:
+def judge(pairs: Sequence[Pair], experiment: Experiment) -> Right | Wrong:
     verdict = _judge_as_given(pairs, experiment)
-    if verdict.finding is None:
+    if isinstance(verdict, Right):
         return verdict
     flushed = _with_subnormals_flushed(experiment)
     if flushed is not None:
@@ -29,14 +29,14 @@ def judge(pairs: Sequence[Pair], experiment: Experiment) -> Verdict:
         retried = [
             dataclasses.replace(pair, golden=golden) for pair, golden in zip(pairs, goldens, strict=True)
         ]
-        if _judge_as_given(retried, flushed).finding is None:
-            return Verdict()
+        if isinstance(_judge_as_given(retried, flushed), Right):
+            return Right()
     return verdict
 
 
 def passes_with(pairs: Sequence[Pair], experiment: Experiment, arithmetic: Arithmetic) -> bool:
     relaxed = [dataclasses.replace(pair, arithmetic=arithmetic, exact=False) for pair in pairs]
-    return _judge_as_given(relaxed, experiment).finding is None
+    return isinstance(_judge_as_given(relaxed, experiment), Right)
 
 
 def allowances(pairs: Sequence[Pair], experiment: Experiment) -> list[torch.Tensor]:
@@ -79,7 +79,7 @@ def passes_quickly(pair: Pair, aten: AtenCall | None, place: int = 0) -> bool:
     return any(screen.within_noise(pair, sigma) for sigma in sigmas)
 
 
-def _judge_as_given(pairs: Sequence[Pair], experiment: Experiment) -> Verdict:
+def _judge_as_given(pairs: Sequence[Pair], experiment: Experiment) -> Right | Wrong:
     differing: dict[int, Difference] = {}
     for place, pair in enumerate(pairs):
         finding = structure.check_form(pair)
@@ -87,7 +87,7 @@ def _judge_as_given(pairs: Sequence[Pair], experiment: Experiment) -> Verdict:
             differing[place] = Difference(pair)
             finding = structure.check_specials(differing[place])
         if finding is not None:
-            return Verdict(finding)
+            return Wrong(finding)
 
     found: Survey | None = None
     if experiment.aten is None and any(_may_only_move(d, experiment) for d in differing.values()):
@@ -105,14 +105,14 @@ def _judge_as_given(pairs: Sequence[Pair], experiment: Experiment) -> Verdict:
                 finding = _not_exact(difference)
             doubtful.setdefault(difference.pair.arithmetic, {})[place] = difference
         if finding is not None:
-            return Verdict(finding)
+            return Wrong(finding)
 
     for arithmetic, group in doubtful.items():
         found = found or _survey(pairs, experiment)
         finding = trial.examine(group, experiment, found, arithmetic)
         if finding is not None:
-            return Verdict(finding)
-    return Verdict(one_sided=not doubtful and any(map(_is_one_sided, differing.values())))
+            return Wrong(finding)
+    return Right(one_sided=not doubtful and any(map(_is_one_sided, differing.values())))
 
 
 def _within_one_step(difference: Difference) -> bool:

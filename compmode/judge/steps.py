@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 import torch.nn.functional as F
 
-from compmode import formats, tensors
-from compmode.formats import Format
+from compmode.core import formats, tensors
+from compmode.core.formats import Format
 
 # Vendors' float32 functions (exp, tanh, pow) are good to about 4 steps, not to half of one. A float64
 # golden is no wider than the device, so it has the same error again. In 16 bits that error vanishes.

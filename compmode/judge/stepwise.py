@@ -9,11 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
-from torch._ops import OpOverload
 
-from compmode.judge.survey import HostMode
-from compmode.rules import device_only, schemas
+from compmode.compat import schemas
+from compmode.compat.dispatch import HostMode
+from compmode.compat.schemas import OpOverload
+from compmode.rules import device_only
 
 # Jitter on an op's inputs and outputs models a stable algorithm. These have steps whose rounding it misses:
 # a mean that is subtracted, a sum with 1, a difference of logarithms, a long sum, or a sampling position.
@@ -68,7 +68,7 @@ def steps_of(op: OpOverload) -> Callable[..., Any] | None:
     """A function with the op's signature that calls simpler ops, or None if the op is one step."""
     name = schemas.family(op)
     if _DECOMPOSED.fullmatch(name):
-        return decomposition_table.get(op)
+        return schemas.decomposition(op)
     if "attention" in name and str(op) in device_only.GOLDENS:
         return device_only.GOLDENS[str(op)]
     return _WRITTEN_OUT.get(name)
@@ -80,7 +80,7 @@ def own_kernel(op: OpOverload) -> Callable[..., Any] | None:
     key = next((key for key in ("CPU", "CompositeExplicitAutograd") if schemas.has_kernel(op, key)), None)
     if key is None or (key == "CPU" and op.namespace == "aten"):
         return None
-    return functools.partial(op._op_dk, getattr(torch._C.DispatchKey, key))
+    return schemas.kernel(op, key)
 
 
 class StepwiseMode(HostMode):

@@ -23,6 +23,10 @@ def wrong(label: str, actual: torch.Tensor, detail: str, diagnosis: str = "", ca
     return Finding("structure", detail, stats, diagnosis, cause)
 
 
+def broken_rule(label: str, actual: torch.Tensor, how: str) -> Finding:
+    return dataclasses.replace(wrong(label, actual, "it breaks a rule of this op", how, "rule"), kind="value")
+
+
 def wrong_dtype(label: str, actual: torch.Tensor, why: str, dtype: torch.dtype | None) -> Finding:
     finding = wrong(
         label, actual, "wrong dtype", f"it is {metrics.dtype_name(actual.dtype)}, but {why}", "dtype"

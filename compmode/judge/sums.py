@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
-from compmode import formats, tensors
+from compmode.compat import schemas
+from compmode.compat.schemas import OpOverload
+from compmode.core import formats, tensors
 from compmode.judge import steps
 from compmode.judge.case import Arithmetic, AtenCall
-from compmode.rules import kinds, schemas
+from compmode.rules import kinds
 
 # Standard deviation of one rounding, in steps relative to the value, averaged over a binade (0.21),
 # with a margin for values that sit low in theirs.

@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from compmode import formats, tensors
+from compmode.compat import schemas
+from compmode.compat.dispatch import HostMode
+from compmode.compat.schemas import OpOverload
+from compmode.core import formats, tensors
 from compmode.judge.case import AtenCall
-from compmode.rules import kinds, schemas
+from compmode.rules import kinds
 
 _WAYS_OUT = frozenset(("numpy", "__array__", "tolist", "__dlpack__"))
 
@@ -49,25 +50,6 @@ def _overwrites(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) 
         return False
     named = schemas.bind(op, args, kwargs)
     return not (named.get("accumulate") or named.get("reduce"))
-
-
-class HostMode(TorchDispatchMode):
-    """A mode for running goldens, where nothing is ever compiled."""
-
-    def __init__(self) -> None:
-        TorchDispatchMode.__init__(self)
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
-
-    # The base class also sets process-wide flags, which would change how other threads compile.
-    def __enter__(self) -> Any:
-        torch._C._push_on_torch_dispatch_stack(self)
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        torch._C._pop_torch_dispatch_stack(None)
 
 
 class Escapes(TorchFunctionMode):

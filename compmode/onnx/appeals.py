@@ -7,10 +7,11 @@ from typing import Any
 
 import onnx
 
-from compmode import formats
+from compmode.capture.call import Call
+from compmode.checks.captured import Variant
+from compmode.compat import dispatch
 from compmode.config.options import Options
-from compmode.engine import state
-from compmode.engine.call import Call, Reading
+from compmode.core import formats
 from compmode.judge import drift
 from compmode.onnx import arrays, choices, ops
 from compmode.onnx.goldens import Golden
@@ -38,7 +39,7 @@ def appeal(
         return ""
     node = model.nodes[0]
     given = {name: feeds[name] for name in node.inputs}
-    settle = choices.settle_for(node, model.opsets.get("", 0), given, dtypes)
+    resolve = choices.resolver_for(node, model.opsets.get("", 0), given, dtypes)
     format = arrays.format_of([*given.values(), *expected])
     # The reference is sometimes wrong itself, so it may excuse only an error of rounding's size.
     is_near = all(
@@ -46,14 +47,17 @@ def appeal(
         for one, other in zip(actual, expected, strict=True)
     )
     draws = ops.draws(node, given)
-    if not (settle if draws else is_near):
+    if not (resolve if draws else is_near):
         return ""
     session = quiet_session(Options())
-    with References(model, runtime, None) as references, state.on_host():
-        reading = Reading(
-            Golden(references, node, given), exact=ops.is_exact(node, given, dtypes), settle=settle, pure=True
+    with References(model, runtime, None) as references, dispatch.on_host():
+        variant = Variant(
+            Golden(references, node, given),
+            exact=ops.is_exact(node, given, dtypes),
+            resolve=resolve,
+            pure=True,
         )
         args = [value if arrays.is_readable(value) else None for value in given.values()]
-        session.execute(Call(node.op, args, {}, lambda: arrays.as_result(actual), [reading], node=node.name))
+        session.execute(Call(node.op, args, {}, lambda: arrays.as_result(actual), [variant], node=node.name))
     session.close()
     return "" if not session.run.ok else "another random stream" if draws else "within rounding"

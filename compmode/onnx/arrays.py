@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from compmode import formats, tensors
 from compmode.adapters.numpy_arrays import to_torch
-from compmode.formats import Format
+from compmode.core import formats, tensors
+from compmode.core.formats import Format
 from compmode.judge import drift, steps
 from compmode.judge.case import Arithmetic, Pair
 

@@ -8,17 +8,17 @@ from typing import Any
 import ml_dtypes
 import torch
 
-from compmode import formats
-from compmode.engine.call import Args, Kwargs
+from compmode.checks.captured import Args, Kwargs
+from compmode.core import formats
 from compmode.onnx import ops
 from compmode.onnx.model import Node
 from compmode.rules import random_draws, ties
-from compmode.rules.rule import Outputs, Rule, Settled
+from compmode.rules.rule import Outputs, Resolved, Rule
 
-Settle = Callable[[Args, Kwargs, Outputs, Outputs], Settled]
+Resolver = Callable[[Args, Kwargs, Outputs, Outputs], Resolved]
 
 
-def settle_for(node: Node, opset: int, values: Mapping[str, Any], dtypes: list[Any]) -> Settle | None:
+def resolver_for(node: Node, opset: int, values: Mapping[str, Any], dtypes: list[Any]) -> Resolver | None:
     op = node.standard_op
     if op in ("RandomUniform", "RandomUniformLike"):
         bounds = {"from": node.attribute("low", 0.0), "to": node.attribute("high", 1.0)}
@@ -43,31 +43,31 @@ def settle_for(node: Node, opset: int, values: Mapping[str, Any], dtypes: list[A
     return None
 
 
-def _by_rule(rule: Rule, named: Callable[[Args], Mapping[str, Any]]) -> Settle:
-    settle = rule.settle
-    assert settle is not None
-    return lambda args, _, actual, golden: settle(dict(named(args)), actual, golden)
+def _by_rule(rule: Rule, named: Callable[[Args], Mapping[str, Any]]) -> Resolver:
+    resolve = rule.resolve
+    assert resolve is not None
+    return lambda args, _, actual, golden: resolve(dict(named(args)), actual, golden)
 
 
-def _dropout(node: Node, values: Mapping[str, Any]) -> Settle:
+def _dropout(node: Node, values: Mapping[str, Any]) -> Resolver:
     ratio = values[node.proto.input[1]].item() if node.proto.input[1] else 0.5
 
-    def settle(args: Args, kwargs: Kwargs, actual: Outputs, golden: Outputs) -> Settled:
+    def resolve(args: Args, kwargs: Kwargs, actual: Outputs, golden: Outputs) -> Resolved:
         has_mask = len(actual) > 1
         kept = actual[1] if has_mask else actual[0] != 0
         visible = kept if has_mask else kept[args[0].abs() > formats.of_dtype(actual[0].dtype).tiny]
         random_draws.check_cells(random_draws.coin(1 - ratio, visible), 0, formats.FLOAT32.eps)
         return {0: args[0] * kept / (1 - ratio), **({1: kept} if has_mask else {})}
 
-    return settle
+    return resolve
 
 
-def _cast_to_integers(dtype: Any) -> Settle:
+def _cast_to_integers(dtype: Any) -> Resolver:
     limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
 
-    def settle(args: Args, kwargs: Kwargs, actual: Outputs, golden: Outputs) -> Settled:
+    def resolve(args: Args, kwargs: Kwargs, actual: Outputs, golden: Outputs) -> Resolved:
         source = args[0].double().trunc()
         defined = (source >= float(limits.min)) & (source < float(limits.max + 1))
         return {} if bool(defined.all()) else {0: torch.where(defined, golden[0].long(), actual[0].long())}
 
-    return settle
+    return resolve

@@ -9,11 +9,9 @@ from typing import Any
 
 import onnx
 
+from compmode.compat import dispatch
 from compmode.config import sources
-from compmode.engine import state
-from compmode.engine.run import Run
-from compmode.engine.session import Session
-from compmode.frontends import nesting
+from compmode.frontends import lifetime
 from compmode.onnx import generating, whole
 from compmode.onnx.groups import WHOLE
 from compmode.onnx.inputs import File
@@ -21,7 +19,9 @@ from compmode.onnx.model import Model
 from compmode.onnx.references import References
 from compmode.onnx.runtime import DEFAULT_TIMEOUT, Runtime, seconds
 from compmode.onnx.stepping import Stepper
-from compmode.reports.messages import shown_path
+from compmode.records import shown_path
+from compmode.session.run import Run
+from compmode.session.session import Session
 
 
 def compare(
@@ -75,7 +75,7 @@ def run(
         session.note("itself", f"{runtime.name} is its own reference: a fault that it always has will pass")
     stopped = True
     try:
-        with state.on_host():
+        with dispatch.on_host():
             stepper = Stepper(session, model, feeds, runtime, references)
             stepper.run(progress)
             whole.check(stepper)
@@ -85,7 +85,7 @@ def run(
             session.tally.add_unchecked(WHOLE, "the comparison was stopped before its end")
         unmet = session.close()
         page = session.reporting.close(session.tally, session.summary(), keep=True)
-        nesting.ended(session)
+        lifetime.ended(session)
         report = f"\n  report: {shown_path(page)}" if page else ""
         session.log.summary(session.summary() + report, session.tally.ok)
     if unmet is not None:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from compmode import formats
 from compmode.adapters.numpy_arrays import to_torch
-from compmode.engine.call import Args, Context, Kwargs
+from compmode.checks.captured import Args, Context, Kwargs
+from compmode.core import formats
 from compmode.judge.case import NoVerdict
 from compmode.onnx import arrays, ops
 from compmode.onnx.model import Node

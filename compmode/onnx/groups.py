@@ -10,19 +10,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from compmode import formats
+from compmode.capture.call import Bundle, Call, RunFailed
+from compmode.checks.captured import Args, Context, Kwargs, Variant
 from compmode.config.options import Options
-from compmode.engine.call import Args, Call, Context, Kwargs, Reading, RunFailed
-from compmode.engine.session import Session
-from compmode.formats import Format
+from compmode.core import formats
+from compmode.core.formats import Format
 from compmode.judge.case import NoVerdict
 from compmode.onnx import arrays, cutting, ops, saving
 from compmode.onnx.model import Node, ancestors, boundary, with_last_uses
 from compmode.onnx.references import run_alone
 from compmode.onnx.runtime import NoResult
 from compmode.onnx.stepping import Stepper
-from compmode.repro.case import Bundle
 from compmode.search import Answer
+from compmode.session.session import Session
 
 WHOLE = "WholeModel"
 _MOST_NAMED = 8
@@ -81,7 +81,7 @@ class Group:
         def fail() -> None:
             raise failure
 
-        call = Call(self.op, [], {}, fail, [Reading(lambda *_: None)], node=self.name, bundle=self._bundle)
+        call = Call(self.op, [], {}, fail, [Variant(lambda *_: None)], node=self.name, bundle=self._bundle)
         return Answer(status, signature, evidence=call)
 
     def _format_of(self, output: str) -> Format:
@@ -108,12 +108,12 @@ class Group:
             [],
             {},
             lambda: arrays.comparable({name: actual[name] for name in names}),
-            [Reading(golden, pure=True)],
+            [Variant(golden, pure=True)],
             backend=lambda implied: self.stepper.arithmetic(formats.narrowest((implied, format))),
             node=self.name,
             bundle=self._bundle,
         )
-        is_smooth = not any(self.stepper.steps[node].jumps for node in ancestors(self.nodes, names))
+        is_smooth = not any(self.stepper.steps[node].discontinuous for node in ancestors(self.nodes, names))
         if is_smooth and any(ratios[name] > _GROSS for name in names):
             return Answer("mismatch", evidence=call)
         trial = quiet_session(Options(checker=self.stepper.session.options.checker))

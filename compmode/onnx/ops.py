@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from compmode import formats
-from compmode.formats import Format
+from compmode.core import formats
+from compmode.core.formats import Format
 from compmode.onnx import protos
 from compmode.onnx.model import Model, Node
 
@@ -65,7 +65,7 @@ def is_exact(node: Node, values: Mapping[str, Any], dtypes: list[Any]) -> bool:
     return only_moves(node) or node.standard_op in _EXACT_STEPS
 
 
-def jumps(node: Node) -> bool:
+def discontinuous(node: Node) -> bool:
     """Whether a rounding error in its input can move its output by a whole step."""
     if node.standard_op in CASTS:
         return not _format_of(node.attribute("to", 0)).bits or _format_of(node.attribute("to")).storage_only

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 from compmode.errors import ConfigError
-from compmode.reports.plain import one_line
+from compmode.printing import one_line
 
 STATUSES = ("pass", "wrong", "unsupported", "crashed")
 _FORMAT = 1

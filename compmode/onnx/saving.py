@@ -9,11 +9,11 @@ from typing import Any
 import onnx
 from onnx import helper, numpy_helper
 
-from compmode.engine.session import Session
+from compmode.capture.call import Bundle
 from compmode.onnx.cutting import Piece
 from compmode.onnx.references import References
 from compmode.onnx.runtime import Runtime
-from compmode.repro.case import Bundle
+from compmode.session.session import Session
 
 # Only literals are filled in, so no name in a model can become code.
 _TEST = string.Template('''"""Runs the model in the folder of this file's name."""

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from compmode import formats
-from compmode.engine.call import Args, Call, Kwargs, Reading, RunFailed
-from compmode.engine.session import Session
-from compmode.formats import Format
+from compmode.capture.call import Call, RunFailed
+from compmode.checks.captured import Args, Kwargs, Variant
+from compmode.core import formats
+from compmode.core.formats import Format
 from compmode.judge.case import Arithmetic, NoVerdict
 from compmode.onnx import arrays, choices, cutting, ops, saving
 from compmode.onnx.goldens import Golden
@@ -20,6 +20,7 @@ from compmode.onnx.model import Model, Node, with_last_uses
 from compmode.onnx.references import References, run_alone
 from compmode.onnx.runtime import NoResult, Runtime
 from compmode.rules.rule import Outputs
+from compmode.session.session import Session
 
 _USE_TF32 = ("onnxruntime:cuda", "onnxruntime:tensorrt", "onnxruntime:nvtensorrt")
 
@@ -31,7 +32,7 @@ class Step:
     source: Runtime | None  # the reference that it passed against
     format: Format
     draws: bool
-    jumps: bool
+    discontinuous: bool
 
 
 class Values(dict[str, Any]):
@@ -115,8 +116,8 @@ class Stepper:
         dtypes = arrays.format_of([*given.values(), *attempt.outputs])
         format = formats.narrowest((dtypes, ops.inner_format(node)))
         format = formats.narrowest((format, choice.precision or format)) if format.bits else format
-        jumps = ops.jumps(node) and any(map(ops.is_float, given.values()))
-        self.steps[node] = Step(attempt.golden.source if vouched else None, format, draws, jumps)
+        discontinuous = ops.discontinuous(node) and any(map(ops.is_float, given.values()))
+        self.steps[node] = Step(attempt.golden.source if vouched else None, format, draws, discontinuous)
         # These are the runtime's own arrays, which the shadows follow, unless they were repaired.
         results = [result] if len(node.outputs) == 1 else result
         return [
@@ -138,19 +139,19 @@ class _Attempt:
 
     def call(self) -> Call:
         node, given, stepper = self._node, self._given, self._stepper
-        settle = choices.settle_for(node, stepper.model.opsets.get("", 0), given, self._dtypes)
+        resolve = choices.resolver_for(node, stepper.model.opsets.get("", 0), given, self._dtypes)
         exact, inner = ops.is_exact(node, given, self._dtypes), ops.inner_format(node)
-        hidden_draws = settle is None and ops.draws(node, given)
+        hidden_draws = resolve is None and ops.draws(node, given)
         return Call(
             node.op,
             [value if arrays.is_readable(value) else None for value in given.values()],
             {},
             self._run,
-            () if hidden_draws else [Reading(self.golden, exact=exact, settle=settle, pure=True)],
+            () if hidden_draws else [Variant(self.golden, exact=exact, resolve=resolve, pure=True)],
             no_golden="its body draws random numbers",
             argument_names=node.inputs,
             casts=node.standard_op in ops.CASTS,
-            jumps=ops.jumps(node),
+            discontinuous=ops.discontinuous(node),
             backend=lambda format: stepper.arithmetic(formats.narrowest((format, inner))),
             check_dtypes=self._check_dtypes,
             on_cpu=lambda: None,

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from compmode.engine.call import Call, RunFailed
+from compmode.capture.call import Call, RunFailed
 from compmode.errors import ConfigError
 from compmode.onnx.groups import WHOLE, Group
 from compmode.onnx.model import Model, Node, boundary, with_last_uses
@@ -105,8 +105,8 @@ class _Whole:
         for node in model.nodes:
             if stepper.steps[node].draws or drawn.intersection(node.inputs):
                 drawn.update(node.outputs)
-        settled = [name for name in dict.fromkeys(model.outputs) if name not in drawn]
-        group = Group(stepper, model.nodes, self._value, settled, is_whole=True)
+        resolved = [name for name in dict.fromkeys(model.outputs) if name not in drawn]
+        group = Group(stepper, model.nodes, self._value, resolved, is_whole=True)
         return self._run(group, _as_given(model), stepper.feeds, model.outputs)
 
     def _probe(self, nodes: Sequence[Node]) -> Answer:

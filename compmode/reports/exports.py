@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 from xml.etree import ElementTree
 
-from compmode import ranks
-from compmode.reports import findings, plain
+from compmode import printing
+from compmode.core import ranks
+from compmode.reports import findings
 from compmode.reports.findings import Failure, Findings, Gap, StoredRun
 from compmode.reports.summary import count
 
@@ -29,7 +30,7 @@ def as_json(found: Findings) -> str:
         "notes": found.remarks,
         "runs": [_run(run) for run in found.runs],
     }
-    return plain.to_json(document, indent=2) + "\n"
+    return printing.to_json(document, indent=2) + "\n"
 
 
 def _failure(failure: Failure) -> dict[str, Any]:
@@ -85,10 +86,10 @@ class _Cases:
 
     def add(self, op: str, module: str, outcome: str = "", text: str = "") -> None:
         if (op, module) not in self._by_name:
-            names = {"classname": plain.one_line(module or "compmode"), "name": plain.one_line(op)}
+            names = {"classname": printing.one_line(module or "compmode"), "name": printing.one_line(op)}
             self._by_name[op, module] = ElementTree.SubElement(self._suite, "testcase", names)
         if outcome:
-            case, text = self._by_name[op, module], plain.printable(text)
+            case, text = self._by_name[op, module], printing.printable(text)
             if len(case):  # readers take one outcome for each case
                 case[0].text = f"{case[0].text}\n{text}"
             else:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from compmode import ranks
-from compmode.reports.messages import shown_path
+from compmode.core import ranks
+from compmode.records import shown_path
 from compmode.reports.store.last_op import LastOp
 from compmode.reports.summary import count
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from loguru import logger
 
-from compmode import ranks
+from compmode.core import ranks
+from compmode.printing import message, one_line
 from compmode.records import Mismatch
-from compmode.reports.plain import message, one_line
 
 _MOST_MESSAGES = 20
 

@@ -12,10 +12,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from compmode import ranks
+from compmode.core import ranks
+from compmode.printing import one_line, to_json
 from compmode.records import CallRecord, Mismatch
 from compmode.reports import findings, invocation, page
-from compmode.reports.plain import one_line, to_json
 from compmode.reports.store import connection, reading, schema, writing
 from compmode.reports.store.last_op import LastOpFile
 from compmode.reports.tally import Tally
@@ -38,7 +38,7 @@ class Recorder:
         chosen_ranks: Sequence[range] = (),
     ) -> None:
         self.failed = False
-        self._top = self.folder = Path(folder).absolute()  # a rank's is settled when it first writes
+        self._top = self.folder = Path(folder).absolute()  # a rank's is resolved when it first writes
         self._chosen_ranks = chosen_ranks
         self._job: tuple[ranks.Place, str] | None = None
         self._options = dict(options)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from compmode import ranks
-from compmode.reports.plain import one_line
+from compmode.core import ranks
+from compmode.printing import one_line
 from compmode.reports.tally import Tally
 
 _MOST_ROWS = 10

@@ -11,11 +11,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from compmode import ranks
+from compmode.core import ranks
+from compmode.printing import figure, one_line, printable
 from compmode.reports import findings
 from compmode.reports.diff import Change, Diff, State
 from compmode.reports.findings import Failure, Findings
-from compmode.reports.plain import figure, one_line, printable
 from compmode.reports.store.reading import Listed
 from compmode.reports.summary import count
 

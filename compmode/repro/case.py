@@ -5,42 +5,16 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
+from compmode.capture.call import Source, Target, source_of
+
 
 class NoReproducer(Exception):
     """The message says why, in words for the user."""
-
-
-class Source(NamedTuple):
-    """Where a Python object can be imported from."""
-
-    module: str
-    name: str
-    file: str  # for a module that is not on the path when the test runs
-
-
-def source_of(thing: Any) -> Source | None:
-    module, name = getattr(thing, "__module__", None) or "", getattr(thing, "__qualname__", "")
-    if name.startswith("_VariableFunctionsClass."):
-        name = thing.__name__
-    if module not in sys.modules or not name or "<" in name:
-        return None
-    return Source(module, name, getattr(sys.modules[module], "__file__", None) or "")
-
-
-@dataclass(frozen=True)
-class Target:
-    """How to find the op again."""
-
-    name: str
-    overload: bool = False  # it is `torch.ops.<name>`
-    source: Source | None = None  # of a wrapped op, or of what defines a custom one
-    golden: Source | None = None
-    precision: str = ""
 
 
 @dataclass(frozen=True)
@@ -84,11 +58,3 @@ class Case:
     kwargs: Mapping[str, Any]
     names: Sequence[str]  # of the positional arguments
     expectations: Sequence[Expectation] | None  # None: the test asks compmode for the verdict
-
-
-@dataclass(frozen=True)
-class Bundle:
-    """A reproducer that a front end made: a pytest file, and a folder of the same name beside it."""
-
-    test: str
-    files: Mapping[str, bytes]  # by their paths in the folder

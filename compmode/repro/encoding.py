@@ -11,9 +11,10 @@ import safetensors
 import safetensors.torch
 import torch
 
+from compmode.capture.call import Source, Target
+from compmode.core.tree import Slot
 from compmode.errors import ConfigError
-from compmode.repro.case import Argument, Case, NoReproducer, Source, Target
-from compmode.tree import Slot
+from compmode.repro.case import Argument, Case, NoReproducer
 
 FORMAT = 1
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)

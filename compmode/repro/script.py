@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
+from compmode.capture.call import Source
+from compmode.core.tree import Slot
 from compmode.repro import encoding, runtime
-from compmode.repro.case import Case, NoReproducer, Source
-from compmode.tree import Slot
+from compmode.repro.case import Case, NoReproducer
 
 _REPEATS = 10
 

@@ -9,7 +9,8 @@ import shutil
 from collections.abc import Hashable
 from pathlib import Path
 
-from compmode.repro.case import Bundle, Case, NoReproducer
+from compmode.capture.call import Bundle
+from compmode.repro.case import Case, NoReproducer
 
 _MOST_FILES = 100
 _LONGEST_OP = 60

@@ -6,8 +6,8 @@ import math
 
 import torch
 
-from compmode import formats, tensors
-from compmode.rules.rule import Named, Outputs, Rule, Settled, require
+from compmode.core import formats, tensors
+from compmode.rules.rule import Named, Outputs, Resolved, Rule, require
 
 # Backward-stable factorizations leave a residual of a small multiple of eps * sqrt(n), relative to the
 # matrix's norm. LAPACK's own tests accept 30 to 50 times eps * n.
@@ -33,7 +33,7 @@ def _orthonormal(columns: torch.Tensor, output: int) -> None:
     _close(gram, identity, columns, output, "the vectors are not orthonormal")
 
 
-def _spectrum(actual: torch.Tensor | None, golden: torch.Tensor, output: int) -> Settled:
+def _spectrum(actual: torch.Tensor | None, golden: torch.Tensor, output: int) -> Resolved:
     """Small singular values and eigenvalues are only accurate relative to the largest."""
     if actual is None:
         return {}
@@ -45,7 +45,7 @@ def _usable(matrix: torch.Tensor, *factors: torch.Tensor | None) -> bool:
     return all(factor is not None and factor.numel() for factor in factors) and bool(matrix.isfinite().all())
 
 
-def _svd(named: Named, actual: Outputs, golden: Outputs) -> Settled:
+def _svd(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
     (u, s, vh), matrix = actual, named["A"]
     if not _usable(matrix, u, s, vh):
         return _spectrum(s, golden[1], 1) if _usable(matrix) else {}
@@ -57,7 +57,7 @@ def _svd(named: Named, actual: Outputs, golden: Outputs) -> Settled:
     return {0: u, 2: vh, **_spectrum(s, golden[1], 1)}
 
 
-def _eigh(named: Named, actual: Outputs, golden: Outputs) -> Settled:
+def _eigh(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
     (values, vectors), matrix = actual, _wide(named["A"])
     if not _usable(matrix, vectors):
         return _spectrum(values, golden[0], 0) if _usable(matrix) else {}
@@ -69,7 +69,7 @@ def _eigh(named: Named, actual: Outputs, golden: Outputs) -> Settled:
     return {1: vectors, **_spectrum(values, golden[0], 0)}
 
 
-def _eig(named: Named, actual: Outputs, golden: Outputs) -> Settled:
+def _eig(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
     values, matrix = actual[0], named["self"].to(torch.complex128)
     if not _usable(matrix, *actual):
         return {}
@@ -90,7 +90,7 @@ def _eig(named: Named, actual: Outputs, golden: Outputs) -> Settled:
     return {0: values, 1: actual[1]}
 
 
-def _qr(named: Named, actual: Outputs, golden: Outputs) -> Settled:
+def _qr(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
     (q, r), matrix = actual, _wide(named["A"])
     if not _usable(matrix, r):
         return {}
@@ -108,7 +108,7 @@ def _pivoted(p: torch.Tensor, lower: torch.Tensor, upper: torch.Tensor, matrix: 
     _close(_wide(p) @ _wide(lower) @ _wide(upper), _wide(matrix), lower, 0, "P L U is not the input")
 
 
-def _lu(named: Named, actual: Outputs, golden: Outputs) -> Settled:
+def _lu(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
     if not _usable(named["A"], *actual):
         return {}
     p, lower, upper = actual
@@ -122,30 +122,30 @@ def _lu(named: Named, actual: Outputs, golden: Outputs) -> Settled:
 def _packed_lu(first: int) -> Rule:
     """For ops whose outputs hold a packed LU and its pivots, starting at `first`."""
 
-    def settle(named: Named, actual: Outputs, golden: Outputs) -> Settled:
+    def resolve(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
         packed, pivots = actual[first : first + 2]
         if not _usable(named["A"], packed, pivots) or named.get("pivot") is False:
             return {}
         require((pivots >= 1) & (pivots <= packed.shape[-2]), first + 1, "a pivot is out of range")
         p, lower, upper = torch.lu_unpack(packed, pivots.int())
         _pivoted(p, lower, upper, named["A"])
-        settled = {first: packed, first + 1: pivots}
+        resolved = {first: packed, first + 1: pivots}
         # Whether a pivot is exactly zero is a matter of rounding, so `info` must only agree with the factors.
         if len(actual) > first + 2 and actual[first + 2] is not None:
             singular = (upper.diagonal(dim1=-2, dim2=-1) == 0).any(-1)
             require((actual[first + 2] != 0) == singular, first + 2, "info does not agree with the factors")
-            settled[first + 2] = actual[first + 2]
-        return settled
+            resolved[first + 2] = actual[first + 2]
+        return resolved
 
-    return Rule(settle=settle)
+    return Rule(resolve=resolve)
 
 
 RULES = {
-    "_linalg_svd": Rule(settle=_svd),
-    "_linalg_eigh": Rule(settle=_eigh),
-    **dict.fromkeys(("linalg_eig", "_linalg_eigvals"), Rule(settle=_eig)),
-    "linalg_qr": Rule(settle=_qr),
-    "linalg_lu": Rule(settle=_lu),
+    "_linalg_svd": Rule(resolve=_svd),
+    "_linalg_eigh": Rule(resolve=_eigh),
+    **dict.fromkeys(("linalg_eig", "_linalg_eigvals"), Rule(resolve=_eig)),
+    "linalg_qr": Rule(resolve=_qr),
+    "linalg_lu": Rule(resolve=_lu),
     "linalg_lu_factor_ex": _packed_lu(0),
     # These return their LU only for their own backward, and some backends factor the transpose.
     "_linalg_det": Rule(private=lambda named: (1, 2)),

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from compmode import formats, tensors
-from compmode.rules.rule import Named, Outputs, Rule, Settled, require
+from compmode.core import formats, tensors
+from compmode.rules.rule import Named, Outputs, Resolved, Rule, require
 
 # Each test wrongly rejects a healthy draw about once in 10**12 calls.
 _KS_LIMIT = math.sqrt(math.log(2e12) / 2)
@@ -188,7 +188,7 @@ def _is_telling(cell: Cell) -> bool:
 
 
 def _drawn_from(model: Model) -> Rule:
-    def settle(named: Named, actual: Outputs, golden: Outputs) -> Settled:
+    def resolve(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
         drawn = actual[0]
         if drawn.numel():
             below, above = model(named, drawn)
@@ -201,7 +201,7 @@ def _drawn_from(model: Model) -> Rule:
             require(not constant, 0, "every value is the same: nothing was drawn")
         return {0: drawn}
 
-    return Rule(settle=settle)
+    return Rule(resolve=resolve)
 
 
 def _dropout(named: Named, actual: Outputs) -> tuple[torch.Tensor, torch.Tensor]:
@@ -209,7 +209,7 @@ def _dropout(named: Named, actual: Outputs) -> tuple[torch.Tensor, torch.Tensor]
     return values * mask * (0.0 if rate == 1 else 1 / (1 - rate)), mask
 
 
-def _dropout_mask(named: Named, actual: Outputs, golden: Outputs) -> Settled:
+def _dropout_mask(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
     if actual[1] is None:
         return {}
     check_cells(coin(1 - named["p"], actual[1]), 1, formats.FLOAT32.eps)
@@ -218,5 +218,5 @@ def _dropout_mask(named: Named, actual: Outputs, golden: Outputs) -> Settled:
 
 RULES = {
     **{name: _drawn_from(model) for name, model in MODELS.items()},
-    "native_dropout": Rule(settle=_dropout_mask, golden=_dropout),
+    "native_dropout": Rule(resolve=_dropout_mask, golden=_dropout),
 }

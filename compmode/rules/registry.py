@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 
-from torch._ops import OpOverload
-
-from compmode.rules import device_only, factorizations, random_draws, schemas, ties, undefined
+from compmode.compat import schemas
+from compmode.compat.schemas import OpOverload
+from compmode.rules import device_only, factorizations, random_draws, ties, undefined
 from compmode.rules.rule import Rule
 
 _RULES = {**ties.RULES, **factorizations.RULES, **random_draws.RULES, **undefined.RULES}

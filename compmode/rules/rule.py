@@ -10,7 +10,7 @@ import torch
 
 Named = dict[str, Any]
 Outputs = Sequence[Any]  # host tensors in the schema's order; None where there is none
-Settled = dict[int, torch.Tensor]
+Resolved = dict[int, torch.Tensor]
 
 
 class Violation(Exception):
@@ -27,7 +27,7 @@ class Rule:
 
     # For an op with several right answers. Given the arguments, the device's outputs and the golden's, it
     # returns the goldens to use instead, which follow the device wherever its choice is a right one.
-    settle: Callable[[Named, Outputs, Outputs], Settled] | None = None
+    resolve: Callable[[Named, Outputs, Outputs], Resolved] | None = None
     # Replaces the CPU kernel. It is given the arguments and the device's outputs.
     golden: Callable[[Named, Outputs], Any] | None = None
     # The outputs whose content each backend defines for itself.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from compmode.rules.rule import Named, Outputs, Rule, Settled, equal, require
+from compmode.rules.rule import Named, Outputs, Resolved, Rule, equal, require
 
 
 def _pointed_at(source: torch.Tensor, dim: int, indices: torch.Tensor) -> torch.Tensor:
@@ -14,27 +14,27 @@ def _pointed_at(source: torch.Tensor, dim: int, indices: torch.Tensor) -> torch.
     return source.gather(dim, indices.long())
 
 
-def _ranked(named: Named, actual: Outputs, golden: Outputs) -> Settled:
+def _ranked(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
     """topk and unstable sort: the values match, and the indices are distinct and point at them."""
     values, indices = actual
     source, dim = named["self"], named["dim"]
     if named.get("stable") or source.dim() == 0:
         return {}
-    settled = {}
+    resolved = {}
     if indices is not None:
         picked = _pointed_at(source, dim, indices)
         require(indices.sort(dim).values.diff(dim=dim) != 0, 1, "an index is repeated")
         require(values is None or equal(values, picked), 1, "the indices do not point at the values")
-        values, settled = picked, {1: indices}
+        values, resolved = picked, {1: indices}
     if named.get("sorted") is False:
         same = equal(values.sort(dim).values, golden[0].sort(dim).values)
         require(same, 0, "these are not the right values, in any order")
-        return {0: values, **settled}
+        return {0: values, **resolved}
     require(actual[0] is not None or equal(values, golden[0]), 1, "the indices point at the wrong values")
-    return settled
+    return resolved
 
 
-def _one_of_equals(named: Named, actual: Outputs, golden: Outputs) -> Settled:
+def _one_of_equals(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
     """median, kthvalue, mode and the running extremes promise no particular one of equal values."""
     source = named["self"]
     if len(golden) < 2 or actual[1] is None or source.dim() == 0:
@@ -48,7 +48,7 @@ def _one_of_equals(named: Named, actual: Outputs, golden: Outputs) -> Settled:
 
 
 def _pooled(rank: int) -> Rule:
-    def settle(named: Named, actual: Outputs, golden: Outputs) -> Settled:
+    def resolve(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
         source, indices = named["self"], actual[1]
         if indices is None:
             return {}
@@ -60,7 +60,7 @@ def _pooled(rank: int) -> Rule:
             position = position // source.shape[axis]
         return {1: torch.where(right, indices, golden[1])}
 
-    return Rule(settle=settle)
+    return Rule(resolve=resolve)
 
 
 def _in_window(coordinate: torch.Tensor, named: Named, axis: int, rank: int, length: int) -> torch.Tensor:
@@ -83,7 +83,7 @@ Writes = Callable[[Named, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 def _any_write_wins(writes: Writes) -> Rule:
     """`writes` gives the flat position that each source value goes to, and those values."""
 
-    def settle(named: Named, actual: Outputs, golden: Outputs) -> Settled:
+    def resolve(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
         result = actual[0]
         if named.get("accumulate") or named.get("reduce") or "value" in named or result.dim() == 0:
             return {}
@@ -94,7 +94,7 @@ def _any_write_wins(writes: Writes) -> Rule:
         right[places[equal(result.reshape(-1)[places], values)]] = True
         return {0: torch.where(right.reshape(result.shape), result.to(golden[0].dtype), golden[0])}
 
-    return Rule(settle=settle)
+    return Rule(resolve=resolve)
 
 
 def _scatter(named: Named, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -123,9 +123,9 @@ def _unpool(rank: int) -> Writes:
 
 
 RULES = {
-    **dict.fromkeys(("topk", "sort"), Rule(settle=_ranked)),
+    **dict.fromkeys(("topk", "sort"), Rule(resolve=_ranked)),
     **dict.fromkeys(
-        ("kthvalue", "median", "nanmedian", "mode", "cummax", "cummin"), Rule(settle=_one_of_equals)
+        ("kthvalue", "median", "nanmedian", "mode", "cummax", "cummin"), Rule(resolve=_one_of_equals)
     ),
     **dict.fromkeys(("max_pool2d_with_indices", "adaptive_max_pool2d"), _pooled(2)),
     **dict.fromkeys(("max_pool3d_with_indices", "adaptive_max_pool3d"), _pooled(3)),

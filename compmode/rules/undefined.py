@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import torch
 
-from compmode import tensors
-from compmode.rules.rule import Named, Outputs, Rule, Settled
+from compmode.core import tensors
+from compmode.rules.rule import Named, Outputs, Resolved, Rule
 
 
-def _cast(named: Named, actual: Outputs, golden: Outputs) -> Settled:
+def _cast(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
     """A float that the integer type cannot hold may become anything."""
     source, result = named["src" if "src" in named else "self"], actual[0]
     if not source.is_floating_point() or tensors.is_inexact(result.dtype) or result.dtype == torch.bool:
@@ -20,7 +20,7 @@ def _cast(named: Named, actual: Outputs, golden: Outputs) -> Settled:
     return {} if bool(defined.all()) else {0: torch.where(defined, golden[0], result)}
 
 
-def _uninitialised(named: Named, actual: Outputs, golden: Outputs) -> Settled:
+def _uninitialised(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
     return {0: actual[0]}
 
 
@@ -42,7 +42,7 @@ def _not_asked_for(named: Named) -> Sequence[int]:
     return [place for place, flag in ((1, "return_inverse"), (2, "return_counts")) if not named.get(flag)]
 
 
-def _masked_logsumexp(named: Named, actual: Outputs, golden: Outputs) -> Settled:
+def _masked_logsumexp(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
     """Backends disagree on the logsumexp of a row whose keys are all masked."""
     if actual[1] is None or golden[1] is None:
         return {}
@@ -50,11 +50,11 @@ def _masked_logsumexp(named: Named, actual: Outputs, golden: Outputs) -> Settled
     return {1: torch.where(unattended, actual[1].to(golden[1].dtype), golden[1])} if unattended.any() else {}
 
 
-ATTENTION = Rule(settle=_masked_logsumexp)
+ATTENTION = Rule(resolve=_masked_logsumexp)
 
 RULES = {
-    **dict.fromkeys(("_to_copy", "copy"), Rule(settle=_cast)),
-    **dict.fromkeys(("empty", "empty_like", "empty_strided", "new_empty"), Rule(settle=_uninitialised)),
+    **dict.fromkeys(("_to_copy", "copy"), Rule(resolve=_cast)),
+    **dict.fromkeys(("empty", "empty_like", "empty_strided", "new_empty"), Rule(resolve=_uninitialised)),
     **dict.fromkeys(
         (
             "native_batch_norm",

@@ -108,9 +108,9 @@ class Ledger:
             else:
                 reasons.update(dict.fromkeys(nodes, answer.reason or "it got no verdict"))
         failures.sort(key=lambda failure: [self.graph.place[node] for node in reversed(failure.nodes)])
-        settled = set().union(*self.passed(), *(failure.nodes for failure in failures))
+        resolved = set().union(*self.passed(), *(failure.nodes for failure in failures))
         unchecked = {
-            node: reasons.get(node, unvisited) for node in chosen if node in reasons or node not in settled
+            node: reasons.get(node, unvisited) for node in chosen if node in reasons or node not in resolved
         }
         left_out = self.graph.ordered(set(self.graph.nodes) - set(chosen))
         return Result(failures, unchecked, left_out, self.runs)

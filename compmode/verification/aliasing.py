@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from compmode.adapters.torch_tensors import is_freed, span
-from compmode.engine import state
+from compmode.adapters.torch_tensors import is_freed
+from compmode.compat import dispatch
+from compmode.core.tensors import span
 from compmode.verification import storages
 
 
@@ -70,7 +71,7 @@ def difference(
             return "" if is_excused else f"shares no memory with {first}, and uncompiled it does"
         return "" if torch.equal(wanted, found) else f"shares other elements with {first} than uncompiled"
 
-    with state.on_host():
+    with dispatch.on_host():
         for place, second in enumerate(made):
             for first in itertools.chain(given, made[:place]):
                 how = differs(first, second)

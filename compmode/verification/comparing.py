@@ -9,17 +9,18 @@ from typing import Any
 
 import torch
 
-from compmode import formats, tensors
+from compmode.capture.call import Call
+from compmode.checks.captured import Variant
+from compmode.compat import dispatch
 from compmode.config.options import Options
-from compmode.engine import state
-from compmode.engine.call import Call, Reading
-from compmode.engine.session import Session
+from compmode.core import formats, tensors
+from compmode.core.formats import Format
 from compmode.errors import MismatchError, UncheckedError, Unverified, VerificationError
-from compmode.formats import Format
 from compmode.judge import drift
 from compmode.judge.case import Arithmetic, NoVerdict, Pair
 from compmode.judge.checkers import Comparison, Result
 from compmode.reports.log import Log
+from compmode.session.session import Session
 from compmode.verification import failures
 from compmode.verification.describing import OTHER_DRAWS, taped_call
 from compmode.verification.matching import Item as Item
@@ -52,7 +53,7 @@ class ValueCheck:
         """A chosen checker gets the framework's outputs as they are."""
         goldens = {label: item.expected for label, item in items.items()}
         actual = {label: item.actual for label, item in items.items()}
-        call = Call(self.subject, (), {}, lambda: actual, (Reading(lambda *_: goldens),), checker=checker)
+        call = Call(self.subject, (), {}, lambda: actual, (Variant(lambda *_: goldens),), checker=checker)
         if items:
             self._execute(dataclasses.replace(call, diagnose=lambda: ""), items)
 
@@ -158,8 +159,8 @@ class ValueCheck:
         session = Session(self.options)
         session.explains, session.log.silent = self.explains, True
         try:
-            with state.on_host():
-                session.execute(call, insist=True)
+            with dispatch.on_host():
+                session.execute(call, strict=True)
         except MismatchError as error:
             stats = dataclasses.replace(
                 error.mismatch.stats, output=_label(error.mismatch.stats.output, items)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from compmode import formats
 from compmode.config import values
+from compmode.core import formats
 from compmode.errors import ConfigError
 from compmode.judge import chosen
 from compmode.judge.checkers import Checker

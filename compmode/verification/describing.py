@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from compmode import formats
-from compmode.engine.call import Args, Call, Context, Kwargs, Reading
-from compmode.formats import Format
+from compmode.capture.call import Call
+from compmode.checks.captured import Args, Context, Kwargs, Variant
+from compmode.core import formats
+from compmode.core.formats import Format
 from compmode.frontends import backend_flags
 from compmode.verification.playing import Player
 from compmode.verification.tape import Tape, Window
@@ -51,7 +52,7 @@ def taped_call(
         sources,
         {},
         run,
-        (Reading(golden, pure=True),),
+        (Variant(golden, pure=True),),
         computed_in=computed_in,
         backend=functools.partial(backend_flags.for_kernel, device, None),
     )

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from compmode.engine import state
+from compmode.compat import dispatch
 
 
 def of_outputs(outputs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     """Random, since ones would cancel in a softmax or a norm; and such that 16 bits hold them exactly."""
     generator, made = torch.Generator().manual_seed(0), {}
-    with state.on_host():
+    with dispatch.on_host():
         for label, output in outputs.items():
             if isinstance(output, torch.Tensor) and output.requires_grad:
                 values = torch.randn(output.shape, generator=generator) if output.dim() else torch.ones(())

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from compmode import tree
 from compmode.adapters import registry
-from compmode.engine import values
+from compmode.capture import values
+from compmode.core import tensors, tree
 from compmode.errors import Unverified
 from compmode.judge.case import NoVerdict
 from compmode.verification import storages
@@ -86,12 +86,12 @@ def copied(nest: Any) -> Any:
 
 def on_host(label: str, value: Any) -> torch.Tensor:
     """It may share the value's memory."""
-    if isinstance(value, NUMBERS):
-        return torch.tensor(value, dtype={float: torch.float64, complex: torch.complex128}.get(type(value)))
+    if (number := tensors.of_number(value)) is not None:
+        return number
     adapter = registry.adapter_for(value)
     try:
         if adapter is None:
-            raise values.unknown_type(value)
+            raise NoVerdict(registry.needs_adapter(registry.type_name(value)))
         return values.read(label, value, adapter).host
     except NoVerdict as reason:
         raise Unverified(label, str(reason)) from None

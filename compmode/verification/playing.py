@@ -6,19 +6,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves
 
-from compmode import formats, tensors
-from compmode.engine.mirror import assign
-from compmode.frontends import aten_goldens, goldens
-from compmode.rules import device_only, kinds, schemas
+from compmode.checks import aten_goldens
+from compmode.compat import dispatch, schemas
+from compmode.compat.pytree import tree_leaves
+from compmode.compat.schemas import OpOverload
+from compmode.core import formats, tensors
+from compmode.core.tensors import assign
+from compmode.frontends import goldens
+from compmode.rules import device_only, kinds
 from compmode.verification.tape import Memory, Step, Tape, Window, mapped
 
 # The judge rounds a value in the narrow format once it has met data, and takes this for data.
 _ONE = torch.ones((), device="cpu")
 _MADE_OF_OPS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
-_unwatched = torch._C._DisableTorchDispatch  # the judge neither rounds nor counts what is done in here
+_unwatched = dispatch.unwatched  # the judge neither rounds nor counts what is done in here
 
 
 class Player:

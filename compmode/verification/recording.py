@@ -9,15 +9,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves
 
-from compmode import formats, tensors
 from compmode.adapters.torch_tensors import is_plain
-from compmode.engine import state
-from compmode.frontends import aten_calls, aten_facts, aten_goldens, goldens, redispatch
-from compmode.judge.survey import Escapes, HostMode, role
-from compmode.rules import kinds, schemas
+from compmode.checks import aten_goldens
+from compmode.compat import dispatch, schemas
+from compmode.compat.dispatch import HostMode
+from compmode.compat.pytree import tree_leaves
+from compmode.compat.schemas import OpOverload
+from compmode.core import formats, tensors
+from compmode.frontends import aten_calls, aten_facts, goldens
+from compmode.judge.survey import Escapes, role
+from compmode.rules import kinds
 from compmode.verification import aliasing, storages
 from compmode.verification.tape import (
     Memory,
@@ -129,18 +131,18 @@ class Recorder(HostMode):
         operands = found_in(torch.Tensor, (args, kwargs))
         devices = {kwargs["device"].type} if kwargs.get("device") else {x.device.type for x in operands}
         if "meta" in devices and all(map(is_plain, operands)):  # forward-mode derivatives find shapes there
-            return redispatch.run(func, args, kwargs)
+            return dispatch.run(func, args, kwargs)
         if not all(map(storages.has_storage, operands)):
             self._note_gap(f"{func} takes a tensor that is sparse, nested, quantized or of a subclass")
-            return redispatch.run(func, args, kwargs)
-        if redispatch.is_composite(func, operands[0].device.type if operands else "cpu"):
+            return dispatch.run(func, args, kwargs)
+        if schemas.is_composite(func, operands[0].device.type if operands else "cpu"):
             with self:  # it arrives whole in inference mode
                 return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if schemas.family(func) == "lift_fresh":  # a literal, which no later run will find
             self._add_source(self._window(args[0], self._new(args[0], external=False)), args[0].clone())
         if aten_facts.of(func).computes_nothing or schemas.family(func) in _FLAGS:
             mapped(self.window, torch.Tensor, operands if func.is_view else ())
-            result = redispatch.run(func, args, kwargs)
+            result = dispatch.run(func, args, kwargs)
             for tensor in found_in(torch.Tensor, result) if "empty" in schemas.family(func) else ():
                 self._new(tensor, external=False).filled = False
             if schemas.family(func) == "_local_scalar_dense" and isinstance(result, float):
@@ -155,7 +157,7 @@ class Recorder(HostMode):
         before = mapped(self.window, torch.Tensor, (args, kwargs))
         targets = found_in(torch.Tensor, aten_calls.written_arguments(op, args, kwargs))
         reads: list[Window] = found_in(Window, before)
-        result = redispatch.run(op, args, kwargs)
+        result = dispatch.run(op, args, kwargs)
         made = list(result) if isinstance(result, list | tuple) else [result]
         made = tree_leaves(made) if any(isinstance(part, list) for part in made) else made
         if not all(map(storages.has_storage, found_in(torch.Tensor, made))):
@@ -229,7 +231,7 @@ class _InSteps(Escapes):
         if func is not torch.lstm:
             result = super().__torch_function__(func, types, args, kwargs)
             if func in _DROPOUTS and any(result is x for x in (*args, *(kwargs or {}).values())):
-                with torch._C._DisableTorchDispatch():
+                with dispatch.unwatched():
                     self._on_idle_dropout(result)
             return result
         was_enabled = torch._C._get_mkldnn_enabled()
@@ -243,11 +245,11 @@ class _InSteps(Escapes):
 @contextlib.contextmanager
 def apart_from_any_run() -> Iterator[None]:
     """A run neither checks the ops in here one by one, nor refuses a compiled region."""
-    before, state.thread.inside_op = state.thread.inside_op, True
+    before, dispatch.thread.inside_op = dispatch.thread.inside_op, True
     try:
         yield
     finally:
-        state.thread.inside_op = before
+        dispatch.thread.inside_op = before
 
 
 def _is_whole(values: torch.Tensor) -> bool:

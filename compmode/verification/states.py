@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from compmode import tensors
+from compmode.core import tensors
 from compmode.errors import ConfigError
 from compmode.verification import holding, keeping, nests, storages
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
-from compmode import formats, tensors
-from compmode.formats import Format
+from compmode.compat.schemas import OpOverload
+from compmode.core import formats, tensors
+from compmode.core.formats import Format
 from compmode.judge.survey import role
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from compmode import tensors
+from compmode.core import tensors
 from compmode.errors import ConfigError
 from compmode.judge.checkers import PCC, AllClose, Comparison, Result
 from compmode.verification import failures, nests

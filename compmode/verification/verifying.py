@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from loguru import logger
 
-from compmode import formats, tensors
+from compmode.core import formats, tensors
+from compmode.core.formats import Format
 from compmode.errors import ConfigError, UncheckedError, VerificationError
-from compmode.formats import Format
-from compmode.reports.plain import one_line
+from compmode.printing import one_line
 from compmode.verification import comparing, compiling, keeping, nests, states, storages, watching
 from compmode.verification.comparing import Item, ValueCheck
 from compmode.verification.config import VerifyConfig, validated_checker

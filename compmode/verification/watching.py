@@ -8,12 +8,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from compmode import formats
-from compmode.formats import Format
-from compmode.frontends import aten_calls, aten_facts, redispatch
+from compmode.compat import dispatch
+from compmode.compat.schemas import OpOverload
+from compmode.core import formats
+from compmode.core.formats import Format
+from compmode.frontends import aten_calls, aten_facts
 from compmode.verification import storages
 from compmode.verification.tape import computed_format, found_in, only_moves
 
@@ -61,7 +62,7 @@ class Watcher(TorchDispatchMode):
         kwargs = kwargs or {}
         if not isinstance(func, OpOverload):
             return func(*args, **kwargs)
-        result = redispatch.run(func, args, kwargs)
+        result = dispatch.run(func, args, kwargs)
         reads = [x for x in found_in(torch.Tensor, (args, kwargs)) if storages.has_storage(x)]
         changed = found_in(torch.Tensor, (result, aten_calls.written_arguments(func, args, kwargs)))
         changed = list(filter(storages.has_storage, changed))

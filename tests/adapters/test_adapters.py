@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_map_only
 import compmode
 from compmode import sim
 from compmode.adapters import registry
-from compmode.engine import state
+from compmode.session import state
 
 
 class Buffer:

@@ -3,9 +3,9 @@ import functools
 import pytest
 
 import compmode
-from compmode import formats
 from compmode.config import patterns, sources
 from compmode.config.values import Known
+from compmode.core import formats
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ import torch
 
 import compmode
 from compmode import sim
-from compmode.engine import isolation
+from compmode.compat import processes
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="it needs fork")
 
@@ -18,7 +18,7 @@ X = torch.randn(40, 70, generator=torch.Generator().manual_seed(0))
 
 
 def results(*tasks):
-    return isolation.results(tasks, time.monotonic() + 120)
+    return processes.results(tasks, time.monotonic() + 120)
 
 
 def checked(kernel, golden, *args, **options):
@@ -124,7 +124,7 @@ def double(x):
     result = python(
         """
 import pathlib, torch, compmode, kernels
-from compmode.repro.shrinking import shrink_file
+from compmode.shrink.shrinking import shrink_file
 
 with compmode.comparison_mode(report="report") as run:
     kernels.double(torch.randn(6, 50))

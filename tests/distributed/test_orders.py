@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import compmode
-from compmode.engine import state
 from compmode.frontends.collectives import calls
 from compmode.frontends.collectives.forms import Collective
 from compmode.frontends.collectives.goldens import Share
+from compmode.session import state
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 DATA = {

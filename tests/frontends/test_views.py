@@ -81,7 +81,7 @@ def test_an_output_that_aliases_its_input(device):
     with skipping, compmode.comparison_mode(devices=device) as run:
         for _ in range(5):  # the later calls take the fast path
             x * 1
-    assert [(culprit.call, culprit.causes[0]) for culprit in run.culprits] == [(4, "aliasing")]
+    assert [(culprit.call, culprit.causes[0]) for culprit in run.culprits] == [(4, "alias")]
 
 
 def test_an_output_on_the_wrong_device():

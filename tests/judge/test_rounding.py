@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import compmode
 from benchmarks import zoo
-from compmode import formats
+from compmode.core import formats
 from compmode.judge import steps
 
 DTYPES = st.sampled_from([torch.float64, torch.float32, torch.float16, torch.bfloat16])

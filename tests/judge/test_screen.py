@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import compmode
-from compmode import checkers, formats, sim
+from compmode import checkers, sim
+from compmode.core import formats
 from compmode.judge import chunks, drift, least_noise, metrics, rounding, screen, trial
-from compmode.judge.case import Arithmetic, Pair
+from compmode.judge.case import Arithmetic, Pair, Right
 from compmode.judge.difference import Difference
 
 OPS = {
@@ -67,7 +68,7 @@ def test_the_cheap_passes_change_no_verdict(name, monkeypatch):
             if quick:
                 with monkeypatch.context() as patch:
                     patch.setattr(rounding, "passes_quickly", lambda *_: False)
-                    assert rounding.judge([case], experiment).finding is None
+                    assert isinstance(rounding.judge([case], experiment), Right)
     assert verdicts == {True, False}
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import compmode
-from compmode.engine.session import Session
+from compmode.session.session import Session
 
 _TEXT = Path(__file__).with_suffix(".txt").read_text()
 _SECTIONS = dict(re.findall(r"^\[(\w+)\]\n(.*?)(?:\n\n|\Z)", _TEXT, re.S | re.M))

@@ -7,8 +7,8 @@ import torch
 
 import compmode
 import golden
-from compmode import formats
 from compmode.adapters import registry
+from compmode.core import formats
 from tests.faults import assert_blamed_if_inaccurate
 from tests.libraries import array_samples as samples
 from tests.optional import needs

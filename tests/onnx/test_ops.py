@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import compmode
-from compmode.formats import FLOAT32
+from compmode.core.formats import FLOAT32
 from compmode.onnx import arrays
 from compmode.onnx.model import Model
 from compmode.onnx.twins import TWINS

@@ -4,7 +4,7 @@ import os
 import traceback
 from unittest import mock
 
-from compmode import ranks
+from compmode.core import ranks
 from compmode.records import CallRecord, HeatMap, Mismatch, Stats
 from compmode.reports import invocation
 from compmode.reports.recorder import Recorder

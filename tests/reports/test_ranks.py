@@ -9,8 +9,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from compmode import ranks
 from compmode.cli import main
+from compmode.core import ranks
 from tests.reports.making import Writer, job, new_invocation, on_rank, report
 
 OK, BAD = ("aten.add", "a"), ("aten.mm", "b", "culprit")

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 import compmode
 from compmode import sim
 from compmode.repro import encoding
-from compmode.repro.shrinking import shrink_file
 from compmode.repro.writing import file_name
+from compmode.shrink.shrinking import shrink_file
 
 
 def randn(*shape, dtype=torch.float32):

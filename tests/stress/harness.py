@@ -11,8 +11,10 @@ from torch.nn.modules import module
 from torch.optim import optimizer
 
 import compmode
-from compmode import tensors
-from compmode.engine import state
+from compmode.capture import damage
+from compmode.compat import dispatch
+from compmode.core import tensors
+from compmode.session import state
 
 REPEATS = 4  # the short way starts with the second like call, and widened weights are kept from the third
 
@@ -26,7 +28,7 @@ def thread_state():
             _C._dispatch_tls_local_exclude_set().raw_repr(),
         ),
         "autograd": (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
-        "flags": (state.thread.inside_op, state.thread.in_handler, state.thread.inner_writes),
+        "flags": (dispatch.thread.inside_op, state.thread.in_handler, damage.thread.inner_writes),
         "sessions": list(state.thread.sessions),
     }
 

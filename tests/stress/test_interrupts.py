@@ -55,8 +55,16 @@ def interrupted(action, error, place, files):
     return bool(reached), None
 
 
-STATE = ("state.py", "aten_mode.py", "redispatch.py", "survey.py", "wrappers.py")
-SHADOWS = ("session.py", "checking.py", "shadows.py", "mirror.py", "routine.py", "budget.py", "storing.py")
+STATE = ("state.py", "aten_mode.py", "dispatch.py", "wrappers.py")
+SHADOWS = (
+    "session.py",
+    "bookkeeping.py",
+    "checking.py",
+    "capturing.py",
+    "shadows.py",
+    "mirror.py",
+    "plan.py",
+)
 CASES = {
     "short way": ("cpu", scaled),
     "short way on a device": ("sim", lambda x: x * 3),
@@ -101,7 +109,7 @@ def test_other_modes_survive_an_interrupt_in_the_trial():
         summed(x)
         inside = thread_state()
         for place in itertools.count():
-            was_reached, raised = interrupted(lambda: summed(x), KeyboardInterrupt, place, ("state.py",))
+            was_reached, raised = interrupted(lambda: summed(x), KeyboardInterrupt, place, ("dispatch.py",))
             if not was_reached:
                 break
             assert thread_state() == inside, place

@@ -3,9 +3,9 @@
 import pytest
 
 import compmode
-from compmode import formats
 from compmode.config import sources
 from compmode.config.values import Known
+from compmode.core import formats
 
 TABLE = '[tool.compmode]\r\non_mismatch = "raise"\r\n'
 TWO = ("aten.mm", "layers.3")

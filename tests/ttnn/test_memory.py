@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import compmode
-from compmode.engine import state
+from compmode.session import state
 from tests.ttnn.host import (
     assert_caught,
     assert_passes,

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 import torch
 
-from compmode import formats
 from compmode.adapters.base import TensorAdapter
 from compmode.adapters.numpy_arrays import to_numpy, to_torch
+from compmode.core import formats
 from compmode.errors import FastDispatchError
 
 WAYS_ROUND_TRACING = (

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 import ttnn
 
-from compmode import formats, tensors
 from compmode.adapters.base import TensorAdapter
+from compmode.core import formats, tensors
+from compmode.core.formats import Format
 from compmode.errors import FastDispatchError
-from compmode.formats import Format
 
 TRACE_FIX = "a trace's kernels run unseen. Run the model without tracing while you compare"
 

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
-from compmode.engine.call import Args, Kwargs
-from compmode.engine.session import Session
+from compmode.checks.captured import Args, Kwargs
+from compmode.compat.schemas import OpOverload
+from compmode.session.session import Session
 
 NAMESPACES = frozenset(("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "symm_mem"))
 

@@ -10,13 +10,12 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
-from torch._ops import OpOverload
 
-from compmode import tensors
-from compmode.engine import state
-from compmode.engine.call import Args, Call, Context, Kwargs, Reading
-from compmode.engine.session import Session
-from compmode.frontends import aten_calls
+from compmode.capture.call import Call
+from compmode.checks.captured import Args, Context, Kwargs, Variant
+from compmode.compat import dispatch, program, schemas
+from compmode.compat.schemas import OpOverload
+from compmode.core import tensors
 from compmode.frontends.collectives import channel, forms, goldens
 from compmode.frontends.collectives.exchange import Exchange
 from compmode.frontends.collectives.forms import Collective, flat
@@ -24,7 +23,7 @@ from compmode.frontends.collectives.goldens import Share
 from compmode.frontends.collectives.launching import Launch
 from compmode.judge.case import Arithmetic
 from compmode.repro.case import NoReproducer
-from compmode.rules import schemas
+from compmode.session.session import Session
 
 
 class _Thread(threading.local):
@@ -106,7 +105,7 @@ def _checked(session: Session, call: Call, collective: Collective, exchange: Exc
 
 def _left_to_the_backend(session: Session, given: Sequence[torch.Tensor], result: Any) -> Any:
     """It may write these at any time, and unseen, so a change in them is no sign of corruption."""
-    with session.lock, state.on_host():
+    with session.lock, dispatch.on_host():
         for tensor in (*given, *flat(result)):
             session.shadows.export(tensor)
     return result
@@ -135,7 +134,7 @@ def describe(
         (list(collective.inputs), [] if in_place else list(outputs or ()), collective.reduction or None),
         {},
         run,
-        (Reading(golden, widen=not exact, exact=exact, pure=True),),
+        (Variant(golden, widen=not exact, exact=exact, pure=True),),
         argument_names=("tensors" if in_place else "inputs", "outputs", "reduce_op"),
         writes=outputs or (),
         unread=() if in_place else outputs or (),
@@ -145,7 +144,7 @@ def describe(
         backend=functools.partial(Arithmetic, narrow_accumulator=True),
         comparable=comparable,
         target=_no_target,
-        raise_later=aten_calls._raise_when_backward_ends if aten_calls._cannot_raise(device) else None,
+        raise_later=program.deferred_raise(device),
     )
 
 

@@ -22,9 +22,9 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 
-from compmode import ranks
-from compmode.engine.values import first_line
+from compmode.core import ranks
 from compmode.judge.case import NoVerdict
+from compmode.printing import first_line
 
 ABSENT = "not every rank of its group was in comparison mode at this call"
 LATE = "the other ranks did not reach it within collective_timeout"

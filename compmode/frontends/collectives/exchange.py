@@ -7,14 +7,14 @@ from collections.abc import Callable
 
 import torch
 
-from compmode.engine import state
-from compmode.engine.values import first_line
+from compmode.compat import dispatch
 from compmode.frontends.collectives import parcels
 from compmode.frontends.collectives.channel import Channel
 from compmode.frontends.collectives.forms import Collective
 from compmode.frontends.collectives.goldens import Share
 from compmode.frontends.collectives.launching import Launch
 from compmode.judge.case import NoVerdict
+from compmode.printing import first_line
 
 
 class Exchange:
@@ -61,7 +61,7 @@ class Exchange:
 
     def close(self) -> None:
         try:
-            with contextlib.suppress(NoVerdict), state.on_host():
+            with contextlib.suppress(NoVerdict), dispatch.on_host():
                 self._swap(wanted=False)
         finally:
             if self._has_lock:
@@ -69,14 +69,14 @@ class Exchange:
 
     def _guarded(self, action: Callable[..., None], *args: object) -> None:
         try:
-            with state.on_host():
+            with dispatch.on_host():
                 action(*args)
         except Exception as error:  # whatever goes wrong in checking, the model goes on
             self._fail(f"checking it raised {first_line(error)}")
 
     def _fail(self, problem: str) -> None:
         self._problem = self._problem or problem
-        with state.on_host():
+        with dispatch.on_host():
             self._parcel = parcels.complaint(problem)
 
     def _arrive(self) -> None:

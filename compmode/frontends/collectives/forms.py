@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
-from torch._ops import OpOverload
+
+from compmode.compat.schemas import OpOverload
 
 
 class Form(NamedTuple):

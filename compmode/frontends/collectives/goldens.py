@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from compmode import tensors
+from compmode.core import tensors
 from compmode.judge.case import NoVerdict
 
 _BITWISE = {"band": torch.bitwise_and, "bor": torch.bitwise_or, "bxor": torch.bitwise_xor}

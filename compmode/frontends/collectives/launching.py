@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from compmode.engine import state
-from compmode.engine.call import Args, Kwargs
+from compmode.checks.captured import Args, Kwargs
+from compmode.compat import dispatch
+from compmode.compat.schemas import OpOverload
 from compmode.frontends.collectives.forms import flat
 
 
@@ -60,7 +60,7 @@ class Launch:
         key = getattr(torch._C.DispatchKey, torch._C._dispatch_key_for_device(buffers[0].device.type))
         torch._C._push_on_torch_dispatch_stack(keeper)
         try:
-            result = op.redispatch(state.key_set(key), *args, **kwargs)
+            result = op.redispatch(dispatch.key_set(key), *args, **kwargs)
         finally:
             torch._C._pop_torch_dispatch_stack(None)
         return _Functional(result, keeper.works, buffers)

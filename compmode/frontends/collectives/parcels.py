@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from compmode.adapters import registry
-from compmode.engine import values
+from compmode.capture import values
 from compmode.frontends.collectives.forms import Collective
 from compmode.frontends.collectives.goldens import Share
 from compmode.judge.case import NoVerdict

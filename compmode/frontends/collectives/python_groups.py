@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch._C._distributed_c10d import ProcessGroup
 
-from compmode.engine import state
+from compmode.compat import dispatch, schemas
+from compmode.compat.patching import patch
 from compmode.frontends.collectives import calls, forms
 from compmode.frontends.collectives.launching import Launch
-from compmode.frontends.patching import patch
-from compmode.rules import schemas
+from compmode.session import state
 
 # Each method takes the leading arguments of this c10d op, and then its options in one object.
 _OPS = {
@@ -69,7 +69,7 @@ def _wrapped(method: str, original: Callable[..., Any]) -> Callable[..., Any]:
             return run()
         given = [*args, *kwargs.values()]
         tensors, chosen = forms.flat(given), session.options.devices
-        device = tensors[0].device if tensors and not state.thread.inside_op else None
+        device = tensors[0].device if tensors and not dispatch.thread.inside_op else None
         is_chosen = device and (device.type in chosen or ("auto" in chosen and device.type != "cpu"))
         request = calls.Request(
             f"c10d.{type(group).__name__}.{method}",

@@ -16,8 +16,8 @@ import pkgutil
 from types import ModuleType
 from typing import Any
 
-from compmode.engine import location
-from compmode.frontends import imports
+from compmode.capture import location
+from compmode.compat import patching
 
 _LIBRARIES = tuple(found.name for found in pkgutil.iter_modules(__path__) if not found.name.startswith("_"))
 
@@ -34,7 +34,7 @@ def preset_for(module: ModuleType) -> Any:
 
 def watch_all(undo: contextlib.ExitStack) -> None:
     for library in _LIBRARIES:
-        undo.enter_context(imports.when_imported(library, functools.partial(_watch, library, undo)))
+        undo.enter_context(patching.when_imported(library, functools.partial(_watch, library, undo)))
 
 
 def _watch(library: str, undo: contextlib.ExitStack, module: ModuleType) -> None:

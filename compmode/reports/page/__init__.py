@@ -13,9 +13,10 @@ from typing import Any
 # Imported up front: a page is often written from an exit handler, where imports are not safe.
 import jinja2
 
-from compmode.reports import files, plain
+from compmode import printing
+from compmode.records import shown_path
+from compmode.reports import files
 from compmode.reports.findings import Findings
-from compmode.reports.messages import shown_path
 from compmode.reports.store import reading
 from compmode.reports.summary import count
 
@@ -47,7 +48,7 @@ def render(found: Findings) -> str:
         cards=cards,
         stride=data["stride"],
         most_rows=_MOST_ROWS,
-        data=plain.to_json(data).replace("<", "\\u003c"),  # so that no name can close the script element
+        data=printing.to_json(data).replace("<", "\\u003c"),  # so that no name can close the script element
     )
 
 
@@ -58,11 +59,11 @@ def _data(found: Findings) -> dict[str, Any]:
     local, drift, step_size = ([value and float(f"{value:.3g}") for value in column] for column in figures)
     return {
         "stride": stride,
-        "runs": {run.id: plain.one_line(run.name) for run in found.runs},
+        "runs": {run.id: printing.one_line(run.name) for run in found.runs},
         "ranks": {run.id: run.rank for run in found.runs if run.rank is not None},
         "sites": [
             {
-                key: plain.one_line(item) if isinstance(item, str) else item
+                key: printing.one_line(item) if isinstance(item, str) else item
                 for key, item in s._asdict().items()
             }
             for s in found.sites
@@ -79,7 +80,7 @@ def _data(found: Findings) -> dict[str, Any]:
 
 
 def _as_text(value: Any) -> Any:
-    return plain.printable(value) if type(value) is str else value
+    return printing.printable(value) if type(value) is str else value
 
 
 @functools.cache
@@ -90,7 +91,7 @@ def _template() -> jinja2.Template:
     script = "\n".join(map(read, ("common.js", "plots.js", "heat_maps.js", "calls.js", "modules.js")))
     environment = jinja2.Environment(autoescape=True, finalize=_as_text, trim_blocks=True, lstrip_blocks=True)
     environment.filters.update(
-        figure=plain.figure,
+        figure=printing.figure,
         count=count,
         shown_path=shown_path,
         basename=os.path.basename,

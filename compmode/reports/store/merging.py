@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from compmode import ranks
+from compmode.core import ranks
 from compmode.reports import findings
 from compmode.reports.findings import Failure, Findings, MissingRanks, Origin, StoredRun
 from compmode.reports.store import reading

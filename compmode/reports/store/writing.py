@@ -17,10 +17,10 @@ from pathlib import Path
 from traceback import StackSummary
 from typing import Any
 
-from compmode import ranks
+from compmode.core import ranks
+from compmode.printing import storable, to_json
 from compmode.records import CallRecord, HeatMap, Mismatch
 from compmode.reports import invocation
-from compmode.reports.plain import storable, to_json
 from compmode.reports.store import schema
 from compmode.reports.store.connection import ReportError, has_jobs, verify
 from compmode.reports.tally import Tally

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from compmode import formats, tensors, tree
 from compmode.adapters import registry
-from compmode.engine.call import Args, Context, Kwargs
+from compmode.checks.captured import Args, Context, Kwargs
+from compmode.compat import dispatch
+from compmode.core import formats, tensors, tree
 from compmode.frontends import operations
 from compmode.frontends.libraries._arrays.library import Library
 from compmode.frontends.libraries._arrays.traits import Golden, traits_of
@@ -152,7 +153,7 @@ def _rounded(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if values.dim() or not values.is_floating_point():
         return values.to(dtype)
     # A number is rounded out of the judge's sight, which would take the cast for a quantizer that may jump.
-    with torch._C._DisableTorchDispatch():
+    with dispatch.unwatched():
         return values.to(dtype).to(tensors.widened_dtype(dtype, torch.float64))
 
 

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from compmode.engine import state
-from compmode.engine.call import Args, Kwargs
-from compmode.engine.session import Session
+from compmode.checks.captured import Args, Kwargs
 from compmode.errors import ConfigError
+from compmode.session import state
+from compmode.session.session import Session
 
 # Given the run, the object that is called, what calls it as usual, and the arguments.
 Handler = Callable[[Session, Any, Callable[[], Any], Args, Kwargs], Any]

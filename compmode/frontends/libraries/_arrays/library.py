@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from compmode.engine.call import Args, Kwargs
-from compmode.formats import Format
+from compmode.checks.captured import Args, Kwargs
+from compmode.core.formats import Format
 
 
 class Library(abc.ABC):

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from compmode.compat.pytree import tree_map_only
 from compmode.frontends.libraries._arrays.conversion import tensor_of
 from compmode.frontends.libraries._arrays.traits import Golden, aliased, traits
 

@@ -9,29 +9,29 @@ from typing import Any
 
 import torch
 
-from compmode import formats, tree
 from compmode.adapters import registry
-from compmode.engine import state
-from compmode.engine.call import Args, Call, Context, Kwargs, Reading
-from compmode.engine.inputs import tensors_in
-from compmode.engine.values import first_line
-from compmode.formats import Format
+from compmode.adapters.registry import tensors_in
+from compmode.capture.call import Call, Target
+from compmode.checks.captured import Args, Context, Kwargs, Variant
+from compmode.compat import dispatch
+from compmode.core import formats, tree
+from compmode.core.formats import Format
 from compmode.frontends.libraries._arrays.conversion import Conversion
 from compmode.frontends.libraries._arrays.library import Library
 from compmode.frontends.libraries._arrays.traits import Golden
 from compmode.frontends.operations import Operation
 from compmode.judge.case import Arithmetic
-from compmode.repro.case import Target
+from compmode.printing import first_line
 
 
 def hidden(run: Callable[[], Any]) -> Any:
     """Whatever a library does inside its own op, tracing included, is part of that op."""
     __tracebackhide__ = True
-    before, state.thread.inside_op = state.thread.inside_op, True
+    before, dispatch.thread.inside_op = dispatch.thread.inside_op, True
     try:
         return run()
     finally:
-        state.thread.inside_op = before
+        dispatch.thread.inside_op = before
 
 
 def holds_array(library: Library, result: Any) -> bool:
@@ -68,12 +68,12 @@ class LibraryOperation(Operation):
         except Exception as error:
             reason = f"its golden does not cover these arguments ({first_line(error)})"
             return dataclasses.replace(call, no_golden=reason)
-        readings = [Reading(conversion.golden, pure=True)]
+        variants = [Variant(conversion.golden, pure=True)]
         if conversion.has_weak:  # a compiler may skip the rounding of a number on its way into the op
-            readings.append(Reading(functools.partial(conversion.golden, rounds_weak=False), pure=True))
+            variants.append(Variant(functools.partial(conversion.golden, rounds_weak=False), pure=True))
         return dataclasses.replace(
             call,
-            readings=readings,
+            variants=variants,
             argument_names=self.positional,
             backend=functools.partial(_arithmetic, conversion.dtype, products),
             check_dtypes=conversion.check_dtypes,
@@ -91,7 +91,7 @@ class LibraryOperation(Operation):
             reader = registry.adapter_for(leaf)
             return leaf if reader is None else registry.read(reader, leaf)
 
-        with state.on_host():
+        with dispatch.on_host():
             args, kwargs = tree.replace((call.args, call.kwargs), registry.is_registered, download)
             result = conversion.golden(args, kwargs, Context(torch.float32, ()))
             if call.writes:

@@ -9,9 +9,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from compmode.engine import location, state
-from compmode.engine.call import Args, Call, Kwargs
-from compmode.engine.session import Session
+from compmode.capture import location
+from compmode.capture.call import Call, Source, Target
+from compmode.checks.captured import Args, Kwargs
 from compmode.errors import unknown
 from compmode.frontends import goldens as golden_registry
 from compmode.frontends import guard, operations, wrappers
@@ -21,7 +21,8 @@ from compmode.frontends.instrumenting import Instrumented
 from compmode.frontends.libraries._arrays.library import Library
 from compmode.frontends.libraries._arrays.operation import LibraryOperation, hidden, holds_array
 from compmode.frontends.libraries._arrays.traits import Golden, Table
-from compmode.repro.case import Source, Target
+from compmode.session import state
+from compmode.session.session import Session
 
 _PROPERTIES = ("T", "mT", "real", "imag")
 _OPERATORS = frozenset((*operations.OPERATOR_GOLDENS, "__divmod__", "__rdivmod__", "__round__"))

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from compmode import formats
-from compmode.engine.call import Args, Kwargs
-from compmode.formats import Format
+from compmode.checks.captured import Args, Kwargs
+from compmode.core import formats
+from compmode.core.formats import Format
 from compmode.frontends.libraries._arrays.library import Library
 from compmode.frontends.libraries._arrays.traits import words
 

@@ -11,8 +11,8 @@ import jax
 from jax._src.array import ArrayImpl
 
 from compmode.adapters.libraries.jax import WAYS_ROUND_TRACING, JaxAdapter
-from compmode.engine.call import Args, Kwargs
-from compmode.engine.session import Session
+from compmode.capture.call import Source
+from compmode.checks.captured import Args, Kwargs
 from compmode.errors import FastDispatchError
 from compmode.frontends.instrumenting import Instrumented
 from compmode.frontends.libraries._arrays import interception
@@ -21,7 +21,7 @@ from compmode.frontends.libraries._arrays.preset import Preset
 from compmode.frontends.libraries._arrays.traits import words
 from compmode.frontends.libraries.jax import goldens, lax_goldens
 from compmode.frontends.libraries.jax.library import Jax
-from compmode.repro.case import Source
+from compmode.session.session import Session
 
 _MODULES = ("numpy", "nn", "lax", "numpy.linalg", "numpy.fft", "scipy.special", "random")
 # lax.reduce and reduce_window know these by identity, so they stay bare and their primitives are checked.

@@ -11,9 +11,9 @@ import mlx.core as mx
 import numpy as np
 import torch
 
-from compmode import formats, tensors
-from compmode.engine.call import Args, Kwargs
-from compmode.formats import Format
+from compmode.checks.captured import Args, Kwargs
+from compmode.core import formats, tensors
+from compmode.core.formats import Format
 from compmode.frontends.libraries._arrays.library import Library
 
 # They choose a placement or an algorithm, and leave the meaning alone.

@@ -9,9 +9,9 @@ from typing import Any
 import mlx.core as mx
 
 from compmode.adapters.libraries.mlx import WAYS_ROUND_TRACING
-from compmode.engine.call import Args, Kwargs
-from compmode.engine.inputs import tensors_in
-from compmode.engine.session import Session
+from compmode.adapters.registry import tensors_in
+from compmode.capture.call import Source
+from compmode.checks.captured import Args, Kwargs
 from compmode.errors import FastDispatchError
 from compmode.frontends.instrumenting import Instrumented
 from compmode.frontends.libraries._arrays import interception
@@ -20,7 +20,7 @@ from compmode.frontends.libraries._arrays.preset import Preset
 from compmode.frontends.libraries._arrays.traits import words
 from compmode.frontends.libraries.mlx import goldens, layer_goldens
 from compmode.frontends.libraries.mlx.library import Mlx
-from compmode.repro.case import Source
+from compmode.session.session import Session
 
 # They answer questions, move or allocate memory, or make functions.
 _NOT_OPS = words("""

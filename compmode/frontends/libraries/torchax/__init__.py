@@ -18,16 +18,18 @@ from torchax.tensor import TENSOR_CONSTRUCTORS, Environment, OperatorNotFound, T
 from torchax.view import View
 
 from compmode.adapters.libraries.torchax import TRACED, refuse_traced
-from compmode.engine import state
-from compmode.engine.call import Args, Call, Kwargs
-from compmode.engine.inputs import tensors_in
-from compmode.engine.session import Session
+from compmode.adapters.registry import tensors_in
+from compmode.capture.call import Call
+from compmode.checks.captured import Args, Kwargs
+from compmode.compat import dispatch
+from compmode.compat.patching import patch
 from compmode.errors import FastDispatchError
 from compmode.frontends import aten_mode, repeats
 from compmode.frontends.libraries._unseen import unseen
 from compmode.frontends.libraries.torchax import calls
 from compmode.frontends.libraries.torchax.aliases import Aliases
-from compmode.frontends.patching import patch
+from compmode.session import state
+from compmode.session.session import Session
 
 # torchax's tensors have these methods of their own, which go straight to JAX.
 _METHODS = (
@@ -80,12 +82,12 @@ class _Watcher:
     ) -> Any:
         __tracebackhide__ = True
         if not _is_chosen(session):
-            session.tally.other_devices[calls.DEVICE.type] += 1
+            session.on_other_device(calls.DEVICE.type)
             return unseen(run)
         operands = _on_device((args, kwargs))
         for tensor in operands:
             refuse_traced(tensor)
-        with state.on_host():
+        with dispatch.on_host():
             call = calls.describe(env, func, args, kwargs, run, self._draws)
         if call is None:
             return unseen(run)

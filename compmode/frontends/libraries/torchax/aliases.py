@@ -10,7 +10,8 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from compmode.adapters.libraries.torchax import source_of
-from compmode.engine.call import Args, Call
+from compmode.capture.call import Call
+from compmode.checks.captured import Args
 
 _VIEW_METHODS = (torch.Tensor.flatten, torch.Tensor.detach)
 _STALE = "its input may be out of date: a view of it or its base was written, and torchax's views are copies"
@@ -38,4 +39,4 @@ class Aliases:
     def unless_stale(self, call: Call, operands: Sequence[Any]) -> Call:
         if not [tensor for tensor in operands if self._stale.pop(source_of(tensor), False)]:
             return call
-        return dataclasses.replace(call, readings=(), no_golden=_STALE)
+        return dataclasses.replace(call, variants=(), no_golden=_STALE)

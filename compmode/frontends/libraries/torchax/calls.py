@@ -9,23 +9,24 @@ from typing import Any
 
 import jax
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
-from torch.utils._pytree import tree_map_only
 from torchax import amp
 
-from compmode import formats
 from compmode.adapters import registry
 from compmode.adapters.libraries.torchax import ADAPTER, narrows_to_32_bits
-from compmode.engine import state
-from compmode.engine.call import Args, Call, Kwargs, Reading
-from compmode.engine.inputs import tensors_in
-from compmode.formats import Format
-from compmode.frontends import aten_calls, goldens, repeats, user_goldens
-from compmode.frontends.dtypes import Wrong, ask
+from compmode.adapters.registry import tensors_in
+from compmode.capture.call import Call, Target
+from compmode.checks.captured import Args, Kwargs, Variant, WrongDtype
+from compmode.checks.dtypes import ask
+from compmode.compat import dispatch, schemas
+from compmode.compat.pytree import tree_map_only
+from compmode.compat.schemas import OpOverload, OpOverloadPacket
+from compmode.core import formats
+from compmode.core.formats import Format
+from compmode.frontends import aten_calls, goldens, repeats
 from compmode.judge.case import Arithmetic
 from compmode.judge.metrics import dtype_name
-from compmode.repro.case import NoReproducer, Target
-from compmode.rules import kinds, schemas
+from compmode.repro.case import NoReproducer
+from compmode.rules import kinds
 from compmode.rules.rule import Outputs
 
 aten = torch.ops.aten
@@ -85,15 +86,15 @@ def _function_call(func: Any, args: Args, kwargs: Kwargs, run: Callable[[], Any]
         args, kwargs = _for_host(func, args, kwargs)
         return golden(*args, **kwargs)
 
-    readings = user_goldens.readings(on_host)
+    variants = goldens.variants(on_host)
     if func in _EXACT:
-        readings = (Reading(lambda args, kwargs, _: on_host(args, kwargs), widen=False, exact=True),)
+        variants = (Variant(lambda args, kwargs, _: on_host(args, kwargs), widen=False, exact=True),)
     return Call(
         name,
         args,
         kwargs,
         run,
-        readings,
+        variants,
         writes=args[:1] if func is torch.Tensor.__setitem__ else [kwargs.get("out")],
         dispatched=True,
         casts=func in _CASTS,
@@ -118,7 +119,7 @@ def _function_dtypes(
     kwargs: Kwargs,
     actual: Outputs,
     widened: Outputs,
-) -> Wrong:
+) -> WrongDtype:
     """The widened golden cannot say which dtypes PyTorch gives, but the call as it was made can."""
 
     def run_on(device: str) -> Any:
@@ -133,8 +134,8 @@ def _function_dtypes(
 
 
 def _unless_int32(
-    check: Callable[..., Wrong], args: Args, kwargs: Kwargs, actual: Outputs, golden: Outputs
-) -> Wrong:
+    check: Callable[..., WrongDtype], args: Args, kwargs: Kwargs, actual: Outputs, golden: Outputs
+) -> WrongDtype:
     """Without JAX's 64-bit mode, int32 and int64 are one dtype."""
     wrong = check(args, kwargs, actual, golden)
     merged = wrong is not None and {wrong[2], actual[wrong[0]].dtype} == {torch.int32, torch.int64}
@@ -159,7 +160,7 @@ def _arithmetic(format: Format) -> Arithmetic:
 
 def _on_cpu(func: Any, args: Args, kwargs: Kwargs, writes: Args) -> Any:
     given = [x for x in tensors_in((args, kwargs)) if registry.adapter_for(x) is ADAPTER]
-    with state.on_host():
+    with dispatch.on_host():
         copies = {id(tensor): ADAPTER.to_host(tensor) for tensor in given}
         args, kwargs = tree_map_only(
             torch.Tensor, lambda x: copies.get(id(x), x), _for_host(func, args, kwargs)

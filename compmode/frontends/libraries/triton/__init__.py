@@ -13,12 +13,12 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
-from compmode.engine import state
-from compmode.engine.call import Call
+from compmode.capture.call import Call
+from compmode.compat.patching import patch
 from compmode.frontends import backend_flags
 from compmode.frontends.libraries._unseen import unseen
 from compmode.frontends.libraries.triton import kernels, launches
-from compmode.frontends.patching import patch
+from compmode.session import state
 
 # bf16x3 keeps more bits than TF32, but fewer than float32.
 _NARROW_DOT = re.compile(r"inputPrecision = (tf32|bf16x3)\b")

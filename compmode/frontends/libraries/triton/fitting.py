@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from compmode import tensors, tree
 from compmode.adapters import registry
 from compmode.adapters.numpy_arrays import to_torch
-from compmode.engine.call import Args, Kwargs
-from compmode.engine.inputs import tensors_in
+from compmode.adapters.registry import tensors_in
+from compmode.checks.captured import Args, Kwargs
+from compmode.core import tensors, tree
 from compmode.frontends import operations
 from compmode.frontends.goldens import Golden
 from compmode.frontends.operations import Operation

@@ -11,13 +11,14 @@ from typing import Any
 from triton.language import constexpr
 from triton.runtime.jit import KernelInterface, TensorWrapper
 
-from compmode import tree
-from compmode.engine.call import Args, Call, Kwargs
-from compmode.frontends import backend_flags, fallback, user_goldens
+from compmode.capture.call import Call, Target, source_of
+from compmode.checks.captured import Args, Kwargs
+from compmode.core import tree
+from compmode.frontends import backend_flags, fallback, goldens
 from compmode.frontends.libraries.triton.fitting import Fit
 from compmode.frontends.operations import Operation
 from compmode.judge.case import NoVerdict
-from compmode.repro.case import NoReproducer, Target, source_of
+from compmode.repro.case import NoReproducer
 
 
 def _is_wrapper(value: Any) -> bool:
@@ -44,7 +45,7 @@ def describe(
     given = buffers(named.values())
     call = known.describe(run, given, {})
     golden = known.golden
-    if golden is None or not call.readings:
+    if golden is None or not call.variants:
         return call
     try:
         if any(
@@ -53,7 +54,7 @@ def describe(
             raise NoVerdict("an argument is reinterpreted by Triton: pass tensor.view(dtype) instead")
         fit = Fit(known, golden, dict(zip(named, given, strict=True)))
     except NoVerdict as reason:
-        return dataclasses.replace(call, readings=(), no_golden=str(reason))
+        return dataclasses.replace(call, variants=(), no_golden=str(reason))
     writes = [given[fit.names.index(name)] for name in fit.written]
     if any(getattr(x, "round_f32_to_tf32", False) for x in wrappers):
         backend_flags.note_tf32_launch()
@@ -62,7 +63,7 @@ def describe(
         call,
         # With these, the call's arguments are those of `kernel.run`, which is what a reproducer calls.
         kwargs={**options, "grid": _resolved(grid, named), "warmup": False},
-        readings=user_goldens.readings(fit.golden_of),
+        variants=goldens.variants(fit.golden_of),
         writes=writes,
         unread=[given[fit.names.index(name)] for name in fit.written if name not in fit.taken],
         comparable=lambda compiled: None,

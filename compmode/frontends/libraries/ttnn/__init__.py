@@ -13,10 +13,9 @@ from typing import Any
 import ttnn
 
 from compmode.adapters.libraries import ttnn as adapter
-from compmode.engine import state
-from compmode.engine.call import Args, Call, Kwargs
-from compmode.engine.session import Session
-from compmode.engine.values import first_line
+from compmode.capture.call import Call
+from compmode.checks.captured import Args, Kwargs
+from compmode.compat.patching import patch
 from compmode.errors import FastDispatchError, unknown
 from compmode.frontends import goldens as golden_registry
 from compmode.frontends import guard
@@ -28,7 +27,9 @@ from compmode.frontends.libraries.ttnn.calls import Described
 from compmode.frontends.libraries.ttnn.effects import effects_of
 from compmode.frontends.libraries.ttnn.invocation import Invocation, overloads_of
 from compmode.frontends.libraries.ttnn.nests import ttnn_tensors_in
-from compmode.frontends.patching import patch
+from compmode.printing import first_line
+from compmode.session import state
+from compmode.session.session import Session
 
 _OP_TYPES = (ttnn.decorators.FastOperation, ttnn.decorators.Operation)
 _COMPUTE_NOTHING = frozenset(

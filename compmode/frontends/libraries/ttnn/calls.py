@@ -11,8 +11,9 @@ import torch
 import ttnn
 
 from compmode.adapters.libraries.ttnn import PerDevice, placements_of
-from compmode.engine.call import Args, Call, Context, Kwargs, Reading
-from compmode.frontends import fallback, user_goldens
+from compmode.capture.call import Call, Source, Target, source_of
+from compmode.checks.captured import Args, Context, Kwargs, Variant
+from compmode.frontends import fallback, goldens
 from compmode.frontends.goldens import Golden
 from compmode.frontends.libraries.ttnn import carried, mesh, precision, results, weights, windows
 from compmode.frontends.libraries.ttnn.effects import Effects
@@ -25,7 +26,7 @@ from compmode.frontends.libraries.ttnn.nests import (
     ttnn_tensors_in,
     unwrapped,
 )
-from compmode.repro.case import NoReproducer, Source, Target, source_of
+from compmode.repro.case import NoReproducer
 
 _YOUR_OWN = "give it one with register_golden"
 
@@ -83,7 +84,7 @@ class Described:
         can_fall_back &= invocation.short_name != "to_torch" and not invocation.get("return_weights_and_bias")
         return dataclasses.replace(
             call,
-            readings=[self._seeing_outputs(reading) for reading in user_goldens.readings(self._golden_of)],
+            variants=[self._seeing_outputs(variant) for variant in goldens.variants(self._golden_of)],
             argument_names=invocation.overload.positional,
             backend=functools.partial(precision.arithmetic_of, invocation, self._packed),
             check_dtypes=functools.partial(precision.wrong_dtype, invocation),
@@ -121,14 +122,14 @@ class Described:
         """What the engine returned, as the caller expects it."""
         return compared if self._spread_output is None else mapped(unwrapped, compared)
 
-    def _seeing_outputs(self, reading: Reading) -> Reading:
+    def _seeing_outputs(self, variant: Variant) -> Variant:
         def golden(args: Args, kwargs: Kwargs, context: Context) -> Any:
             self._actual = context.actual
             width = torch.float32 if self._is_carried else context.width
-            return reading.golden(args, kwargs, dataclasses.replace(context, width=width))
+            return variant.golden(args, kwargs, dataclasses.replace(context, width=width))
 
-        settle = reading.settle and functools.partial(results.with_signed_indices, reading.settle)
-        return dataclasses.replace(reading, golden=golden, settle=settle)
+        resolve = variant.resolve and functools.partial(results.with_signed_indices, variant.resolve)
+        return dataclasses.replace(variant, golden=golden, resolve=resolve)
 
     def _golden_of(self, args: Args, kwargs: Kwargs) -> Any:
         invocation, given = self._invocation, (tuple(args), dict(kwargs))

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import ttnn
 
-from compmode import tensors
 from compmode.adapters.libraries.ttnn import format_of
-from compmode.engine.call import Args, Kwargs
+from compmode.checks.captured import Args, Kwargs
+from compmode.core import tensors
 from compmode.frontends.libraries.ttnn.invocation import Invocation
 from compmode.frontends.libraries.ttnn.nests import (
     beside,

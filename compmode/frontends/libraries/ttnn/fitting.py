@@ -12,7 +12,7 @@ from typing import Any
 
 import ttnn
 
-from compmode.engine.call import Args, Kwargs
+from compmode.checks.captured import Args, Kwargs
 from compmode.frontends.goldens import Golden
 from compmode.frontends.libraries.ttnn.invocation import Invocation
 

@@ -14,10 +14,11 @@ from typing import Any
 import torch
 import ttnn
 
-from compmode import tensors
 from compmode.adapters import registry
 from compmode.adapters.libraries.ttnn import PerDevice, PerDeviceAdapter
-from compmode.engine.call import Args, Kwargs
+from compmode.checks.captured import Args, Kwargs
+from compmode.compat import dispatch
+from compmode.core import tensors
 from compmode.frontends.libraries.ttnn.invocation import Invocation
 from compmode.frontends.libraries.ttnn.nests import (
     beside,
@@ -92,7 +93,7 @@ def composed(shards: torch.Tensor, mesh: Sequence[int], actual: torch.Tensor) ->
             fitting.append(whole)
     if not fitting:
         raise NoVerdict("its mesh composer does not join the shards along the axes of the mesh")
-    with torch._C._DisableTorchDispatch():
+    with dispatch.unwatched():
         return min(fitting, key=lambda whole: tensors.norm((whole.double() - actual.double()).nan_to_num()))
 
 

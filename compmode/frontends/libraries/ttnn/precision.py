@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import ttnn
 
-from compmode import formats
 from compmode.adapters.libraries.ttnn import format_of
-from compmode.formats import Format
+from compmode.core import formats
+from compmode.core.formats import Format
 from compmode.frontends.libraries.ttnn.invocation import Invocation
 from compmode.frontends.libraries.ttnn.nests import (
     leaves_in,

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import ttnn
 
-from compmode import tensors
-from compmode.engine.call import Args, Kwargs
+from compmode.checks.captured import Args, Kwargs
+from compmode.core import tensors
 from compmode.frontends.libraries.ttnn.invocation import Invocation
 from compmode.frontends.libraries.ttnn.nests import (
     leaves_in,

@@ -1,0 +1,220 @@
+"""One call, from its inputs before it runs to its outputs' shadows."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from compmode.adapters import registry
+from compmode.capture import damage, values
+from compmode.capture.call import Call
+from compmode.capture.inputs import Inputs
+from compmode.capture.shadows import Shadows
+from compmode.capture.values import Operand, Value
+from compmode.checks.captured import CLEAN, CapturedCall, Computed, History, Input, Kwargs, Output
+from compmode.checks.global_level import Outcome
+from compmode.core import formats, tensors, tree
+from compmode.core.formats import Format
+from compmode.judge.case import Arithmetic, NoVerdict
+from compmode.records import call_name
+
+
+@dataclass(slots=True)
+class Made:
+    """An output, on the device."""
+
+    label: str
+    device: Any
+    path: tree.Path | None
+    input: int | None = None
+    value: Value | None = None
+    unreadable: str = ""
+
+
+class Capture:
+    def __init__(
+        self,
+        call: Call,
+        shadows: Shadows,
+        module: str,
+        number: int,
+        before: Mapping[int, Value] | None = None,
+    ) -> None:
+        """Before the op runs; or after, given what its tensors held `before`."""
+        self.call, self._shadows, self._module, self._number = call, shadows, module, number
+        self.name = call_name(call.name, module, number)
+        self.inputs = Inputs(call, before)
+        self.changes = [change for x in self.inputs.operands if (change := shadows.attach(x, self.name))]
+        self.margins = damage.margins(call, self.inputs, shadows)
+        self.outputs: list[Made] = []
+
+    def finish(
+        self, result: Any, declared: Format | None, checker: Any, inner_writes: Sequence[Any]
+    ) -> CapturedCall:
+        """`declared` is the user's `precision`. `inner_writes` are the tensors that ops inside it wrote."""
+        call, operands = self.call, self.inputs.operands
+        self.outputs = _collect(call.comparable(result) if call.comparable else result, operands)
+        made = [o.value for o in self.outputs if o.value is not None and o.value.adapter is not None]
+        is_aten = call.dispatched and not call.is_view and call.name.startswith("aten.")
+        outputs = [self._output(output, made, declared, is_aten) for output in self.outputs]
+        # Goldens run in float32 for 16-bit and narrower ops, and otherwise in float64.
+        is_narrow = all(
+            0 < o.value.implied.bits < formats.FLOAT32.bits for o in outputs if o.value
+        ) and not any(value.format is formats.FLOAT64 for value in (*made, *(x.value for x in operands)))
+        captured = CapturedCall(
+            call.name,
+            self._module,
+            self._number,
+            self.inputs.template,
+            list(map(_input, operands)),
+            outputs,
+            torch.float32 if is_narrow else torch.float64,
+            call.variants,
+            call.check_dtypes,
+            checker,
+            is_aten,
+            call.is_view,
+            call.casts,
+            call.discontinuous,
+            damage.find(call, self.inputs, self.margins, inner_writes, self._shadows),
+        )
+        return captured if call.inspect is None else captured._replace(flaw=call.inspect(captured))
+
+    def _output(self, output: Made, made: Sequence[Value], declared: Format | None, is_aten: bool) -> Output:
+        call, value, leaf, computed = self.call, output.value, output.device, None
+        if value is not None:
+            implied = _implied(call, self.inputs.operands, made, value)
+            arithmetic, is_tensor = allowed(call, implied, declared), value.adapter is not None
+            # A Python float holds whatever the op computed, however narrow that was.
+            is_wide = not is_tensor and formats.EXACT not in (value.format, arithmetic.format)
+            # A list of tensors may span devices.
+            is_astray = (
+                is_aten
+                and not call.elementwise_lists
+                and isinstance(leaf, torch.Tensor)
+                and not is_on_its_device(leaf, (x.value.device for x in self.inputs.operands), call.kwargs)
+            )
+            stored, astray = (
+                arithmetic.format if is_wide else value.format,
+                str(leaf.device) if is_astray else "",
+            )
+            computed = Computed(
+                value.label, value.host, stored, implied, arithmetic, value.region, is_tensor, astray
+            )
+        literal = leaf if isinstance(leaf, str | bytes | torch.dtype) else None
+        kind = registry.type_name(leaf)
+        return Output(output.label, output.path, output.input, computed, kind, literal, output.unreadable)
+
+    def widened(self, place: int, width: torch.dtype) -> torch.Tensor:
+        operand = self.inputs.operands[place]
+        return self._shadows.widened(operand.value.host, operand.entry, operand.value.region, width)
+
+    def store(
+        self,
+        outcomes: Mapping[int, Outcome],
+        repacked: Mapping[int, int],
+        past: History,
+        spoilt: History | None,
+    ) -> None:
+        """`past` is for an output with no outcome, and `spoilt` for the inputs, if the call damaged them."""
+        shadows, operands = self._shadows, self.inputs.operands
+        for place, source in repacked.items():
+            values.remember_packed(self.outputs[place].device, operands[source].value)
+        for operand in operands:
+            if operand.repacked and operand.value.adapter is not None:
+                values.remember_packed(operand.value.device, operand.value)
+            if operand.consumed or operand.repacked or spoilt is not None:
+                shadows.forget(operand.value.device, spoilt or CLEAN)
+        kept = {place: outcome.shadow for place, outcome in outcomes.items() if outcome.shadow is not None}
+        if len(outcomes) > 1 and any(operand.written for operand in operands):
+            # A golden may be a view of an input's shadow, which storing an earlier output would overwrite.
+            kept = {place: tensors.lazy_copy(shadow) for place, shadow in kept.items()}
+        for place, output in enumerate(self.outputs):
+            outcome = outcomes.get(place) or Outcome(None, past.reseeded())
+            if output.value is None:
+                shadows.forget(output.device, outcome.history)
+            elif output.value.adapter is not None:
+                # PyTorch counts a dispatched op's write only after the op returns.
+                pending = (
+                    self.call.dispatched and output.input is not None and not output.device.is_inference()
+                )
+                shadows.store(output.value, kept.get(place), outcome.history, self.name, int(pending))
+            if outcome.reseeded:
+                shadows.count_reseed(outcome.reseeded)
+        shadows.end_call()
+
+
+def _input(x: Operand) -> Input:
+    value, flags = x.value, (x.written, x.read, x.consumed, x.repacked, x.value.adapter is None)
+    return Input(value.label, value.host, value.format, value.region, *flags, x.shadow, x.history)
+
+
+def _collect(result: Any, operands: Sequence[Operand]) -> list[Made]:
+    leaves = [] if result is None else tree.leaves(result, registry.is_registered)
+    outputs = [_read(tree.show("output", path), leaf, path) for path, leaf in leaves]
+    for place, operand in enumerate(operands):
+        if operand.written:
+            given = operand.value
+            # An in-place op may return its argument in a new wrapper.
+            same = [
+                o
+                for o in outputs
+                if o.device is given.device or (given.region and o.value and o.value.region == given.region)
+            ]
+            if not same:
+                outputs += (same := [_read(given.label, given.device, None)])
+            for output in same:
+                output.input = place
+    return outputs
+
+
+def _read(label: str, leaf: Any, path: tree.Path | None) -> Made:
+    if (adapter := registry.adapter_for(leaf)) is not None:
+        try:
+            return Made(label, leaf, path, value=values.read(label, leaf, adapter))
+        except NoVerdict as reason:
+            return Made(label, leaf, path, unreadable=str(reason))
+    if (host := tensors.of_number(leaf)) is not None:
+        return Made(label, leaf, path, value=Value(label, host, formats.of_dtype(host.dtype)))
+    unknown = registry.needs_adapter(registry.type_name(leaf)) if registry.looks_like_tensor(leaf) else ""
+    return Made(label, leaf, path, unreadable=unknown)
+
+
+def is_on_its_device(output: torch.Tensor, inputs: Iterable[Any], kwargs: Kwargs) -> bool:
+    device, asked = output.device, kwargs.get("device")
+    if asked is not None:
+        return bool(
+            device.type == asked.type and (device.index == asked.index or None in (device.index, asked.index))
+        )
+    given = {tensor.device for tensor in inputs if isinstance(tensor, torch.Tensor) and not tensor.is_cpu}
+    return device in given if given else output.is_cpu
+
+
+def _computable(found: Sequence[Value]) -> list[Format]:
+    return [v.format for v in found if v.format is not formats.EXACT and not v.format.storage_only]
+
+
+def _implied(call: Call, operands: Sequence[Operand], outputs: Sequence[Value], output: Value) -> Format:
+    """The narrowest format that the dtypes point to."""
+    if call.computed_in is not None:
+        return call.computed_in(output.device)
+    read = [operand.value for operand in operands if operand.read]
+    given = _computable([value for value in read if value.host.dim()]) or _computable(read)
+    made = _computable([output] if call.elementwise_lists else outputs)
+    if call.dispatched and given:  # type promotion lifts all operands to the widest
+        given = [] if made and (call.casts or call.elementwise_lists) else [max(given, key=lambda f: f.bits)]
+    if not given and not made and any(value.format.storage_only for value in (*read, output)):
+        return formats.FLOAT32
+    return formats.narrowest(given + made)
+
+
+def allowed(call: Call, implied: Format, declared: Format | None) -> Arithmetic:
+    """What the backend's flags and the user's word add to that. Neither can make it stricter."""
+    arithmetic = call.backend(implied)
+    if declared is None or implied is formats.EXACT:
+        return arithmetic
+    return dataclasses.replace(arithmetic, format=formats.narrowest((arithmetic.format, declared)))

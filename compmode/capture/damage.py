@@ -1,0 +1,182 @@
+"""Finds tensors that an op changed though it may not."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from compmode.adapters import registry, torch_tensors
+from compmode.capture import mirror, values
+from compmode.capture.call import Call
+from compmode.capture.inputs import Inputs
+from compmode.capture.shadows import Shadows
+from compmode.capture.values import Value
+from compmode.checks.captured import Region
+from compmode.core import formats, tensors
+from compmode.judge import metrics, structure
+from compmode.judge.case import Arithmetic, Finding, NoVerdict, Pair
+from compmode.judge.difference import Difference
+
+
+class _Thread(threading.local):
+    inner_writes: list[torch.Tensor] | None = None  # what the ATen ops inside a wrapped op write
+
+
+thread = _Thread()
+
+
+def find(
+    call: Call, inputs: Inputs, margins: Sequence[Margin], inner_writes: Sequence[Any], shadows: Shadows
+) -> Finding | None:
+    return (
+        _damaged_input(call, inputs)
+        or _overrun(inputs, margins)
+        or _stray_write(inputs, inner_writes, shadows)
+    )
+
+
+def _damaged_input(call: Call, inputs: Inputs) -> Finding | None:
+    """An argument that the op changed though it may not."""
+    freed = {op.value.region.key for op in inputs.operands if op.value.region and op.consumed}
+    for operand in inputs.untouchable():
+        value = operand.value
+        assert value.adapter is not None
+        if (value.region is not None and value.region.key in freed) or value.adapter.is_donated(value.device):
+            continue
+        try:
+            now = registry.read(value.adapter, value.device)
+        except Exception as error:
+            raise NoVerdict(
+                f"{value.label} cannot be read after the call: if the op frees it, say so with consumes="
+            ) from error
+        if tensors.same_bits(now, value.host):
+            continue
+        now = _outside_writes(inputs, value, now)
+        if not tensors.same_bits(now, value.host):
+            advice = "" if call.dispatched else "; if it is meant to, say so with mutates="
+            return changed(value, now, value.host, f"the op wrote to an input{advice}")
+    return None
+
+
+def _stray_write(inputs: Inputs, written: Sequence[Any], shadows: Shadows) -> Finding | None:
+    """Another live tensor that the ops inside a wrapped op changed, unless it may be the op's own state."""
+    if inputs.has_opaque:
+        return None
+    given = {
+        op.value.region.key for op in inputs.operands if op.value.region and (op.consumed or op.repacked)
+    }
+    for tensor in written:
+        adapter = registry.adapter_for(tensor)
+        assert adapter is not None
+        now = values.read("another tensor", tensor, adapter)
+        before = None if now.region is None or now.region.key in given else shadows.last_seen(now)
+        if before is not None:
+            outside = _outside_writes(inputs, dataclasses.replace(now, host=before), now.host)
+            if not tensors.same_bits(outside, before):
+                advice = "if it is meant to, pass that as an argument and name it in mutates="
+                return changed(now, outside, before, f"the op wrote outside its outputs; {advice}")
+    return None
+
+
+def _outside_writes(inputs: Inputs, value: Value, now: torch.Tensor) -> torch.Tensor:
+    """The input's values now, but as they were wherever it overlaps a tensor that the op may write."""
+    region = value.region
+    others = [op.value for op in inputs.operands if (op.written or op.consumed) and op.value.region]
+    shared = [other for other in others if region and other.region and other.region.key == region.key]
+    if region is None or not shared or now.shape != value.host.shape:
+        return now
+    if any(other.host.dtype != now.dtype for other in shared):
+        return value.host
+    written = mirror.overlap(region, [other.region for other in shared if other.region])
+    return torch.where(written, value.host, now)
+
+
+def changed(value: Value, now: torch.Tensor, expected: torch.Tensor, diagnosis: str) -> Finding:
+    """The finding on a tensor that should have kept its `expected` values."""
+    if now.shape != expected.shape or now.dtype != expected.dtype:
+        stats = structure.wrong(value.label, now, "").stats
+        return Finding("corruption", "its shape or dtype changed", stats, diagnosis)
+    pair = Pair(value.label, now, expected, formats.of_dtype(now.dtype), Arithmetic(value.format), exact=True)
+    stats = metrics.describe(Difference(pair), tensors.bits(now) != tensors.bits(expected))
+    return Finding("corruption", f"{stats.bad_count:,} of {stats.count:,} values changed", stats, diagnosis)
+
+
+_WIDTH = 1024  # elements on either side: past the last vector or tile of any usual kernel
+
+
+@dataclass(eq=False)
+class Margin:
+    value: Value  # a flat stretch of the storage, as it was before the call
+    view: Value
+    thread: int
+    write_count: int | None  # set if the op itself will not move it
+    contested: bool = False  # another thread's op was writing the same storage
+
+
+_watched: weakref.WeakSet[Margin] = weakref.WeakSet()
+_lock = threading.Lock()
+
+
+def margins(call: Call, inputs: Inputs, shadows: Shadows) -> list[Margin]:
+    """The storage around each view that the op writes, so that a write past its end is blamed on that op."""
+    margins = []
+    for view in (operand.value for operand in inputs.operands if operand.written):
+        tensor = view.device
+        if view.region is None or view.adapter is None or not isinstance(tensor, torch.Tensor):
+            continue
+        count = view.adapter.write_count(tensor)
+        # The neighbours may be written unseen, or be the op's own state.
+        if count is None or shadows.is_exported(tensor) or (inputs.has_opaque and not call.dispatched):
+            continue
+        for stretch in _stretches(tensor, view.region):
+            value = values.read(f"the storage around {view.label}", stretch, view.adapter)
+            value.host = value.host.clone()
+            margins.append(Margin(value, view, threading.get_ident(), count if call.dispatched else None))
+    if margins:
+        _note_contests(margins)
+    return margins
+
+
+def _stretches(tensor: torch.Tensor, region: Region) -> list[torch.Tensor]:
+    whole = torch_tensors.whole_storage(tensor)
+    if whole.numel() == tensor.numel():
+        return []
+    first, end = region.offset, region.offset + tensors.span(region.shape, region.strides)
+    before = max(0, first - _WIDTH)
+    if end - first > tensor.numel() and torch_tensors.is_cheap_block(end - first, tensor):
+        return [whole[before : end + _WIDTH]]  # with the gaps between its rows
+    return [stretch for stretch in (whole[before:first], whole[end : end + _WIDTH]) if stretch.numel()]
+
+
+def _note_contests(margins: list[Margin]) -> None:
+    keys = {margin.view.region and margin.view.region.key for margin in margins}
+    with _lock:
+        for other in list(_watched):
+            if other.thread != margins[0].thread and (other.view.region and other.view.region.key) in keys:
+                for margin in (other, *margins):
+                    margin.contested = True
+        _watched.update(margins)
+
+
+def _overrun(inputs: Inputs, margins: Sequence[Margin]) -> Finding | None:
+    for margin in margins:
+        value, view = margin.value, margin.view
+        assert value.adapter is not None
+        if view.device.shape != view.host.shape:  # it was resized, as an `out` may be
+            continue
+        now = value.adapter.to_host(value.device)
+        if not tensors.same_bits(now, value.host):
+            now = _outside_writes(inputs, value, now)
+            by_another = margin.contested or margin.write_count not in (
+                None,
+                value.adapter.write_count(view.device),
+            )
+            if not (by_another or tensors.same_bits(now, value.host)):
+                return changed(value, now, value.host, "the op wrote outside the view that it was given")
+    return None

@@ -1,0 +1,153 @@
+"""A call's arguments, copied to the host before it runs."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from compmode import printing
+from compmode.adapters import registry, torch_tensors
+from compmode.capture import values
+from compmode.capture.call import Call
+from compmode.capture.values import Operand, Value
+from compmode.checks.captured import STATEFUL, Template
+from compmode.core import tree
+from compmode.judge.case import NoVerdict
+
+_PLAIN = (float, complex, bytes, slice, enum.Enum, torch.dtype, torch.device, type(...))
+
+
+def _is_leaf(node: Any) -> bool:
+    return isinstance(node, tree.Slot) or registry.is_registered(node) or values.is_packed(node)
+
+
+class Inputs:
+    """The tensors among the arguments, and a template to put others in their places."""
+
+    def __init__(self, call: Call, before: Mapping[int, Value] | None = None) -> None:
+        """For a call that has run, `before` has the values that its tensors had, by their ids."""
+        self.operands: list[Operand] = []
+        self.has_opaque = False  # an object that may hold tensors of its own, such as `self`
+        self._before = before
+        self._stateful: list[Any] = []
+        self._call = call
+        self._places: dict[int, int] = {}
+        self._repeated: set[str] = set()  # an `out` that is also an input is read
+        self.template = Template(
+            [self._template((0, place), arg) for place, arg in enumerate(call.args)],
+            {name: self._template((1, name), arg) for name, arg in call.kwargs.items()},
+            call.argument_names,
+            self._stateful,
+        )
+        for marked, flag in (
+            (call.writes, "written"),
+            (call.consumes, "consumed"),
+            (call.repacks, "repacked"),
+        ):
+            for operand in self.among(marked) if marked else ():
+                setattr(operand, flag, True)
+        for operand in self.among(call.unread) if call.unread else ():
+            operand.read = operand.value.label in self._repeated
+
+    def untouchable(self) -> list[Operand]:
+        """The device tensors that the op must leave as they are."""
+        return [
+            op for op in self.operands if op.value.adapter and not (op.written or op.consumed or op.repacked)
+        ]
+
+    def among(self, objects: Any) -> list[Operand]:
+        found = (self._places.get(id(leaf)) for _, leaf in tree.leaves(objects, _is_leaf))
+        return [self.operands[place] for place in found if place is not None]
+
+    def misread(self, place: int) -> dict[str, torch.Tensor]:
+        """What a kernel that ignores that input's strides or offset would read, by the words for each."""
+        value = self.operands[place].value
+        if value.region is None or not isinstance(value.device, torch.Tensor):
+            return {}
+        ways, (_, shape, strides, offset) = {}, value.region
+        if not value.device.is_contiguous():
+            ways[f"the strides {strides} of {value.label} are ignored"] = (
+                torch.empty(shape, device="meta").stride(),
+                offset,
+            )
+        if offset:
+            ways[f"the storage offset {offset} of {value.label} is ignored"] = strides, 0
+        read = {text: torch_tensors.read_as(value.device, *geometry) for text, geometry in ways.items()}
+        return {text: found for text, found in read.items() if found is not None}
+
+    def _template(self, path: tree.Path, argument: Any) -> Any:
+        kind = type(argument)
+        if kind in tree.ATOMS:
+            return argument
+        if kind is list and tree.ATOMS.issuperset(map(type, argument)):
+            return list(argument)
+        if registry.adapter_for(argument) is not None:
+            return self._capture(path, argument)
+        try:
+            return tree.replace(argument, _is_leaf, self._capture, path)
+        except tree.Bottomless as error:
+            raise NoVerdict(f"{self._label(path)} cannot be copied: {error}") from None
+
+    def _capture(self, path: tree.Path, leaf: Any) -> Any:
+        if leaf is None or isinstance(leaf, (int, str)):
+            return leaf
+        if type(leaf) is not torch.Tensor and isinstance(leaf, torch.Generator) and not self._call.dispatched:
+            return leaf.clone_state()  # a golden that drew from the user's own would move it on
+        if id(leaf) in self._places:
+            self._repeated |= {self.operands[self._places[id(leaf)]].value.label}
+            return tree.Slot(self._places[id(leaf)])
+        to_plain = registry.snapshot_for(leaf)
+        if to_plain is not None:
+            self.has_opaque = True
+            return self._snapshot(path, leaf, to_plain)
+        is_repacked = values.is_packed(leaf) and not self._call.dispatched
+        value = values.recall_packed(self._label(path), leaf) if is_repacked else None
+        if self._before is not None and id(leaf) in self._before:
+            value = dataclasses.replace(self._before[id(leaf)], label=self._label(path))
+        adapter = registry.adapter_for(leaf)
+        if value is None and adapter is not None:
+            if isinstance(leaf, np.generic):  # a NumPy scalar is just a number
+                return leaf.item()
+            value = values.read(self._label(path), leaf, adapter)
+        if value is None:
+            if registry.looks_like_tensor(leaf):
+                raise NoVerdict(registry.needs_adapter(registry.type_name(leaf)))
+            self.has_opaque |= not isinstance(leaf, _PLAIN)
+            if type(leaf) in STATEFUL:
+                self._stateful.append(STATEFUL[type(leaf)](leaf))
+                return tree.Slot(-len(self._stateful))
+            if isinstance(leaf, Iterator) and type(leaf).__module__ in ("builtins", "itertools"):
+                raise NoVerdict(
+                    f"{self._label(path)} is an iterator, which only one of op and golden can use"
+                )
+            return leaf
+        self._places[id(leaf)] = len(self.operands)
+        self.operands.append(Operand(value))
+        return tree.Slot(len(self.operands) - 1)
+
+    def _snapshot(self, path: tree.Path, leaf: Any, to_plain: Any) -> Any:
+        try:
+            plain = to_plain(leaf)
+        except Exception as error:
+            raise NoVerdict(
+                f"the snapshot of {self._label(path)} raised {printing.first_line(error)}"
+            ) from error
+        if type(plain) is type(leaf):
+            return plain
+        return tree.replace(plain, _is_leaf, self._capture, path)
+
+    def _label(self, path: tree.Path) -> str:
+        name, names = path[1], self._call.argument_names
+        label = _argument_label(names[name] if isinstance(name, int) and name < len(names) else name)
+        return label if len(path) == 2 else tree.show(label, path[2:])
+
+
+@functools.lru_cache(maxsize=1024)
+def _argument_label(name: str | int) -> str:
+    return f"argument {name!r}"

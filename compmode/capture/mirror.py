@@ -1,0 +1,173 @@
+"""The host's copy of one device storage, with the global golden beside it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from compmode.checks.captured import Region
+from compmode.compat import dispatch, storage
+from compmode.core import tensors
+from compmode.core.tensors import assign, span
+
+
+class Mirror:
+    """Covers only the stretch of the storage that views have touched, and grows as more are seen."""
+
+    __slots__ = ("_golden", "_known", "_length", "_seen", "_start", "_wide", "dtype", "layout")
+
+    def __init__(self, region: Region, device: torch.Tensor, golden: torch.Tensor | None) -> None:
+        self.dtype = device.dtype
+        self._start = region.offset
+        self._golden: torch.Tensor | None = None  # None while it equals `_seen`
+        self._wide: torch.Tensor | None = None  # `_seen` widened, kept until that changes
+        self._known: torch.Tensor | None = None  # None once all of `_seen` is filled in
+        # Most storages are only ever seen through one view. Then the buffers have its shape.
+        self.layout: Region | None = None
+        if device.stride() == region.strides and tensors.is_dense(device):
+            self.layout, self._length, self._seen = region, device.numel(), device.clone()
+            self._replace_golden(region, golden)
+            return
+        self._length = span(region.shape, region.strides)
+        self._seen = torch.empty(self._length, dtype=self.dtype)
+        if not self.is_covered_by(region):
+            self._known = torch.zeros(self._length, dtype=torch.bool)
+        self.write(region, device, golden)
+
+    @property
+    def nbytes(self) -> int:
+        total = self._seen.nbytes
+        for buffer in (self._golden, self._wide, self._known):
+            if buffer is not None:
+                total += buffer.nbytes
+        return total
+
+    @property
+    def has_golden(self) -> bool:
+        return self._golden is not None
+
+    def _view(self, buffer: torch.Tensor, region: Region) -> torch.Tensor:
+        if region == self.layout:
+            return buffer
+        return buffer.as_strided(region.shape, region.strides, region.offset - self._start)
+
+    def is_covered_by(self, region: Region) -> bool:
+        if region == self.layout:
+            return True
+        if region.offset != self._start or span(region.shape, region.strides) != self._length:
+            return False
+        return tensors.is_dense(self._view(self._seen, region))
+
+    def seen(self, region: Region) -> torch.Tensor:
+        return self._view(self._seen, region)
+
+    def owns(self, view: torch.Tensor) -> bool:
+        return view is self._seen or storage.base_of(view) is self._seen
+
+    def golden(self, region: Region) -> torch.Tensor | None:
+        return None if self._golden is None else self._view(tensors.unshared(self._golden), region)
+
+    def widened(self, region: Region, dtype: torch.dtype) -> torch.Tensor | None:
+        """What `keep_widened` made, if it is still true."""
+        return None if self._wide is None or self._wide.dtype != dtype else self._view(self._wide, region)
+
+    def keep_widened(self, dtype: torch.dtype) -> None:
+        self._wide = self._seen.to(dtype=dtype)
+
+    def drop_widened(self) -> None:
+        self._wide = None
+
+    def known_view(self, region: Region) -> torch.Tensor | None:
+        """`seen`, if all of it has been."""
+        if region == self.layout:
+            return self._seen
+        end = region.offset + span(region.shape, region.strides)
+        if self._known is not None or not self._start <= region.offset < end <= self._start + self._length:
+            return None
+        with dispatch.on_host_lightly():
+            return self.seen(region)
+
+    def holds(self, region: Region, now: torch.Tensor) -> bool:
+        """A quick way to know that there are no `changes`."""
+        return region == self.layout and tensors.same_bits(self._seen, now)
+
+    def changes(self, region: Region, now: torch.Tensor) -> torch.Tensor | None:
+        """Where `now` differs from what was last seen, if anywhere. Parts never seen before are taken in."""
+        self._grow_to(region)
+        if self._known is not None:
+            unknown = ~self._view(self._known, region)
+            if bool(unknown.any()):
+                self.reseed(region, now, unknown)
+        seen = self._view(self._seen, region)
+        if tensors.same_bits(seen, now):
+            return None
+        differs = tensors.bits(seen) != tensors.bits(now)
+        return differs.any(-1) if now.is_complex() else differs
+
+    def reseed(self, region: Region, now: torch.Tensor, where: torch.Tensor) -> None:
+        golden = self.golden(region)
+        if golden is not None:
+            golden = torch.where(where, now.to(golden.dtype), golden)
+        mask = where.unsqueeze(-1) if now.is_complex() else where
+        merged = torch.empty_like(now)
+        torch.where(mask, tensors.bits(now), tensors.bits(self.seen(region)), out=tensors.bits(merged))
+        self.write(region, merged, golden)
+
+    def write(self, region: Region, device: torch.Tensor, golden: torch.Tensor | None) -> None:
+        self._grow_to(region)
+        self._wide = None
+        if self.is_covered_by(region):
+            self._replace_golden(region, golden)
+            self._known = None
+        else:
+            if self._golden is None and golden is not None:
+                self._golden = self._seen.to(tensors.shadow_dtype(self.dtype), copy=True)
+            if self._golden is not None:
+                assign(self._view(self._golden, region), device if golden is None else golden)
+            if self._known is not None:
+                self._view(self._known, region).fill_(True)
+        assign(self.seen(region), device)
+
+    def _replace_golden(self, region: Region, golden: torch.Tensor | None) -> None:
+        if golden is None:
+            self._golden = None
+            return
+        dtype = tensors.shadow_dtype(self.dtype)
+        if region == self.layout and golden.dtype == dtype and golden.stride() == region.strides:
+            self._golden = tensors.lazy_copy(golden)
+        else:
+            self._golden = torch.empty_like(self._seen, dtype=dtype)
+            assign(self._view(self._golden, region), golden)
+
+    def _grow_to(self, region: Region) -> None:
+        if region == self.layout:
+            return
+        length = self._length
+        before = max(0, self._start - region.offset)
+        after = max(0, region.offset + span(region.shape, region.strides) - self._start - length)
+        if not before and not after:
+            return
+        after = max(after, length // 2) if after else 0  # a cache that grows a row at a time is copied rarely
+
+        def grown(buffer: torch.Tensor) -> torch.Tensor:
+            larger = torch.zeros(before + length + after, dtype=buffer.dtype)
+            larger[before : before + length] = buffer.as_strided((length,), (1,))
+            return larger
+
+        self._known = grown(torch.ones(length, dtype=torch.bool) if self._known is None else self._known)
+        self._golden = None if self._golden is None else grown(self._golden)
+        self._seen = grown(self._seen)
+        self._wide = self.layout = None
+        self._start -= before
+        self._length = before + length + after
+
+
+def overlap(region: Region, others: Sequence[Region]) -> torch.Tensor:
+    """Which elements of a view lie in any of some other views of its storage."""
+    start = min(view.offset for view in (region, *others))
+    stop = max(view.offset + span(view.shape, view.strides) for view in (region, *others))
+    marks = torch.zeros(stop - start, dtype=torch.bool)
+    for view in others:
+        marks.as_strided(view.shape, view.strides, view.offset - start).fill_(True)
+    return marks.as_strided(region.shape, region.strides, region.offset - start)

@@ -1,0 +1,77 @@
+"""Hands on the golden in place of a culprit's output."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from compmode import printing
+from compmode.adapters import registry
+from compmode.capture.capturing import Capture, Made
+from compmode.capture.values import Value
+from compmode.checks.runner import Goldens
+from compmode.core import tensors, tree
+from compmode.judge.case import Finding
+
+
+class CannotRepair(Exception):
+    pass
+
+
+def repair(capture: Capture, goldens: Goldens | None, finding: Finding, result: Any) -> Any:
+    """Returns the result to hand on. Mending a tensor in place, where it can be, keeps autograd whole."""
+    if goldens is None or not goldens.variant.gives_values or not goldens.results:
+        raise CannotRepair("it has no golden values to hand on")
+    try:
+        _restore_inputs(capture)
+        replaced = {}
+        for place, golden in goldens.results.items():
+            output = capture.outputs[place]
+            assert output.value is not None
+            wanted = finding.dtype if output.label == finding.stats.output else None
+            same_kind = tensors.is_inexact(golden.dtype) == tensors.is_inexact(output.value.host.dtype)
+            mended = _mend(
+                capture,
+                output,
+                output.value,
+                golden.to(wanted or (output.value.host if same_kind else golden).dtype),
+            )
+            if mended is not output.device:
+                replaced[output.path] = mended
+    except (NotImplementedError, RuntimeError, TypeError, ValueError) as error:
+        raise CannotRepair(printing.first_line(error)) from error
+    if replaced and (capture.call.comparable or None in replaced):
+        raise CannotRepair("its output cannot be written")
+    if not replaced:
+        return result
+    return tree.replace(result, registry.is_registered, lambda path, leaf: replaced.get(path, leaf))
+
+
+def _restore_inputs(capture: Capture) -> None:
+    inputs = capture.inputs
+    for value in (*(margin.value for margin in capture.margins), *(op.value for op in inputs.untouchable())):
+        assert value.adapter is not None
+        if not tensors.same_bits(registry.read(value.adapter, value.device), value.host):
+            value.adapter.write(value.device, value.host)
+
+
+def _mend(capture: Capture, output: Made, value: Value, golden: torch.Tensor) -> Any:
+    adapter = value.adapter
+    if adapter is None:
+        return golden.item()
+    fits = golden.shape == value.host.shape and golden.dtype == value.host.dtype
+    inputs = {operand.value.region.key for operand in capture.inputs.untouchable() if operand.value.region}
+    if fits and not (value.region and value.region.key in inputs):
+        try:
+            adapter.write(output.device, golden)
+        except NotImplementedError:
+            if output.input is not None:
+                raise
+        else:
+            if value.format.block or tensors.same_bits(registry.read(adapter, output.device), golden):
+                return output.device
+            raise CannotRepair("the device does not keep what is written to it")
+    if getattr(output.device, "grad_fn", None) is not None:
+        raise CannotRepair("a new tensor in its place would cut the autograd graph")
+    return adapter.from_host(golden, output.device)

@@ -1,0 +1,158 @@
+"""Whether an output has the right dtype. A widened golden cannot say, so this asks other ways."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, TypeVar
+
+import torch
+
+from compmode.adapters.registry import tensors_in
+from compmode.checks.captured import Args, Kwargs, WrongDtype
+from compmode.compat import schemas
+from compmode.compat.pytree import tree_leaves, tree_map_only
+from compmode.compat.schemas import OpOverload
+from compmode.core import formats, tensors
+from compmode.judge.case import NoVerdict
+from compmode.judge.metrics import dtype_name
+from compmode.judge.survey import survey
+from compmode.printing import first_line
+from compmode.rules.rule import Outputs
+
+T = TypeVar("T")
+
+# The device that told, and the dtype of each output.
+_pytorch_dtypes: dict[Hashable, tuple[str, dict[int, torch.dtype | None]]] = {}
+
+
+def _bits(dtype: torch.dtype) -> int:
+    return formats.of_dtype(dtype).bits
+
+
+def _signature(leaf: Any) -> object:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.dtype, leaf.dim() == 0
+    return leaf if isinstance(leaf, bool | torch.dtype) else type(leaf)
+
+
+def check_aten(op: OpOverload, args: Args, kwargs: Kwargs, actual: Outputs, golden: Outputs) -> WrongDtype:
+    if schemas.written(op):
+        return None
+    compared = [(place, a) for place, a in enumerate(actual) if a is not None and golden[place] is not None]
+    for place, output in compared:
+        if not tensors.is_inexact(output.dtype) and output.dtype != golden[place].dtype:
+            return place, f"PyTorch gives {dtype_name(golden[place].dtype)}", golden[place].dtype
+    floats = [(place, output) for place, output in compared if tensors.is_inexact(output.dtype)]
+    leaves = [leaf for arg in (*args, *kwargs.values()) for leaf in (arg if type(arg) is list else (arg,))]
+    given = {formats.of_dtype(x.dtype) for x in leaves if isinstance(x, torch.Tensor)} - {formats.EXACT}
+    given = {formats.of_dtype(x) for x in leaves if isinstance(x, torch.dtype)} or given
+    if not floats or (len(given) == 1 and given == {formats.of_dtype(output.dtype) for _, output in floats}):
+        return None
+    key = (op, torch.get_default_dtype(), *map(_signature, leaves))
+    if key not in _pytorch_dtypes:
+        devices = ("meta",) if torch.Tag.nondeterministic_seeded in op.tags else ("cpu", "meta")
+        _pytorch_dtypes[key] = ask(devices, lambda device: (device, _dtypes_on(device, op, args, kwargs)))
+    device, dtypes = _pytorch_dtypes[key]
+    for place, output in floats:
+        expected = dtypes.get(place) or output.dtype
+        # Backends differ in the statistics that they save after the first output, but never narrow them.
+        narrowed = _bits(output.dtype) < min([_bits(expected), *(format.bits for format in given)])
+        if output.dtype == expected or (place > 0 and not narrowed):
+            continue
+        # Meta kernels answer for a mix that the CPU refuses, where any input's dtype may be meant.
+        if device == "cpu" or len(given) < 2 or formats.of_dtype(output.dtype) not in given:
+            return place, f"PyTorch gives {dtype_name(expected)}", expected
+        if _bits(output.dtype) < max(format.bits for format in given):
+            raise NoVerdict("its output is narrower than an input, in a mix of dtypes that the CPU refuses")
+    return None
+
+
+def ask(devices: Iterable[str], run_on: Callable[[str], T]) -> T:
+    """The first answer. The CPU lacks kernels for some dtypes, and the meta device lacks values."""
+    refusals = []
+    for device in devices:
+        try:
+            return run_on(device)
+        except Exception as error:
+            refusals.append(first_line(error))
+    raise NoVerdict(f"PyTorch cannot say which dtype it should give ({refusals[0]})")
+
+
+def _dtypes_on(device: str, op: OpOverload, args: Args, kwargs: Kwargs) -> dict[int, torch.dtype | None]:
+    args, kwargs = moved_to(device, args, kwargs)
+    return dict(enumerate(getattr(leaf, "dtype", None) for leaf in tree_leaves(op(*args, **kwargs))))
+
+
+def moved_to(device: str, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """Host arguments with every mention of a device replaced."""
+    kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"}
+    if "generator" in kwargs:
+        kwargs["generator"] = None
+    args, kwargs = tree_map_only(torch.device, lambda _: torch.device(device), (args, kwargs))
+    if device != "cpu":
+        args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), (args, kwargs))
+    return args, kwargs
+
+
+def check_wrapped(
+    golden_of: Callable[[Args, Kwargs], Any],
+    promotions: dict[Hashable, torch.dtype | None],
+    may_narrow: bool,
+    args: Args,
+    kwargs: Kwargs,
+    actual: Outputs,
+    golden: Outputs,
+) -> WrongDtype:
+    """A kernel picks its own dtypes, but one that narrows unasked would be judged too kindly."""
+    inputs = tensors_in((args, kwargs))
+    given = [x.dtype for x in inputs if _bits(x.dtype) > 4]
+    asks = may_narrow or any(isinstance(x, torch.dtype | type) for x in (*args, *kwargs.values()))
+    for place, (output, expected) in enumerate(zip(actual, golden, strict=True)):
+        if output is None or expected is None:
+            continue
+        if not tensors.is_inexact(output.dtype):
+            if (
+                output.element_size() < expected.element_size()
+                and inputs
+                and {x.dtype for x in inputs} == {expected.dtype}
+            ):
+                return place, f"the inputs and the golden are {dtype_name(expected.dtype)}", expected.dtype
+        elif _bits(expected.dtype) < formats.FLOAT32.bits:  # the golden cast it
+            if _bits(output.dtype) < _bits(expected.dtype):
+                return place, f"the golden gives {dtype_name(expected.dtype)}", expected.dtype
+        elif (
+            not asks and given and 4 < _bits(output.dtype) < min(formats.FLOAT32.bits, max(map(_bits, given)))
+        ):
+            if _bits(output.dtype) < min(map(_bits, given)):
+                return (
+                    place,
+                    "every input is wider; if that is meant, cast in the golden or give precision=",
+                    min(given, key=_bits),
+                )
+            key = tuple(map(_signature, inputs))
+            if key not in promotions:
+                promotions[key] = _promoted(golden_of, args, kwargs)
+            promoted = promotions[key]
+            if promoted is not None and _bits(promoted) > _bits(output.dtype):
+                return place, f"type promotion gives {dtype_name(promoted)}", promoted
+    return None
+
+
+def _promoted(golden_of: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwargs) -> torch.dtype | None:
+    """The result's dtype if the golden is one pointwise op, whose promotion rule is then the promise."""
+
+    def lone_result(copy: Callable[[torch.Tensor], torch.Tensor]) -> torch.dtype | None:
+        copies = tree_map_only(torch.Tensor, copy, (args, kwargs))
+        found, result = survey(lambda: golden_of(*copies))
+        lone = len(found.roles) == 1 and found.pointwise and isinstance(result, torch.Tensor)
+        return result.dtype if lone else None
+
+    try:
+        return lone_result(torch.clone)
+    except Exception as error:  # it does not take mixed dtypes, as a matmul does not
+        if lone_result(lambda x: tensors.widened(x.clone(), torch.float64)) is None:
+            return None
+        raise NoVerdict(
+            f"its output is narrower than an input, and its golden refuses the mix ({first_line(error)}); "
+            "if that is meant, cast in the golden or give precision="
+        ) from error

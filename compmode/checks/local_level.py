@@ -1,0 +1,224 @@
+"""The local verdict: the device's outputs against the golden of the device's own inputs."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from compmode.checks import second_opinion
+from compmode.checks.runner import Goldens, GoldenThrew, Runner, WrongStructure
+from compmode.compat import dispatch, storage
+from compmode.core import tensors
+from compmode.judge import chosen, drift, rounding, structure
+from compmode.judge.case import Experiment, Finding, NoVerdict, Pair, Right, Wrong
+from compmode.records import Stats
+from compmode.rules.rule import Violation
+
+# Under a known deviation, one element may be this many bounds off, relative to the tensor's largest.
+_KNOWN_WORST_ELEMENT = 5.0
+_MOST_TOLD_APART = 8  # wrong outputs of one call; each takes another verdict
+
+
+@dataclass(frozen=True)
+class Local:
+    verdict: Right | Wrong
+    goldens: Goldens | None = None
+    followed: frozenset[int] = field(default_factory=frozenset)  # outputs where a rule took the device's word
+    pairs: Sequence[Pair] = ()
+    experiment: Experiment | None = None
+    by_user_checker: bool = False
+
+
+def judge(runner: Runner) -> Local:
+    """The first variant by which the call is right, or else the most telling failure."""
+    reasons: list[NoVerdict] = []
+    try:
+        local = _judge_variants(runner, reasons)
+    finally:
+        reasons.clear()  # their tracebacks hold this frame, and so the call's tensors
+    return _with_second_opinion(runner, local)
+
+
+def _judge_variants(runner: Runner, reasons: list[NoVerdict]) -> Local:
+    failures: list[tuple[Finding, Local]] = []
+    for variant in runner.call.variants:
+        if variant.last_resort and (failures or not all(isinstance(r, GoldenThrew) for r in reasons)):
+            continue
+        try:
+            goldens = runner.local(variant)
+            if not variant.resolve and any(_same(goldens, failed.goldens) for _, failed in failures):
+                continue
+            local = _judge_goldens(runner, goldens)
+        except WrongStructure as error:
+            local = Local(
+                Wrong(Finding("structure", "its outputs are not the golden's", Stats(), str(error), "shape"))
+            )
+        except NoVerdict as reason:
+            reasons.append(reason)
+            continue
+        except Exception as error:
+            if not failures:
+                raise
+            dispatch.recover(error)
+            continue  # a later variant that breaks down leaves the first standing
+        if isinstance(local.verdict, Right):
+            return local
+        failures.append((local.verdict.finding, local))
+    if not failures:
+        raise reasons[0]
+    # A broken rule says most, since ties may differ too; then wrong values; then a wrong form.
+    return min(failures, key=lambda failure: (failure[0].cause != "rule", failure[0].bad is None))[1]
+
+
+def _same(first: Goldens, second: Goldens | None) -> bool:
+    """Whether judging `first` would only repeat the verdict on `second`."""
+    if second is None or first.results.keys() != second.results.keys():
+        return False
+    return first.variant.exact >= second.variant.exact and all(
+        result.shape == second.results[place].shape
+        and tensors.same_bits(result.to(second.results[place].dtype), second.results[place])
+        for place, result in first.results.items()
+    )
+
+
+def _with_second_opinion(runner: Runner, local: Local) -> Local:
+    first = local.goldens
+    if first is None or not first.variant.gives_values:
+        return local
+    if isinstance(local.verdict, Right):
+        if not second_opinion.makes_non_finite(runner.call, first):
+            return local
+    elif local.verdict.finding.bad is None and local.verdict.finding.cause != "rule":  # its form is wrong
+        return local
+    for how, decomposed in (("in float64 on contiguous inputs", False), ("by its decomposition", True)):
+        verdict = local.verdict
+        if decomposed and isinstance(verdict, Right):
+            break
+        second = second_opinion.in_float64(runner, first, decomposed)
+        if second is None:
+            continue
+        is_better = not decomposed and second_opinion.non_finite(second) < second_opinion.non_finite(first)
+        if is_better or (
+            isinstance(verdict, Wrong)
+            and second_opinion.is_nearer(runner, second, local.goldens or first, verdict.finding)
+        ):
+            with contextlib.suppress(NoVerdict):
+                again = _judge_goldens(runner, second)
+                if isinstance(again.verdict, Right):
+                    return dataclasses.replace(
+                        again, verdict=Right(overruled=how if isinstance(verdict, Wrong) else "")
+                    )
+                local = again if is_better else local
+    return local
+
+
+def _judge_goldens(runner: Runner, goldens: Goldens) -> Local:
+    if not goldens.results and not goldens.repacked:
+        raise NoVerdict("it has no output that can be compared")
+    try:
+        finding = check_structure(runner, goldens)
+    except NoVerdict:  # on its dtypes, which does not excuse its values
+        local = _judge_values(runner, goldens)
+        if isinstance(local.verdict, Right):
+            raise
+        return local
+    return Local(Wrong(finding), goldens) if finding else _judge_values(runner, goldens)
+
+
+def _judge_values(runner: Runner, goldens: Goldens) -> Local:
+    call, resolve, resolved = runner.call, goldens.variant.resolve, {}
+    try:
+        if resolve is not None:
+            resolved = resolve(
+                *call.arguments.filled(goldens.given), runner.context.actual, _in_order(runner, goldens)
+            )
+    except Violation as violation:
+        value = runner.values[violation.output]
+        return Local(Wrong(structure.broken_rule(value.label, value.host, str(violation))), goldens)
+    exact = goldens.variant.exact
+    pairs = [
+        runner.pair(place, resolved.get(place, golden), exact) for place, golden in goldens.results.items()
+    ]
+    if call.checker is not None:
+        finding = chosen.judge(pairs, call.checker, call.name, call.module, "local")
+        return Local(
+            Wrong(finding) if finding else Right(), goldens, frozenset(resolved), by_user_checker=True
+        )
+    experiment = runner.experiment(goldens, resolved)
+    return Local(rounding.judge(pairs, experiment), goldens, frozenset(resolved), pairs, experiment)
+
+
+def check_structure(runner: Runner, goldens: Goldens) -> Finding | None:
+    call = runner.call
+    for place, golden in goldens.results.items():
+        if finding := structure.check_form(runner.pair(place, golden)):
+            return finding
+    if finding := call.flaw or (_misplaced(runner, goldens) if call.is_aten else None):
+        return finding
+    if call.dtype_rule is None:
+        return None
+    made = [o.value.host if o.value and o.value.is_tensor else None for o in call.outputs]
+    wrong = call.dtype_rule(
+        *call.arguments.filled([x.host for x in call.inputs]), made, _in_order(runner, goldens)
+    )
+    if wrong is None:
+        return None
+    value = runner.values[wrong[0]]
+    return structure.wrong_dtype(value.label, value.host, *wrong[1:])
+
+
+def _misplaced(runner: Runner, goldens: Goldens) -> Finding | None:
+    """Only the outputs that have a golden: a backend may keep its own, such as a seed, where it likes."""
+    for place, golden in goldens.results.items():
+        value = runner.values[place]
+        if runner.call.outputs[place].input is not None:
+            continue
+        # Later outputs that are counts or scalars serve as well on the host.
+        if value.astray and (not place or (golden.is_floating_point() and golden.dim())):
+            return structure.wrong(
+                value.label, value.host, "wrong device", f"it is on {value.astray}", "device"
+            )
+        for x, given in zip(runner.call.inputs, goldens.given, strict=True):
+            shares = x.region and value.region and x.region.key == value.region.key
+            if shares and storage.of(golden) is not storage.of(given):
+                said = f"it shares memory with {x.label}, so a write to one changes the other"
+                return structure.wrong(value.label, value.host, "it is not a new tensor", said, "alias")
+    return None
+
+
+def _in_order(runner: Runner, goldens: Goldens) -> list[torch.Tensor | None]:
+    return [goldens.results.get(place) for place in range(len(runner.call.outputs))]
+
+
+def is_within(runner: Runner, local: Local, finding: Finding, bound: float) -> bool:
+    """Whether a wrong value is no worse than a known deviation's relative error."""
+    if finding.kind != "value" or finding.stats.rel_l2 is None or local.goldens is None:
+        return False
+    pairs = (runner.pair(p, golden) for p, golden in local.goldens.results.items() if p not in local.followed)
+    return all(drift.within(pair, bound, _KNOWN_WORST_ELEMENT) for pair in pairs)
+
+
+def wrong_outputs(runner: Runner, local: Local) -> set[int]:
+    """The places of the outputs that are wrong, or cannot be shown right. A verdict names only the first."""
+    unproven, verdict = set(runner.values), local.verdict
+    if isinstance(verdict, Right) and local.goldens is not None:
+        return unproven - set(local.goldens.results)
+    if local.goldens is None or local.experiment is None or len(local.pairs) < 2:
+        return unproven
+    pairs, wrong = dict(zip(local.goldens.results, local.pairs, strict=True)), set[int]()
+    while isinstance(verdict, Wrong):
+        place = runner.place_of(verdict.finding.stats.output)
+        if place not in pairs or place in wrong or len(wrong) >= _MOST_TOLD_APART:
+            return unproven
+        wrong.add(place)
+        pair = pairs[place]
+        pairs[place] = dataclasses.replace(pair, actual=pair.golden.to(pair.actual.dtype), before=None)
+        try:
+            verdict = rounding.judge(list(pairs.values()), local.experiment)
+        except NoVerdict:
+            return unproven
+    return wrong

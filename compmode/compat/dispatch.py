@@ -1,0 +1,275 @@
+"""PyTorch's dispatcher: its stacks of modes, its keys, and how to step outside them."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._C import DispatchKey, DispatchKeySet
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+from compmode.compat import private, schemas, self_test
+from compmode.compat.schemas import OpOverload
+
+# These are C functions, so that no interrupt can land inside one.
+push_mode = private("torch._C._push_on_torch_dispatch_stack")
+pop_mode = functools.partial(private("torch._C._pop_torch_dispatch_stack"), None)
+mode_count = private("torch._C._len_torch_dispatch_stack")
+_mode_at = private("torch._C._get_dispatch_stack_at")
+_push_function = private("torch._C._push_on_torch_function_stack")
+_pop_function = private("torch._C._pop_torch_function_stack")
+_function_count = private("torch._C._len_torch_function_stack")
+_function_at = private("torch._C._get_function_stack_at")
+_with_keys = private("torch._C._ForceDispatchKeyGuard")
+_inference_mode = private("torch._C._InferenceMode")
+_included = private("torch._C._dispatch_tls_local_include_set")
+_excluded = private("torch._C._dispatch_tls_local_exclude_set")
+_set_grad_enabled = private("torch._C._set_grad_enabled")
+_infra_mode = private("torch._C._get_dispatch_mode")
+# What `enable_reentrant_dispatch` wraps. Unlike that, an interrupt cannot leave it on.
+_as_on_entry = private("torch._C._RestorePythonTLSSnapshot")
+_FAKE = private("torch._C._TorchDispatchModeKey.FAKE")
+
+unwatched = private("torch._C._DisableTorchDispatch")  # a context in which no mode sees an op
+no_torch_function = private("torch._C.DisableTorchFunction")
+no_subclass_function = private("torch._C.DisableTorchFunctionSubclass")
+is_wrapper_subclass = private("torch.utils._python_dispatch.is_traceable_wrapper_subclass")
+# `torch.tensor` uploads out of a mode's sight, unless told to make a host tensor first. It is per thread.
+show_uploads = private("torch._C._set_only_lift_cpu_tensors")
+# PyTorch switches these off while a mode's handler runs, though kernels rely on them for their inner ops.
+LAZY_VIEW_KEYS = DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor
+exclude_key = private("torch._C._dispatch_tls_set_dispatch_key_excluded")
+
+
+class _Thread(threading.local):
+    inside_op = False  # only the outermost op is compared
+
+
+thread = _Thread()
+
+
+def modes() -> list[Any]:
+    """This thread's dispatch modes, the outermost first."""
+    return list(map(_mode_at, range(mode_count())))
+
+
+def restack(wanted: Sequence[Any]) -> None:
+    while mode_count():
+        pop_mode()
+    for mode in wanted:
+        push_mode(mode)
+
+
+def is_faking() -> bool:
+    return _infra_mode(_FAKE) is not None
+
+
+def key_set(*keys: DispatchKey) -> DispatchKeySet:
+    found = DispatchKeySet(DispatchKey.Undefined)
+    for key in keys:
+        found = found | DispatchKeySet(key)
+    return found
+
+
+AUTOCAST_KEYS = key_set(
+    *(key for name, key in DispatchKey.__members__.items() if name.startswith("Autocast"))
+)
+_USUAL_KEYS = key_set(DispatchKey.BackendSelect, DispatchKey.ADInplaceOrView)
+
+
+class on_host:
+    """Plain eager PyTorch, whatever modes, autocast or inference state the model runs under."""
+
+    __slots__ = ("_inference", "_keys", "_saved")
+
+    def __enter__(self) -> None:
+        dispatch_depth, function_depth = mode_count(), _function_count()
+        self._inference: Any = None
+        self._keys = _with_keys(_USUAL_KEYS, AUTOCAST_KEYS)
+        # All is noted before anything changes, so that `__exit__` can undo an entry that is cut short.
+        self._saved: tuple[bool, Sequence[Any], Sequence[Any]] | None = (
+            thread.inside_op,
+            list(map(_mode_at, range(dispatch_depth))) if dispatch_depth else (),
+            list(map(_function_at, range(function_depth))) if function_depth else (),
+        )
+        try:
+            if dispatch_depth or function_depth:
+                _pop_all_modes()
+            thread.inside_op = True
+            self._inference = _inference_mode(False)  # it takes effect as it is made
+            self._inference.__enter__()
+            self._keys.__enter__()
+            _set_grad_enabled(False)  # the inference guard restores it
+        except BaseException:
+            self.__exit__(None, None, None)
+            raise
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is not None:
+            recover(error)
+        if self._saved is None:
+            return
+        self._keys.__exit__(None, None, None)
+        if self._inference is not None:
+            self._inference.__exit__(None, None, None)
+        thread.inside_op, dispatch_modes, function_modes = self._saved
+        if mode_count() or _function_count():  # left on by an error
+            _pop_all_modes()
+        for mode in function_modes:
+            _push_function(mode)
+        for mode in dispatch_modes:
+            push_mode(mode)
+        self._saved = None
+
+
+def _pop_all_modes() -> None:
+    while mode_count():
+        pop_mode()
+    while _function_count():
+        _pop_function()
+
+
+_MODE_KEYS = AUTOCAST_KEYS | key_set(DispatchKey.Python, DispatchKey.PythonTLSSnapshot)
+
+
+class _Lightly:
+    __slots__ = ("_grad", "_inside_op", "_keys")
+
+    def __enter__(self) -> None:
+        self._keys = _with_keys(_USUAL_KEYS, _MODE_KEYS)
+        self._grad = torch.is_grad_enabled()
+        self._inside_op: bool | None = thread.inside_op
+        try:
+            thread.inside_op = True
+            self._keys.__enter__()
+        except BaseException:
+            self.__exit__(None, None, None)
+            raise
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is not None:
+            recover(error)
+        if self._inside_op is not None:
+            self._keys.__exit__(None, None, None)
+            if torch.is_grad_enabled() is not self._grad:
+                _set_grad_enabled(self._grad)
+            thread.inside_op, self._inside_op = self._inside_op, None
+
+
+_EXITS = (on_host.__exit__.__code__, _Lightly.__exit__.__code__)
+
+
+def recover(error: BaseException) -> None:
+    """Finishes the exits from the host that this error cut short. It is for whoever catches it first.
+
+    An interrupt can land on the first instruction of an `__exit__`, where that cannot catch it by itself.
+    """
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code in _EXITS]
+    for frame in reversed(frames):
+        frame.f_locals["self"].__exit__(None, None, None)
+
+
+def on_host_lightly() -> on_host | _Lightly:
+    """A cheaper `on_host`, for work that needs no dispatch mode of its own and no tensor subclass."""
+    return on_host() if torch.is_inference_mode_enabled() or _function_count() else _Lightly()
+
+
+class HostMode(TorchDispatchMode):
+    """A mode that Dynamo does not wrap, as that costs as much as a small op, unless `is_compiled_under`."""
+
+    is_compiled_under = False
+
+    def __init__(self) -> None:
+        TorchDispatchMode.__init__(self)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return cls.is_compiled_under
+
+    # The base class also sets process-wide flags, which would change how other threads compile.
+    def __enter__(self) -> Any:
+        push_mode(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pop_mode()
+
+
+_LAZY_VIEWS = key_set(*LAZY_VIEW_KEYS)
+
+
+def run(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """From a mode's handler, as it would have run with no mode."""
+    __tracebackhide__ = True
+    excluded = _excluded() - _LAZY_VIEWS
+    if op.namespace != "aten":  # the ops inside it are autocast, unless it has a rule of its own
+        with _as_on_entry():
+            autocasting = AUTOCAST_KEYS - _excluded()
+        excluded = (excluded - autocasting) | (_keys_already_applied(op) & AUTOCAST_KEYS)
+    elif schemas.is_composite(op, "cpu"):
+        return _run_composite(op, args, kwargs)
+    with _with_keys(_included(), excluded):
+        return op(*args, **kwargs)
+
+
+def _run_composite(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """A composite op's inner ops still need autocast and view tracking."""
+    included = _included()
+    with _as_on_entry():
+        excluded = _excluded()
+    with _with_keys(included, excluded | _keys_already_applied(op)):
+        return op(*args, **kwargs)
+
+
+def run_hidden(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    thread.inside_op = True
+    try:
+        return run(op, args, kwargs)
+    finally:
+        thread.inside_op = False
+
+
+@functools.cache
+def _keys_already_applied(op: OpOverload) -> Any:
+    """The keys above the mode at which this op has a kernel, which has run and switched its key off."""
+    keys = [
+        key
+        for name, key in DispatchKey.__members__.items()
+        if name.startswith("Autocast") or name == "ADInplaceOrView"
+    ]
+    return key_set(*(key for key in keys if schemas.has_kernel(op, key.name)))
+
+
+def run_in_steps(mode: TorchDispatchMode, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """From that mode's handler: runs a composite op so that the mode sees its parts."""
+    __tracebackhide__ = True
+    with _as_on_entry():
+        included, excluded = _included(), _excluded()
+    with _with_keys(included, excluded | _keys_already_applied(op)):
+        try:  # with no Python function to enter, an interrupt cannot come between the push and the pop
+            push_mode(mode)
+            return schemas.kernel(op, "CompositeImplicitAutograd")(*args, **kwargs)
+        finally:
+            pop_mode()
+
+
+@self_test
+def modes_see_ops_except_on_the_host() -> bool:
+    seen = []
+
+    class Noting(HostMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            seen.append(schemas.family(func))
+            return run(func, args, kwargs or {})
+
+    with on_host():
+        one = torch.ones(1, device="cpu")
+        with Noting():
+            with on_host():
+                one.exp()
+            return one.neg().tolist() == [-1] and seen == ["neg"]

@@ -1,0 +1,163 @@
+"""Where the watched program is: in which module, optimizer or autograd node, and what it compiles."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from traceback import walk_stack
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from compmode.compat import private
+from compmode.compat.patching import patch
+
+F = TypeVar("F")
+
+next_autograd_node: Callable[[], int] = private("torch._C._autograd._get_sequence_nr")
+plugin_device: Callable[[], str] = private("torch._C._get_privateuse1_backend_name")
+accelerator: Callable[[], torch.device | None] = private("torch._C._accelerator_getAccelerator")
+is_expandable_to = private("torch._prims_common.is_expandable_to")
+never_compiled: Callable[[F], F] = private("torch._compile._disable_dynamo")
+
+_graph_task, _current_node = (
+    private("torch._C._current_graph_task_id"),
+    private("torch._C._current_autograd_node"),
+)
+_has_in_tls, _from_tls = private("torch._C._is_key_in_tls"), private("torch._C._get_obj_in_tls")
+_MODULE_CALL = private("torch.nn.Module._call_impl").__code__
+_HOOKS = [
+    private(f"torch.{table}")
+    for table in (
+        "nn.modules.module._global_forward_pre_hooks",
+        "nn.modules.module._global_forward_hooks",
+        "nn.modules.module._global_forward_hooks_always_called",
+        "optim.optimizer:_global_optimizer_pre_hooks",
+        "optim.optimizer:_global_optimizer_post_hooks",
+    )
+]
+# Dynamo guards on the keys of global hooks, so a new key for each run would have it compile again.
+_HOOK_KEY = RemovableHandle(OrderedDict()).id
+
+Hook = Callable[..., None]
+
+
+def hook(undo: contextlib.ExitStack, modules: tuple[Hook, Hook], optimizers: tuple[Hook, Hook]) -> None:
+    """Each pair is called before and after every module's call, or every optimizer's step."""
+    for table, entry in zip(_HOOKS, (*modules, True, *optimizers), strict=True):
+        undo.callback(table.pop, _HOOK_KEY, None)
+        table[_HOOK_KEY] = entry
+
+
+def children(module: torch.nn.Module | None) -> Mapping[str, torch.nn.Module | None]:
+    """Unlike `named_children`, with every name of one that is held twice."""
+    return getattr(module, "_modules", {})
+
+
+def running_modules() -> list[int]:
+    """Their ids, innermost first."""
+    frames = (frame for frame, _ in walk_stack(sys._getframe()) if frame.f_code is _MODULE_CALL)
+    return [id(frame.f_locals["self"]) for frame in frames]
+
+
+def in_backward() -> bool:
+    return bool(_graph_task() != -1)
+
+
+def current_autograd_node() -> int | None:
+    node = _current_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def context_of_backward() -> Any:
+    """The context variables of whoever called `backward()`, which its threads do not inherit."""
+    return _from_tls("context") if _has_in_tls("context") else None
+
+
+def deferred_raise(device: torch.device) -> Callable[[Exception], None] | None:
+    """On a backend written in Python, an error that leaves a dispatch mode in backward aborts the process."""
+    return _raise_when_backward_ends if device.type == plugin_device() and in_backward() else None
+
+
+def _raise_when_backward_ends(error: Exception) -> None:
+    def raise_it() -> None:
+        raise error
+
+    torch.autograd.Variable._execution_engine.queue_callback(raise_it)
+
+
+def is_foreign_thread() -> bool:
+    """As autograd's own are: it has no Python callers."""
+    return isinstance(threading.current_thread(), threading._DummyThread)
+
+
+def around_later_threads(undo: contextlib.ExitStack, enter: Hook, leave: Hook) -> None:
+    def wrap(original: Callable[[threading.Thread], Any]) -> Callable[[threading.Thread], Any]:
+        def bootstrap(thread: threading.Thread) -> Any:
+            enter()
+            try:
+                return original(thread)
+            finally:
+                leave()
+
+        return bootstrap
+
+    patch(undo, threading.Thread, "_bootstrap_inner", wrap)
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Dynamo then traces neither it nor what it calls, at no cost per call."""
+    frames = private("torch._C._dynamo.eval_frame")
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def compiled_region() -> Any:
+    """The frame callback of the `torch.compile` region that this thread is in; None outside one."""
+    for frame, _ in walk_stack(sys._getframe()):
+        if (
+            frame.f_code.co_name == "compile_wrapper"
+            and frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
+        ):
+            return (
+                None
+                if frame.f_globals["_stance"].stance == "force_eager"
+                else frame.f_locals.get("callback", False)
+            )
+    return None
+
+
+def backend_of(callback: Any) -> Any:
+    while hasattr(callback, "_torchdynamo_orig_backend"):
+        callback = callback._torchdynamo_orig_backend
+    return getattr(callback, "compiler_fn", callback)
+
+
+def vet_compiled_regions(undo: contextlib.ExitStack, vet: Callable[[Any], Hook | None]) -> None:
+    """At each entry, warm or cold, `vet` gets the frame callback and may give another in its place.
+
+    An error raised there would skip Dynamo's clean-up, but a new callback misses the cache and runs at once.
+    """
+
+    def wrap(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def callback_from_stance(callback: Any) -> Any:
+            chosen = original(callback)
+            if chosen is None or sys._getframe(1).f_code.co_name != "compile_wrapper":
+                return chosen
+            return chosen if _is_pytorchs_own(sys._getframe(2)) else vet(chosen or callback) or chosen
+
+        return callback_from_stance
+
+    # Imported late because it is slow, but before any op: a dispatch mode would import it from its handler.
+    private("torch._dynamo.eval_frame:_callback_from_stance")
+    patch(undo, sys.modules["torch._dynamo.eval_frame"], "_callback_from_stance", wrap)
+
+
+def _is_pytorchs_own(caller: FrameType) -> bool:
+    """Eager `torch.cond` and flex attention use Dynamo only to capture their branches."""
+    return str(caller.f_globals.get("__name__")).startswith(("torch._higher_order_ops", "torch.nn.attention"))

@@ -1,0 +1,211 @@
+"""What a run holds. This is the one place that counts, logs and stores."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from compmode.adapters.registry import tensors_in
+from compmode.capture.call import Call
+from compmode.capture.location import Location
+from compmode.capture.shadows import Shadows
+from compmode.checks.captured import CLEAN, merged
+from compmode.compat import dispatch
+from compmode.config.options import Options
+from compmode.core import ranks
+from compmode.errors import UncheckedError
+from compmode.judge.case import Right, Unchecked, Verdict, Wrong
+from compmode.records import CallRecord, Mismatch, shown_path
+from compmode.reports import summary
+from compmode.reports.log import Log
+from compmode.reports.tally import KEPT_PER_LEVEL, Tally
+from compmode.session.reporting import Reporting
+from compmode.session.run import Run
+from compmode.session.selection import OpOptions, Selection
+
+
+class Bookkeeper:
+    def __init__(self, options: Options, quiet: bool = False, explains: bool = True) -> None:
+        """A `quiet` run logs nothing: whoever made it reads its verdicts."""
+        self.options = options
+        self.explains = explains
+        self.selection = Selection(options)
+        self.location = Location()
+        self.tally = Tally()
+        self.shadows = Shadows(self._count_reseed, self.remark, options.memory_budget)
+        self.log = Log()
+        self.log.silent = quiet
+        self.reporting = Reporting(options, self.note)
+        self.run = Run(self.tally, self.location.next_step, self.summary)
+        self.lock = threading.RLock()
+        self._calls = 0
+        self._requirements_met: set[str] = set()
+        self._requirements_missed: dict[str, str] = {}
+
+    def summary(self) -> str:
+        if ranks.is_left_out(self.options.ranks) and not self.tally.checked:
+            return f"compmode: rank {ranks.current()} is left out by the ranks option"
+        return summary.summarise(self.tally, self.selection.unmatched())
+
+    def start_over(self) -> None:
+        """For a forked child: the parent's findings are not its own, and no other thread came with it."""
+        self.lock = threading.RLock()
+        vars(self.tally).update(vars(Tally()))
+        self.shadows.clear()
+        self.reporting = Reporting(self.options, self.note)
+
+    def remark(self, topic: str, text: str) -> None:
+        """A line for the summary, one per topic."""
+        self.tally.notes.setdefault(topic, text)
+
+    def note(self, topic: str, text: str) -> None:
+        """A remark that is also a warning."""
+        if topic not in self.tally.notes:
+            self.tally.notes[topic] = text
+            self.log.warning(text)
+
+    def unseen(self, op: str, reason: str) -> None:
+        """For work that no call stands for."""
+        self.tally.add_unchecked(op, reason)
+
+    def on_other_device(self, device: str) -> None:
+        self.tally.other_devices[device] += 1
+
+    def adopt(self, found: Tally) -> None:
+        """Takes another run's verdicts as its own."""
+        with self.lock:
+            self.tally.absorb(found)
+            for mismatch in found.mismatches:
+                self.reporting.mismatch(mismatch)
+
+    def _count_reseed(self, why: str) -> None:
+        if "global" in self.options.levels:
+            self.tally.reseeds[why] += 1
+
+    def begin(self, op: str, module: str, announce: bool = True) -> int:
+        """Gives a call its number. It is announced before it runs, as it may bring the process down."""
+        with self.lock:
+            self._calls = number = self._calls + 1
+        if announce and self.reporting.is_on:
+            self.reporting.begin(number, op, module, self.location.step)
+        return number
+
+    def leave_out(self, op: str, why: str) -> None:
+        self.tally.left_out[op, why] += 1
+        if self.options.report is not None:  # it has no number, but it too may bring the process down
+            self.reporting.begin(0, op, self.location.site().module, self.location.step)
+
+    def record(
+        self,
+        op: str,
+        module: str,
+        number: int,
+        options: OpOptions,
+        verdict: Verdict,
+        mismatches: Sequence[Mismatch] = (),
+        figures: Mapping[str, float] | None = None,
+        strict: bool = False,
+    ) -> None:
+        """`mismatches` may also hold damage that the call found in its inputs. `strict` logs nothing."""
+        tally, is_known = self.tally, isinstance(verdict, Right) and verdict.known
+        reason = verdict.reason if isinstance(verdict, Unchecked) else ""
+        if self.reporting.is_on:
+            levels = {mismatch.level for mismatch in mismatches}
+            passed = "unchecked" if reason else "known" if is_known else "ok"
+            status = "culprit" if "local" in levels else "drifted" if levels else passed
+            local, drifted, ulp = map((figures or {}).get, ("local", "drift", "ulp"))
+            self.reporting.end(
+                CallRecord(number, op, module, self.location.step, status, local, drifted, ulp, reason)
+            )
+        for mismatch in mismatches:
+            tally.add_mismatch(mismatch)
+            if tally.totals[mismatch.level] <= KEPT_PER_LEVEL:
+                self.reporting.mismatch(mismatch)
+            if not strict and self.options.on_mismatch == "log":
+                self.log.mismatch(mismatch)
+        if not isinstance(verdict, Unchecked):
+            tally.checked += 1
+            if options.required_by:
+                self._requirements_met.update(options.required_by)
+            if options.known is not None:
+                tally.known_seen[options.known] += 1
+                is_own = isinstance(verdict, Wrong) and (
+                    verdict.level == "local" or "local" not in self.options.levels
+                )
+                tally.known_deviated[options.known] += is_known or is_own
+            return
+        text = f"{op} was not checked: {reason}"
+        for pattern in options.required_by:
+            self._requirements_missed.setdefault(pattern, text)
+        is_new = tally.add_unchecked(op, reason)
+        if strict and not mismatches:
+            raise UncheckedError(text) from verdict.cause
+        if is_new:
+            self.log.warning(text)
+
+    def run_op(self, call: Call, hide_inner_ops: bool) -> Any:
+        __tracebackhide__ = True
+        thread = dispatch.thread
+        before = thread.inside_op
+        thread.inside_op = before or hide_inner_ops or call.name.startswith("aten.")
+        try:
+            return call.run()
+        except BaseException:
+            self.pass_over((), call.writes, ())
+            raise
+        finally:
+            thread.inside_op = before
+
+    def run_unchecked(self, call: Call, hide_inner_ops: bool) -> Any:
+        __tracebackhide__ = True
+        result = self.run_op(call, hide_inner_ops)
+        self.after_unchecked(call, result)
+        return result
+
+    def after_unchecked(self, call: Call, result: Any) -> None:
+        arguments = (call.args, call.kwargs)
+        self.pass_over(arguments, (call.writes, call.consumes), result)
+        if not call.name.startswith("aten."):  # nothing says what else an opaque call writes
+            with self.lock:
+                for tensor in tensors_in(arguments):
+                    self.shadows.export(tensor)
+
+    def pass_over(self, arguments: Any, writes: Any, result: Any) -> None:
+        """Keeps the shadows truthful around a call that is not checked."""
+        with self.lock:
+            past = CLEAN
+            if self.tally.totals:
+                past = merged(map(self.shadows.history_of, tensors_in(arguments))).reseeded()
+            for tensor in tensors_in(writes):
+                self.shadows.forget(tensor, past)
+            for tensor in tensors_in(result) if past.culprit else ():
+                if not self.shadows.history_of(tensor).culprit:
+                    self.shadows.forget(tensor, past)
+
+    def stand_aside(self) -> None:
+        """For a launcher, whose ranks speak for themselves, and meet `require` by themselves."""
+        self.log.silent, self.options = True, dataclasses.replace(self.options, require=())
+
+    def close(self) -> UncheckedError | None:
+        """Frees the shadows. Returns the error for `require`, if it was not met."""
+        self.shadows.release()
+        self.location.release()
+        if ranks.is_left_out(self.options.ranks):  # an error here would bring the whole job down
+            return None
+        unmet = [
+            self._requirements_missed.get(pattern, f"no call that matches {pattern!r} got a verdict")
+            for pattern in self.options.require
+            if pattern in self._requirements_missed or pattern not in self._requirements_met
+        ]
+        self.tally.unmet_requirements += unmet
+        return UncheckedError("required, but " + "; ".join(unmet)) if unmet else None
+
+    def publish(self, has_news: bool = True) -> None:
+        """After `close`: finishes the report, and logs the summary."""
+        page = self.reporting.close(self.tally, self.summary(), keep=has_news)
+        if has_news:
+            self.log.summary(
+                self.summary() + (f"\n  report: {shown_path(page)}" if page else ""), self.tally.ok
+            )

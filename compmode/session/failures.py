@@ -1,0 +1,117 @@
+"""Makes the record of a failure, with its diagnosis and its reproducer."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from traceback import StackSummary
+
+from compmode.capture import location
+from compmode.capture.call import Call
+from compmode.capture.capturing import Capture
+from compmode.capture.location import Site
+from compmode.checks.levels import Check
+from compmode.core import ranks
+from compmode.core.formats import Format
+from compmode.diagnosis import explaining
+from compmode.diagnosis.explaining import Explanation
+from compmode.judge.case import Finding, Wrong
+from compmode.printing import first_line
+from compmode.records import Mismatch
+from compmode.reports.tally import KEPT_PER_LEVEL
+from compmode.repro import gathering
+from compmode.repro.case import NoReproducer
+from compmode.repro.writing import Reproducers, file_name
+from compmode.session.bookkeeping import Bookkeeper
+
+# Hypotheses that rerun the golden are tried for each op's first failures only.
+_IN_DEPTH_PER_OP = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Failures:
+    run: Bookkeeper
+    op: str
+    site: Site
+    number: int
+    downstream: bool
+
+    def plain(self, verdict: Wrong, explanation: Explanation | None = None) -> Mismatch:
+        finding, forward = verdict.finding, self.site.forward_frames
+        if explanation is None:
+            explanation = (
+                explaining.plainly(finding) if self.run.options.diagnose else explaining.plainly(finding, "")
+            )
+        return Mismatch(
+            op=self.op,
+            level=verdict.level,
+            kind=finding.kind,
+            module=self.site.module,
+            step=self.run.location.step,
+            call=self.number,
+            downstream=self.downstream,
+            detail=finding.detail,
+            diagnosis=explanation.text,
+            stats=finding.stats,
+            stack=StackSummary() if self.site.in_graph else self.run.location.stack(),
+            forward_stack=None if forward is None else location.summarised(forward),
+            causes=explanation.causes,
+            heat_map=explanation.heat_map,
+            rank=ranks.current(),
+        )
+
+    def examined(self, capture: Capture, check: Check, verdict: Wrong, precision: Format | None) -> Mismatch:
+        """Whatever goes wrong in explaining or saving a failure, it is still recorded."""
+        run, call, finding, explanation = self.run, capture.call, verdict.finding, None
+        if run.options.diagnose and run.explains and run.tally.totals[verdict.level] < KEPT_PER_LEVEL:
+            earlier = sum(count for (op, _), count in run.tally.culprit_groups.items() if op == self.op)
+            try:
+                misread = capture.inputs.misread if earlier < _IN_DEPTH_PER_OP and not call.diagnose else None
+                explanation = explaining.explain(check, finding, run.options.diagnose, misread)
+                if call.diagnose is not None and (more := call.diagnose()):
+                    explanation = dataclasses.replace(explanation, text=f"{explanation.text}\n  {more}")
+            except Exception as error:
+                explanation = Explanation(f"the diagnosis raised {first_line(error)}")
+        mismatch = self.plain(verdict, explanation)
+
+        def write(reproducers: Reproducers, name: str) -> Path:
+            case = gathering.case_of(capture, check, finding, precision or call.precision, reproducers.budget)
+            return reproducers.write(case, name, str(mismatch))
+
+        return self._saved(mismatch, finding, call, write)
+
+    def without_result(self, call: Call, finding: Finding) -> Mismatch:
+        return self._saved(self.plain(Wrong(finding), Explanation("")), finding, call, None)
+
+    def _saved(
+        self,
+        mismatch: Mismatch,
+        finding: Finding,
+        call: Call,
+        write: Callable[[Reproducers, str], Path] | None,
+    ) -> Mismatch:
+        reproducers = self.run.reporting.reproducers
+        if reproducers is None or not reproducers.is_new((self.op, self.site.module, mismatch.kind)):
+            return mismatch
+        name = file_name(self.op, _failed_test(finding), self.number)
+        try:
+            if call.bundle is not None:
+                path = reproducers.write_bundle(call.bundle(), name)
+            elif write is not None:
+                path = write(reproducers, name)
+            else:
+                return mismatch
+            return dataclasses.replace(mismatch, reproducer=str(path))
+        except Exception as error:
+            why = str(error) if isinstance(error, NoReproducer) else first_line(error)
+            self.run.note(f"reproducer: {why}", f"{self.op} (call {self.number}) has no reproducer: {why}")
+            return mismatch
+
+
+def _failed_test(finding: Finding) -> str:
+    if finding.cause or finding.kind != "value":
+        return finding.cause or finding.kind
+    if finding.bad is None:
+        return "checker"
+    return "worst_element" if finding.test == "worst" else finding.test

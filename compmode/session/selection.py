@@ -1,0 +1,165 @@
+"""What the options say about one op in one module."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from compmode.adapters import registry
+from compmode.checks.captured import Args, Kwargs
+from compmode.config import patterns
+from compmode.config.options import Options
+from compmode.config.values import Known
+from compmode.core import ranks, tree
+from compmode.core.formats import Format
+from compmode.judge import chosen
+from compmode.judge.checkers import Checker
+
+EXCLUDED = "left out by exclude"
+NOT_INCLUDED = "left out by include"
+ON_CPU = "run on the CPU by fallback"
+OTHER_RANK = "left out by ranks"
+NOT_SAMPLED = "left out by sample"
+OUTSIDE_STEPS = "left out by steps"
+
+
+@dataclass(frozen=True)
+class OpOptions:
+    left_out: str
+    falls_back: bool
+    precision: Format | None
+    checker: Checker | None
+    has_checker: bool  # it may be the rounding-aware one, chosen for this pattern
+    known: Known | None
+    required_by: tuple[str, ...]
+
+
+class Selection:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._precisions = dict(options.precision)
+        self._checkers = {pattern: chosen.resolve(choice) for pattern, choice in options.checker}
+        self._known = {entry.pattern: entry for entry in options.known}
+        self._patterns = {
+            "include": options.include,
+            "exclude": options.exclude,
+            "precision": tuple(self._precisions),
+            "checker": tuple(self._checkers),
+            "known": tuple(self._known),
+            "require": options.require,
+            "fallback": options.fallback,
+        }
+        listed = (pattern for patterns in self._patterns.values() for pattern in patterns)
+        self.has_patterns = bool(options.require) or any(pattern != "*" for pattern in listed)
+        self._rank_may_matter, self._is_other_rank = bool(options.ranks), False
+        self._last_step = -1, ""
+        self._matched: set[tuple[str, str]] = set()
+        self._choices: dict[tuple[str, str, str], OpOptions] = {}
+
+    def skips(self, step: int) -> str:
+        """Why `ranks` or `steps` leaves out every call of this step; "" if neither does."""
+        if self._rank_may_matter and ranks.current() is not None:
+            self._rank_may_matter, self._is_other_rank = False, ranks.is_left_out(self._options.ranks)
+        if self._is_other_rank:
+            return OTHER_RANK
+        if step != self._last_step[0]:
+            wanted = not self._options.steps or any(step in span for span in self._options.steps)
+            self._last_step = step, "" if wanted else OUTSIDE_STEPS
+        return self._last_step[1]
+
+    def choose(self, op: str, module: str, caller: str = "") -> OpOptions:
+        choice = self._choices.get((op, module, caller))
+        if choice is None:
+            choice = self._choices[op, module, caller] = self._choose(op, module, caller)
+        return choice
+
+    def _choose(self, op: str, *modules: str) -> OpOptions:
+        hits = {option: patterns.matching(listed, op, *modules) for option, listed in self._patterns.items()}
+        self._matched.update((option, pattern) for option, matched in hits.items() for pattern in matched)
+        first = {option: matched[0] if matched else "" for option, matched in hits.items()}
+        not_included = NOT_INCLUDED if self._options.include and not hits["include"] else ""
+        return OpOptions(
+            left_out=EXCLUDED if hits["exclude"] else not_included,
+            falls_back=bool(hits["fallback"]),
+            precision=self._precisions.get(first["precision"]),
+            checker=self._checkers.get(first["checker"]),
+            has_checker=bool(hits["checker"]),
+            known=self._known.get(first["known"]),
+            required_by=tuple(hits["require"]),
+        )
+
+    def unmatched(self) -> list[tuple[str, str]]:
+        """(option, pattern) for each pattern that no call has matched."""
+        listed = ((option, pattern) for option, patterns in self._patterns.items() for pattern in patterns)
+        return [entry for entry in listed if entry not in self._matched and entry[1] != "*"]
+
+
+_MOST_KINDS = 50_000
+_FIRST_VIEWS = 4096
+_GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples fall in step with no model's period
+_SMALL = 16
+_FLAGS = frozenset((bool, str, type(None), torch.dtype, torch.memory_format, torch.device))
+
+
+class Sampling:
+    def __init__(self, stride: int) -> None:
+        self._stride = stride
+        self._counts: dict[Hashable, list[int]] = {}  # in a list, so that the key is hashed once
+        self._views = 0
+
+    def skips(self, op: str, args: Args, kwargs: Kwargs, last_word: bool) -> bool:
+        """A call that is due is counted only at the `last_word`, so it may be asked about before."""
+        parts: list[Any] = [op, *kwargs]
+        try:
+            _describe((*args, *kwargs.values()) if kwargs else args, parts)
+        except Exception:  # such as a sparse tensor, which has no strides
+            return False
+        count = self._counts.get(kind := tuple(parts))
+        if count is None:
+            if len(self._counts) >= _MOST_KINDS:  # starting over errs towards checking
+                self._counts.clear()
+            count = self._counts[kind] = [0]
+        number = count[0] + 1
+        skipped = bool(number % self._stride and (number > self._stride or number & (number - 1)))
+        if skipped or last_word:
+            count[0] = number
+        return skipped
+
+    def skips_view(self) -> bool:
+        """Telling views apart would cost as much as checking them, so all at first, and then at random."""
+        self._views += 1
+        return self._views > _FIRST_VIEWS and self._views * _GOLDEN_RATIO % 1 * self._stride >= 1
+
+
+def _describe(arguments: Iterable[Any], parts: list[Any]) -> None:
+    for argument in arguments:
+        kind = type(argument)
+        # Dimensions, flags and usual exponents choose a kernel. Positions and step sizes change with
+        # every step, and told apart exactly they would leave no two calls alike.
+        if kind is int:
+            parts.append(argument if -_SMALL <= argument <= _SMALL else _SMALL + argument.bit_length())
+        elif kind is float:
+            parts.append(argument if abs(argument) <= _SMALL and not argument % 0.5 else _size(argument))
+        elif kind in _FLAGS:
+            parts.append(argument)
+        elif kind is list:
+            _describe(argument, parts)
+        elif kind is Tensor or kind is Parameter or isinstance(argument, Tensor):
+            parts += argument.shape, argument.stride(), argument.dtype
+        elif registry.adapter_for(argument) is not None:
+            parts += tuple(getattr(argument, "shape", ())), str(getattr(argument, "dtype", ""))
+        elif (below := tree.children(argument)) is not None:
+            _describe((child for _, child in below), parts)
+        elif isinstance(argument, enum.Enum):
+            parts.append(argument)
+
+
+def _size(number: float) -> str:
+    return "finite" if math.isfinite(number) else str(number)

@@ -1,0 +1,145 @@
+"""Takes the calls that front ends describe, and decides what becomes of each."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from compmode.adapters import registry
+from compmode.capture.call import Call
+from compmode.capture.location import Site
+from compmode.checks.captured import Args, Kwargs
+from compmode.compat import dispatch
+from compmode.config.options import Options
+from compmode.core import tree
+from compmode.judge.case import Unchecked, Verdict
+from compmode.records import CallRecord
+from compmode.session import selection
+from compmode.session.bookkeeping import Bookkeeper
+from compmode.session.checking import Checking
+from compmode.session.selection import OpOptions, Sampling
+
+
+class Session(Bookkeeper):
+    def __init__(self, options: Options, quiet: bool = False, explains: bool = True) -> None:
+        super().__init__(options, quiet, explains)
+        self._sampling = Sampling(options.sample) if options.sample else None
+        self._skips_steps = bool(options.steps or options.ranks)
+        self.may_skip = (self._skips_steps or bool(options.sample)) and not options.fallback
+        self.spared: tuple[str, str] | None = None  # an op and module that `blame` wants left wrong
+        self._mirroring = False
+
+    def spare(self, op: str, module: str) -> None:
+        """For a rerun that only measures that suspect's harm, and so has no news."""
+        self.spared, self.log.silent, self.explains = (op, module), True, False
+
+    def options_here(self, op: str) -> OpOptions:
+        site = self.location.site()
+        return self.selection.choose(op, site.module, site.caller)
+
+    def skips_step(self, op: str) -> bool:
+        """Whether `steps` or `ranks` leaves this call out; if so it is counted, and the caller runs it."""
+        why = self._skips_steps and self.selection.skips(self.location.step)
+        if not why or (self.options.fallback and self.options_here(op).falls_back):
+            return False
+        self.leave_out(op, why)
+        if self._mirroring:  # writes go unrecorded from here on
+            self._mirroring = False
+            self.shadows.clear()
+        return True
+
+    def skips_view(self) -> bool:
+        """Whether the options leave a view unchecked. Like the views that pass, it is not counted."""
+        if self._skips_steps and self.selection.skips(self.location.step):
+            return True
+        return self._sampling is not None and self._sampling.skips_view()
+
+    def skips_at_once(self, op: str, args: Args, kwargs: Kwargs, written: Any) -> bool:
+        """Like `skips_step`, and for `sample` too where that needs no more than the arguments.
+
+        It spares a front end describing a call that writes no more than the one tensor `written`.
+        """
+        if self._skips_steps and self.skips_step(op):
+            return True
+        if self._sampling is None or self.selection.has_patterns or self.tally.totals:
+            return False
+        if not self._sampling.skips(op, args, kwargs, last_word=False):
+            return False
+        self.leave_out(op, selection.NOT_SAMPLED)
+        if torch.is_grad_enabled():
+            self.location.note_forward(with_frames=False)
+        if written is not None:
+            self.shadows.forget(written)
+        return True
+
+    def execute(self, call: Call, strict: bool = False) -> Any:
+        """`submit`, for a caller that needs only the result."""
+        __tracebackhide__ = True
+        return self.submit(call, strict)[0]
+
+    def submit(self, call: Call, strict: bool = False) -> tuple[Any, Verdict]:
+        """Runs the call, once. With `strict`, no option leaves it out, and anything but a pass raises."""
+        __tracebackhide__ = True
+        try:
+            return self._submit(call, strict)
+        except BaseException as error:
+            dispatch.recover(error)
+            if isinstance(error, MemoryError) or not isinstance(error, Exception):
+                # It may have struck anywhere, even in the middle of a store.
+                self.shadows.clear()
+                self.unseen(call.name, f"it was cut short by {type(error).__name__}")
+            if not isinstance(error, Exception):
+                self.location.leave_all_modules()  # PyTorch calls no hook for these
+            raise
+
+    def _submit(self, call: Call, strict: bool) -> tuple[Any, Verdict]:
+        __tracebackhide__ = True
+        if not strict and self.skips_step(call.name):
+            return call.run(), Unchecked(selection.OUTSIDE_STEPS)
+        self._mirroring = True
+        self.location.note_forward()
+        site = self.location.site() if call.node is None else Site(call.node, in_graph=True)
+        options = self.selection.choose(call.name, site.module, site.caller)
+        if options.falls_back and call.on_cpu is not None and not strict:
+            self.tally.left_out[call.name, selection.ON_CPU] += 1
+            number = self.begin(call.name, site.module, announce=False)
+            self.reporting.end(CallRecord(number, call.name, site.module, self.location.step, "fallback"))
+            on_cpu = dataclasses.replace(call, run=call.on_cpu)
+            return self.run_unchecked(on_cpu, hide_inner_ops=True), Unchecked(selection.ON_CPU)
+        left_out = options.left_out or (selection.EXCLUDED if (call.name, site.module) == self.spared else "")
+        if not (left_out or strict or options.required_by) and self._is_not_sampled(call):
+            left_out = selection.NOT_SAMPLED
+        if left_out and not strict:
+            self.leave_out(call.name, left_out)
+            return self.run_unchecked(call, left_out != selection.NOT_INCLUDED), Unchecked(left_out)
+        if not call.variants:
+            return self._without_golden(call, options, site.module, strict)
+        return Checking(self, call, options, site, strict).execute()
+
+    def _is_not_sampled(self, call: Call) -> bool:
+        if self._sampling is None or not call.variants:
+            return False
+        return self._sampling.skips(call.name, call.args, call.kwargs, last_word=True)
+
+    def _without_golden(
+        self, call: Call, options: OpOptions, module: str, strict: bool
+    ) -> tuple[Any, Verdict]:
+        __tracebackhide__ = True
+        takes_tensors = call.dispatched or _holds_tensor((call.args, call.kwargs))
+        number = self.begin(call.name, module, announce=call.counts(None)) if takes_tensors else 0
+        result, verdict = self.run_unchecked(call, hide_inner_ops=False), Unchecked(call.no_golden)
+        if (takes_tensors or _holds_tensor(result)) and call.counts(result):
+            number = number or self.begin(call.name, module, announce=False)
+            self.record(call.name, module, number, options, verdict, strict=strict)
+        return result, verdict
+
+
+def _holds_tensor(nested: Any) -> bool:
+    """A helper that neither takes nor gives a tensor is not an op."""
+    try:
+        leaves = [leaf for _, leaf in tree.leaves(nested, registry.is_registered)]
+    except RecursionError:
+        return True
+    return any(registry.adapter_for(leaf) or registry.looks_like_tensor(leaf) for leaf in leaves)
