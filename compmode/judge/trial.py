@@ -170,15 +170,12 @@ class _Sampler:
             self._count += 1
 
     def _first_two(self) -> list[dict[int, torch.Tensor]]:
-        """What samples share is no rounding: an op's steps disagree with its kernel, so one has a bug."""
+        """What samples share may be no rounding: an op's steps can disagree with its kernel, by a bug."""
         first, second = self._draw(0, 1.0), self._draw(1, 1.0)
-        for place, difference in self._pending.items():
-            may_tell = (
-                self._survey.smooth and not difference.discrete and first[place].numel() >= _FLOOR_MIN_LENGTH
-            )
-            if may_tell and tensors.norm(first[place]) > _SHARED * tensors.norm(first[place] - second[place]):
-                self._shared[place] = shared = (first[place] + second[place]) / 2
-                first[place], second[place] = first[place] - shared, second[place] - shared
+        shared = (tensors.norm(first[p]) > _SHARED * tensors.norm(first[p] - second[p]) for p in first)
+        if self._survey.smooth and self._arithmetic.format is not formats.FLOAT64 and any(shared):
+            self._shared = self._draw(0, 1.0, Arithmetic(formats.FLOAT64))
+            return [{p: sample[p] - self._shared[p] for p in sample} for sample in (first, second)]
         return [first, second]
 
     def draw_amplified(self) -> None:
@@ -211,8 +208,9 @@ class _Sampler:
             spread = dataclasses.replace(spread, reach=spread.reach * (jumps | (not self._survey.smooth)))
         return dataclasses.replace(spread, sigma=_floored(sigma, self._survey.pointwise))
 
-    def _draw(self, seed: int, gain: float) -> dict[int, torch.Tensor]:
-        jitter = Jitter(self._arithmetic, Dither(seed, gain), self._survey, self._closed_forms)
+    def _draw(self, seed: int, gain: float, other: Arithmetic | None = None) -> dict[int, torch.Tensor]:
+        closed_forms = {} if other else self._closed_forms
+        jitter = Jitter(other or self._arithmetic, Dither(seed, gain), self._survey, closed_forms)
         results = jitter.run(self._experiment, self._whole_results)
         deviations = {}
         for place, difference in self._pending.items():
