@@ -90,7 +90,8 @@ def test_a_golden_that_reuses_one_buffer(wrong):
 
 def test_a_golden_that_calls_wrapped_ops_and_modules():
     inner = compmode.operation(golden=torch.neg, name="inner")(torch.clone)
-    op = checked_by(lambda x, w: torch.nn.Identity()(op(inner(x), w.to("sim").cpu())))
+    on_device = torch.zeros(()).to("sim")
+    op = checked_by(lambda x, w: torch.nn.Identity()(op(inner(x), w + on_device.neg().cpu())))
     run = like_a_plain_run(chain(op))
     assert (run.ok, run.checked) == (True, 3 * REPEATS)
 
