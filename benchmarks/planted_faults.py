@@ -17,7 +17,7 @@ import torch
 import torch._dynamo  # every run imports it, which the workers need not repeat
 from loguru import logger
 from torch.testing._internal.common_methods_invocations import op_db
-from torch.testing._internal.common_modules import module_db
+from torch.testing._internal.common_modules import FunctionInput, module_db
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -80,11 +80,20 @@ def layer_programs(entry, training):
             yield partial(run_layer, layer.train(training), sample.forward_input)
 
 
+def fused_programs():
+    """No sample of `module_db` reaches the fused inference kernels."""
+    x = torch.randn(2, 8, 16)
+    encoder = torch.nn.TransformerEncoderLayer(16, 4, 32, batch_first=True).eval()
+    yield partial(run_layer, encoder, FunctionInput(x))
+    yield partial(run_layer, encoder.self_attn, FunctionInput(x, x, x))
+
+
 def run_layer(layer, given):
     with torch.set_grad_enabled(layer.training):  # the fused inference kernels run only without it
         outputs = tree_leaves(layer(*given.args, **given.kwargs))
     live = [output for output in outputs if getattr(output, "requires_grad", False)]
-    torch.autograd.backward(live, [torch.ones_like(output) for output in live])
+    # A sample runs twice, and some inputs have a graph of their own.
+    torch.autograd.backward(live, [torch.ones_like(output) for output in live], retain_graph=True)
     return outputs
 
 
@@ -155,6 +164,7 @@ def entries():
     for entry in module_db:
         for mode in ("train", "eval"):
             yield f"{entry.name}.{mode}", partial(layer_programs, entry, mode == "train")
+    yield "fused transformer", fused_programs
 
 
 def main(argv=None):

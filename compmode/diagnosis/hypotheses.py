@@ -16,7 +16,7 @@ from compmode.judge.case import Finding
 _FEWEST_IN_A_PART = 8
 # These say in general words what a known mistake in a step says in particular ones.
 _GENERAL = ("argument", "step missing")
-# These come from what the call was given, and guess nothing about the kernel's insides.
+# Worth a mention even beside a simple description, since they follow from what the call was given.
 _HINTS = ("argument", "layout", "overflow")
 _SYNONYMS = {"step missing": "argument", "index limit": "integers"}
 
@@ -49,6 +49,7 @@ def diagnose(evidence: Evidence, deadline: float, isolated: Isolated | None) -> 
     in_a_block = found is None or found.is_block
     is_placed = where is not None and in_a_block
 
+    # Half of the time is kept for the mechanisms.
     evidence.deadline = (time.monotonic() + deadline) / 2 if isolated else deadline
     simple = _first(
         evidence,
@@ -71,12 +72,9 @@ def diagnose(evidence: Evidence, deadline: float, isolated: Isolated | None) -> 
 
     explanation = mechanism or loose
     if simple:  # many mistakes give so simple an error, so none is named as its cause
-        hint = (
-            f", which is also the result if {mechanism.text}"
-            if mechanism and mechanism.name in _HINTS
-            else ""
-        )
-        explanation = Cause(simple.name, simple.text + hint)
+        explanation = simple
+        if mechanism and mechanism.name in _HINTS:
+            explanation = Cause(simple.name, f"{simple.text}, which is also the result if {mechanism.text}")
     # A narrower precision would hide any other error too.
     named = {cause.name for cause in (explanation, where) if cause}
     is_rounding = "precision" in named or named <= {"follows input"}

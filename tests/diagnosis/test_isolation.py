@@ -135,7 +135,7 @@ print(shrink_file(pathlib.Path(run.culprits[0].reproducer), 60))
 
 
 def test_slice_of_the_sweep(python, pytestconfig):
-    names = ["nn.functional.embedding_bag", "nn.TransformerEncoderLayer.eval", "nn.LSTM.train", "topk"]
+    names = ["nn.functional.embedding_bag", "fused transformer", "nn.LSTM.train", "topk"]
     result = python(
         "import sys\nfrom benchmarks import planted_faults\n"
         f"sys.exit(planted_faults.main(['--only', *{names}]))",
