@@ -200,5 +200,7 @@ class HostOnly:
 
     def quickly(self, args: Args, kwargs: Kwargs) -> Any:
         """For a call like one that kept to the host: unguarded, where there is no accelerator to go to."""
-        is_safe = not self._reads_device and program.accelerator() is None
-        return self._golden(args, kwargs) if is_safe else self(args, kwargs)
+        if not self._reads_device and program.accelerator() is None:
+            return self._golden(args, kwargs)
+        with dispatch.on_host():  # a plan's lighter way to the host hides every op from modes
+            return self(args, kwargs)

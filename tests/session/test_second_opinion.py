@@ -163,3 +163,12 @@ def test_a_custom_ops_cpu_kernel_that_uploads():
     with sim.fault("tail_tile"), compmode.comparison_mode() as run:
         square(x)
     assert "works on the device" in run.unchecked[0].reason
+
+
+def test_a_golden_that_goes_to_the_device_only_for_some_shapes():
+    op = compmode.operation(golden=lambda x: (x if len(x) < 9 else x.to("sim")).exp(), name="exp")(torch.exp)
+    with compmode.comparison_mode() as run:
+        for size in (8, 8, 9):
+            x = torch.randn(size).to("sim")
+            op(x)
+    assert [(u.op, u.count) for u in run.unchecked] == [("exp", 1)]
