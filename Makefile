@@ -7,13 +7,17 @@ TTNN_ENV ?= .venv-ttnn
 TORCH_VERSION ?= 2.13.0
 TORCH ?= torch==$(TORCH_VERSION)
 
-.PHONY: demo test test-ttnn libraries lint benchmarks speed
+.PHONY: demo test test-cuda test-ttnn libraries lint benchmarks speed
 
 demo: $(VENV)/.installed
 	$(BIN)/compmode demo
 
 test: $(VENV)/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --ignore tests/ttnn
+
+# It uses the Python at hand, which has the GPU's build of torch, and also needs pytest, expecttest and transformers.
+test-cuda:
+	$(PYTHON) -m pytest -q -m cuda tests/cuda; tests=$$?; $(PYTHON) -m benchmarks.device && exit $$tests
 
 test-ttnn: $(TTNN_ENV)/.installed
 	OMP_NUM_THREADS=1 $(TTNN_ENV)/bin/python -m pytest -q tests/ttnn

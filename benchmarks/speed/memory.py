@@ -5,10 +5,10 @@ import transformers
 
 from benchmarks.speed.measures import megabytes, passing, reset_peak
 from compmode import checkers
+from compmode.capture.shadows import OVER_BUDGET
 from compmode.core import formats
 from compmode.judge import drift, rounding
 from compmode.judge.case import Arithmetic, AtenCall, Experiment, Pair, Right
-from compmode.capture.shadows import OVER_BUDGET
 from compmode.session import state
 
 _BUDGET_MB = 600

@@ -1,20 +1,26 @@
-"""The local verdict: the device's outputs against the golden of the device's own inputs."""
+"""The local verdict: the device's outputs against the golden of the device's own inputs.
+
+The golden can be wrong too, so it gets a second opinion before it convicts, or if it makes NaN or infinity.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 
-from compmode.checks import second_opinion
+from compmode.checks.captured import CapturedCall, Context
 from compmode.checks.runner import Goldens, GoldenThrew, Runner, WrongStructure
 from compmode.compat import dispatch, storage
 from compmode.core import tensors
 from compmode.judge import chosen, drift, rounding, structure
 from compmode.judge.case import Experiment, Finding, NoVerdict, Pair, Right, Wrong
+from compmode.judge.difference import Difference
 from compmode.records import Stats
 from compmode.rules.rule import Violation
 
@@ -90,7 +96,7 @@ def _with_second_opinion(runner: Runner, local: Local) -> Local:
     if first is None or not first.variant.gives_values:
         return local
     if isinstance(local.verdict, Right):
-        if not second_opinion.makes_non_finite(runner.call, first):
+        if not _makes_non_finite(runner.call, first):
             return local
     elif local.verdict.finding.bad is None and local.verdict.finding.cause != "rule":  # its form is wrong
         return local
@@ -98,13 +104,12 @@ def _with_second_opinion(runner: Runner, local: Local) -> Local:
         verdict = local.verdict
         if decomposed and isinstance(verdict, Right):
             break
-        second = second_opinion.in_float64(runner, first, decomposed)
+        second = _in_float64(runner, first, decomposed)
         if second is None:
             continue
-        is_better = not decomposed and second_opinion.non_finite(second) < second_opinion.non_finite(first)
+        is_better = not decomposed and _non_finite(second) < _non_finite(first)
         if is_better or (
-            isinstance(verdict, Wrong)
-            and second_opinion.is_nearer(runner, second, local.goldens or first, verdict.finding)
+            isinstance(verdict, Wrong) and _is_nearer(runner, second, local.goldens or first, verdict.finding)
         ):
             with contextlib.suppress(NoVerdict):
                 again = _judge_goldens(runner, second)
@@ -222,3 +227,65 @@ def wrong_outputs(runner: Runner, local: Local) -> set[int]:
         except NoVerdict:
             return unproven
     return wrong
+
+
+# Judging again by a golden that is no nearer would only give a marginal fault a second draw.
+_NEARER = 0.7
+
+
+def is_finite(values: torch.Tensor) -> bool:
+    """Quick, and false also where only the sum overflows."""
+    return not (values.is_floating_point() and values.itemsize > 1) or math.isfinite(values.sum().item())
+
+
+def _makes_non_finite(call: CapturedCall, goldens: Goldens) -> bool:
+    """Whether the golden gave NaN or infinity that it was not given."""
+    doubtful = [result for result in goldens.results.values() if not is_finite(result)]
+    if not doubtful or (goldens.variant.exact and not call.discontinuous):
+        return False
+    given = [
+        torch.tensor(x)
+        for x in (*call.arguments.args, *call.arguments.kwargs.values())
+        if isinstance(x, float)
+    ]
+    given += [x for x in goldens.given if not is_finite(x)]
+    if sum(int(x.isnan().sum()) for x in doubtful) > sum(int(x.isnan().sum()) for x in given):
+        return True
+    return any(bool(x.isinf().any()) for x in doubtful) and not any(bool(x.isinf().any()) for x in given)
+
+
+def _non_finite(goldens: Goldens) -> int:
+    return sum(int((~x.isfinite()).sum()) for x in goldens.results.values() if not is_finite(x))
+
+
+def _in_float64(runner: Runner, first: Goldens, decomposed: bool) -> Goldens | None:
+    """The golden on contiguous inputs in float64, unless it has had just those, or refuses them."""
+    variant = first.variant
+    golden = variant.decomposed if decomposed else variant.golden
+    given = [(tensors.widened(x, torch.float64) if variant.widen else x).contiguous() for x in first.given]
+    if golden is None or not (decomposed or any(map(operator.is_not, given, first.given))):
+        return None
+    context = Context(torch.float64, runner.context.actual)
+    try:
+        second = runner.run(
+            dataclasses.replace(variant, golden=lambda args, kwargs, _: golden(args, kwargs, context)), given
+        )
+    except Exception as error:  # no opinion leaves the first standing
+        dispatch.recover(error)
+        return None
+    shapes = [{place: x.shape for place, x in goldens.results.items()} for goldens in (first, second)]
+    return second if shapes[0] == shapes[1] else None
+
+
+def _is_nearer(runner: Runner, second: Goldens, first: Goldens, finding: Finding) -> bool:
+    """Whether the second golden is clearly nearer to the values that failed."""
+    place = runner.place_of(finding.stats.output)
+    if place is None or finding.bad is None:
+        return finding.cause == "rule"
+    distances = []
+    for goldens in (second, first):
+        difference = Difference(runner.pair(place, goldens.results[place]))
+        distances.append(
+            math.inf if difference.misplaced is not None else tensors.norm(difference.error[finding.bad])
+        )
+    return distances[0] < _NEARER * distances[1]

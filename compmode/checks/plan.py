@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compmode.checks import global_level, guards, second_opinion
+from compmode.checks import global_level, guards, local_level
 from compmode.checks.captured import Args, Context, History, Kwargs, Variant
 from compmode.checks.levels import Check
 from compmode.core import formats, tensors
@@ -68,7 +68,7 @@ class Plan:
         """The narrowest format that it took to pass."""
         if golden.dtype != self.golden_dtype or golden.shape != actual.shape:
             return None
-        if (self.discontinuous or not self.variant.exact) and not second_opinion.is_finite(golden):
+        if (self.discontinuous or not self.variant.exact) and not local_level.is_finite(golden):
             return None
         if self.rounds and tensors.same_bits(golden.to(dtype=self.dtype), actual):
             return self.stored

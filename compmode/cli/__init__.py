@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from compmode import startup
-from compmode.cli import diff, onnx, run, show, targets
+from compmode.cli import onnx, run, show, targets
 from compmode.config import values
 from compmode.errors import CompmodeError, ConfigError
 from compmode.printing import one_line, printable
@@ -41,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
         ("demo", "find a fault planted in a simulated device", _configure_demo),
         ("run", "run a command with every op checked, and show what was found", run.configure),
         ("show", "show a report", show.configure),
-        ("diff", "list the ops that got worse or better between two reports", diff.configure),
+        ("diff", "list the ops that got worse or better between two reports", show.configure_diff),
         ("shrink", "make a reproducer smaller, and state what triggers it", _configure_shrink),
         ("onnx", "check an ONNX runtime", onnx.configure),
     ):

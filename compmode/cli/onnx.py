@@ -19,7 +19,7 @@ from compmode.onnx.outcomes import Outcome
 from compmode.onnx.runtime import DEFAULT_TIMEOUT, Runtime, seconds
 from compmode.printing import one_line
 from compmode.records import shown_path
-from compmode.reports import files
+from compmode.reports import exports
 from compmode.reports.summary import count
 
 _RUNTIMES = (
@@ -207,7 +207,7 @@ def _conformance(arguments: argparse.Namespace) -> int:
         if target == _PRINT:
             sys.stdout.write(text)
         elif target is not None:
-            files.write_whole(Path(target), text)
+            exports.write_whole(Path(target), text)
     if outcomes.failures(found, baseline):
         return 1
     return 0 if baseline is not None or outcomes.totals(found)["pass"] else 2

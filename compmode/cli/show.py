@@ -1,4 +1,4 @@
-"""`compmode show`."""
+"""`compmode show` and `compmode diff`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 from compmode.cli import targets
 from compmode.errors import ConfigError
 from compmode.records import shown_path
-from compmode.reports import exports, files, terminal
+from compmode.reports import diff, exports, terminal
 from compmode.reports.findings import Findings
 from compmode.reports.store import merging
 from compmode.reports.store.connection import ReportError
@@ -62,7 +62,7 @@ def _show(arguments: argparse.Namespace) -> int:
             sys.stdout.write(render(found))
             printed = True
         elif name in outputs:
-            files.write_whole(Path(outputs[name]), render(found))
+            exports.write_whole(Path(outputs[name]), render(found))
     if not printed:
         terminal.show(found)
     if "html" in outputs:
@@ -99,3 +99,17 @@ def _names_a_report(text: str) -> bool:
         return False
     with open(path, "rb") as file:
         return file.read(15) == b"SQLite format 3"
+
+
+def configure_diff(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exit status: 0 nothing got worse; 1 something did; 2 no full comparison, or bad use."
+    parser.add_argument("before", metavar="A", help=targets.HELP)
+    parser.add_argument("after", metavar="B", help="the same, for the later one")
+    parser.set_defaults(action=_diff)
+
+
+def _diff(arguments: argparse.Namespace) -> int:
+    before, after = (merging.load(*targets.resolve(text)) for text in (arguments.before, arguments.after))
+    found = diff.compare(before, after)
+    terminal.changes(found)
+    return found.exit_status

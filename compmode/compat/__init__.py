@@ -56,6 +56,12 @@ def require(*tests: Callable[[], bool]) -> None:
             _refuse(f"the self-test {test.__name__} fails")
 
 
+def default_group() -> Any:
+    """None before `init_process_group`. Its module may be half imported: importing it runs ops."""
+    c10d = sys.modules.get("torch.distributed.distributed_c10d")
+    return getattr(getattr(c10d, "_world", None), "default_pg", None)
+
+
 def _refuse(why: str) -> NoReturn:
     version = getattr(sys.modules.get("torch"), "__version__", "")
     raise CompmodeError(

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Iterable
 from typing import NamedTuple
+
+from compmode import compat
 
 # Each launcher's variables for the rank and for the number of ranks.
 _VARIABLES = (
@@ -32,10 +33,7 @@ known = _Known()
 
 def place() -> Place | None:
     """None outside a job of several ranks, and before `init_process_group` if no launcher has said."""
-    # The module may be half imported: importing it runs ops.
-    c10d = sys.modules.get("torch.distributed.distributed_c10d")
-    group = getattr(getattr(c10d, "_world", None), "default_pg", None)
-    if group is not None:
+    if (group := compat.default_group()) is not None:
         known.place = Place(group.rank(), group.size())
     found = known.place or _from_launcher()
     return found if found and found.world_size > 1 else None

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import uuid
+from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
@@ -9,6 +12,7 @@ from compmode import printing
 from compmode.core import ranks
 from compmode.reports import findings
 from compmode.reports.findings import Failure, Findings, Gap, StoredRun
+from compmode.reports.store.connection import ReportError
 from compmode.reports.summary import count
 
 _JSON_FORMAT = 1
@@ -107,3 +111,19 @@ class _Cases:
         ElementTree.indent(root)
         # ASCII, with character references, is right whatever encoding the output has.
         return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root).decode()}\n'
+
+
+def write_whole(path: Path, text: str) -> None:
+    """All or nothing, so that a full disk leaves no half of a page."""
+    partial = path.parent / f".{uuid.uuid4().hex}.partial"
+    try:
+        if path.is_symlink() or (path.exists() and not path.is_file()):  # such as /dev/stdout
+            path.write_text(text, encoding="utf-8")
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        raise ReportError(f"cannot write {path}: {error.strerror}") from None

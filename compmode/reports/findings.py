@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from compmode.core import ranks
 from compmode.records import shown_path
-from compmode.reports.store.last_op import LastOp
 from compmode.reports.summary import count
 
 OK, MISMATCH, INCOMPLETE, EMPTY, UNFINISHED = "ok", "mismatch", "incomplete", "nothing checked", "unfinished"
@@ -30,6 +29,13 @@ def overall(verdicts: Iterable[str], lacks_ranks: bool = False) -> str:
 
 def place(op: str, module: str) -> str:
     return f"{op} in {module}" if module else op
+
+
+class LastOp(NamedTuple):
+    call: int
+    op: str
+    module: str
+    step: int
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
-"""One failed call, as data."""
+"""What a reproducer holds of one failed call, and how that is gathered."""
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,18 @@ import numpy as np
 import torch
 
 from compmode.capture.call import Source, Target, source_of
+from compmode.capture.capturing import Capture
+from compmode.capture.values import Operand
+from compmode.checks.levels import Check
+from compmode.checks.local_level import Local
+from compmode.checks.runner import Runner
+from compmode.core import tensors
+from compmode.core.formats import Format
+from compmode.core.tensors import assign, span
+from compmode.core.tree import Slot
+from compmode.judge import rounding
+from compmode.judge.case import Finding
+from compmode.repro import runtime
 
 
 class NoReproducer(Exception):
@@ -58,3 +71,88 @@ class Case:
     kwargs: Mapping[str, Any]
     names: Sequence[str]  # of the positional arguments
     expectations: Sequence[Expectation] | None  # None: the test asks compmode for the verdict
+
+
+# Where the error as a whole failed, the test asks for clearly less of it than was seen.
+_BETTER = 0.8
+
+
+def case_of(capture: Capture, check: Check, finding: Finding, precision: Format | None, budget: int) -> Case:
+    call, operands = capture.call, capture.inputs.operands
+    if call.target is None:
+        raise NoReproducer("its op cannot be imported")
+    args, kwargs = capture.inputs.template.filled([Slot(place) for place in range(len(operands))])
+    arguments = _arguments(operands, budget)
+    target = dataclasses.replace(call.target(), precision=precision.name if precision else "")
+    return Case(
+        target,
+        arguments,
+        args,
+        kwargs,
+        call.argument_names,
+        _expectations(check.runner, check.local, finding),
+    )
+
+
+def _arguments(operands: list[Operand], budget: int) -> list[Argument]:
+    """Host tensors with the device's strides and offsets, sharing storage where the device's do."""
+    lengths: dict[object, int] = {}
+    layouts = []
+    for operand in operands:
+        value, region = operand.value, operand.value.region
+        if value.adapter is None:
+            raise NoReproducer(f"{value.label} is in a layout of the device's own")
+        strides, offset = (region.strides, region.offset) if region else (value.host.contiguous().stride(), 0)
+        key = (region.key if region else id(operand), value.host.dtype)
+        lengths[key] = max(lengths.get(key, 0), offset + span(value.host.shape, strides))
+        layouts.append((key, strides, offset))
+    if sum(lengths[key] * key[1].itemsize for key in {key for key, _, _ in layouts}) > budget:
+        raise NoReproducer("its tensors would pass report_budget")
+    storages = {key: torch.zeros(lengths[key], dtype=key[1]) for key, _, _ in layouts}
+    arguments = []
+    for operand, (key, strides, offset) in zip(operands, layouts, strict=True):
+        view = storages[key].as_strided(operand.value.host.shape, strides, offset)
+        assign(view, operand.value.host)
+        may_change = operand.written or operand.consumed or operand.repacked
+        arguments.append(
+            Argument(view, *describe_type(operand.value.device, operand.value.adapter), may_change)
+        )
+    return arguments
+
+
+def _expectations(runner: Runner, local: Local, finding: Finding) -> list[Expectation] | None:
+    """None if stored values cannot stand in for compmode's own verdict."""
+    goldens = local.goldens
+    if (
+        goldens is None
+        or finding.cause == "rule"
+        or local.by_user_checker
+        or not goldens.variant.gives_values
+    ):
+        return None
+    places = list(goldens.results)
+    pairs = [runner.pair(place, goldens.results[place], goldens.variant.exact) for place in places]
+    allowances = rounding.allowances(pairs, runner.experiment(goldens, {}))
+    expectations = []
+    for place, pair, allowance in zip(places, pairs, allowances, strict=True):
+        failed = pair.label == finding.stats.output
+        if place in local.followed and not failed:
+            continue  # the device had a choice here
+        output = runner.call.outputs[place]
+        overall = None
+        if failed and finding.test == "change" and finding.allowance is not None:
+            allowance = finding.allowance
+        elif failed and finding.test != "worst":
+            overall = (
+                finding.test,
+                _BETTER
+                * runtime.overall_error(finding.test, pair.actual, tensors.as_real(pair.golden), allowance),
+            )
+        argument = output.input
+        dtype = finding.dtype if failed else None
+        expectations.append(
+            Expectation(
+                output.path if argument is None else None, argument, pair.golden, allowance, dtype, overall
+            )
+        )
+    return expectations

@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 
 from compmode.capture.call import Source, Target
+from compmode.compat import storage
 from compmode.core.tree import Slot
 from compmode.errors import ConfigError
 from compmode.repro.case import Argument, Case, NoReproducer
@@ -72,7 +73,8 @@ def storage_names(arguments: Any) -> list[str]:
     """The name of each argument's storage in the file; aliases share one."""
     numbers: dict[int, int] = {}
     return [
-        f"storage{numbers.setdefault(a.values.untyped_storage()._cdata, len(numbers))}" for a in arguments
+        f"storage{numbers.setdefault(storage.identity(storage.of(a.values)), len(numbers))}"
+        for a in arguments
     ]
 
 

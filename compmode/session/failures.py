@@ -20,8 +20,7 @@ from compmode.judge.case import Finding, Wrong
 from compmode.printing import first_line
 from compmode.records import Mismatch
 from compmode.reports.tally import KEPT_PER_LEVEL
-from compmode.repro import gathering
-from compmode.repro.case import NoReproducer
+from compmode.repro.case import NoReproducer, case_of
 from compmode.repro.writing import Reproducers, file_name
 from compmode.session.bookkeeping import Bookkeeper
 
@@ -76,7 +75,7 @@ class Failures:
         mismatch = self.plain(verdict, explanation)
 
         def write(reproducers: Reproducers, name: str) -> Path:
-            case = gathering.case_of(capture, check, finding, precision or call.precision, reproducers.budget)
+            case = case_of(capture, check, finding, precision or call.precision, reproducers.budget)
             return reproducers.write(case, name, str(mismatch))
 
         return self._saved(mismatch, finding, call, write)

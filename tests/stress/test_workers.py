@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import compmode
-from compmode.frontends import hooks
+from compmode.frontends import lifetime
 from tests.stress.harness import frozen, process_state, seed
 
 pytestmark = [
@@ -73,7 +73,7 @@ def test_fork_while_another_thread_is_in_mid_check():
     in_golden, forked = threading.Event(), threading.Event()
 
     def golden(x):
-        with hooks._lock:
+        with lifetime._lock:
             in_golden.set()
             forked.wait(60)
         return -x

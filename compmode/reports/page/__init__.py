@@ -15,7 +15,7 @@ import jinja2
 
 from compmode import printing
 from compmode.records import shown_path
-from compmode.reports import files
+from compmode.reports import exports
 from compmode.reports.findings import Findings
 from compmode.reports.store import reading
 from compmode.reports.summary import count
@@ -33,7 +33,7 @@ def name(found: Findings) -> str:
 
 def write(found: Findings, path: Path | None = None) -> Path:
     path = path or found.path.parent / name(found)
-    files.write_whole(path, render(found))
+    exports.write_whole(path, render(found))
     return path
 
 

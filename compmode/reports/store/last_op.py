@@ -11,14 +11,8 @@ import json
 import os
 from json.encoder import encode_basestring_ascii as _quoted
 from pathlib import Path
-from typing import NamedTuple
 
-
-class LastOp(NamedTuple):
-    call: int
-    op: str
-    module: str
-    step: int
+from compmode.reports.findings import LastOp
 
 
 def _path(folder: Path, run: int) -> Path:
