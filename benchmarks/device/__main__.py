@@ -1,7 +1,7 @@
 """Runs small models and PyTorch's `op_db` on a device, plainly and checked, with no download.
 
 Writes every alarm, unchecked op, changed result and crash as JSON.
-Exits 1 on any that is not a known finding.
+Exits 1 if there is any.
 """
 
 import argparse

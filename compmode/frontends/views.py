@@ -15,7 +15,7 @@ from torch import Tensor
 
 from compmode.adapters.torch_tensors import is_plain
 from compmode.checks.captured import Args, Kwargs
-from compmode.compat import dispatch
+from compmode.compat import dispatch, schemas
 from compmode.compat.schemas import OpOverload
 from compmode.compat.storage import of as _storage
 from compmode.compat.storage import set_conj, set_neg
@@ -82,7 +82,11 @@ def is_right(op: OpOverload, args: Args, kwargs: Kwargs, result: Any) -> bool:
 
 
 def misplaced(op: OpOverload, args: Args, kwargs: Kwargs, result: Any) -> str:
-    """What is wrong with the geometry of an output that shares its input's storage."""
+    """What is wrong with an output's device, or with the geometry of one that shares its input's storage."""
+    if "device" not in schemas.argument_names(op):
+        for view in _listed(result):
+            if view.device != args[0].device:
+                return f"it is on {view.device}"
     made = _listed(result) if is_plain(args[0]) else ()
     for view, expected in zip(made, _by_pytorch(op, args, kwargs) if made else (), strict=False):
         found, wanted = Geometry(*_geometry(view)), Geometry(*expected)

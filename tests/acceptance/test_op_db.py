@@ -1,5 +1,6 @@
 """The alarms that remain on PyTorch's CPU kernels are real: each kernel is far worse than it need be."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -52,3 +53,24 @@ def test_slice_of_the_sweep(python):
     )
     assert result.returncode == 0, result.stdout
     assert "7 have a verdict" in result.stdout
+
+
+def test_the_sweep_for_a_real_device_runs_on_the_simulator(python, tmp_path):
+    arguments = [
+        "--device",
+        "sim",
+        "--dtype",
+        "float32",
+        "--workers",
+        "1",
+        "--models",
+        "llama_sampling",
+        "--ops",
+        "addmm",
+        "topk",
+    ]
+    source = f"from benchmarks.device.__main__ import *\nif __name__ == '__main__': exit(main({arguments}))"
+    result = python(source, PYTHONPATH=str(ROOT))
+    assert result.returncode == 0, result.stdout + result.stderr
+    rows = json.loads((tmp_path / "device-findings.json").read_text())
+    assert [row["name"] for row in rows if row["checked"]] == ["llama_sampling", "addmm", "topk"]

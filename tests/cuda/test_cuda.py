@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import compmode
+from tests.faults import Replaced
 
 NEEDS_GPU = [
     pytest.mark.cuda,
@@ -78,6 +79,20 @@ def test_tf32_passes_only_where_it_is_switched_on(device, on, tf32):
     with compmode.comparison_mode() as run:
         in_tf32(a, b)
     assert (run.checked, run.ok) == (1, on)
+
+
+@pytest.mark.parametrize("device", ["sim", CUDA])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_planted_fault_is_the_only_culprit_and_is_explained(device, dtype):
+    """The diagnosis forks, which a process that holds a GPU must survive."""
+    model, inputs = transformer()
+    no_bias = Replaced(
+        torch.ops.aten.addmm.default, lambda bias, a, b: a @ b if b.shape[1] == 96 else bias.addmm(a, b)
+    )
+    with no_bias, compmode.comparison_mode(diagnose=60) as run:
+        model.to(device, dtype)(inputs.to(device)).sum().item()
+    assert [culprit.module for culprit in run.culprits] == ["1.linear1"]
+    assert run.culprits[0].causes[0] == "argument"
 
 
 def keep_busy(device):

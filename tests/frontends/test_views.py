@@ -64,6 +64,13 @@ def test_a_materialised_view_is_compared_by_value(wrong):
     assert (run.ok, culprits(run)) == (not wrong, ["aten.select.int"] * wrong)
 
 
+def test_a_view_on_the_wrong_device():
+    x = torch.randn(8, 6).to("sim")
+    with Replaced(aten.select.int, lambda x, dim, at: x[at].cpu()), compmode.comparison_mode() as run:
+        x[3]
+    assert [(m.op, m.diagnosis) for m in run.culprits] == [("aten.select.int", "it is on cpu")]
+
+
 @pytest.mark.parametrize("write", ["view", "view of view", "base"])
 def test_a_write_that_a_materialised_view_loses(write):
     x = torch.randn(8, 6).to("sim")
