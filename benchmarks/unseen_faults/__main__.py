@@ -5,6 +5,8 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+from loguru import logger
+
 from . import aten_ops, kernels, transformer  # noqa: F401  (they declare the faults)
 from .harness import FAULTS, diagnose
 
@@ -13,6 +15,7 @@ MOST_WRONG = 0.02
 
 
 def main():
+    logger.disable("compmode")
     labelled = json.loads(Path(__file__).with_name("labels.json").read_text())["faults"]
     counts = Counter()
     for name, fault in FAULTS.items():

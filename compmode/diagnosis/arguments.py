@@ -19,6 +19,7 @@ _NARROW_FLOATS = tuple(map(formats.named, ("float32", "tf32", "bfloat16", "float
 _ADVISED = tuple(map(formats.named, ("float32", "tf32", "bfloat16")))
 _LEAST_AGREEMENT = 0.2
 _CHANCE_SIGMAS = 4.0
+_MOST_SKEW = 4.0
 _MOST_ROUNDINGS = 4.0  # the size of a kernel's error, in that of rounding only its inputs or its result
 _SAMPLED = 512  # so few that neighbouring values round independently
 _NARROW_INTEGERS = (
@@ -110,6 +111,8 @@ def ignored_tensor(evidence: Evidence, part: Region | None) -> Iterator[Cause]:
 
 def other_setting(evidence: Evidence, part: Region | None, name: str) -> Iterator[Cause]:
     value = evidence.settings[name]
+    if type(value) is int:  # it may itself pick the part, where any other number would then match
+        part = None
     for other in _likely_instead_of(value):
         if (where := extent(evidence, evidence.rerun(settings={name: other}), part)) is not None:
             matches = f"the golden with {other!r} for {value!r} matches"
@@ -241,6 +244,12 @@ def _go_together(evidence: Evidence, candidate: torch.Tensor) -> bool:
     found, wanted = (x.take(live) / golden.take(live) for x in (error, predicted))
     ratios = (found / wanted).abs()
     if float(ratios.quantile(0.25)) < 0.1 or float(ratios.median()) > _MOST_ROUNDINGS:
+        return False
+    # A fixed grid, as cancellation leaves, is like a format at one size only, and far coarser below it.
+    by_size = ratios[golden.take(live).abs().argsort()]
+    if float(by_size[: len(live) // 10 + 1].median()) > _MOST_SKEW * float(
+        by_size[len(live) // 2 :].median()
+    ):
         return False
     # From one value to the next, so that a trend cannot decide, and by sign, so that a few elements cannot.
     agreement = float((found.diff().sign() * wanted.diff().sign()).mean())

@@ -46,7 +46,7 @@ def _tile_note(spans: list[tuple[int, int]], length: int) -> str:
     if len(spans) != 1 or spans[0][1] - spans[0][0] == length:
         return ""
     start, stop = spans[0]
-    for tile in _TILES:
+    for tile in _TILES if (stop - start) % _TILES[0] else ():  # or it may as well be whole, smaller tiles
         if start and start % tile == 0 and stop == length and stop - start < tile:
             return f"the last, partial {tile}-wide tile"
     tile = next((tile for tile in _TILES if start % tile == 0 and (stop % tile == 0 or stop == length)), 0)

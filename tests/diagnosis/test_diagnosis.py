@@ -232,3 +232,19 @@ def test_slice_of_the_zoo():
     verdicts = [scored[0] for trial in zoo.trials(0, kernels) if (scored := diagnoses.score(trial))]
     assert verdicts.count("right") >= 0.65 * len(verdicts)
     assert verdicts.count("wrong") <= 0.05 * len(verdicts)
+
+
+def test_cancellation_is_not_called_a_narrower_format():
+    assert "would pass" not in diagnosis(lambda x: x.exp() - 1, torch.expm1, A * 1e-5)
+
+
+def test_whole_tiles_at_the_edge_are_not_called_a_partial_one():
+    x = torch.randn(96, 96)
+    assert "partial" not in diagnosis(
+        lambda x: zeroed(x * 2, slice(32, 64), slice(64, 96)), lambda x: x * 2, x
+    )
+
+
+def test_an_index_is_not_said_to_act_as_another_in_the_part_that_it_picks():
+    found = mismatch(lambda x, row: x * 2, lambda x, row: zeroed(x * 2, row), A, 3)
+    assert "acts as" not in found.diagnosis
