@@ -1,4 +1,4 @@
-"""Faulty ATen ops, forward and backward. Each gets the healthy op, then its arguments."""
+"""Faults in a backend's ATen ops, forward and backward."""
 
 import torch
 import torch.nn.functional as F
@@ -8,213 +8,274 @@ from .harness import BF16, F16, backend, backward, ints, normal
 aten = torch.ops.aten
 
 
-@backend(aten.add.Tensor, normal((40, 70), (40, 70), dtype=BF16), lambda a, b: a.add(b, alpha=-0.3))
-def alpha_on_first(op, a, b, alpha=1):
-    """Alpha scales the first operand, not the second."""
-    return op(b, a, alpha=alpha)
+@backend(
+    aten.baddbmm.default,
+    normal((3, 20, 28), (3, 20, 16), (3, 16, 28), dtype=BF16),
+    lambda c, a, b: torch.baddbmm(c, a, b, beta=0.5),
+)
+def beta_taken_as_one(op, c, a, b, beta):
+    """beta=0.5 is ignored, so the whole of the first operand is added."""
+    return op(c, a, b)
 
 
-@backend(aten.mul.Tensor, normal((48, 80), (48, 64), dtype=F16), lambda a, b: a[:, :64] * b)
-def row_stride_ignored(op, a, b):
-    """A sliced operand with a row stride of 80 is read as if it were contiguous."""
-    return op(a.as_strided(a.shape, (a.shape[1], 1)), b)
-
-
-@backend(aten.tanh.default, normal((60, 50)), lambda x: x[10:].tanh())
-def storage_offset_ignored(op, x):
-    """The input's storage offset is ignored."""
-    return op(x.as_strided(x.shape, x.stride(), 0))
-
-
-@backend(aten.bmm.default, normal((6, 20, 32), (6, 32, 24), dtype=BF16))
-def batch_stride_zero(op, a, b):
-    """Every batch uses the first matrix of the second operand."""
-    return op(a, b[:1].expand_as(b))
-
-
-@backend(aten.mm.default, normal((48, 96), (96, 56)))
-def silent_tf32(op, a, b):
-    """Float32 operands are truncated to TF32's 10 mantissa bits."""
-    return op(*((t.view(torch.int32) & -8192).view(t.dtype) for t in (a, b)))
-
-
-@backend(aten.remainder.Tensor, ints((30, 40), low=-99, high=99, then=lambda: [torch.randint(2, 12, (40,))]))
-def remainder_as_fmod(op, a, b):
-    """The remainder takes the sign of the dividend, as in C."""
-    return a.fmod(b)
-
-
-@backend(aten.add.Tensor, ints((30, 40), (30, 40), high=2**33))
-def carry_lost(op, a, b):
-    """Int64 is added as two 32-bit halves, and the carry between them is lost."""
-    return ((a >> 32) + (b >> 32) << 32) | (op(a, b) & (2**32 - 1))
-
-
-@backend(aten.round.default, lambda: [(torch.randn(50, 50) * 40).bfloat16()])
-def ties_away(op, x):
-    """Ties round away from zero, not to even."""
-    return ((x.float().abs() + 0.5).floor() * x.sign()).to(x.dtype)
-
-
-@backend(aten.expm1.default, normal((40, 50), scale=1e-5))
-def expm1_naive(op, x):
-    """It computes exp(x) - 1, which cancels near zero."""
-    return x.exp() - 1
-
-
-@backend(aten.pow.Tensor_Scalar, normal((40, 50), dtype=F16, then=lambda: [3]))
-def pow_by_log(op, x, exponent):
-    """It computes exp(n log x), which is NaN for a negative base."""
-    return (x.float().log() * exponent).exp().to(x.dtype)
-
-
-@backend(aten.atan2.default, normal((40, 50), (40, 50)))
-def atan2_no_quadrant(op, y, x):
-    """It computes atan(y / x), which is off by pi where x is negative."""
-    return (y / x).atan()
-
-
-@backend(aten.maximum.default, lambda: [(torch.randn(40, 50) + 2).sqrt(), torch.randn(40, 50)])
-def maximum_drops_nan(op, a, b):
-    """A NaN operand is ignored, as in fmax, and not propagated."""
-    return a.fmax(b)
-
-
-@backend(aten.var.correction, normal((60, 12)), lambda x: x.var(1))
-def correction_ignored(op, x, dim, **options):
-    """The variance divides by n, not n - 1."""
-    return op(x, dim, correction=0)
-
-
-@backend(aten.sum.dim_IntList, normal((130, 40), dtype=F16), lambda x: x.sum(0))
-def tail_counted_twice(op, x, dim, *rest, **options):
-    """The last 32-row block is moved back to fit, so rows 98-127 are summed twice."""
-    return op(torch.cat([x[:128], x[-32:]]), dim, *rest, **options)
+@backend(aten.mm.default, normal((40, 48), (48, 48), dtype=F16), lambda a, b: a @ b.T)
+def transpose_flag_lost(op, a, b):
+    """The second operand is a transposed view, and is read as if it were row-major."""
+    return op(a, b.T)
 
 
 @backend(
-    aten.index_add.default,
-    normal((30, 24), (80, 24), then=lambda: [torch.randint(30, (80,))]),
-    lambda x, s, i: x.index_add(0, i, s),
+    aten.div.Tensor_mode,
+    ints((30, 50), low=-500, high=500, then=lambda: [torch.randint(2, 9, (30, 50))]),
+    lambda a, b: a.div(b, rounding_mode="floor"),
 )
-def duplicates_overwrite(op, x, dim, index, source):
-    """Of the updates to a repeated index, only the last one lands."""
-    last = ~(index[:, None] == index).triu(1).any(1)
-    return op(x, dim, index[last], source[last])
+def floor_division_truncates(op, a, b, rounding_mode):
+    """Floor division rounds toward zero."""
+    return op(a, b, rounding_mode="trunc")
 
 
-@backend(aten.searchsorted.Tensor, lambda: [torch.arange(0, 200, 4), torch.randint(200, (300,))])
-def search_wrong_side(op, edges, values):
-    """It gives the right insertion point, not the left."""
-    return op(edges, values, right=True)
+@backend(aten.sum.dim_IntList, ints((24, 300), high=256, dtype=torch.uint8, then=lambda: [[1]]))
+def sum_not_promoted(op, x, dims):
+    """The sum accumulates in uint8 and wraps modulo 256."""
+    return op(x, dims, dtype=torch.uint8).long()
 
 
-@backend(aten.roll.default, normal((20, 33), dtype=BF16), lambda x: x.roll(5, 1))
-def roll_backwards(op, x, shifts, dims):
-    """It rolls in the opposite direction."""
-    return op(x, [-shift for shift in shifts], dims)
+@backend(aten.lt.Tensor, ints((20, 64), (20, 64), high=256, dtype=torch.uint8))
+def unsigned_compared_as_signed(op, a, b):
+    """Uint8 operands are compared as int8."""
+    return op(a.view(torch.int8), b.view(torch.int8))
+
+
+@backend(aten.mul.Tensor, normal((36, 36), (36, 1), dtype=BF16))
+def broadcast_along_wrong_axis(op, x, column):
+    """The column operand is broadcast as a row."""
+    return op(x, column.T)
+
+
+@backend(aten.tanh.default, normal((16, 200), scale=20))
+def tanh_overflows(op, x):
+    """It computes (exp(2x) - 1) / (exp(2x) + 1), which overflows to NaN above x = 44."""
+    return ((2 * x).exp() - 1) / ((2 * x).exp() + 1)
+
+
+@backend(aten.sin.default, normal((2000,), scale=3e4))
+def sine_range_reduction(op, x):
+    """The argument is reduced by a float32 2 pi, which loses accuracy for large inputs."""
+    return op(x.fmod(2 * torch.pi))
+
+
+@backend(aten.erf.default, normal((25, 80), dtype=F16))
+def erf_sign_not_restored(op, x):
+    """It evaluates erf(|x|) and does not restore the sign."""
+    return op(x.abs())
+
+
+@backend(aten.rsqrt.default, lambda: (torch.rand(32, 70) * 9 + 0.1,))
+def rsqrt_one_newton_step(op, x):
+    """It is the bit-trick estimate with one Newton step, good to about 9 bits."""
+    y = (0x5F3759DF - (x.view(torch.int32) >> 1)).view(torch.float32)
+    return y * (1.5 - 0.5 * x * y * y)
+
+
+@backend(aten.softplus.default, normal((18, 90), dtype=BF16, then=lambda: [2.0]))
+def softplus_not_divided(op, x, beta):
+    """The result is not divided by beta, so it is twice too large."""
+    return op(x * beta)
+
+
+@backend(aten.log.default, lambda: (torch.logspace(-43, -20, 600)[torch.randperm(600)],))
+def subnormal_inputs_flushed(op, x):
+    """Subnormal inputs are flushed to zero."""
+    return op(x * (x >= torch.finfo(x.dtype).tiny))
+
+
+@backend(aten.triu.default, normal((2, 30, 44), dtype=F16, then=lambda: [2]))
+def diagonal_negated(op, x, diagonal):
+    """The diagonal's offset has the wrong sign: -2, not 2."""
+    return op(x, -diagonal)
+
+
+@backend(aten.median.dim, normal((40, 26), then=lambda: [1]))
+def upper_median(op, x, dim):
+    """Of the two middle values it gives the upper one, not the lower."""
+    values, indices = op(-x, dim)
+    return -values, indices
 
 
 @backend(
-    aten.avg_pool2d.default,
-    normal((2, 4, 15, 15)),
-    lambda x: F.avg_pool2d(x, 3, 2, 1, count_include_pad=False),
+    aten.sort.stable,
+    ints((6, 120), high=12, dtype=torch.int32),
+    lambda x: x.sort(stable=True, descending=True),
 )
-def pool_counts_padding(op, x, size, stride, padding, *rest):
-    """count_include_pad=False is ignored."""
-    return op(x, size, stride, padding)
+def descending_by_reversal(op, x, **options):
+    """A stable descending sort reverses the ascending one, so ties come in reverse order."""
+    return tuple(t.flip(-1) for t in op(x, stable=True))
+
+
+@backend(aten.index.Tensor, normal((50, 24), dtype=BF16, then=lambda: [[torch.randint(-10, 50, (64,))]]))
+def negative_index_clamped(op, x, indices):
+    """Negative indices are clamped to 0 and do not count from the end."""
+    return op(x, [indices[0].clamp(min=0)])
 
 
 @backend(
-    aten.upsample_nearest2d.default, normal((1, 3, 10, 10), dtype=F16), lambda x: F.interpolate(x, (23, 23))
+    aten.scatter_reduce.two,
+    normal((12, 20), (40, 20)),
+    lambda x, src: x.scatter_reduce(0, torch.randint(12, src.shape), src, "mean", include_self=False),
 )
-def nearest_half_pixel(op, x, size, *rest):
-    """Source pixels are chosen with a half-pixel offset, as in nearest-exact."""
-    return aten._upsample_nearest_exact2d(x, size)
+def scatter_includes_self(op, *args, include_self):
+    """include_self=False is ignored, so the old value joins each mean."""
+    return op(*args)
+
+
+@backend(aten.cat.default, normal((10, 13), (10, 22), dtype=F16), lambda a, b: torch.cat([a, b], 1))
+def cat_copies_flat(op, tensors, dim):
+    """The inputs are copied end to end in memory, though they join along the last axis."""
+    return op([t.flatten() for t in tensors]).view(len(tensors[0]), -1)
 
 
 @backend(
-    aten.convolution.default, normal((2, 4, 12, 12), (6, 4, 3, 3)), lambda x, w: F.conv2d(x, w, None, 2, 1)
+    aten.convolution.default,
+    normal((2, 6, 40), (8, 6, 3), dtype=F16),
+    lambda x, w: F.conv1d(x, w, padding=2, dilation=2),
 )
-def padding_all_at_end(op, x, w, bias, stride, padding, *rest):
-    """Both pixels of padding go at the bottom and right, and none at the top and left."""
-    return op(F.pad(x, (0, 2, 0, 2)), w, bias, stride, [0, 0], *rest)
+def dilation_ignored(op, x, w, bias, stride, padding, dilation, *rest):
+    """The taps are 1 apart, though the dilation is 2."""
+    return op(x, w, bias, stride, padding, [1], *rest)[..., :40].contiguous()
 
 
-@backend(aten.reflection_pad1d.default, normal((4, 6, 30), dtype=BF16, then=lambda: [[3, 3]]))
-def reflection_repeats_edge(op, x, padding):
-    """The reflection includes the edge element, as symmetric padding does."""
-    return torch.cat([x[..., :3].flip(-1), x, x[..., -3:].flip(-1)], -1)
+@backend(aten.upsample_bilinear2d.default, normal((1, 3, 9, 11), then=lambda: [[20, 24], False]))
+def corners_aligned(op, x, size, align):
+    """It samples as if align_corners were True."""
+    return op(x, size, True)
 
 
-@backend(aten.gelu_backward.default, normal((40, 64)), backward(F.gelu))
-def gelu_gradient_tanh(op, grad, x, **options):
-    """The backward uses the tanh approximation, though the forward is exact."""
-    return op(grad, x, approximate="tanh")
-
-
-@backend(aten.silu_backward.default, normal((40, 64), dtype=BF16), backward(F.silu))
-def silu_gradient_one_term(op, grad, x):
-    """The derivative is sigmoid(x) alone, without the product rule's second term."""
-    return (grad.float() * x.float().sigmoid()).to(x.dtype)
-
-
-@backend(aten.threshold_backward.default, normal((40, 64), dtype=F16), backward(F.relu))
-def relu_gradient_inclusive(op, grad, y, threshold):
-    """It tests output >= 0, not > 0, so the gradient passes everywhere."""
-    return grad.where(y >= threshold, 0)
-
-
-@backend(aten._softmax_backward_data.default, normal((32, 48)), backward(lambda x: x.softmax(-1)))
-def softmax_gradient_unweighted(op, grad, y, dim, dtype):
-    """It subtracts sum(grad), not sum(grad * output)."""
-    return y * (grad - grad.sum(dim, True))
+@backend(aten._adaptive_avg_pool2d.default, normal((2, 5, 14, 14), dtype=BF16, then=lambda: [[4, 4]]))
+def adaptive_windows_fixed(op, x, size):
+    """It pools fixed 3 x 3 windows with stride 3, not the adaptive windows."""
+    return F.avg_pool2d(x, 3)
 
 
 @backend(
-    aten.native_layer_norm_backward.default, normal((24, 64)), backward(lambda x: F.layer_norm(x, (64,)))
+    aten.grid_sampler_2d.default,
+    normal((2, 3, 12, 12), (2, 10, 14, 2), scale=0.6, then=lambda: [0, 0, False]),
 )
-def norm_gradient_mean_lost(op, grad, x, shape, mean, rstd, *rest):
-    """The input gradient lacks the term that subtracts the mean of grad."""
-    dx, *others = op(grad, x, shape, mean, rstd, *rest)
-    return dx + rstd * grad.mean(-1, True), *others
+def grid_axes_swapped(op, x, grid, *rest):
+    """The grid is read as (y, x), not (x, y)."""
+    return op(x, grid.flip(-1), *rest)
+
+
+@backend(
+    aten.native_batch_norm.default,
+    normal((8, 10, 6, 6), (10,), (10,), (10,)),
+    lambda x, w, b, mean: F.batch_norm(x, mean, torch.rand(10) + 0.5, w, b),
+)
+def eval_uses_batch_statistics(op, x, w, b, mean, var, *rest):
+    """In evaluation it normalises with the batch's statistics, not the running ones."""
+    return op(x, w, b, x.mean((0, 2, 3)), x.var((0, 2, 3), correction=0), *rest)
+
+
+@backend(aten.linalg_vector_norm.default, normal((30, 64), dtype=F16, then=lambda: [1, [1]]))
+def norm_order_ignored(op, x, order, dims):
+    """It gives the 2-norm, though the 1-norm is asked for."""
+    return op(x, 2, dims)
+
+
+@backend(
+    aten.leaky_relu_backward.default, normal((20, 60), dtype=F16), backward(lambda x: F.leaky_relu(x, 0.2))
+)
+def gradient_default_slope(op, grad, x, slope, is_result):
+    """The backward uses the default slope, 0.01, not 0.2."""
+    return op(grad, x, 0.01, is_result)
+
+
+@backend(aten.sigmoid_backward.default, normal((24, 50), dtype=BF16), backward(torch.sigmoid))
+def saved_output_taken_for_input(op, grad, y):
+    """The saved output is taken for the input, so sigmoid is applied to it again."""
+    return op(grad, y.sigmoid())
+
+
+@backend(aten.hardtanh_backward.default, normal((16, 96), scale=4), backward(F.relu6))
+def gradient_upper_bound_lost(op, grad, x, low, high):
+    """The gradient still passes where the input is above the upper bound, 6."""
+    return op(grad, x, low, torch.inf)
+
+
+@backend(aten._log_softmax_backward_data.default, normal((4, 18, 18)), backward(lambda x: x.log_softmax(1)))
+def gradient_reduced_on_last_axis(op, grad, y, dim, dtype):
+    """The backward sums over the last axis, not axis 1."""
+    return op(grad, y, -1, dtype)
 
 
 @backend(
     aten.embedding_dense_backward.default,
-    normal((20, 32), then=lambda: [torch.randint(20, (100,))]),
-    backward(lambda w, ids: F.embedding(ids, w, 3)),
+    normal((30, 16), dtype=BF16, then=lambda: [torch.randint(30, (70,))]),
+    backward(lambda w, ids: F.embedding(ids, w, scale_grad_by_freq=True)),
 )
-def padding_row_trained(op, grad, ids, count, padding, by_frequency):
-    """padding_idx is ignored, so row 3 gets a gradient."""
-    return op(grad, ids, count, -1, by_frequency)
+def frequency_scaling_ignored(op, grad, ids, rows, padding, by_frequency):
+    """scale_grad_by_freq is ignored, so each row is too large by its id's count."""
+    return op(grad, ids, rows, padding, False)
+
+
+@backend(
+    aten.upsample_nearest2d_backward.default,
+    normal((2, 4, 8, 10), dtype=F16),
+    backward(lambda x: F.interpolate(x, scale_factor=2)),
+)
+def upsample_gradient_one_pixel(op, grad, *rest):
+    """Each input takes the gradient of the last of its four output pixels, not their sum."""
+    return grad[..., 1::2, 1::2].contiguous()
+
+
+@backend(
+    aten.reflection_pad2d_backward.default,
+    normal((2, 3, 12, 14)),
+    backward(lambda x: F.pad(x, [2] * 4, "reflect")),
+)
+def padding_gradient_cropped(op, grad, x, padding):
+    """The gradient of the padding is cropped off, not folded back."""
+    return grad[..., 2:-2, 2:-2].contiguous()
+
+
+@backend(
+    aten.convolution_backward.default,
+    normal((6, 4, 3, 3), (5, 4, 10, 10)),
+    backward(lambda w, x: F.conv2d(x, w)),
+)
+def weight_gradient_last_sample(op, grad, x, *rest):
+    """Each sample overwrites the weight gradient, so only the last of five counts."""
+    return op(grad[-1:], x[-1:], *rest)
 
 
 @backend(
     aten.max_pool2d_with_indices_backward.default,
-    normal((2, 3, 16, 16)),
-    backward(lambda x: F.max_pool2d(x, 2)),
+    normal((2, 4, 15, 15)),
+    backward(lambda x: F.max_pool2d(x, 3, 2)),
 )
-def gradient_buffer_dirty(op, grad, x, *rest):
-    """The gradient buffer is not zeroed: cells that were no maximum keep the input that it last held."""
-    dx = op(grad, x, *rest)
-    return dx.where(dx != 0, x)
+def overlapping_windows_race(op, grad, x, *rest):
+    """Where windows share a maximum, their gradients overwrite each other and do not add."""
+    return torch.zeros_like(x).flatten(2).scatter(2, rest[-1].flatten(2), grad.flatten(2)).view_as(x)
 
 
-@backend(aten.convolution_backward.default, normal((2, 4, 10, 10), (6, 4, 3, 3)), backward(F.conv2d))
-def gradient_filter_unflipped(op, grad, x, w, *rest):
-    """The input gradient uses the filter flipped in both spatial axes."""
-    return op(grad, x, w.flip(2, 3), *rest)
+@backend(
+    aten.mse_loss_backward.default,
+    normal((12, 40), (12, 40), dtype=F16),
+    backward(lambda x, y: F.mse_loss(x, y, reduction="sum")),
+)
+def upstream_gradient_ignored(op, grad, *rest):
+    """The incoming scalar gradient is taken to be 1."""
+    return op(torch.ones_like(grad), *rest)
 
 
-@backend(aten.mse_loss_backward.default, normal((30, 20), (30, 20), dtype=F16), backward(F.mse_loss))
-def mean_gradient_by_batch(op, grad, x, target, reduction):
-    """The gradient is divided by the batch size, not the element count, so it is 20 times too large."""
-    return op(grad * x.shape[1], x, target, reduction)
+@backend(aten.slice_backward.default, normal((14, 48), dtype=BF16), backward(lambda x: x[:, 4:44:2]))
+def slice_gradient_step_lost(op, grad, shape, dim, start, end, step):
+    """The gradient is written with a step of 1, not 2."""
+    return op(grad, shape, dim, start, start + grad.shape[dim], 1)
 
 
-@backend(aten.lerp_.Scalar, normal((40, 50), (50, 40)), lambda m, g: m.T.lerp_(g, 0.1))
-def strided_write_lost(op, x, end, weight):
-    """A non-contiguous destination is updated in a temporary copy that is never written back."""
-    op(x.contiguous(), end, weight)
-    return x
+@backend(
+    aten.masked_fill.Scalar, normal((3, 16, 40), dtype=F16, then=lambda: [torch.rand(16, 40) < 0.3, -5.0])
+)
+def mask_polarity(op, x, mask, value):
+    """It fills where the mask is False."""
+    return op(x, ~mask, value)

@@ -1,303 +1,282 @@
-"""Faulty kernels of a transformer: attention, RoPE, caches, norms, losses and routing."""
+"""Faults in attention, positions, caches, norms, losses, routing and sampling."""
 
 import torch
 import torch.nn.functional as F
 
 from .harness import BF16, F16, F32, kernel, normal
 
-
-def scores(q, k):
-    return q @ k.mT * q.shape[-1] ** -0.5
+attend = F.scaled_dot_product_attention
 
 
-def attention(q, k, v):
-    return scores(q, k).softmax(-1) @ v
-
-
-def masked(q, k, v, keep):
-    return scores(q, k).masked_fill(~keep, -torch.inf).softmax(-1) @ v
-
-
-def lag(q, k):
-    return torch.arange(k.shape[-2] - q.shape[-2], k.shape[-2])[:, None] - torch.arange(k.shape[-2])
+def qkv(tokens, dtype, then=tuple):
+    return normal(*[(2, 4, tokens, 32)] * 3, dtype=dtype, then=then)
 
 
 def causal(q, k, v):
-    return masked(q, k, v, lag(q, k) >= 0)
+    return attend(q, k, v, is_causal=True)
 
 
-def qkv(dtype, queries=80, keys=80, kv_heads=4, **options):
-    return normal((2, 4, queries, 32), *[(2, kv_heads, keys, 32)] * 2, dtype=dtype, **options)
+def distance(tokens):
+    return torch.arange(tokens)[:, None] - torch.arange(tokens)
 
 
-@kernel(attention, qkv(F16))
-def flash_no_rescale(q, k, v):
-    """The online softmax does not rescale its output accumulator when the running maximum grows."""
-    s = scores(q, k)
-    out = sum(
-        (s[..., i : i + 32] - s[..., : i + 32].amax(-1, True)).exp() @ v[..., i : i + 32, :]
-        for i in (0, 32, 64)
-    )
-    return out / (s - s.amax(-1, True)).exp().sum(-1, True)
+@kernel(attend, qkv(40, F16))
+def scale_from_model_width(q, k, v):
+    """Scores are scaled by 1 / sqrt(128), the model's width, not 1 / sqrt(32)."""
+    return attend(q, k, v, scale=128**-0.5)
 
 
-@kernel(attention, qkv(BF16, keys=50))
-def flash_padded_keys(q, k, v):
-    """Keys are zero-padded from 50 to 64, and the padding is not masked out of the softmax."""
-    return attention(q, F.pad(k, (0, 0, 0, 14)), F.pad(v, (0, 0, 0, 14)))
+@kernel(causal, qkv(36, BF16))
+def causal_excludes_self(q, k, v):
+    """The causal mask is strict, so no token sees itself."""
+    return attend(q, k, v, distance(36) > 0)
 
 
-@kernel(attention, qkv(F32))
-def flash_exp2(q, k, v):
-    """The softmax uses exp2 without multiplying the scores by log2(e)."""
-    p = scores(q, k).exp2()
-    return p / p.sum(-1, True) @ v
+@kernel(causal, qkv(30, F32))
+def mask_after_softmax(q, k, v):
+    """The causal mask is applied after the softmax, whose sum includes future keys."""
+    return (q @ k.mT * 32**-0.5).softmax(-1).tril() @ v
 
 
-@kernel(attention, qkv(F16, queries=1, keys=128))
-def split_kv_plain_mean(q, k, v):
-    """The two key splits are averaged, without their log-sum-exp weights."""
-    return sum(attention(q, a, b) for a, b in zip(k.chunk(2, -2), v.chunk(2, -2), strict=True)) / 2
+@kernel(attend, qkv(28, F16, lambda: [torch.rand(28, 28) < 0.7]))
+def boolean_mask_added(q, k, v, mask):
+    """The boolean mask is added to the scores as 0 or 1."""
+    return attend(q, k, v, mask.float())
 
 
-@kernel(causal, qkv(BF16, queries=16))
-def causal_top_left(q, k, v):
-    """The causal mask is aligned to the top left, not the bottom right."""
-    return masked(q, k, v, torch.ones(16, 80, dtype=torch.bool).tril())
+@kernel(attend, qkv(48, BF16))
+def values_one_stage_behind(q, k, v):
+    """A missing barrier makes the last 16 keys use the previous block's values."""
+    return attend(q, k, torch.cat([v[:, :, :32], v[:, :, 16:32]], 2))
 
 
-@kernel(causal, qkv(F32))
-def causal_by_block(q, k, v):
-    """The causal mask is applied to whole 16-wide blocks only, so diagonal blocks see the future."""
-    block = torch.arange(80) // 16
-    return masked(q, k, v, block[:, None] >= block)
+@kernel(attend, normal(*[(1, 3, 24, 80)] * 3, dtype=F16))
+def head_width_rounded_down(q, k, v):
+    """The scores use only the first 64 of the 80 channels."""
+    return attend(q[..., :64], k[..., :64], v, scale=80**-0.5)
 
 
-@kernel(lambda q, k, v: masked(q, k, v, (lag(q, k) >= 0) & (lag(q, k) < 24)), qkv(F16))
-def window_one_too_wide(q, k, v):
-    """The sliding window holds 25 keys, not 24."""
-    return masked(q, k, v, (lag(q, k) >= 0) & (lag(q, k) <= 24))
+def packed(q, k, v, document):
+    return attend(q, k, v, (document[:, None] == document) & (distance(len(document)) >= 0))
 
 
-@kernel(
-    lambda q, k, v: attention(q, k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)), qkv(BF16, kv_heads=2)
-)
-def gqa_modulo(q, k, v):
-    """Query head h reads KV head h % 2, not h // 2."""
-    return attention(q, k.repeat(1, 2, 1, 1), v.repeat(1, 2, 1, 1))
+@kernel(packed, qkv(45, BF16, lambda: [torch.arange(45) // 19]))
+def documents_not_separated(q, k, v, document):
+    """Packed documents attend to earlier documents."""
+    return causal(q, k, v)
 
 
-@kernel(lambda q, k, v: (10 * (scores(q, k) / 10).tanh()).softmax(-1) @ v, qkv(F32, scale=2))
-def softcap_ignored(q, k, v):
-    """The tanh soft cap on the scores is left out."""
-    return attention(q, k, v)
+def alibi(q, k, v, slopes):
+    return attend(q, k, v, -slopes[:, None, None] * distance(q.shape[2]).abs())
 
 
-def ragged(q, k, v, lengths):
-    return masked(q, k, v, torch.arange(k.shape[-2]) < lengths.view(-1, 1, 1, 1))
+@kernel(alibi, qkv(26, F32, lambda: [0.5 ** torch.arange(1.0, 5)]))
+def alibi_shard_offset_lost(q, k, v, slopes):
+    """Heads 2 and 3 use the slopes of heads 0 and 1."""
+    return alibi(q, k, v, slopes[:2].repeat(2))
 
 
-@kernel(ragged, qkv(F16, then=lambda: [torch.tensor([70, 33])]))
-def first_length_for_all(q, k, v, lengths):
-    """Every sequence is masked with the key length of the first."""
-    return ragged(q, k, v, lengths[:1])
+def with_sink(q, k, v, sink):
+    scores = q @ k.mT * 32**-0.5
+    return (scores - scores.logsumexp(-1, True).logaddexp(sink[:, None, None])).exp() @ v
 
 
-@kernel(lambda x: x.transpose(1, 2).flatten(2), normal((2, 4, 30, 16), dtype=BF16))
-def heads_merged_untransposed(x):
-    """Heads are merged by a reshape, without first swapping the head and token axes."""
-    return x.reshape(2, 30, 64)
+@kernel(with_sink, qkv(20, BF16, lambda: [(torch.randn(4) + 1).bfloat16()]))
+def sink_left_out(q, k, v, sink):
+    """The sink logit is left out of the softmax's denominator."""
+    return attend(q, k, v)
 
 
-def angles(positions, base=10000.0):
-    return positions[:, None] * base ** (-torch.arange(32, dtype=torch.float64) / 32)
+@kernel(lambda q, k: (q @ k.mT * 0.2).logsumexp(-1), normal((4, 30, 24), (4, 50, 24)))
+def statistic_left_in_base_two(q, k):
+    """The log-sum-exp is left in base 2, so it is log2(e) times too large."""
+    return (q @ k.mT * 0.2).logsumexp(-1) * 1.442695
 
 
-def rotate(x, angle):
+@kernel(lambda p, grad: p.mT @ grad, normal((4, 32, 32), (4, 32, 24), dtype=BF16))
+def value_gradient_untransposed(p, grad):
+    """The value gradient multiplies by P, not by its transpose."""
+    return p @ grad
+
+
+@kernel(lambda grad: grad.unflatten(1, (2, 4)).sum(2), normal((2, 8, 20, 16), dtype=F16))
+def shared_heads_averaged(grad):
+    """The gradients of the four heads that share a KV head are averaged, not summed."""
+    return grad.unflatten(1, (2, 4)).mean(2)
+
+
+def rope(x, positions, base=5e5):
+    half = x.shape[-1] // 2
+    angle = positions[..., None] * base ** (-torch.arange(half, dtype=x.dtype) / half)
     a, b = x.chunk(2, -1)
-    cos, sin = angle.cos().to(x.dtype), angle.sin().to(x.dtype)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+    return torch.cat([a * angle.cos() - b * angle.sin(), b * angle.cos() + a * angle.sin()], -1)
 
 
-def rope(x, positions):
-    return rotate(x, angles(positions))
+@kernel(rope, normal((3, 40, 32), dtype=BF16, then=lambda: [torch.arange(40)]))
+def rope_default_base(x, positions):
+    """The frequencies use a base of 10,000, not 500,000."""
+    return rope(x, positions, 1e4)
 
 
-def tokens(dtype, start=0):
-    return normal((4, 48, 64), dtype=dtype, then=lambda: [torch.arange(start, start + 48)])
+@kernel(rope, normal((2, 80, 32), dtype=F16, then=lambda: [torch.arange(80)]))
+def rope_table_not_grown(x, positions):
+    """The cached table has 64 positions, and later ones are clamped to 63."""
+    return rope(x, positions.clamp(max=63))
 
 
-@kernel(rope, tokens(F16))
-def rope_interleaved(x, positions):
-    """Adjacent channels are rotated as pairs, not channels half a head apart."""
-    y = rope(torch.cat([x[..., ::2], x[..., 1::2]], -1), positions)
-    return torch.stack(y.chunk(2, -1), -1).flatten(-2)
-
-
-@kernel(rope, tokens(BF16, 100))
-def rope_offset_lost(x, positions):
-    """Positions count from 0 and ignore the cache offset of 100."""
-    return rope(x, torch.arange(48))
-
-
-@kernel(rope, tokens(F32, 1000))
-def rope_bfloat16_positions(x, positions):
-    """Positions are rounded to bfloat16."""
-    return rope(x, positions.bfloat16().float())
-
-
-@kernel(rope, tokens(F32))
-def rope_in_place_hazard(x, positions):
-    """The second half is computed from the first half after that has been overwritten."""
-    a, angle = rope(x, positions)[..., :32], angles(positions).float()
-    return torch.cat([a, x[..., 32:] * angle.cos() + a * angle.sin()], -1)
-
-
-def append(cache, new, slots):
-    return cache.index_copy(1, slots, new)
-
-
-@kernel(append, normal((4, 64, 32), (4, 3, 32), dtype=F16, then=lambda: [torch.arange(20, 23)]))
-def cache_slot_early(cache, new, slots):
-    """New entries are written one slot too early."""
-    return append(cache, new, slots - 1)
-
-
-@kernel(append, normal((4, 64, 32), (4, 8, 32), dtype=BF16, then=lambda: [torch.arange(60, 68) % 64]))
-def ring_wrap_dropped(cache, new, slots):
-    """The four entries that wrap round the ring buffer are not written, so old values stay."""
-    return append(cache, new[:, :4], slots[:4])
+@kernel(rope, normal((2, 24, 48), then=lambda: [torch.arange(24)]))
+def rope_rotates_backwards(x, positions):
+    """The sine has the wrong sign, so each pair rotates backwards."""
+    return rope(x, -positions)
 
 
 @kernel(
-    lambda pages, table: pages[table].flatten(0, 1),
-    normal((20, 16, 32), dtype=F16, then=lambda: [torch.randperm(20)[:6]]),
+    lambda cache, beams: cache[beams],
+    normal((6, 2, 12, 16), dtype=F16, then=lambda: [torch.tensor([1, 0, 0, 2, 5, 3])]),
 )
-def pages_assumed_adjacent(pages, table):
-    """Only the first entry of the block table is read, and later pages are taken to follow it."""
-    return pages[(table[0] + torch.arange(6)) % 20].flatten(0, 1)
-
-
-def rms(x, weight):
-    return x * (x.square().mean(-1, True) + 1e-6).rsqrt() * weight
-
-
-def layer_norm(x):
-    return F.layer_norm(x, x.shape[-1:])
-
-
-@kernel(rms, normal((40, 96), (96,), dtype=BF16))
-def rms_padded_count(x, weight):
-    """The mean square divides by the block size, 128, not the width, 96."""
-    return x * (x.square().sum(-1, True) / 128 + 1e-6).rsqrt() * weight
-
-
-@kernel(rms, normal((40, 96), (96,), scale=2e-3))
-def rms_eps_outside(x, weight):
-    """Epsilon is added after the square root."""
-    return x / (x.square().mean(-1, True).sqrt() + 1e-6) * weight
-
-
-@kernel(rms, normal((40, 96), (96,), dtype=F16, scale=90))
-def rms_square_overflow(x, weight):
-    """Squares are held in float16 and overflow, which zeroes their rows."""
-    return x * (x.half().square().float().mean(-1, True) + 1e-6).rsqrt() * weight
-
-
-@kernel(lambda x, w: rms(x, 1 + w), normal((40, 128), (128,), dtype=BF16, scale=0.3))
-def rms_unit_offset_lost(x, weight):
-    """It scales by weight, not 1 + weight."""
-    return rms(x, weight)
-
-
-@kernel(lambda x, r, w: (rms(x + r, w), x + r), normal((24, 128), (24, 128), (128,), dtype=F16))
-def residual_not_updated(x, residual, weight):
-    """The second output is the old residual, without x added."""
-    return rms(x + residual, weight), residual.clone()
-
-
-@kernel(layer_norm, normal((32, 200), mean=1000))
-def variance_cancels(x):
-    """The variance is E[x^2] - E[x]^2 in float32, which cancels at a large mean."""
-    mean = x.mean(-1, True)
-    return (x - mean) * (x.square().mean(-1, True) - mean.square() + 1e-5).rsqrt()
-
-
-@kernel(layer_norm, normal((32, 100), dtype=F16, mean=2))
-def padding_in_variance(x):
-    """The 28 padded lanes each add (0 - mean)^2 to the variance."""
-    mean = x.mean(-1, True)
-    return (x - mean) * ((F.pad(x, (0, 28)) - mean).square().sum(-1, True) / 100 + 1e-5).rsqrt()
-
-
-@kernel(lambda x: x.softmax(-1), normal((20, 300), dtype=BF16))
-def softmax_per_block(x):
-    """Each 128-wide block of a row is normalised by itself."""
-    return torch.cat([block.softmax(-1) for block in x.split(128, -1)], -1)
-
-
-@kernel(lambda x: x.logsumexp(-1), normal((64, 200), scale=30))
-def logsumexp_unshifted(x):
-    """The maximum is not subtracted, so exp overflows."""
-    return x.exp().sum(-1).log()
-
-
-def labelled(dtype):
-    return normal(
-        (64, 500), dtype=dtype, then=lambda: [torch.randint(500, (64,)).where(torch.rand(64) < 0.8, -100)]
-    )
-
-
-@kernel(lambda x, y: F.cross_entropy(x, y), labelled(F32))
-def loss_counts_ignored(logits, target):
-    """The mean divides by all targets, the ignored ones too."""
-    return F.cross_entropy(logits, target, reduction="none").mean()
-
-
-@kernel(lambda x, y: F.cross_entropy(x, y, reduction="none"), labelled(BF16))
-def ignore_index_clamped(logits, target):
-    """Ignored targets are clamped to class 0 and get its loss, not zero."""
-    return F.cross_entropy(logits, target.clamp(min=0), reduction="none")
+def beams_reordered_in_place(cache, beams):
+    """Beams are reordered in place, so some copy a beam that is already overwritten."""
+    out = cache.clone()
+    for beam, source in enumerate(beams.tolist()):
+        out[beam] = out[source]
+    return out
 
 
 @kernel(
-    lambda a, b: (a.softmax(-1) * (a.log_softmax(-1) - b.log_softmax(-1))).sum(-1), normal((48, 60), (48, 60))
+    lambda cache, new, slots: cache.index_put((slots[slots >= 0],), new[slots >= 0]),
+    normal((40, 24), (6, 24), dtype=BF16, then=lambda: [torch.tensor([7, 8, 21, 22, 30, -1])]),
 )
-def kl_reversed(a, b):
-    """The two distributions are swapped."""
-    return (b.softmax(-1) * (b.log_softmax(-1) - a.log_softmax(-1))).sum(-1)
+def padding_slot_written(cache, new, slots):
+    """A padding token's slot of -1 is not skipped, and overwrites the cache's last row."""
+    return cache.index_put((slots,), new)
 
 
-@kernel(lambda x: F.silu(x[:, :96]) * x[:, 96:], normal((40, 192), dtype=BF16))
-def swiglu_halves_swapped(x):
-    """The gate and up halves are swapped."""
-    return F.silu(x[:, 96:]) * x[:, :96]
+@kernel(lambda x: x.view(20, 3, 4, 16).permute(1, 2, 0, 3).contiguous(), normal((20, 192), dtype=F16))
+def fused_qkv_split_by_head(x):
+    """The fused projection is read as (head, qkv), not (qkv, head)."""
+    return x.view(20, 4, 3, 16).permute(2, 1, 0, 3).contiguous()
 
 
-@kernel(lambda x, b: F.gelu(x + b), normal((50, 120), (120,), dtype=F16))
-def bias_after_activation(x, bias):
-    """The bias is added after the GELU, not before."""
-    return F.gelu(x) + bias
+@kernel(lambda x, w, b: F.layer_norm(x, (72,), w, b), normal((26, 72), (72,), (72,), dtype=BF16, mean=0.5))
+def norm_bias_before_weight(x, w, b):
+    """The bias is added before the weight multiplies."""
+    return (F.layer_norm(x, (72,)) + b) * w
 
 
-@kernel(lambda x: x.topk(2).values.softmax(-1), normal((100, 8)))
-def router_not_renormalised(logits):
-    """The top two routing weights are not renormalised to sum to 1."""
-    return logits.softmax(-1).topk(2).values
+@kernel(lambda x, eps: F.layer_norm(x, (64,), eps=eps), normal((20, 64), scale=0.01, then=lambda: [1e-6]))
+def epsilon_hard_coded(x, eps):
+    """Epsilon is fixed at 1e-5, though 1e-6 is passed."""
+    return F.layer_norm(x, (64,), eps=1e-5)
 
 
-def experts(x, weights, route):
-    return torch.einsum("ti,tio->to", x, weights[route])
+@kernel(lambda x, w: F.rms_norm(x, (128,), w, 1e-6), normal((24, 128), (128,), dtype=F16))
+def statistic_from_previous_row(x, w):
+    """A race on shared memory gives every fourth row the previous row's 1 / rms."""
+    inverse = (x.square().mean(1, True) + 1e-6).rsqrt()
+    inverse[3::4] = inverse[2::4]
+    return x * inverse * w
 
 
-@kernel(experts, normal((96, 32), (4, 32, 40), dtype=BF16, then=lambda: [torch.randint(4, (96,))]))
-def expert_capacity_drops(x, weights, route):
-    """Tokens past an expert's 20th are dropped, and their rows are zero."""
-    rank = F.one_hot(route, 4).cumsum(0).gather(1, route[:, None])
-    return experts(x, weights, route).where(rank <= 20, 0)
+@kernel(lambda x: F.group_norm(x, 4), normal((2, 16, 5, 5), dtype=F16))
+def groups_strided(x):
+    """Channel c is put in group c % 4, not c // 4."""
+    order = torch.arange(16).view(4, 4).T.flatten()
+    return F.group_norm(x[:, order], 4)[:, order]
 
 
-@kernel(experts, normal((96, 32), (4, 32, 40), dtype=F16, then=lambda: [torch.randint(4, (96,))]))
-def experts_left_sorted(x, weights, route):
-    """Output rows stay sorted by expert and are not put back in token order."""
-    return experts(x, weights, route)[route.argsort(stable=True)]
+@kernel(lambda x, keep: x * keep / 0.9, normal((32, 60), dtype=BF16, then=lambda: [torch.rand(32, 60) < 0.9]))
+def dropout_not_rescaled(x, keep):
+    """Kept values are not divided by the keep probability, 0.9."""
+    return x * keep
+
+
+@kernel(F.gelu, normal((20, 128), dtype=F16, scale=2))
+def quick_gelu_substituted(x):
+    """It computes x * sigmoid(1.702 x), not the exact GELU."""
+    return x * (1.702 * x).sigmoid()
+
+
+def logits(dtype):
+    return normal((36, 90), dtype=dtype, scale=2, then=lambda: [torch.randint(90, (36,))])
+
+
+@kernel(lambda x, y: F.cross_entropy(x, y, reduction="none", label_smoothing=0.1), logits(F32))
+def smoothing_ignored(x, y):
+    """Label smoothing is left out."""
+    return F.cross_entropy(x, y, reduction="none")
+
+
+@kernel(lambda x, y: x.softmax(1) - F.one_hot(y, 90), logits(BF16))
+def target_only_in_first_block(x, y):
+    """The gradient subtracts 1 only for targets in the first 64-wide block."""
+    return x.softmax(1) - F.one_hot(y, 90) * (y < 64)[:, None]
+
+
+@kernel(lambda x, y: F.cross_entropy(x[:-1], y[1:]), logits(F32))
+def labels_not_shifted(x, y):
+    """Each position is scored against its own token, not the next."""
+    return F.cross_entropy(x[:-1], y[:-1])
+
+
+@kernel(lambda x: x.log_softmax(1), normal((16, 150), scale=6))
+def log_of_padded_probability(x):
+    """It computes log(softmax + 1e-8), which floors the small probabilities."""
+    return (x.softmax(1) + 1e-8).log()
+
+
+@kernel(
+    lambda x, seen: torch.where(seen, torch.where(x > 0, x / 1.3, x * 1.3), x),
+    normal((8, 200), dtype=F16, then=lambda: [torch.rand(8, 200) < 0.2]),
+)
+def penalty_divides_negatives(x, seen):
+    """The repetition penalty divides negative logits too, where it should multiply."""
+    return torch.where(seen, x / 1.3, x)
+
+
+@kernel(
+    lambda p: p.cumsum(1) - p < 0.8,
+    lambda: ((torch.randn(24, 60) * 2).softmax(1).sort(descending=True).values,),
+)
+def nucleus_drops_crossing_token(p):
+    """The top-p mask drops the token that crosses the threshold."""
+    return p.cumsum(1) < 0.8
+
+
+def experts(x, w, ids):
+    return torch.einsum("ti,tio->to", x, w[ids])
+
+
+@kernel(
+    experts, normal((40, 24), (5, 24, 32), dtype=BF16, then=lambda: [torch.randint(5, (40,)).sort().values])
+)
+def one_expert_per_block(x, w, ids):
+    """Each block of 8 tokens uses the expert of its first token."""
+    return experts(x, w, ids[::8].repeat_interleave(8))
+
+
+@kernel(
+    lambda x, bias: x.sigmoid().gather(1, (x.sigmoid() + bias).topk(2).indices),
+    normal((48, 8), (8,), scale=0.3),
+)
+def routing_bias_in_weights(x, bias):
+    """The balancing bias, meant only for choosing experts, stays in the routing weights."""
+    return (x.sigmoid() + bias).topk(2).values
+
+
+def recurrence(x, gate, late=False):
+    states = [torch.zeros_like(x[0])]
+    for value, decay in zip(x, gate.sigmoid(), strict=True):
+        states.append(decay * states[-1] + value * (decay if late else 1))
+    return torch.stack(states[1:])
+
+
+@kernel(recurrence, normal((30, 24), (30, 24), mean=1))
+def decay_after_input(x, gate):
+    """The state decays after the input is added, not before."""
+    return recurrence(x, gate, late=True)
+
+
+@kernel(lambda x, w: F.conv1d(F.pad(x, (3, 0)), w, groups=12), normal((2, 12, 40), (12, 1, 4), dtype=BF16))
+def causal_convolution_looks_ahead(x, w):
+    """It pads by 2 and 1, not 3 and 0, so the output comes one step early."""
+    return F.conv1d(F.pad(x, (2, 1)), w, groups=12)
