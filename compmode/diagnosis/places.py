@@ -69,7 +69,7 @@ def region(evidence: Evidence) -> Region | None:
 
 
 def _product(bad: torch.Tensor, telling: torch.Tensor) -> Region | None:
-    mask, parts, tile, is_block = torch.ones_like(bad), [], "", True
+    mask, parts, tiles, is_block = torch.ones_like(bad), [], [], True
     for axis, length in enumerate(bad.shape):
         wrong = bad.movedim(axis, 0).reshape(length, -1).any(1)
         spans = _spans(wrong)
@@ -87,11 +87,13 @@ def _product(bad: torch.Tensor, telling: torch.Tensor) -> Region | None:
         shown = ", ".join(str(a) if b == a + 1 else f"{a}-{b - 1}" for a, b in spans[:_MOST_SPANS])
         more = f", ... ({int(wrong.sum()):,} of {length:,})" if len(spans) > _MOST_SPANS else ""
         parts.append(f"{_axis_name(axis, bad.dim())} {shown}{more}")
-        tile, is_block = _tile_note(spans, length) or tile, is_block and len(spans) == 1
+        if axis >= bad.dim() - 2 or _tile_note(spans, length):  # batches and heads need not come in tiles
+            tiles.append(_tile_note(spans, length))
+        is_block = is_block and len(spans) == 1
         mask = mask & wrong.reshape([-1 if dim == axis else 1 for dim in range(bad.dim())])
     if not parts or float(bad[mask & telling].float().mean()) < _MOSTLY:
         return None
-    return Region(mask, " and ".join(parts), tile, is_block)
+    return Region(mask, " and ".join(parts), tiles[-1] if tiles and all(tiles) else "", is_block)
 
 
 def location(evidence: Evidence, found: Region | None) -> Cause | None:
@@ -103,7 +105,8 @@ def location(evidence: Evidence, found: Region | None) -> Cause | None:
         return None
     small = found.is_block and int(found.mask.sum()) <= _SMALL_BLOCK * total
     name = "tile" if found.tile else "isolated" if small else "region"
-    return Cause(name, f"only {found.text} are wrong" + (f": {found.tile}" if found.tile else ""))
+    # Not "wrong": the same fault may touch other values by less than rounding could.
+    return Cause(name, f"only {found.text} are beyond tolerance" + (f": {found.tile}" if found.tile else ""))
 
 
 def uncomputed(evidence: Evidence, found: Region | None) -> Iterator[Cause]:
@@ -137,11 +140,19 @@ def conditions(evidence: Evidence) -> Iterator[Cause]:
         if min(len(wrong), len(right)) < 3 or values.numel() < 16:
             continue
         if bool((wrong == wrong[0]).all()) and not bool((right == wrong[0]).any()):
-            yield Cause("edge value", f"it is wrong exactly where {label} is {wrong[0].item() + 0:g}")
+            yield Cause(
+                "edge value", f"it is beyond tolerance exactly where {label} is {wrong[0].item() + 0:g}"
+            )
         elif wrong.min() > right.max():
-            yield Cause("value range", f"it is wrong exactly where {label} is {wrong.min().item():g} or more")
+            yield Cause(
+                "value range",
+                f"it is beyond tolerance exactly where {label} is {wrong.min().item():g} or more",
+            )
         elif wrong.max() < right.min():
-            yield Cause("value range", f"it is wrong exactly where {label} is {wrong.max().item():g} or less")
+            yield Cause(
+                "value range",
+                f"it is beyond tolerance exactly where {label} is {wrong.max().item():g} or less",
+            )
 
 
 def heat_map(evidence: Evidence) -> HeatMap | None:

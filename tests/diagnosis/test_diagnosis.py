@@ -248,3 +248,8 @@ def test_whole_tiles_at_the_edge_are_not_called_a_partial_one():
 def test_an_index_is_not_said_to_act_as_another_in_the_part_that_it_picks():
     found = mismatch(lambda x, row: x * 2, lambda x, row: zeroed(x * 2, row), A, 3)
     assert "acts as" not in found.diagnosis
+
+
+def test_tiles_are_named_only_if_the_rows_and_the_columns_both_fit():
+    found = mismatch(lambda x: zeroed(x * 2, slice(32, 40), slice(27)), lambda x: x * 2, A)
+    assert found.diagnosis == "rows 32-39 and columns 0-26 are all zero"

@@ -64,7 +64,10 @@ def test_a_golden_that_hangs_costs_only_the_budget():
         return x.sin()
 
     run = checked(lambda x, heads: x.sin().index_fill(0, torch.tensor(3), 7), golden, X, 2, diagnose=0.5)
-    assert "rows 3 are wrong; the diagnosis ran out of time (diagnose=0.5)" in run.culprits[0].diagnosis
+    assert (
+        "rows 3 are beyond tolerance; the diagnosis ran out of time (diagnose=0.5)"
+        in run.culprits[0].diagnosis
+    )
 
 
 def test_a_golden_never_shows_the_program_other_arguments(capfd):
