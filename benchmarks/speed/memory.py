@@ -5,10 +5,10 @@ import transformers
 
 from benchmarks.speed.measures import megabytes, passing, reset_peak
 from compmode import checkers
+from compmode.capture.shadows import OVER_BUDGET
 from compmode.core import formats
 from compmode.judge import drift, rounding
-from compmode.judge.case import Arithmetic, AtenCall, Experiment, Pair, Right
-from compmode.capture.shadows import OVER_BUDGET
+from compmode.judge.case import Arithmetic, AtenCall, GoldenRunner, Pair, Right
 from compmode.session import state
 
 _BUDGET_MB = 600
@@ -57,7 +57,7 @@ def scratch():
     def by_default(count=None):
         pair = Pair("output", actual[:count], golden[:count], formats.FLOAT32, Arithmetic(formats.FLOAT32))
         call = AtenCall(torch.ops.aten.exp.default, [given[:count]], {})
-        experiment = Experiment(call.args, [formats.FLOAT32], lambda inputs: [inputs[0].exp()], call)
+        experiment = GoldenRunner(call.args, [formats.FLOAT32], lambda inputs: [inputs[0].exp()], call)
         return isinstance(rounding.judge([pair], experiment), Right) and drift.measure(pair) < 1e-6
 
     def by_fixed_checkers():

@@ -19,9 +19,9 @@ from compmode.capture.shadows import Shadows
 from compmode.capture.values import Value
 from compmode.checks.captured import Region
 from compmode.core import formats, tensors
-from compmode.judge import metrics, structure
+from compmode.judge import case, metrics
 from compmode.judge.case import Arithmetic, Finding, NoVerdict, Pair
-from compmode.judge.difference import Difference
+from compmode.judge.metrics import Difference
 
 
 class _Thread(threading.local):
@@ -100,7 +100,7 @@ def _outside_writes(inputs: Inputs, value: Value, now: torch.Tensor) -> torch.Te
 def changed(value: Value, now: torch.Tensor, expected: torch.Tensor, diagnosis: str) -> Finding:
     """The finding on a tensor that should have kept its `expected` values."""
     if now.shape != expected.shape or now.dtype != expected.dtype:
-        stats = structure.wrong(value.label, now, "").stats
+        stats = case.wrong(value.label, now, "").stats
         return Finding("corruption", "its shape or dtype changed", stats, diagnosis)
     pair = Pair(value.label, now, expected, formats.of_dtype(now.dtype), Arithmetic(value.format), exact=True)
     stats = metrics.describe(Difference(pair), tensors.bits(now) != tensors.bits(expected))

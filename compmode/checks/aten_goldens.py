@@ -19,9 +19,9 @@ from compmode.compat.pytree import tree_flatten, tree_leaves, tree_map, tree_map
 from compmode.compat.schemas import OpOverload
 from compmode.core import formats, tensors
 from compmode.judge.case import NoVerdict
-from compmode.rules import device_only, kinds, random_draws
-from compmode.rules.registry import is_written_out, rule_for
-from compmode.rules.rule import Outputs, Resolved
+from compmode.ops import device_only, kinds, random_draws
+from compmode.ops.ambiguity import Outputs, Resolved
+from compmode.ops.info import is_written_out, rule_for
 
 # Step functions with a division or a scaling inside, which a backend may do in the op's dtype or wider.
 _ROUNDS_FIRST = (

@@ -21,7 +21,7 @@ from compmode.compat.schemas import OpOverload
 from compmode.core import formats, tree
 from compmode.core.formats import Format
 from compmode.judge.case import Arithmetic, Finding
-from compmode.rules.rule import Outputs, Resolved
+from compmode.ops.ambiguity import Outputs, Resolved
 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]

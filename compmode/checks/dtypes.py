@@ -13,11 +13,11 @@ from compmode.compat import schemas
 from compmode.compat.pytree import tree_leaves, tree_map_only
 from compmode.compat.schemas import OpOverload
 from compmode.core import formats, tensors
+from compmode.core.tensors import dtype_name
 from compmode.judge.case import NoVerdict
-from compmode.judge.metrics import dtype_name
-from compmode.judge.survey import survey
+from compmode.judge.golden_profile import profile_golden
+from compmode.ops.ambiguity import Outputs
 from compmode.printing import first_line
-from compmode.rules.rule import Outputs
 
 T = TypeVar("T")
 
@@ -143,7 +143,7 @@ def _promoted(golden_of: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwar
 
     def lone_result(copy: Callable[[torch.Tensor], torch.Tensor]) -> torch.dtype | None:
         copies = tree_map_only(torch.Tensor, copy, (args, kwargs))
-        found, result = survey(lambda: golden_of(*copies))
+        found, result = profile_golden(lambda: golden_of(*copies))
         lone = len(found.roles) == 1 and found.pointwise and isinstance(result, torch.Tensor)
         return result.dtype if lone else None
 

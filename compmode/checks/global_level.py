@@ -12,10 +12,10 @@ import torch
 from compmode.checks.captured import History
 from compmode.checks.runner import Goldens, Runner
 from compmode.core import formats, tensors
-from compmode.judge import chosen, drift, metrics, structure
+from compmode.judge import case, checkers, drift, metrics
 from compmode.judge.case import Finding, Pair
-from compmode.judge.difference import Difference
-from compmode.judge.survey import survey
+from compmode.judge.golden_profile import profile_golden
+from compmode.judge.metrics import Difference
 
 _AMPLIFIERS_KEPT = 3
 _AMPLIFIES = 1.2
@@ -65,7 +65,7 @@ class GlobalLevel:
         measured = drift.measure(pair)
         history = drifted(self.past, format, measured, self.where)
         if self.runner.call.checker is not None:
-            finding = chosen.judge(
+            finding = checkers.judge(
                 [pair], self.runner.call.checker, self.runner.call.name, self.runner.call.module, "global"
             )
             return Outcome(pair.golden, history, finding)
@@ -98,7 +98,7 @@ class GlobalLevel:
 
     def _discrete(self, pair: Pair) -> Outcome:
         """Integers, and shapes that depend on values, have no small errors: the run has forked."""
-        misshapen = structure.check_form(pair)
+        misshapen = case.check_form(pair)
         if misshapen is None and drift.measure(pair) == 0:
             return Outcome(None, self.past.reseeded())
         if not self.past.culprit and self.locally_right():
@@ -128,7 +128,7 @@ class GlobalLevel:
         if drift.is_cancellation(lambda x: self.runner.run(variant, x).results[place], given, result):
             return CANCELLATION
         if variant.op is None and self.past.drift:
-            roles = survey(lambda: self.runner.run(variant, given))[0].roles
+            roles = profile_golden(lambda: self.runner.run(variant, given))[0].roles
             if {"steps", "quantizes"} & set(roles):
                 return FORK
         return ""
@@ -163,9 +163,9 @@ def amplified_by(history: History) -> str:
 
 def _finding(pair: Pair, history: History, allowed: str) -> Finding:
     difference = Difference(pair)
-    finding = structure.check_specials(difference)
+    finding = metrics.check_specials(difference)
     if finding is None:
-        stats = metrics.describe(difference, difference.error.abs() > difference.step)
+        stats = metrics.describe(difference, difference.error.abs() > difference.base_tolerance)
         finding = Finding("value", f"relative error {history.drift:.3g}, and {allowed}", stats)
     cause = f"it follows from {history.culprit}" if history.culprit else amplified_by(history)
     return dataclasses.replace(finding, diagnosis=cause)

@@ -18,8 +18,8 @@ from compmode.compat.generators import NUMPY, PYTHON
 from compmode.compat.pytree import tree_leaves, tree_map_only
 from compmode.compat.schemas import OpOverload
 from compmode.core import tensors, tree
-from compmode.judge import stepwise
 from compmode.judge.case import NoVerdict
+from compmode.ops import sub_ops
 
 Golden = Callable[[Args, Kwargs], Any]
 Saved = tuple[torch.Tensor, tuple[bytes, Any], tuple[bytes, Any], Any, int]
@@ -168,7 +168,7 @@ class _Guard(HostMode):
                 raise NoVerdict(self.device)
             self.has_read = True
             args, kwargs = tree_map_only(torch.Tensor, _downloaded, (args, kwargs))
-        kernel = None if func.namespace in ("aten", "prims") else stepwise.own_kernel(func)
+        kernel = None if func.namespace in ("aten", "prims") else sub_ops.own_kernel(func)
         if kernel is None:
             return func(*args, **kwargs)
         with self:  # a custom op's CPU kernel may upload, too
@@ -184,7 +184,7 @@ class HostOnly:
 
     def __call__(self, args: Args, kwargs: Kwargs) -> Any:
         above: list[Any] = dispatch.modes()
-        if not self._reads_device and any(isinstance(mode, stepwise.StepwiseMode) for mode in above):
+        if not self._reads_device and any(isinstance(mode, sub_ops.SubOpMode) for mode in above):
             return self._golden(args, kwargs)  # a rerun of what has just kept to the host
         guard = _Guard()
         try:

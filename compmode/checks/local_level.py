@@ -13,10 +13,10 @@ from compmode.checks import second_opinion
 from compmode.checks.runner import Goldens, GoldenThrew, Runner, WrongStructure
 from compmode.compat import dispatch, storage
 from compmode.core import tensors
-from compmode.judge import chosen, drift, rounding, structure
-from compmode.judge.case import Experiment, Finding, NoVerdict, Pair, Right, Wrong
+from compmode.judge import case, checkers, drift, rounding
+from compmode.judge.case import Finding, GoldenRunner, NoVerdict, Pair, Right, Wrong
+from compmode.ops.ambiguity import Violation
 from compmode.records import Stats
-from compmode.rules.rule import Violation
 
 # Under a known deviation, one element may be this many bounds off, relative to the tensor's largest.
 _KNOWN_WORST_ELEMENT = 5.0
@@ -29,7 +29,7 @@ class Local:
     goldens: Goldens | None = None
     followed: frozenset[int] = field(default_factory=frozenset)  # outputs where a rule took the device's word
     pairs: Sequence[Pair] = ()
-    experiment: Experiment | None = None
+    golden_runner: GoldenRunner | None = None
     by_user_checker: bool = False
 
 
@@ -138,24 +138,24 @@ def _judge_values(runner: Runner, goldens: Goldens) -> Local:
             )
     except Violation as violation:
         value = runner.values[violation.output]
-        return Local(Wrong(structure.broken_rule(value.label, value.host, str(violation))), goldens)
+        return Local(Wrong(case.broken_rule(value.label, value.host, str(violation))), goldens)
     exact = goldens.variant.exact
     pairs = [
         runner.pair(place, resolved.get(place, golden), exact) for place, golden in goldens.results.items()
     ]
     if call.checker is not None:
-        finding = chosen.judge(pairs, call.checker, call.name, call.module, "local")
+        finding = checkers.judge(pairs, call.checker, call.name, call.module, "local")
         return Local(
             Wrong(finding) if finding else Right(), goldens, frozenset(resolved), by_user_checker=True
         )
-    experiment = runner.experiment(goldens, resolved)
-    return Local(rounding.judge(pairs, experiment), goldens, frozenset(resolved), pairs, experiment)
+    golden_runner = runner.golden_runner(goldens, resolved)
+    return Local(rounding.judge(pairs, golden_runner), goldens, frozenset(resolved), pairs, golden_runner)
 
 
 def check_structure(runner: Runner, goldens: Goldens) -> Finding | None:
     call = runner.call
     for place, golden in goldens.results.items():
-        if finding := structure.check_form(runner.pair(place, golden)):
+        if finding := case.check_form(runner.pair(place, golden)):
             return finding
     if finding := call.flaw or (_misplaced(runner, goldens) if call.is_aten else None):
         return finding
@@ -168,7 +168,7 @@ def check_structure(runner: Runner, goldens: Goldens) -> Finding | None:
     if wrong is None:
         return None
     value = runner.values[wrong[0]]
-    return structure.wrong_dtype(value.label, value.host, *wrong[1:])
+    return case.wrong_dtype(value.label, value.host, *wrong[1:])
 
 
 def _misplaced(runner: Runner, goldens: Goldens) -> Finding | None:
@@ -179,14 +179,12 @@ def _misplaced(runner: Runner, goldens: Goldens) -> Finding | None:
             continue
         # Later outputs that are counts or scalars serve as well on the host.
         if value.astray and (not place or (golden.is_floating_point() and golden.dim())):
-            return structure.wrong(
-                value.label, value.host, "wrong device", f"it is on {value.astray}", "device"
-            )
+            return case.wrong(value.label, value.host, "wrong device", f"it is on {value.astray}", "device")
         for x, given in zip(runner.call.inputs, goldens.given, strict=True):
             shares = x.region and value.region and x.region.key == value.region.key
             if shares and storage.of(golden) is not storage.of(given):
                 said = f"it shares memory with {x.label}, so a write to one changes the other"
-                return structure.wrong(value.label, value.host, "it is not a new tensor", said, "alias")
+                return case.wrong(value.label, value.host, "it is not a new tensor", said, "alias")
     return None
 
 
@@ -207,7 +205,7 @@ def wrong_outputs(runner: Runner, local: Local) -> set[int]:
     unproven, verdict = set(runner.values), local.verdict
     if isinstance(verdict, Right) and local.goldens is not None:
         return unproven - set(local.goldens.results)
-    if local.goldens is None or local.experiment is None or len(local.pairs) < 2:
+    if local.goldens is None or local.golden_runner is None or len(local.pairs) < 2:
         return unproven
     pairs, wrong = dict(zip(local.goldens.results, local.pairs, strict=True)), set[int]()
     while isinstance(verdict, Wrong):
@@ -218,7 +216,7 @@ def wrong_outputs(runner: Runner, local: Local) -> set[int]:
         pair = pairs[place]
         pairs[place] = dataclasses.replace(pair, actual=pair.golden.to(pair.actual.dtype), before=None)
         try:
-            verdict = rounding.judge(list(pairs.values()), local.experiment)
+            verdict = rounding.judge(list(pairs.values()), local.golden_runner)
         except NoVerdict:
             return unproven
     return wrong

@@ -14,7 +14,7 @@ from compmode.compat import dispatch, storage
 from compmode.compat.processes import no_warnings
 from compmode.core import tensors, tree
 from compmode.errors import FastDispatchError
-from compmode.judge.case import AtenCall, Experiment, NoVerdict, Pair
+from compmode.judge.case import AtenCall, GoldenRunner, NoVerdict, Pair
 from compmode.printing import first_line
 
 # For each output: its golden, or the place of the input that it is in the device's own layout, or nothing.
@@ -148,7 +148,7 @@ class Runner:
         exact = exact and value.arithmetic.format is value.implied
         return Pair(value.label, value.host, golden, value.stored, value.arithmetic, exact, before)
 
-    def experiment(self, goldens: Goldens, resolved: dict[int, torch.Tensor]) -> Experiment:
+    def golden_runner(self, goldens: Goldens, resolved: dict[int, torch.Tensor]) -> GoldenRunner:
         def rerun(given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             try:
                 with no_warnings():  # the golden has given its warnings once already
@@ -159,7 +159,7 @@ class Runner:
 
         op = goldens.variant.op
         call = None if op is None else AtenCall(op, *self.call.arguments.filled(goldens.given))
-        return Experiment(goldens.given, [x.format for x in self.call.inputs], rerun, call)
+        return GoldenRunner(goldens.given, [x.format for x in self.call.inputs], rerun, call)
 
 
 def _leaf_of_each(outputs: Sequence[Output], result: Any, given: Sequence[torch.Tensor]) -> list[Any]:

@@ -13,7 +13,7 @@ from compmode.checks.runner import Goldens, Runner
 from compmode.compat import dispatch
 from compmode.core import tensors
 from compmode.judge.case import Finding
-from compmode.judge.difference import Difference
+from compmode.judge.metrics import Difference
 
 # Judging again by a golden that is no nearer would only give a marginal fault a second draw.
 _NEARER = 0.7

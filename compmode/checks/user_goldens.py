@@ -16,10 +16,10 @@ from compmode.compat.dispatch import HostMode
 from compmode.compat.pytree import tree_leaves, tree_map_only
 from compmode.core import formats, tensors
 from compmode.judge.case import AtenCall, NoVerdict
-from compmode.judge.survey import Escapes, role
-from compmode.rules import random_draws
-from compmode.rules.registry import rule_for
-from compmode.rules.rule import Outputs, Resolved, Violation
+from compmode.judge.golden_profile import Escapes
+from compmode.ops import random_draws
+from compmode.ops.ambiguity import Outputs, Resolved, Violation
+from compmode.ops.info import role, rule_for
 
 
 def variants(golden: Golden) -> tuple[Variant, ...]:

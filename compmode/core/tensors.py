@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
+import torch.nn.functional as F
 
 from compmode.compat import storage
 from compmode.compat.storage import address, memcmp
+from compmode.core import formats
+from compmode.core.formats import Format
 
 _COMPLEX = {torch.float32: torch.complex64, torch.float64: torch.complex128}
 _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -123,3 +127,78 @@ def of_number(value: object) -> torch.Tensor | None:
     if not isinstance(value, int | float | complex):
         return None
     return torch.tensor(value, dtype={float: torch.float64, complex: torch.complex128}.get(type(value)))
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+# Vendors' float32 functions (exp, tanh, pow) are good to about 4 steps, not to half of one. A float64
+# golden is no wider than the device, so it has the same error again. In 16 bits that error vanishes.
+_LIBRARY_STEPS = {formats.FLOAT32: 4.0, formats.FLOAT64: 8.0}
+MASK_SIZE = 1e4  # scores this far below zero are masks, which all round alike
+_EXPONENT_BITS = {torch.float32: (torch.int32, 0x7F800000), torch.float64: (torch.int64, 0x7FF << 52)}
+
+
+def library_ulps(format: Format) -> float:
+    return _LIBRARY_STEPS.get(format, 1.0)
+
+
+def leading_power(values: torch.Tensor) -> torch.Tensor:
+    integer, mask = _EXPONENT_BITS[values.dtype]
+    return (values.view(integer) & mask).view(values.dtype)
+
+
+def ulp(values: torch.Tensor, format: Format) -> torch.Tensor:
+    """The gap between neighbouring numbers of `format` around each float32 or float64 value."""
+    limits = torch.finfo(values.dtype)
+    smallest = max(format.tiny * format.eps, limits.tiny * limits.eps)
+    gaps = leading_power(values).mul_(format.eps).clamp_(smallest, limits.max)
+    if format.block and values.numel():
+        gaps = torch.maximum(gaps, block_ulp(values, format, -1))
+    return gaps
+
+
+def block_ulp(values: torch.Tensor, format: Format, dim: int) -> torch.Tensor:
+    """The finest gap left to each value by the largest one in its block along `dim`."""
+    rows = torch.atleast_1d(values).abs().nan_to_num(0.0, 0.0).movedim(dim, -1)
+    length = rows.shape[-1]
+    blocks = F.pad(rows, (0, -length % format.block)).unflatten(-1, (-1, format.block))
+    gaps = leading_power(blocks.amax(-1)) * 2.0 ** (1 - format.block_bits)
+    return gaps.repeat_interleave(format.block, -1)[..., :length].movedim(-1, dim).reshape(values.shape)
+
+
+def representable(values: torch.Tensor, format: Format) -> torch.Tensor:
+    in_steps = values / ulp(values, format)
+    return (in_steps == in_steps.round()) | values.isnan()
+
+
+def fits(values: torch.Tensor, format: Format) -> bool:
+    """Whether the format holds all of these values, of any dtype, exactly."""
+    return bool(representable(as_real(values).double(), format).all())
+
+
+def is_power_of_two(values: torch.Tensor) -> torch.Tensor:
+    return leading_power(values) == values.abs()
+
+
+PIECE_SIZE = 1 << 18
+
+
+def pieces(*tensors: torch.Tensor) -> Iterable[Sequence[torch.Tensor]]:
+    """Views of the same elements of each tensor, in the first one's memory order. The rest may broadcast."""
+    first = tensors[0]
+    if first.numel() <= PIECE_SIZE:
+        return (tensors,)
+    order = sorted(range(first.dim()), key=first.stride, reverse=True)
+    return _split([tensor.expand(first.shape).permute(order) for tensor in tensors])
+
+
+def _split(tensors: Sequence[torch.Tensor]) -> Iterator[Sequence[torch.Tensor]]:
+    length, *inner = tensors[0].shape
+    rows = PIECE_SIZE // math.prod(inner)
+    for start in range(0, length, rows or 1):
+        if rows:
+            yield [tensor[start : start + rows] for tensor in tensors]
+        else:
+            yield from _split([tensor[start] for tensor in tensors])

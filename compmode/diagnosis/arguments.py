@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
-from compmode.core import formats
+from compmode.core import formats, tensors
 from compmode.core.formats import Format
 from compmode.diagnosis.evidence import Cause, Evidence
 from compmode.diagnosis.places import Region
-from compmode.judge import steps
 
 # TF32 has float16's bits with float32's range, and so stands for both.
 _NARROW_FLOATS = tuple(map(formats.named, ("float32", "tf32", "bfloat16", "float8_e4m3fn", "float8_e5m2")))
@@ -146,7 +145,7 @@ def fit(
     """The round number at which the golden matches the output, by the secant method."""
     if evidence.difference.misplaced is not None or len(evidence.golden.flatten()[:4096].unique()) < 3:
         return None
-    weight = 1 / (evidence.allowance + evidence.difference.grain).double()
+    weight = 1 / (evidence.allowance + evidence.difference.ulp).double()
     old, old_result, new = start, evidence.golden.double(), start * 0.5 or 1e-3
     for _ in range(_FIT_STEPS):
         result = golden_with(new)
@@ -179,7 +178,7 @@ def _rounded_inputs(evidence: Evidence, format: Format, truncate: bool) -> dict[
         for place, entry in enumerate(evidence.inputs)
         if entry.values.is_floating_point()
         and entry.format.bits > format.bits
-        and not steps.fits(entry.values, format)
+        and not tensors.fits(entry.values, format)
     }
 
 
@@ -209,7 +208,7 @@ def rounding_format(evidence: Evidence) -> str:
         if format.bits >= evidence.pair.arithmetic.format.bits or not evidence.may_be_rounding(format):
             continue
         if _shows_rounding_to(evidence, format) and evidence.passes_at(format):
-            in_half = format is formats.TF32 and steps.fits(evidence.pair.actual, formats.FLOAT16)
+            in_half = format is formats.TF32 and tensors.fits(evidence.pair.actual, formats.FLOAT16)
             return "float16" if in_half else format.name
     return ""
 

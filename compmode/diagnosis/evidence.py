@@ -13,9 +13,8 @@ import torch
 
 from compmode.core import tensors
 from compmode.core.formats import Format
-from compmode.judge import steps
 from compmode.judge.case import Finding, Pair
-from compmode.judge.difference import Difference
+from compmode.judge.metrics import Difference
 
 # A hypothesis must be within rounding nearly everywhere, and leave no more than this share of the error.
 _STRAYS = 0.01
@@ -76,7 +75,7 @@ class Evidence:
         if not difference.is_float:
             return torch.zeros_like(difference.golden)
         typical = difference.golden.abs().median() * self.pair.arithmetic.format.eps
-        return (difference.step + typical) * _DEFAULT_STEPS
+        return (difference.base_tolerance + typical) * _DEFAULT_STEPS
 
     @functools.cached_property
     def bad(self) -> torch.Tensor:
@@ -117,7 +116,7 @@ class Evidence:
             )
             # The allowance was made for the golden's size, and the candidate may be far larger.
             larger = (values.abs() - self.golden.abs()).clamp(min=0).nan_to_num(0.0, 0.0)
-            rounding = steps.library_steps(self.pair.arithmetic.format) * max(
+            rounding = tensors.library_ulps(self.pair.arithmetic.format) * max(
                 stored.eps, self.pair.arithmetic.format.eps
             )
             slack = slack + larger * (_DEFAULT_STEPS * rounding)
@@ -155,7 +154,7 @@ class Evidence:
         actual, error = self.actual[self.bad], (self.actual - self.golden)[self.bad]
         left = (actual - values[self.bad]).nan_to_num(0.0, 0.0, 0.0).abs()
         if self.difference.is_float and not fitted:  # the output's own rounding needs no explaining
-            left = (left - steps.step(actual, self.pair.stored) / 2).clamp(min=0)
+            left = (left - tensors.ulp(actual, self.pair.stored) / 2).clamp(min=0)
         # The tolerance was made for the golden's size: under it, any two far smaller outputs would match.
         size = torch.fmin(error.abs(), actual.abs()).nan_to_num(0.0, 0.0)
         limit = size * (_UNEXPLAINED_BY_A_FIT if fitted else _UNEXPLAINED)
@@ -164,7 +163,7 @@ class Evidence:
     def _predicted_bits(self, values: torch.Tensor, predicts_place: bool) -> float:
         """How much closer to the wrong elements the values are than the golden or zero is, in bits."""
         actual, golden, values = (x.take(self._probe).double() for x in (self.actual, self.golden, values))
-        grain = steps.step(actual, self.pair.stored) if self.difference.is_float else torch.ones_like(actual)
+        grain = tensors.ulp(actual, self.pair.stored) if self.difference.is_float else torch.ones_like(actual)
         if not bool(actual.frac().any() | golden.frac().any()):  # whole numbers meet by chance
             grain = grain.clamp(min=1)
         size = torch.fmin((actual - golden).abs(), actual.abs())
@@ -195,6 +194,6 @@ class Evidence:
     def rounded(self, values: torch.Tensor, format: Format, truncate: bool = False) -> torch.Tensor:
         if not values.is_floating_point():
             return values
-        gaps = steps.step(values.double(), format).to(values.dtype)
+        gaps = tensors.ulp(values.double(), format).to(values.dtype)
         in_steps = values / gaps
         return (in_steps.trunc() if truncate else in_steps.round()) * gaps

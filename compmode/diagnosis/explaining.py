@@ -82,7 +82,7 @@ def _worded(causes: Sequence[Cause], remark: str, heat_map: HeatMap | None) -> E
 
 
 def _passes_at(local: Local, format: Format) -> bool:
-    experiment = local.experiment
+    experiment = local.golden_runner
     return experiment is not None and rounding.passes_with(local.pairs, experiment, Arithmetic(format))
 
 

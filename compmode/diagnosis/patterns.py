@@ -60,12 +60,12 @@ def permuted(evidence: Evidence) -> Iterator[Cause]:
     if not _is_plain(evidence) or not _has_variety(evidence, evidence.bad):
         return
     # Sorting is slow, and only values with the golden's sum can be its own.
-    if float(evidence.difference.error.sum().abs()) > float(evidence.difference.step.sum()):
+    if float(evidence.difference.error.sum().abs()) > float(evidence.difference.base_tolerance.sum()):
         return
     golden, order = evidence.golden.flatten().sort()
     gaps = (evidence.actual.flatten().sort().values - golden).abs()
     # Sorted samples of one distribution are close anyway, so only the last rounding is allowed for.
-    if bool((gaps <= evidence.difference.step.flatten()[order]).all()) and tensors.norm(
+    if bool((gaps <= evidence.difference.base_tolerance.flatten()[order]).all()) and tensors.norm(
         gaps
     ) < 0.01 * tensors.norm(evidence.difference.error):
         yield Cause("permuted", "the output has the right values in the wrong places")
@@ -80,7 +80,7 @@ def _fit(error: torch.Tensor, basis: torch.Tensor, weight: torch.Tensor, dims: l
 
 
 def _weights(evidence: Evidence, where: torch.Tensor | None) -> torch.Tensor:
-    unit = (evidence.allowance + evidence.difference.grain).double()
+    unit = (evidence.allowance + evidence.difference.ulp).double()
     return (unit.min() / unit) * (1 if where is None else where)
 
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from compmode.diagnosis.evidence import Cause
-from compmode.rules import kinds
+from compmode.ops import kinds
 
 TILE = 32
 

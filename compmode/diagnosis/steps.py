@@ -15,13 +15,13 @@ from compmode.compat.pytree import tree_map_only
 from compmode.compat.schemas import OpOverload
 from compmode.core import formats
 from compmode.core.formats import Format
+from compmode.core.tensors import fits
 from compmode.diagnosis import arguments, rivals
 from compmode.diagnosis.evidence import FEWEST_BITS, Cause, Evidence
 from compmode.diagnosis.places import Region
 from compmode.diagnosis.rivals import Named, Op
-from compmode.judge import stepwise
-from compmode.judge.steps import fits
-from compmode.judge.survey import role
+from compmode.ops import sub_ops
+from compmode.ops.info import role
 
 _MOST_STEPS = 60
 _SAME_PLACES = 0.95
@@ -29,7 +29,7 @@ _SAME_PLACES = 0.95
 Replace = Callable[[int, OpOverload, Op, Named], Any]  # NotImplemented leaves the step as it is
 
 
-class _Steps(stepwise.StepwiseMode):
+class _Steps(sub_ops.SubOpMode):
     """Numbers a golden's steps, composite ones first and then their parts, and lets each be replaced."""
 
     def __init__(self, replace: Replace, after: Callable[[torch.Tensor], torch.Tensor] | None = None) -> None:
@@ -55,7 +55,7 @@ class _Steps(stepwise.StepwiseMode):
         return result if pure is func else args[0].copy_(result)
 
     def _in_steps(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        in_steps = stepwise.steps_of(op)
+        in_steps = sub_ops.steps_of(op)
         if in_steps is None or op in self._opened:
             return op(*args, **kwargs)
         return self._open(op, in_steps, args, kwargs)

@@ -17,10 +17,10 @@ from compmode.checks.captured import AFTER_OPTIMIZER, Args, CapturedCall, Contex
 from compmode.compat import program, schemas
 from compmode.compat.schemas import OpOverload
 from compmode.frontends import backend_flags, fallback, goldens, repeats, views
-from compmode.judge import structure
+from compmode.judge import case
 from compmode.judge.case import Finding
-from compmode.rules import device_only, kinds, random_draws
-from compmode.rules.registry import rule_for
+from compmode.ops import device_only, kinds, random_draws
+from compmode.ops.info import rule_for
 
 _OVERWRITES_SELF = frozenset(("copy", "fill", "zero", "_foreach_copy", "_foreach_zero", *random_draws.MODELS))
 # These take only the shape and dtype of their first argument.
@@ -131,7 +131,7 @@ def describe_view(made: views.ViewCall, name: str, draws: repeats.Draws, place: 
 
 def _wrong_view(how: str, call: CapturedCall) -> Finding | None:
     value = call.outputs[0].value
-    return value and structure.wrong(value.label, value.host, "wrong view", how, "view")
+    return value and case.wrong(value.label, value.host, "wrong view", how, "view")
 
 
 def _one_output(variant: Variant, place: int, args: Args, kwargs: Kwargs, context: Context) -> Any:

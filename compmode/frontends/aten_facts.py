@@ -10,8 +10,8 @@ import torch
 
 from compmode.compat import schemas
 from compmode.compat.schemas import OpOverload
-from compmode.rules import kinds
-from compmode.rules.registry import rule_for
+from compmode.ops import kinds
+from compmode.ops.info import rule_for
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,7 @@ import torch
 from compmode.core import formats
 from compmode.core.formats import Format
 from compmode.judge.case import Arithmetic
-from compmode.rules import kinds
+from compmode.ops import kinds
 
 _NAMED = {"tf32": formats.TF32, "bf16": formats.BFLOAT16}
 _backends: Any = torch.backends

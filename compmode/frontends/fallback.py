@@ -16,7 +16,7 @@ from compmode.checks.dtypes import moved_to
 from compmode.compat.pytree import tree_leaves, tree_map, tree_map_only
 from compmode.compat.schemas import OpOverload
 from compmode.core import formats, tensors, tree
-from compmode.rules import device_only
+from compmode.ops import device_only
 
 
 def aten(

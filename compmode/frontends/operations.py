@@ -24,7 +24,7 @@ from compmode.core.formats import Format
 from compmode.errors import ConfigError, unknown
 from compmode.frontends import backend_flags, binding, fallback, goldens
 from compmode.frontends.goldens import Golden, Registration
-from compmode.judge import chosen
+from compmode.judge import checkers
 
 _OPERATORS = (
     *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"),
@@ -99,7 +99,7 @@ class Operation:
                 self.precision if isinstance(self.precision, Format) else formats.named(self.precision)
             )
         if self.checker is not None:
-            self.checker = chosen.resolve(values.checker(self.checker))
+            self.checker = checkers.resolve(values.checker(self.checker))
         for argument in (*(self.mutates or ()), *self.consumes, *self.repacks):
             self._require_parameter(argument)
 

@@ -14,10 +14,10 @@ from compmode.checks.captured import CapturedCall
 from compmode.compat import dispatch, schemas
 from compmode.compat.schemas import OpOverload
 from compmode.core import tensors
-from compmode.judge import structure
+from compmode.judge import case
 from compmode.judge.case import Finding
-from compmode.rules import random_draws
-from compmode.rules.rule import Violation
+from compmode.ops import random_draws
+from compmode.ops.ambiguity import Violation
 
 _MOST_KEPT = 256
 
@@ -66,7 +66,7 @@ class Draws:
             return None
         drawn, after = value.host, _generator_state(device, generator)
         if "self" in schemas.written(op) and after == before and tensors.same_bits(args[0], drawn):
-            return structure.broken_rule(value.label, drawn, "nothing was drawn: the tensor is as it was")
+            return case.broken_rule(value.label, drawn, "nothing was drawn: the tensor is as it was")
         key = op, device, drawn.shape, drawn.dtype
         digest, last = _digest(drawn), self._last.pop(key, None)
         self._last[key] = digest, before, after
@@ -74,6 +74,6 @@ class Draws:
             self._last.popitem(last=False)
         if last is None or last[0] != digest or (before == last[1] and before != last[2]):
             return None
-        return structure.broken_rule(
+        return case.broken_rule(
             value.label, drawn, "it is the same draw as the call before, and the generator was not reseeded"
         )

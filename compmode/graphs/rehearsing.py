@@ -18,11 +18,10 @@ from compmode.frontends import goldens
 from compmode.graphs import transforms
 from compmode.graphs.backends import Ambient
 from compmode.graphs.differentiating import differentiated, gradients, tracked, zeros_for_none
-from compmode.judge import metrics
 from compmode.judge.case import Finding, NoVerdict
+from compmode.ops.ambiguity import Outputs, Resolved
 from compmode.printing import first_line
 from compmode.records import Stats
-from compmode.rules.rule import Outputs, Resolved
 from compmode.verification import aliasing, keeping, storages
 from compmode.verification.describing import OTHER_DRAWS, taped_call
 from compmode.verification.recording import Recorder, apart_from_any_run
@@ -140,7 +139,7 @@ class Rehearsal:
     ) -> tuple[int, str, torch.dtype] | None:
         for place, (values, window) in enumerate(zip(actual, self.windows, strict=False)):
             if values is not None and window is not None and values.dtype != window.dtype:
-                return place, f"the uncompiled graph gives {metrics.dtype_name(window.dtype)}", window.dtype
+                return place, f"the uncompiled graph gives {tensors.dtype_name(window.dtype)}", window.dtype
         return None
 
 

@@ -8,11 +8,11 @@ from __future__ import annotations
 import torch
 
 from compmode.compat import schemas
-from compmode.core import formats
+from compmode.core import formats, tensors
 from compmode.core.formats import Format
-from compmode.judge import steps, sums
+from compmode.judge import sums
 from compmode.judge.case import AtenCall
-from compmode.rules import device_only
+from compmode.ops import device_only
 
 
 def covers(call: AtenCall) -> bool:
@@ -23,12 +23,12 @@ def sigmas(call: AtenCall, output: torch.Tensor, format: Format) -> tuple[torch.
     """The spread of the output and of the logsumexp, to first order."""
     attention = device_only.operands_of(str(call.op), schemas.bind(call.op, call.args, call.kwargs))
     query, key, value = attention.query, *map(attention.per_query_head, (attention.key, attention.value))
-    rounding = sums.ROUNDING * format.eps * steps.library_steps(format)
+    rounding = sums.ROUNDING * format.eps * tensors.library_ulps(format)
     summing = max(format, formats.FLOAT32, key=lambda wider: wider.bits)
 
     scores = attention.scores()
     weights = scores.softmax(-1).nan_to_num_(0.0)
-    scores.masked_fill_(scores.abs() > steps.MASK_SIZE, 0.0)
+    scores.masked_fill_(scores.abs() > tensors.MASK_SIZE, 0.0)
     # The variance of each score is the relative variance of its weight.
     if format is summing:
         terms = query.abs() @ key.abs().mT * sums.worst_order(query.shape[-1], summing)

@@ -6,15 +6,19 @@ A checker sees one output at a time, after its shape and kind of dtype have been
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+import pkgutil
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 
 from compmode.core import formats, tensors
 from compmode.errors import ConfigError
-from compmode.judge import chunks, metrics, steps
+from compmode.judge import case, metrics
+from compmode.judge.case import Finding, NoVerdict, Pair
+from compmode.judge.metrics import Difference
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +56,7 @@ class Exact:
 
     def __call__(self, comparison: Comparison, /) -> Result:
         return _count(
-            (_differs(*piece) for piece in chunks.pieces(comparison.golden, comparison.actual)), "differ"
+            (_differs(*piece) for piece in tensors.pieces(comparison.golden, comparison.actual)), "differ"
         )
 
 
@@ -90,7 +94,7 @@ class ULP:
         format = formats.of_dtype(comparison.actual.dtype)
         pieces = metrics.finite_pieces(comparison.actual, comparison.golden)
         beyond = (
-            (actual - golden).abs() > self.ulps * steps.step(golden, format) for actual, golden in pieces
+            (actual - golden).abs() > self.ulps * tensors.ulp(golden, format) for actual, golden in pieces
         )
         return _count(beyond, f"are more than {self.ulps:g} ULP off")
 
@@ -144,7 +148,7 @@ def _without_tolerance(comparison: Comparison) -> Result | None:
     # `_differs` narrows the golden, which may then overflow as the device does.
     misplaced = (
         ~(_wide(actual).isfinite() & _wide(golden).isfinite()) & _differs(golden, actual)
-        for golden, actual in chunks.pieces(comparison.golden, comparison.actual)
+        for golden, actual in tensors.pieces(comparison.golden, comparison.actual)
     )
     result = _count(misplaced, "differ in being NaN or infinite")
     return None if result else result
@@ -160,3 +164,69 @@ def _count(pieces: Iterable[torch.Tensor], what: str) -> Result:
 def _require(name: str, value: object, low: float, high: float = float("inf")) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
         raise ConfigError(f"{name} must be a number from {low:g} to {high:g}, got {value!r}")
+
+
+_BUILT_IN: dict[str, type] = {
+    "pcc": PCC,
+    "allclose": AllClose,
+    "ulp": ULP,
+    "exact": Exact,
+}
+
+
+def resolve(choice: Any) -> Checker | None:
+    """The checker that a parsed option names; None is the rounding-aware one."""
+    if choice == "rounding":
+        return None
+    try:
+        found = choice
+        if isinstance(choice, str):
+            name, *numbers = choice.split(":")
+            found = (
+                _BUILT_IN[name](*map(float, numbers)) if name in _BUILT_IN else pkgutil.resolve_name(choice)
+            )
+        checker: Checker = found() if isinstance(found, type) else found
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        raise ConfigError(f"checker {choice!r} cannot be made: {error}") from None
+    if not callable(checker):
+        raise ConfigError(f"checker {choice!r} is not callable")
+    return checker
+
+
+def judge(pairs: Sequence[Pair], checker: Checker, op: str, module: str, level: str) -> Finding | None:
+    is_built_in = type(checker) in _BUILT_IN.values()  # another might change what it is given
+    for pair in pairs:
+        finding = case.check_form(pair)
+        if finding is not None:
+            return finding
+        comparison = Comparison(
+            actual=pair.actual if is_built_in else pair.actual.clone(),
+            golden=pair.golden if is_built_in else pair.golden.clone(),
+            op=op,
+            module=module,
+            level=level,
+            output=pair.label,
+        )
+        result = _ask(checker, comparison)
+        if not result:
+            difference = Difference(pair)
+            stats = metrics.describe(difference, difference.error.abs() > difference.ulp / 2)
+            return metrics.check_specials(difference) or Finding("value", result.message, stats)
+    return None
+
+
+def _ask(checker: Checker, comparison: Comparison) -> Result:
+    name = getattr(checker, "__name__", type(checker).__name__)
+    try:
+        answer: object = checker(comparison)
+    except AssertionError as error:
+        answer = Result(False, str(error).strip().partition("\n")[0])
+    except Exception as error:
+        raise NoVerdict(f"its checker {name} raised {type(error).__name__}: {error}") from error
+    if isinstance(answer, torch.Tensor) and answer.dtype == torch.bool and answer.numel() == 1:
+        answer = bool(answer)
+    if isinstance(answer, bool | np.bool_):
+        answer = Result(bool(answer))
+    if not isinstance(answer, Result):
+        raise NoVerdict(f"its checker {name} returned {type(answer).__name__}, not a bool or a Result")
+    return Result(answer.ok, answer.message or f"rejected by {name}")

@@ -8,7 +8,6 @@ import torch
 
 from compmode.core import formats, tensors
 from compmode.core.formats import Format
-from compmode.judge import steps
 
 
 class Dither:
@@ -24,7 +23,7 @@ class Dither:
     def _gaps(self, values: torch.Tensor, format: Format) -> torch.Tensor:
         self.roundings += 1
         size = values.abs().unsqueeze(-1) if values.is_complex() else values
-        return steps.step(size, format) * (self.gain * steps.library_steps(format))
+        return tensors.ulp(size, format) * (self.gain * tensors.library_ulps(format))
 
     def rounded(self, values: torch.Tensor, format: Format, times: float = 1.0) -> torch.Tensor:
         """Rounds on a randomly stretched grid. As in real rounding, equal values and zeros stay so."""
@@ -53,7 +52,7 @@ class Dither:
         return 1 + self._random.uniform(-0.5, 0.5) * format.eps * self.gain
 
     def scalar(self, value: float, format: Format) -> float:
-        exact = bool(steps.representable(torch.tensor(value, dtype=torch.float64), format))
+        exact = bool(tensors.representable(torch.tensor(value, dtype=torch.float64), format))
         return value if exact else value * self.factor(format)
 
     def sign(self) -> float:

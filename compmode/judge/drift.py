@@ -10,10 +10,10 @@ import torch
 
 from compmode.core import formats, tensors
 from compmode.core.formats import Format
-from compmode.judge import chunks, metrics
+from compmode.core.tensors import MASK_SIZE
+from compmode.judge import metrics
 from compmode.judge.case import Pair
-from compmode.judge.difference import Difference
-from compmode.judge.steps import MASK_SIZE
+from compmode.judge.metrics import Difference
 
 # Past this relative error, noise rivals the value and the shadow says nothing more about the device.
 RIVAL = 0.5
@@ -57,7 +57,7 @@ def measure(pair: Pair) -> float:
     if scale >= MASK_SIZE:
         # Masks such as finfo.min would swamp the scale, and hide any error in the other values.
         difference.forgive_range_ends()
-        masks = (difference.golden <= -MASK_SIZE) & (difference.error.abs() <= difference.step)
+        masks = (difference.golden <= -MASK_SIZE) & (difference.error.abs() <= difference.base_tolerance)
         if 0 < int(masks.sum()) < masks.numel() and _stands_apart(difference.golden, masks):
             return metrics.relative(
                 tensors.norm(difference.error[~masks]), tensors.norm(difference.golden[~masks])
@@ -73,7 +73,7 @@ def measure_plain(actual: torch.Tensor, golden: torch.Tensor, stored: Format) ->
     if (dtype, actual.dtype) not in _PLAIN_DTYPES:
         return None
     error = scale = 0.0
-    for wanted, found in chunks.pieces(golden, actual):
+    for wanted, found in tensors.pieces(golden, actual):
         size = _norm(wanted).item()
         if size >= MASK_SIZE:
             low, high = map(float, torch.aminmax(wanted))

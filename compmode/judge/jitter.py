@@ -14,10 +14,12 @@ from compmode.compat.pytree import tree_leaves, tree_map
 from compmode.compat.schemas import OpOverload
 from compmode.core import formats, tensors
 from compmode.core.formats import Format
-from compmode.judge import steps, stepwise, sums
-from compmode.judge.case import Arithmetic, AtenCall, Experiment
+from compmode.judge import sums
+from compmode.judge.case import Arithmetic, AtenCall, GoldenRunner
 from compmode.judge.dither import Dither
-from compmode.judge.survey import Escapes, Survey, role
+from compmode.judge.golden_profile import Escapes, GoldenProfile
+from compmode.ops import sub_ops
+from compmode.ops.info import role
 
 _BASIC = frozenset(("add", "sub", "rsub", "mul", "div"))
 _FEWEST_ARITHMETIC_BITS = 7
@@ -40,7 +42,7 @@ def _on_floats(change: Callable[[torch.Tensor], torch.Tensor], nested: Any) -> A
     return tree_map(lambda leaf: change(leaf) if _is_float(leaf) else leaf, nested)
 
 
-class Jitter(stepwise.StepwiseMode):
+class Jitter(sub_ops.SubOpMode):
     """One sample. Values are rounded in the op's format once they depend on its data.
 
     Values that do not (positions, angles, constants, float32 parameters beside 16-bit data) are taken to be
@@ -51,7 +53,7 @@ class Jitter(stepwise.StepwiseMode):
         self,
         arithmetic: Arithmetic,
         dither: Dither,
-        survey: Survey,
+        survey: GoldenProfile,
         closed_forms: dict[Any, list[sums.Noise | None]],
     ) -> None:
         super().__init__()
@@ -71,7 +73,7 @@ class Jitter(stepwise.StepwiseMode):
         # Exact halves must reach a quantizer as they are, or a wrong rounding mode would be excused.
         self._exact_so_far = "quantizes" in survey.roles
 
-    def run(self, experiment: Experiment, whole_results: bool) -> Sequence[torch.Tensor]:
+    def run(self, experiment: GoldenRunner, whole_results: bool) -> Sequence[torch.Tensor]:
         """`whole_results` says that the golden gave only whole numbers."""
         format, inputs = self._format, list(experiment.inputs)
         floats = {place: experiment.formats[place] for place, x in enumerate(inputs) if _is_float(x)}
@@ -102,7 +104,7 @@ class Jitter(stepwise.StepwiseMode):
             format, dither = self._arithmetic.format, self._dither
             # Any of its axes may be summed over, one term after another.
             drift = _SUM_DRIFT * math.sqrt(max(values.shape, default=1)) * self._fine.format.eps
-            times = math.hypot(1.0, 2 * drift / (format.eps * steps.library_steps(format)))
+            times = math.hypot(1.0, 2 * drift / (format.eps * tensors.library_ulps(format)))
             moved = dither.rounded(dither.rounded(values.detach(), format), format, times)
             return moved * (1 + drift * dither.sign()) if format is self._fine.format else moved
 
@@ -128,7 +130,7 @@ class Jitter(stepwise.StepwiseMode):
         pure = schemas.functional(op)
         if pure is not None and pure is not op:
             return self._through(pure, op, args, kwargs, arithmetic)
-        in_steps = stepwise.steps_of(op) if pure else None
+        in_steps = sub_ops.steps_of(op) if pure else None
         if in_steps is not None and op not in self._opened:
             return self._open(op, in_steps, args, kwargs)
         if arithmetic.format is not self._fine.format and pure is op:
@@ -137,7 +139,7 @@ class Jitter(stepwise.StepwiseMode):
             return self._basic(op, args, kwargs, arithmetic.format)
         if sums.covers(AtenCall(op, args, kwargs)):
             return self._sum(AtenCall(op, args, kwargs), arithmetic)
-        kernel = stepwise.own_kernel(op)
+        kernel = sub_ops.own_kernel(op)
         if kernel is not None and pure is op and op not in self._opened:
             roundings = self._dither.roundings
             result = self._open(op, kernel, args, kwargs)
@@ -146,7 +148,7 @@ class Jitter(stepwise.StepwiseMode):
         return self._opaque(op, args, kwargs, arithmetic.format)
 
     def _narrowed(self, values: torch.Tensor, format: Format) -> torch.Tensor:
-        return values if steps.fits(values, format) else self._dither.rounded(values, format)
+        return values if tensors.fits(values, format) else self._dither.rounded(values, format)
 
     def _through(
         self, pure: OpOverload, op: OpOverload, args: Any, kwargs: Kwargs, arithmetic: Arithmetic
@@ -166,7 +168,7 @@ class Jitter(stepwise.StepwiseMode):
         if self._exact_so_far:
             result = op(*args, **kwargs)
             if _is_float(result) and not result.is_complex() and _is_exact(name, args, format):
-                fits = steps.representable(tensors.widened(result, torch.float64), format)
+                fits = tensors.representable(tensors.widened(result, torch.float64), format)
                 self._exact_so_far = bool(fits.all())
                 return torch.where(fits, result, dither.rounded(result, format))
             self._exact_so_far = not _is_float(result)
@@ -177,7 +179,7 @@ class Jitter(stepwise.StepwiseMode):
         result = _on_floats(lambda values: dither.rounded(values, format), op(*operands, **kwargs))
         if name == "sub" and not kwargs and _holds_masks(args[1]):
             # A row that is masked whole has its mask taken from itself; noise there would only overflow.
-            result = result.masked_fill((args[0] == args[1]) & (args[1] <= -steps.MASK_SIZE), 0.0)
+            result = result.masked_fill((args[0] == args[1]) & (args[1] <= -tensors.MASK_SIZE), 0.0)
         return result
 
     def _sum(self, call: AtenCall, arithmetic: Arithmetic) -> Any:
@@ -213,7 +215,7 @@ class Jitter(stepwise.StepwiseMode):
         pointwise = torch.Tag.pointwise in op.tags or _is_foreach_pointwise(op)
         longest = 1 if pointwise else _longest_sum(named)
         # Sums run in at least float32, so their length matters little to a 16-bit op.
-        unit = self._fine.format.eps / (format.eps * steps.library_steps(format))
+        unit = self._fine.format.eps / (format.eps * tensors.library_ulps(format))
         resamples = "upsample" in str(op) or "grid_sampler" in str(
             op
         )  # its weights come from positions as large as the image
@@ -259,7 +261,7 @@ class Jitter(stepwise.StepwiseMode):
 
 
 def _holds_masks(values: Any) -> bool:
-    return _is_float(values) and not values.is_complex() and bool((values <= -steps.MASK_SIZE).any())
+    return _is_float(values) and not values.is_complex() and bool((values <= -tensors.MASK_SIZE).any())
 
 
 def _longest_sum(named: Kwargs) -> int:
@@ -282,5 +284,5 @@ def _is_exact(name: str, args: Any, format: Format) -> bool:
     """Whether every way of doing this op gives the exact result wherever the format can hold it."""
     operands = [torch.as_tensor(arg, dtype=torch.float64) for arg in args]
     if name == "div":  # it may be done through the reciprocal
-        return bool(steps.is_power_of_two(operands[1]).all())
-    return all(steps.fits(operand, format) for operand in operands)
+        return bool(tensors.is_power_of_two(operands[1]).all())
+    return all(tensors.fits(operand, format) for operand in operands)

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from compmode.compat import schemas
-from compmode.core import formats
+from compmode.core import formats, tensors
 from compmode.core.formats import Format
-from compmode.judge import chunks, steps, sums
+from compmode.judge import sums
 from compmode.judge.case import AtenCall
-from compmode.rules.registry import is_written_out
+from compmode.ops.info import is_written_out
 
 Named = dict[str, Any]
 Bounds = Callable[[Named, int, torch.Tensor, Format], Iterator[torch.Tensor]]
@@ -47,7 +47,7 @@ def sigmas(call: AtenCall, place: int, golden: torch.Tensor, format: Format) -> 
 
 
 def _rounding(format: Format) -> float:
-    return _ROUNDING * format.eps * steps.library_steps(format)
+    return _ROUNDING * format.eps * tensors.library_ulps(format)
 
 
 def _summing(terms: int, format: Format) -> float:
@@ -71,7 +71,7 @@ def _by_shares(
         products = sums.ROUNDING * format.eps / math.sqrt(terms * count / length) if narrow else 0.0
         sigma = size_of(count).mul_(max(_summing(terms, format), products))
         if not narrow:  # the partial sums grow towards the total
-            for part, total in chunks.pieces(sigma, golden):
+            for part, total in tensors.pieces(sigma, golden):
                 part.add_(_sizes(total), alpha=_summing(terms, format))
         yield sigma
 
@@ -138,7 +138,7 @@ def _below_the_peak(named: Named) -> torch.Tensor:
     """How far each logit is below the largest: that difference is rounded. A mask rounds to itself."""
     x = named["self"]
     below: torch.Tensor = x.amax(named["dim"], keepdim=True) - x
-    return below.masked_fill_(below > steps.MASK_SIZE, 0.0)
+    return below.masked_fill_(below > tensors.MASK_SIZE, 0.0)
 
 
 def _softmax(named: Named, place: int, golden: torch.Tensor, format: Format) -> Iterator[torch.Tensor]:

@@ -10,7 +10,7 @@ import torch
 
 from compmode.judge import metrics
 from compmode.judge.case import Finding
-from compmode.judge.difference import Difference
+from compmode.judge.metrics import Difference
 
 WORST_SIGMAS = 7.0
 TAIL_SIGMAS = 3.5
@@ -46,12 +46,12 @@ def _sigma(spread: Spread) -> torch.Tensor:
 
 
 def allowance_of(difference: Difference, spread: Spread) -> torch.Tensor:
-    allowance = difference.step + spread.bias + WORST_SIGMAS * _sigma(spread)
+    allowance = difference.base_tolerance + spread.bias + WORST_SIGMAS * _sigma(spread)
     return allowance if spread.reach is None else torch.maximum(allowance, spread.reach)
 
 
 def examine(difference: Difference, spread: Spread) -> Finding | None:
-    size, slack, sigma = difference.error.abs(), difference.step + spread.bias, _sigma(spread)
+    size, slack, sigma = difference.error.abs(), difference.base_tolerance + spread.bias, _sigma(spread)
     allowance = allowance_of(difference, spread)
     bad = size > allowance
     if bool(bad.any()):
@@ -110,10 +110,10 @@ def _tail(difference: Difference, far: torch.Tensor, live: torch.Tensor, spread:
 
 def _slope(difference: Difference, unit: torch.Tensor, spread: Spread) -> str | None:
     """Weighted least squares of the error against the golden: a wrong scale too small to show by itself."""
-    systematic = difference.step + spread.bias
+    systematic = difference.base_tolerance + spread.bias
     if difference.discrete:
-        unit = torch.hypot(unit, difference.grain / math.sqrt(12))
-        systematic = difference.arithmetic_step
+        unit = torch.hypot(unit, difference.ulp / math.sqrt(12))
+        systematic = difference.arithmetic_ulp
     # What cancellation leaves may be the very rounding error that the device lacks, so it has no scale.
     unit = torch.where((unit > 0) & (difference.golden.abs() > SIGNAL_SIGMAS * unit), unit, math.inf)
     golden = difference.golden / unit

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
 from collections.abc import Sequence
 
 import torch
 
 from compmode.core import formats, tensors
-from compmode.judge import least_noise, limits, metrics, screen, steps, structure, trial
-from compmode.judge.case import Arithmetic, AtenCall, Experiment, Finding, NoVerdict, Pair, Right, Wrong
-from compmode.judge.difference import Difference
-from compmode.judge.survey import Survey, survey
-from compmode.rules.registry import is_written_out
+from compmode.judge import case, least_noise, limits, metrics, trial
+from compmode.judge.case import Arithmetic, AtenCall, Finding, GoldenRunner, NoVerdict, Pair, Right, Wrong
+from compmode.judge.golden_profile import GoldenProfile, profile_golden
+from compmode.judge.metrics import Difference
+from compmode.ops.info import is_written_out
 
 _ONE_SIDED_SAMPLE = 2048
 _FEWEST_DROPPED = 16
 _DROPPED_SHARE = 0.4
 
 
-def judge(pairs: Sequence[Pair], experiment: Experiment) -> Right | Wrong:
+def judge(pairs: Sequence[Pair], experiment: GoldenRunner) -> Right | Wrong:
     verdict = _judge_as_given(pairs, experiment)
     if isinstance(verdict, Right):
         return verdict
@@ -34,12 +36,12 @@ def judge(pairs: Sequence[Pair], experiment: Experiment) -> Right | Wrong:
     return verdict
 
 
-def passes_with(pairs: Sequence[Pair], experiment: Experiment, arithmetic: Arithmetic) -> bool:
+def passes_with(pairs: Sequence[Pair], experiment: GoldenRunner, arithmetic: Arithmetic) -> bool:
     relaxed = [dataclasses.replace(pair, arithmetic=arithmetic, exact=False) for pair in pairs]
     return isinstance(_judge_as_given(relaxed, experiment), Right)
 
 
-def allowances(pairs: Sequence[Pair], experiment: Experiment) -> list[torch.Tensor]:
+def allowances(pairs: Sequence[Pair], experiment: GoldenRunner) -> list[torch.Tensor]:
     """How far each element of a right answer can be from the golden, whatever the device gave this time."""
     differences = [
         Difference(dataclasses.replace(pair, actual=pair.golden.to(pair.actual.dtype))) for pair in pairs
@@ -62,34 +64,34 @@ def allowances(pairs: Sequence[Pair], experiment: Experiment) -> list[torch.Tens
 
 def passes_quickly(pair: Pair, aten: AtenCall | None, place: int = 0) -> bool:
     """Whether one of the cheap tests passes an output of the right form, with nothing to remark on."""
-    if not screen.applies(pair):
+    if not applies(pair):
         return tensors.same_bits(pair.actual, pair.golden)
     has_bounds = aten is not None and least_noise.covers(aten)
-    if not (has_bounds and screen.is_plainly_beyond_one_step(pair)):
-        if screen.is_nearest(pair):
+    if not (has_bounds and is_plainly_beyond_one_step(pair)):
+        if is_nearest(pair):
             return True
-        if screen.within_one_step(pair):
-            first = Difference(screen.head(pair, _ONE_SIDED_SAMPLE))
+        if within_one_step(pair):
+            first = Difference(head(pair, _ONE_SIDED_SAMPLE))
             return not _is_one_sided(first) and (
-                aten is not None or not steps.fits(first.golden, pair.stored)
+                aten is not None or not tensors.fits(first.golden, pair.stored)
             )
     if aten is None or not has_bounds:
         return False
     sigmas = least_noise.sigmas(aten, place, pair.golden, pair.arithmetic.format)
-    return any(screen.within_noise(pair, sigma) for sigma in sigmas)
+    return any(within_noise(pair, sigma) for sigma in sigmas)
 
 
-def _judge_as_given(pairs: Sequence[Pair], experiment: Experiment) -> Right | Wrong:
+def _judge_as_given(pairs: Sequence[Pair], experiment: GoldenRunner) -> Right | Wrong:
     differing: dict[int, Difference] = {}
     for place, pair in enumerate(pairs):
-        finding = structure.check_form(pair)
+        finding = case.check_form(pair)
         if finding is None and not passes_quickly(pair, experiment.aten, place):
             differing[place] = Difference(pair)
-            finding = structure.check_specials(differing[place])
+            finding = metrics.check_specials(differing[place])
         if finding is not None:
             return Wrong(finding)
 
-    found: Survey | None = None
+    found: GoldenProfile | None = None
     if experiment.aten is None and any(_may_only_move(d, experiment) for d in differing.values()):
         found = _survey(pairs, experiment)
         if found.only_moves:
@@ -117,48 +119,48 @@ def _judge_as_given(pairs: Sequence[Pair], experiment: Experiment) -> Right | Wr
 
 def _within_one_step(difference: Difference) -> bool:
     """The screen. Most healthy outputs end here."""
-    if bool((difference.error.abs() <= difference.step).all()):
+    if bool((difference.error.abs() <= difference.base_tolerance).all()):
         return True
     difference.forgive_range_ends()
-    return bool((difference.error.abs() <= difference.step).all())
+    return bool((difference.error.abs() <= difference.base_tolerance).all())
 
 
 def _not_exact(difference: Difference) -> Finding:
     bad = difference.error != 0
-    stats = metrics.describe(difference, bad, difference.step)
+    stats = metrics.describe(difference, bad, difference.base_tolerance)
     detail = f"{stats.bad_count:,} of {stats.count:,} values differ, and this op is exact"
-    return Finding("value", detail, stats, bad=bad, allowance=difference.step)
+    return Finding("value", detail, stats, bad=bad, allowance=difference.base_tolerance)
 
 
-def _may_be_exact(pair: Pair, experiment: Experiment) -> bool:
+def _may_be_exact(pair: Pair, experiment: GoldenRunner) -> bool:
     converts = any(format.bits > pair.stored.bits for format in experiment.formats)
     return not converts and not pair.stored.block and pair.arithmetic.format is pair.stored
 
 
-def _may_only_move(difference: Difference, experiment: Experiment) -> bool:
+def _may_only_move(difference: Difference, experiment: GoldenRunner) -> bool:
     """A cheap sign that the golden did no arithmetic: the device's format holds its values exactly."""
     if difference.discrete or not _may_be_exact(difference.pair, experiment):
         return False
-    return steps.fits(difference.golden.reshape(-1)[:_ONE_SIDED_SAMPLE], difference.pair.stored) and bool(
+    return tensors.fits(difference.golden.reshape(-1)[:_ONE_SIDED_SAMPLE], difference.pair.stored) and bool(
         difference.error.any()
     )
 
 
-def _survey(pairs: Sequence[Pair], experiment: Experiment) -> Survey:
+def _survey(pairs: Sequence[Pair], experiment: GoldenRunner) -> GoldenProfile:
     if experiment.aten is not None and is_written_out(experiment.aten.op):
-        return Survey(["rounds"], [experiment.aten, experiment.aten])  # smooth, and more than one step
+        return GoldenProfile(["rounds"], [experiment.aten, experiment.aten])  # smooth, and more than one step
     if experiment.aten is not None:
-        found = Survey()
+        found = GoldenProfile()
         found.add(experiment.aten.op, experiment.aten.args, experiment.aten.kwargs)
         return found
-    found, again = survey(lambda: experiment.run(experiment.inputs))
+    found, again = profile_golden(lambda: experiment.run(experiment.inputs))
     # The spread of a golden that varies by itself would excuse any error.
     if found.random:
         raise NoVerdict("its golden draws random numbers")
     for pair, result in zip(pairs, again, strict=True):
         if not tensors.same_bits(result, pair.golden):
             repeat = dataclasses.replace(pair, actual=result, exact=False)
-            if structure.check_form(repeat) or not _within_one_step(Difference(repeat)):
+            if case.check_form(repeat) or not _within_one_step(Difference(repeat)):
                 raise NoVerdict("its golden gives another result each time")
     return found
 
@@ -170,21 +172,21 @@ def _dropped_write(difference: Difference) -> Finding | None:
         return None
     kept = tensors.bits(pair.actual) == tensors.bits(pair.before)
     if pair.arithmetic.format is not pair.stored or not bool(
-        (kept & (difference.error.abs() > difference.grain)).any()
+        (kept & (difference.error.abs() > difference.ulp)).any()
     ):
         return None
     difference.forgive_range_ends()
     before = difference.real(pair.before)
-    moves = ((difference.golden - before).abs() > difference.grain) & (before != 0)
+    moves = ((difference.golden - before).abs() > difference.ulp) & (before != 0)
     should_move = moves & kept & (difference.error != 0)
     count, whole = int(should_move.sum()), bool(kept.all())
     # Rounding between steps can leave a few values where they were, but not so many.
     if not count or not (whole or count >= max(_FEWEST_DROPPED, _DROPPED_SHARE * int(moves.sum()))):
         return None
-    stats = metrics.describe(difference, should_move, difference.grain)
+    stats = metrics.describe(difference, should_move, difference.ulp)
     detail = f"{stats.bad_count:,} of {stats.count:,} values should have changed"
     diagnosis = f"{'the tensor was' if whole else 'they were'} left exactly as before: the write was dropped"
-    return Finding("value", detail, stats, diagnosis, "unwritten", "change", should_move, difference.grain)
+    return Finding("value", detail, stats, diagnosis, "unwritten", "change", should_move, difference.ulp)
 
 
 def _is_one_sided(difference: Difference) -> bool:
@@ -196,14 +198,14 @@ def _is_one_sided(difference: Difference) -> bool:
         return False
     error, golden, grain = (
         values.reshape(-1)[:_ONE_SIDED_SAMPLE]
-        for values in (difference.error, difference.golden, difference.grain)
+        for values in (difference.error, difference.golden, difference.ulp)
     )
     outward = error * golden.sign() / grain
     low, high = torch.aminmax(outward)
     return float(high) < 0.02 and -1 <= float(low) < -0.9 and outward.unique().numel() > 48
 
 
-def _with_subnormals_flushed(experiment: Experiment) -> Experiment | None:
+def _with_subnormals_flushed(experiment: GoldenRunner) -> GoldenRunner | None:
     """The experiment as a device that reads subnormal inputs as zero sees it; None if there are none."""
     inputs = list(experiment.inputs)
     for place, (values, format) in enumerate(zip(inputs, experiment.formats, strict=True)):
@@ -218,3 +220,111 @@ def _with_subnormals_flushed(experiment: Experiment) -> Experiment | None:
     if call is not None:
         call = dataclasses.replace(call, args=[swapped.get(id(arg), arg) for arg in call.args])
     return dataclasses.replace(experiment, inputs=inputs, aten=call)
+
+
+_WIDE = (torch.float32, torch.float64)
+_SAMPLE = 4096
+# The statistics come from a sample here, so each must stay well inside its limit.
+_RMS = 1.1
+_TAIL_SHARE = limits.TAIL_SHARE / 3
+_SLOPE_SHARE = 0.6
+
+
+def applies(pair: Pair) -> bool:
+    """Whether the output is plain floats, beside a golden that is wide enough to measure with."""
+    return (
+        pair.golden.dtype in _WIDE
+        and pair.actual.is_floating_point()
+        and pair.actual.element_size() <= pair.golden.element_size()
+        and not (pair.exact or pair.stored.block or pair.arithmetic.format.block)
+        and pair.arithmetic.format.bits > 0
+    )
+
+
+def is_nearest(pair: Pair) -> bool:
+    """Whether each value is the golden, correctly rounded."""
+    dtype = pair.actual.dtype
+    for golden, actual in tensors.pieces(pair.golden, pair.actual):
+        if not tensors.same_bits(golden.to(dtype=dtype), actual):
+            return False
+    return True
+
+
+def within_one_step(pair: Pair) -> bool:
+    return all(_is_within(pair, *piece) for piece in tensors.pieces(pair.golden, pair.actual))
+
+
+def is_plainly_beyond_one_step(pair: Pair) -> bool:
+    """From a sample of a large output, which spares it two passes that would fail."""
+    if pair.golden.numel() <= 4 * _SAMPLE:
+        return False
+    return not _is_within(pair, *_taken(pair, _sample(pair.golden.numel())))
+
+
+def within_noise(pair: Pair, sigma: torch.Tensor) -> bool:
+    """The four tests of `limits`, given a `sigma` that is no larger than the true one. It may broadcast."""
+    pieces = tensors.pieces(pair.golden, pair.actual, sigma)
+    return all(_is_within(pair, *piece) for piece in pieces) and _is_usual(pair, sigma)
+
+
+def head(pair: Pair, count: int) -> Pair:
+    """The first elements alone."""
+    golden, actual = _taken(pair, torch.arange(min(count, pair.golden.numel())))
+    return dataclasses.replace(pair, actual=actual, golden=golden, before=None)
+
+
+def _taken(pair: Pair, places: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return pair.golden.take(places), tensors.bits(pair.actual).take(places).view(pair.actual.dtype)
+
+
+def _step(pair: Pair, golden: torch.Tensor) -> tuple[torch.Tensor, float]:
+    """A tensor and a factor whose product is at most `Difference.step`."""
+    stored, format = pair.stored, pair.arithmetic.format
+    # A write that was dropped shows as more than one step of the stored format.
+    may_drop = pair.before is not None and format is stored
+    factor = stored.eps if may_drop else max(stored.eps, format.eps * tensors.library_ulps(format))
+    return tensors.leading_power(golden).clamp_(min=min(stored.tiny, format.tiny)), factor
+
+
+def _is_within(
+    pair: Pair, golden: torch.Tensor, actual: torch.Tensor, sigma: torch.Tensor | None = None
+) -> bool:
+    if golden.dtype == torch.float64 and actual.dtype == torch.float32:
+        # Several times faster in float32. Rounding the golden may cross a power of 2, and costs up to a step.
+        golden = golden.to(dtype=torch.float32)
+        power, factor = _step(pair, golden * (1 - formats.FLOAT32.eps))
+        excess = golden.sub_(actual).abs_().sub_(power, alpha=factor - formats.FLOAT32.eps)
+    else:
+        power, factor = _step(pair, golden)
+        excess = actual.to(dtype=golden.dtype, copy=True).sub_(golden).abs_().sub_(power, alpha=factor)
+    if sigma is not None:
+        excess.sub_(sigma, alpha=limits.WORST_SIGMAS)
+    # A NaN or an infinity, on either side, makes this NaN or infinite.
+    return float(excess.max()) <= 0
+
+
+@functools.lru_cache(maxsize=64)
+def _sample(count: int) -> torch.Tensor:
+    if count <= _SAMPLE:
+        return torch.arange(count)
+    return torch.randint(count, (_SAMPLE,), generator=torch.Generator().manual_seed(0)).sort().values
+
+
+def _is_usual(pair: Pair, sigma: torch.Tensor) -> bool:
+    places = _sample(pair.golden.numel())
+    golden, actual = _taken(pair, places)
+    error = actual.to(dtype=golden.dtype) - golden
+    sigma = sigma.expand(pair.golden.shape).take(places).to(dtype=golden.dtype)
+    power, factor = _step(pair, golden)
+    step = power.mul_(factor)
+    live = int(((golden != 0) | (error != 0)).sum())
+    if live * 4 < len(places) < pair.golden.numel():  # mostly zeros, of which the sample says nothing
+        return False
+    if int((error.abs() > step.add(sigma, alpha=limits.TAIL_SIGMAS)).sum()) > _TAIL_SHARE * live:
+        return False
+    unit = torch.hypot(sigma, step / math.sqrt(3))
+    error, golden, step = error / unit, golden / unit, step / unit
+    if not float(error.dot(error)) <= _RMS**2 * live:
+        return False
+    golden *= golden.abs() > limits.SIGNAL_SIGMAS
+    return abs(float(error.dot(golden))) <= _SLOPE_SHARE * float(step.dot(golden.abs()))

@@ -12,9 +12,8 @@ import torch
 from compmode.compat import schemas
 from compmode.compat.schemas import OpOverload
 from compmode.core import formats, tensors
-from compmode.judge import steps
 from compmode.judge.case import Arithmetic, AtenCall
-from compmode.rules import kinds
+from compmode.ops import kinds
 
 # Standard deviation of one rounding, in steps relative to the value, averaged over a binade (0.21),
 # with a margin for values that sit low in theirs.
@@ -206,7 +205,7 @@ def _repeat_chance(operands: Sequence[torch.Tensor], accumulator: formats.Format
         ]
         chances.append(max((float(equal.float().mean()) for equal in along), default=1.0))
         short = short and bool(
-            steps.representable(tensors.widened(corner, torch.float64), formats.BFLOAT16).all()
+            tensors.representable(tensors.widened(corner, torch.float64), formats.BFLOAT16).all()
         )
     return 0.0 if short and accumulator.bits >= formats.FLOAT32.bits else math.prod(chances)
 

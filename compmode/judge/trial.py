@@ -10,13 +10,13 @@ import torch
 from compmode.compat import schemas
 from compmode.core import formats, tensors
 from compmode.judge import attention, limits, sums
-from compmode.judge.case import Arithmetic, AtenCall, Experiment, Finding
-from compmode.judge.difference import Difference
+from compmode.judge.case import Arithmetic, AtenCall, Finding, GoldenRunner
 from compmode.judge.dither import Dither
+from compmode.judge.golden_profile import GoldenProfile
 from compmode.judge.jitter import Jitter
 from compmode.judge.limits import Spread
-from compmode.judge.survey import Survey
-from compmode.rules.registry import is_written_out
+from compmode.judge.metrics import Difference
+from compmode.ops.info import is_written_out
 
 # A pass may come early, but a failure only from a good estimate, unless the error is gross.
 _SAMPLES = (4, 8, 24)
@@ -31,7 +31,10 @@ _SHARED = 8.0
 
 
 def examine(
-    differences: dict[int, Difference], experiment: Experiment, survey: Survey, arithmetic: Arithmetic
+    differences: dict[int, Difference],
+    experiment: GoldenRunner,
+    survey: GoldenProfile,
+    arithmetic: Arithmetic,
 ) -> Finding | None:
     """Tries the outputs that the screen left; the keys are their places among the experiment's results."""
     known = _closed_form(differences, experiment, arithmetic)
@@ -52,7 +55,10 @@ def examine(
 
 
 def spreads(
-    differences: dict[int, Difference], experiment: Experiment, survey: Survey, arithmetic: Arithmetic
+    differences: dict[int, Difference],
+    experiment: GoldenRunner,
+    survey: GoldenProfile,
+    arithmetic: Arithmetic,
 ) -> dict[int, Spread]:
     """The best estimate for each output, with no early stop."""
     known = _closed_form(differences, experiment, arithmetic)
@@ -66,7 +72,7 @@ def spreads(
 
 
 def _closed_form(
-    differences: dict[int, Difference], experiment: Experiment, arithmetic: Arithmetic
+    differences: dict[int, Difference], experiment: GoldenRunner, arithmetic: Arithmetic
 ) -> dict[int, Spread] | None:
     call, format = experiment.aten, arithmetic.format
     pure = None if call is None else schemas.functional(call.op)
@@ -105,12 +111,12 @@ def _closed_form(
         if difference.pair.golden.is_complex():
             sigma, bias = (part.unsqueeze(-1).expand_as(difference.golden) for part in (sigma, bias))
         # A sum may be rounded once before its bias is added, and once after.
-        found[place] = Spread(torch.hypot(sigma, difference.arithmetic_step / math.sqrt(12)), bias)
+        found[place] = Spread(torch.hypot(sigma, difference.arithmetic_ulp / math.sqrt(12)), bias)
     return found
 
 
 def _passes_as_attention(
-    differences: dict[int, Difference], experiment: Experiment, arithmetic: Arithmetic
+    differences: dict[int, Difference], experiment: GoldenRunner, arithmetic: Arithmetic
 ) -> bool:
     call = experiment.aten
     if call is None or not attention.covers(call) or arithmetic.format.block:
@@ -147,7 +153,11 @@ class _Sampler:
     """Draws jittered runs of the golden, for the outputs that have not passed yet."""
 
     def __init__(
-        self, pending: dict[int, Difference], experiment: Experiment, survey: Survey, arithmetic: Arithmetic
+        self,
+        pending: dict[int, Difference],
+        experiment: GoldenRunner,
+        survey: GoldenProfile,
+        arithmetic: Arithmetic,
     ) -> None:
         self._pending = pending
         self._experiment = experiment
@@ -196,7 +206,9 @@ class _Sampler:
     def is_gross(self) -> bool:
         place, difference = next(iter(self._pending.items()))
         sigma = self.spread(place).sigma
-        return bool(((difference.error.abs() > difference.step + _GROSS_SIGMAS * sigma) & (sigma > 0)).any())
+        return bool(
+            ((difference.error.abs() > difference.base_tolerance + _GROSS_SIGMAS * sigma) & (sigma > 0)).any()
+        )
 
     def spread(self, place: int) -> Spread:
         sigma = self._root_sum_square[place] / math.sqrt(self._count)

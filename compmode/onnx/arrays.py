@@ -13,7 +13,7 @@ import torch
 from compmode.adapters.numpy_arrays import to_torch
 from compmode.core import formats, tensors
 from compmode.core.formats import Format
-from compmode.judge import drift, steps
+from compmode.judge import drift
 from compmode.judge.case import Arithmetic, Pair
 
 # Two results agree if they are this many rounding steps apart overall, and no element is far beyond that.
@@ -90,7 +90,7 @@ def agree(first: Any, second: Any, format: Format) -> bool:
         return True
     if tensors.is_inexact(pair.actual.dtype) != tensors.is_inexact(pair.golden.dtype):
         return False
-    bound = _AGREEING_STEPS * steps.library_steps(format) * format.eps
+    bound = _AGREEING_STEPS * tensors.library_ulps(format) * format.eps
     return drift.measure(pair) <= bound and drift.within(pair, bound, _WORST_ELEMENT)
 
 

@@ -12,8 +12,8 @@ from compmode.checks.captured import Args, Kwargs
 from compmode.core import formats
 from compmode.onnx import ops
 from compmode.onnx.model import Node
-from compmode.rules import random_draws, ties
-from compmode.rules.rule import Outputs, Resolved, Rule
+from compmode.ops import random_draws, ties
+from compmode.ops.ambiguity import Outputs, Resolved, Rule
 
 Resolver = Callable[[Args, Kwargs, Outputs, Outputs], Resolved]
 

@@ -19,7 +19,7 @@ from compmode.onnx.goldens import Golden
 from compmode.onnx.model import Model, Node, with_last_uses
 from compmode.onnx.references import References, run_alone
 from compmode.onnx.runtime import NoResult, Runtime
-from compmode.rules.rule import Outputs
+from compmode.ops.ambiguity import Outputs
 from compmode.session.session import Session
 
 _USE_TF32 = ("onnxruntime:cuda", "onnxruntime:tensorrt", "onnxruntime:nvtensorrt")

@@ -79,7 +79,7 @@ def _expectations(runner: Runner, local: Local, finding: Finding) -> list[Expect
         return None
     places = list(goldens.results)
     pairs = [runner.pair(place, goldens.results[place], goldens.variant.exact) for place in places]
-    allowances = rounding.allowances(pairs, runner.experiment(goldens, {}))
+    allowances = rounding.allowances(pairs, runner.golden_runner(goldens, {}))
     expectations = []
     for place, pair, allowance in zip(places, pairs, allowances, strict=True):
         failed = pair.label == finding.stats.output

@@ -19,7 +19,7 @@ from compmode.config.options import Options
 from compmode.config.values import Known
 from compmode.core import ranks, tree
 from compmode.core.formats import Format
-from compmode.judge import chosen
+from compmode.judge import checkers
 from compmode.judge.checkers import Checker
 
 EXCLUDED = "left out by exclude"
@@ -45,7 +45,7 @@ class Selection:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._precisions = dict(options.precision)
-        self._checkers = {pattern: chosen.resolve(choice) for pattern, choice in options.checker}
+        self._checkers = {pattern: checkers.resolve(choice) for pattern, choice in options.checker}
         self._known = {entry.pattern: entry for entry in options.known}
         self._patterns = {
             "include": options.include,

@@ -20,11 +20,11 @@ from compmode.config import sources
 from compmode.core import tree
 from compmode.errors import ConfigError
 from compmode.frontends import aten_calls, decorators, repeats
+from compmode.ops.info import is_written_out
 from compmode.records import Mismatch
 from compmode.repro import encoding, runtime
 from compmode.repro.case import Argument, Case
 from compmode.repro.writing import Reproducers
-from compmode.rules.registry import is_written_out
 from compmode.session.session import Session
 
 _PATIENCE = 10.0  # seconds for one call on the CPU

@@ -8,7 +8,7 @@ from typing import Any
 from compmode.config import values
 from compmode.core import formats
 from compmode.errors import ConfigError
-from compmode.judge import chosen
+from compmode.judge import checkers
 from compmode.judge.checkers import Checker
 
 _SWITCHES = ("enabled", "verify_size", "verify_dtype", "verify_shape", "verify_values")
@@ -43,4 +43,4 @@ def validated_checker(config: VerifyConfig) -> Checker | None:
             raise ConfigError(f"{name} must be True or False, got {getattr(config, name)!r}")
     if config.precision is not None:
         formats.named(config.precision)
-    return None if config.value_checker is None else chosen.resolve(values.checker(config.value_checker))
+    return None if config.value_checker is None else checkers.resolve(values.checker(config.value_checker))

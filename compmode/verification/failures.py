@@ -7,8 +7,8 @@ from traceback import StackSummary
 
 import torch
 
+from compmode.core import tensors
 from compmode.errors import VerificationError
-from compmode.judge import metrics
 from compmode.records import Mismatch, Stats
 
 SUBJECT = "the compiled model"
@@ -23,7 +23,7 @@ def named(mismatch: Mismatch) -> VerificationError:
 def wrong(label: str, actual: torch.Tensor | None, detail: str, kind: str = "structure") -> VerificationError:
     stats = Stats(label)
     if actual is not None:
-        stats = Stats(label, metrics.dtype_name(actual.dtype), tuple(actual.shape), count=actual.numel())
+        stats = Stats(label, tensors.dtype_name(actual.dtype), tuple(actual.shape), count=actual.numel())
     return named(Mismatch(SUBJECT, "local", kind, "", 0, 1, False, detail, "", stats, StackSummary()))
 
 
@@ -33,5 +33,5 @@ def wrong_shape(label: str, actual: torch.Tensor, expected: torch.Tensor) -> Ver
 
 def wrong_dtype(label: str, actual: torch.Tensor, expected: torch.Tensor) -> VerificationError:
     return wrong(
-        label, actual, f"dtype mismatch: the framework model's is {metrics.dtype_name(expected.dtype)}"
+        label, actual, f"dtype mismatch: the framework model's is {tensors.dtype_name(expected.dtype)}"
     )

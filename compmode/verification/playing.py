@@ -14,7 +14,7 @@ from compmode.compat.schemas import OpOverload
 from compmode.core import formats, tensors
 from compmode.core.tensors import assign
 from compmode.frontends import goldens
-from compmode.rules import device_only, kinds
+from compmode.ops import device_only, kinds
 from compmode.verification.tape import Memory, Step, Tape, Window, mapped
 
 # The judge rounds a value in the narrow format once it has met data, and takes this for data.

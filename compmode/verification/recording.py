@@ -18,8 +18,9 @@ from compmode.compat.pytree import tree_leaves
 from compmode.compat.schemas import OpOverload
 from compmode.core import formats, tensors
 from compmode.frontends import aten_calls, aten_facts, goldens
-from compmode.judge.survey import Escapes, role
-from compmode.rules import kinds
+from compmode.judge.golden_profile import Escapes
+from compmode.ops import kinds
+from compmode.ops.info import role
 from compmode.verification import aliasing, storages
 from compmode.verification.tape import (
     Memory,

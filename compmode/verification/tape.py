@@ -11,7 +11,7 @@ import torch
 from compmode.compat.schemas import OpOverload
 from compmode.core import formats, tensors
 from compmode.core.formats import Format
-from compmode.judge.survey import role
+from compmode.ops.info import role
 
 
 @dataclass(eq=False)

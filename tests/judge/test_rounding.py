@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 
 import compmode
 from benchmarks import zoo
-from compmode.core import formats
-from compmode.judge import steps
+from compmode.core import formats, tensors
 
 DTYPES = st.sampled_from([torch.float64, torch.float32, torch.float16, torch.bfloat16])
 SHAPES = st.tuples(st.integers(1, 40), st.integers(2, 90))
@@ -131,13 +130,13 @@ def test_format_table_agrees_with_torch(dtype):
     assert (format.tiny, format.largest) == (limits.tiny, limits.max)
     one = torch.ones(1).to(dtype)
     after = (one.view({1: torch.int8, 2: torch.int16, 4: torch.int32}[dtype.itemsize]) + 1).view(dtype)
-    assert steps.step(torch.ones(1).double(), format).item() == after.double().item() - 1
+    assert tensors.ulp(torch.ones(1).double(), format).item() == after.double().item() - 1
 
 
 @pytest.mark.parametrize("name", ["bfloat8_b", "bfloat4_b", "mxfp8", "mxfp4"])
 def test_block_steps_agree_with_the_simulator(name):
     x = torch.randn(50, 70) * torch.randn(50, 70).exp()
-    in_steps = (compmode.sim.quantize(x, name) - x).abs() / steps.step(x, formats.named(name))
+    in_steps = (compmode.sim.quantize(x, name) - x).abs() / tensors.ulp(x, formats.named(name))
     assert 0.15 < in_steps.mean() < 0.3
     assert in_steps.max() <= 2  # the largest value of a block may saturate
 

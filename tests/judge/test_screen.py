@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 import compmode
 from compmode import checkers, sim
-from compmode.core import formats
-from compmode.judge import chunks, drift, least_noise, metrics, rounding, screen, trial
+from compmode.core import formats, tensors
+from compmode.judge import drift, least_noise, metrics, rounding, trial
 from compmode.judge.case import Arithmetic, Pair, Right
-from compmode.judge.difference import Difference
+from compmode.judge.metrics import Difference
 
 OPS = {
     "mm": lambda r: r(40, 600) @ r(600, 50),
@@ -78,8 +78,8 @@ def test_pieces_cover_each_element_once_in_any_layout(shape, random):
     numbers = torch.arange(torch.Size(shape).numel()).view(shape).permute(order)
     visits = torch.zeros(numbers.shape)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(chunks, "SIZE", 7)
-        for piece, same, counts in chunks.pieces(numbers, numbers.contiguous(), visits):
+        patch.setattr(tensors, "PIECE_SIZE", 7)
+        for piece, same, counts in tensors.pieces(numbers, numbers.contiguous(), visits):
             assert piece.numel() <= 7
             assert torch.equal(piece, same)
             counts += 1
@@ -88,15 +88,15 @@ def test_pieces_cover_each_element_once_in_any_layout(shape, random):
 
 @pytest.mark.parametrize("wrong", [2.0, float("nan"), float("inf")])
 def test_one_bad_value_in_the_last_piece_is_seen(wrong):
-    golden = torch.rand(3 * chunks.SIZE + 5, dtype=torch.float64)
+    golden = torch.rand(3 * tensors.PIECE_SIZE + 5, dtype=torch.float64)
     actual = golden.float()
     pair = Pair("", actual, golden, formats.FLOAT32, Arithmetic(formats.FLOAT32))
-    assert screen.is_nearest(pair)
+    assert rounding.is_nearest(pair)
     assert drift.measure(pair) == pytest.approx(float((actual - golden).norm() / golden.norm()), rel=1e-6)
     actual[-1] = wrong
-    assert not screen.is_nearest(pair)
-    assert not screen.within_one_step(pair)
-    assert not screen.within_noise(pair, torch.tensor(1e-6))
+    assert not rounding.is_nearest(pair)
+    assert not rounding.within_one_step(pair)
+    assert not rounding.within_noise(pair, torch.tensor(1e-6))
     assert drift.measure(pair) > 1e-3
     comparison = checkers.Comparison(actual=actual, golden=golden)
     for checker in (checkers.Exact(), checkers.AllClose(), checkers.ULP(), checkers.PCC(0.999999)):
@@ -104,7 +104,7 @@ def test_one_bad_value_in_the_last_piece_is_seen(wrong):
 
 
 def test_correlation_in_pieces_is_that_of_the_whole():
-    golden = torch.randn(3 * chunks.SIZE, dtype=torch.float64) + 100
+    golden = torch.randn(3 * tensors.PIECE_SIZE, dtype=torch.float64) + 100
     actual = golden + torch.randn_like(golden)
     assert metrics.pcc(actual, golden) == pytest.approx(float(torch.stack([actual, golden]).corrcoef()[0, 1]))
 

@@ -13,12 +13,12 @@ from compmode.adapters import registry
 from compmode.checks.captured import Args, Context, Kwargs
 from compmode.compat import dispatch
 from compmode.core import formats, tensors, tree
+from compmode.core.tensors import dtype_name
 from compmode.frontends import operations
 from compmode.frontends.libraries._arrays.library import Library
 from compmode.frontends.libraries._arrays.traits import Golden, traits_of
 from compmode.judge.case import NoVerdict
-from compmode.judge.metrics import dtype_name
-from compmode.rules.rule import Outputs
+from compmode.ops.ambiguity import Outputs
 
 _NUMBERS = (bool, int, float, complex)
 

@@ -22,12 +22,12 @@ from compmode.compat.pytree import tree_map_only
 from compmode.compat.schemas import OpOverload, OpOverloadPacket
 from compmode.core import formats
 from compmode.core.formats import Format
+from compmode.core.tensors import dtype_name
 from compmode.frontends import aten_calls, goldens, repeats
 from compmode.judge.case import Arithmetic
-from compmode.judge.metrics import dtype_name
+from compmode.ops import kinds
+from compmode.ops.ambiguity import Outputs
 from compmode.repro.case import NoReproducer
-from compmode.rules import kinds
-from compmode.rules.rule import Outputs
 
 aten = torch.ops.aten
 DEVICE = torch.device("jax", 0)

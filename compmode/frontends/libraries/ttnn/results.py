@@ -16,7 +16,7 @@ from compmode.frontends.libraries.ttnn.nests import (
     mapped,
 )
 from compmode.judge.case import NoVerdict
-from compmode.rules.rule import Outputs
+from compmode.ops.ambiguity import Outputs
 
 
 def conformed(invocation: Invocation, result: Any, actual: Sequence[Any], masks_ties: bool) -> Any:

@@ -16,8 +16,8 @@ import ttnn
 from compmode.adapters.libraries.ttnn import format_of
 from compmode.checks.captured import Kwargs
 from compmode.compat import dispatch
+from compmode.core import tensors
 from compmode.core.formats import Format
-from compmode.judge import steps
 
 CONVOLUTIONS = ("ttnn.conv1d", "ttnn.conv2d", "ttnn.conv_transpose2d")
 PREPARERS = tuple(
@@ -108,7 +108,7 @@ def as_packed(kwargs: Kwargs, format: Format, transposed: bool) -> dict[str, Any
         values = kwargs.get(name)
         if values is not None and values.dtype in (torch.float32, torch.float64):
             with dispatch.unwatched():  # it is data, not a step of the golden
-                gaps = steps.block_step(values.contiguous(), format, channels)
+                gaps = tensors.block_ulp(values.contiguous(), format, channels)
                 most = 2**format.block_bits - 1
                 kwargs[name] = ((values / gaps).round().clamp(-most, most) * gaps).where(gaps > 0, values)
     return kwargs

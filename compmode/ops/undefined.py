@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from compmode.core import tensors
-from compmode.rules.rule import Named, Outputs, Resolved, Rule
+from compmode.ops.ambiguity import Named, Outputs, Resolved, Rule
 
 
 def _cast(named: Named, actual: Outputs, golden: Outputs) -> Resolved:

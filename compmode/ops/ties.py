@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from compmode.rules.rule import Named, Outputs, Resolved, Rule, equal, require
+from compmode.ops.ambiguity import Named, Outputs, Resolved, Rule, equal, require
 
 
 def _pointed_at(source: torch.Tensor, dim: int, indices: torch.Tensor) -> torch.Tensor:

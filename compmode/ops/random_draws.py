@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from compmode.core import formats, tensors
-from compmode.rules.rule import Named, Outputs, Resolved, Rule, require
+from compmode.ops.ambiguity import Named, Outputs, Resolved, Rule, require
 
 # Each test wrongly rejects a healthy draw about once in 10**12 calls.
 _KS_LIMIT = math.sqrt(math.log(2e12) / 2)

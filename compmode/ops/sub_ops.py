@@ -13,7 +13,7 @@ import torch
 from compmode.compat import schemas
 from compmode.compat.dispatch import HostMode
 from compmode.compat.schemas import OpOverload
-from compmode.rules import device_only
+from compmode.ops import device_only
 
 # Jitter on an op's inputs and outputs models a stable algorithm. These have steps whose rounding it misses:
 # a mean that is subtracted, a sum with 1, a difference of logarithms, a long sum, or a sampling position.
@@ -83,7 +83,7 @@ def own_kernel(op: OpOverload) -> Callable[..., Any] | None:
     return schemas.kernel(op, key)
 
 
-class StepwiseMode(HostMode):
+class SubOpMode(HostMode):
     """A mode that can look inside an op."""
 
     def __init__(self) -> None:

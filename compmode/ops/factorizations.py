@@ -7,7 +7,7 @@ import math
 import torch
 
 from compmode.core import formats, tensors
-from compmode.rules.rule import Named, Outputs, Resolved, Rule, require
+from compmode.ops.ambiguity import Named, Outputs, Resolved, Rule, require
 
 # Backward-stable factorizations leave a residual of a small multiple of eps * sqrt(n), relative to the
 # matrix's norm. LAPACK's own tests accept 30 to 50 times eps * n.

@@ -8,8 +8,8 @@ users, for a call that cannot be checked.
 from collections.abc import Callable
 from typing import Any
 
-from . import attention, layers, matmul, norm
-from ._attention_math import Attention
+from compmode.ops.device_only import attention, layers, matmul, norm
+from compmode.ops.device_only._attention_math import Attention
 
 __all__ = ["GOLDENS", "LOGSUMEXP_OUTPUTS", "operands_of"]
 

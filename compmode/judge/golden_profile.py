@@ -12,44 +12,10 @@ from torch.overrides import TorchFunctionMode
 from compmode.compat import schemas
 from compmode.compat.dispatch import HostMode
 from compmode.compat.schemas import OpOverload
-from compmode.core import formats, tensors
 from compmode.judge.case import AtenCall
-from compmode.rules import kinds
+from compmode.ops.info import role
 
 _WAYS_OUT = frozenset(("numpy", "__array__", "tolist", "__dlpack__"))
-
-
-def role(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
-    """One of "moves", "selects", "steps", "quantizes" and "rounds"."""
-    name = schemas.family(op)
-    if name in ("_to_copy", "copy"):
-        source = args[0] if name == "_to_copy" else args[1]
-        target = (kwargs.get("dtype") or source.dtype) if name == "_to_copy" else args[0].dtype
-        kept = formats.of_dtype(target).bits >= formats.FLOAT32.bits
-        return "moves" if kept or not tensors.is_inexact(torch.result_type(source, 0)) else "quantizes"
-    if name in kinds.QUANTIZES or kwargs.get("rounding_mode"):
-        return "quantizes"
-    if name in kinds.STEPS:
-        return "steps"
-    if (
-        name in kinds.SELECTS
-        or name.startswith(("clamp", "hardtanh"))
-        or (name == "abs" and not args[0].is_complex())
-    ):
-        return "selects"
-    if op.is_view or torch.Tag.inplace_view in op.tags or name in _INERT or _overwrites(op, args, kwargs):
-        return "moves"
-    return "rounds"
-
-
-_INERT = kinds.COMPUTES_NOTHING | kinds.MOVES | kinds.CASTS
-
-
-def _overwrites(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    if schemas.family(op) not in ("index_put", "_index_put_impl", "put", "scatter"):
-        return False
-    named = schemas.bind(op, args, kwargs)
-    return not (named.get("accumulate") or named.get("reduce"))
 
 
 class Escapes(TorchFunctionMode):
@@ -66,7 +32,7 @@ class Escapes(TorchFunctionMode):
 
 
 @dataclass
-class Survey:
+class GoldenProfile:
     roles: list[str] = field(default_factory=list)
     calls: list[AtenCall] = field(default_factory=list)  # those that round
     escapes: bool = False
@@ -94,7 +60,7 @@ class Survey:
 
 
 class _Watcher(HostMode):
-    def __init__(self, found: Survey) -> None:
+    def __init__(self, found: GoldenProfile) -> None:
         super().__init__()
         self._found = found
 
@@ -103,8 +69,8 @@ class _Watcher(HostMode):
         return func(*args, **(kwargs or {}))
 
 
-def survey(run: Callable[[], Any]) -> tuple[Survey, Any]:
-    found = Survey()
+def profile_golden(run: Callable[[], Any]) -> tuple[GoldenProfile, Any]:
+    found = GoldenProfile()
 
     def note_escape(tensor: torch.Tensor) -> torch.Tensor:
         found.escapes = True

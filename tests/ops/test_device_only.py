@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
-from compmode.rules.device_only import GOLDENS, LOGSUMEXP_OUTPUTS
+from compmode.ops.device_only import GOLDENS, LOGSUMEXP_OUTPUTS
 
 FLASH, CPU, EFFICIENT, CUDNN, OVERRIDEABLE, MPS = (
     f"_scaled_dot_product_{name}"

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ._attention_math import Attention
+from compmode.ops.device_only._attention_math import Attention
 
 Outputs = tuple[Tensor | None, ...]
 
