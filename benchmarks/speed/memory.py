@@ -57,8 +57,8 @@ def scratch():
     def by_default(count=None):
         pair = Pair("output", actual[:count], golden[:count], formats.FLOAT32, Arithmetic(formats.FLOAT32))
         call = AtenCall(torch.ops.aten.exp.default, [given[:count]], {})
-        experiment = GoldenRunner(call.args, [formats.FLOAT32], lambda inputs: [inputs[0].exp()], call)
-        return isinstance(rounding.judge([pair], experiment), Right) and drift.measure(pair) < 1e-6
+        runner = GoldenRunner(call.args, [formats.FLOAT32], lambda inputs: [inputs[0].exp()], call)
+        return isinstance(rounding.judge([pair], runner), Right) and drift.measure(pair) < 1e-6
 
     def by_fixed_checkers():
         comparison = checkers.Comparison(actual=actual, golden=golden)

@@ -1,10 +1,9 @@
-"""The variants of an ATen op: its CPU kernel run wider, or whatever the rules put in its place."""
+"""The variants of an ATen op: its CPU kernel run wider, or whatever its `OpInfo` puts in its place."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,35 +18,14 @@ from compmode.compat.pytree import tree_flatten, tree_leaves, tree_map, tree_map
 from compmode.compat.schemas import OpOverload
 from compmode.core import formats, tensors
 from compmode.judge.case import NoVerdict
-from compmode.ops import device_only, kinds, random_draws
 from compmode.ops.ambiguity import Outputs, Resolved
-from compmode.ops.info import is_written_out, rule_for
-
-# Step functions with a division or a scaling inside, which a backend may do in the op's dtype or wider.
-_ROUNDS_FIRST = (
-    "remainder",
-    "fmod",
-    "floor_divide",
-    "div",
-    "hist",
-    "_hist",
-    "fake_quantize",
-    "_fake_quantize",
-)
-_DEFINED_BY_DTYPE = ("nan_to_num", "nextafter", "allclose")
-_COMPARED = (torch.Tensor, float)  # a number is rounded to the tensor's dtype first
-# With the maximum norm they look for the term that equals the saved, rounded result.
-_MATCH_A_SAVED_RESULT = ("_cdist_backward", "_pdist_backward")
-
-
-def discontinuous(op: OpOverload, kwargs: Kwargs) -> bool:
-    return schemas.family(op) in kinds.STEPS or bool(kwargs.get("rounding_mode"))
+from compmode.ops.info import GoldenStyle, OpInfo, op_info
 
 
 def why_no_golden(op: OpOverload, args: Args, kwargs: Kwargs) -> str:
     if op.namespace.startswith(("c10d", "_c10d", "symm_mem", "_dtensor")):
         return "collectives are not checked"
-    if str(op) in device_only.GOLDENS or schemas.family(op) in random_draws.RULES:
+    if op_info(op).golden or op_info(op).distribution:
         return ""
     if schemas.draws_random(op, args, kwargs):
         return "it draws random numbers, and there is no rule for its distribution"
@@ -74,54 +52,23 @@ def _runs_on_cpu(op: OpOverload) -> bool:
 
 
 def variants(op: OpOverload, args: Args, kwargs: Kwargs, device: str) -> tuple[Variant, ...]:
-    name = schemas.family(op)
-    if name in random_draws.MODELS:
-        return (
-            Variant(
-                functools.partial(_blank_draw, op),
-                widen=False,
-                resolve=_resolver(op),
-                pure=True,
-                gives_values=False,
-            ),
-        )
-    if name in _MATCH_A_SAVED_RESULT and schemas.bind(op, args, kwargs)["p"] == math.inf:
-        return _readings(op, "native, wide")
-    if discontinuous(op, kwargs) and (name.startswith(_ROUNDS_FIRST) or "decimals" in kwargs):
-        return _readings(op, "confirmed, wide")
-    if discontinuous(op, kwargs) or name in kinds.SELECTS:
-        given = (*args, *kwargs.values())
-        dtypes = {
-            x.dtype if isinstance(x, torch.Tensor) else type(x) for x in given if isinstance(x, _COMPARED)
-        }
-        same_when_wide = len(dtypes) == 1 and name not in _DEFINED_BY_DTYPE
-        return _readings(op, "confirmed" if device == "cpu" and same_when_wide else "exact")
-    moves = schemas.is_view(op) or (
-        name in kinds.MOVES or (name in _COPIES and not _converts(op, args, kwargs))
-    )
-    return _readings(op, "exact" if moves else "wide")
-
-
-_COPIES = ("_to_copy", "copy", "index_put", "_index_put_impl", "scatter", "put")
-
-
-def _converts(op: OpOverload, args: Args, kwargs: Kwargs) -> bool:
-    named = schemas.bind(op, args, kwargs)
-    if named.get("accumulate") or named.get("reduce") or "value" in named:
-        return True
-    source = named.get("src", named["self"])
-    return bool(source.dtype != (named.get("dtype") or named["self"].dtype))
+    return _variants(op, op_info(op).golden_style(args, kwargs, device))
 
 
 @functools.cache
-def _readings(op: OpOverload, style: str) -> tuple[Variant, ...]:
+def _variants(op: OpOverload, style: GoldenStyle) -> tuple[Variant, ...]:
+    info = op_info(op)
+    resolve = functools.partial(_resolve, op) if info.resolve else None
+    if style == "drawn":
+        blank = functools.partial(_blank_draw, op)
+        return (Variant(blank, widen=False, resolve=resolve, pure=True, gives_values=False),)
     wide = Variant(
         functools.partial(_golden, op, True),
         op=op,
-        resolve=_resolver(op),
+        resolve=resolve,
         pure=op.namespace == "aten",
         decomposed=None
-        if is_written_out(op) or _decomposition(op) is None
+        if info.is_written_out or _decomposition(op) is None
         else functools.partial(_decomposed, op),
     )
     native = Variant(
@@ -135,30 +82,37 @@ def _readings(op: OpOverload, style: str) -> tuple[Variant, ...]:
         return dataclasses.replace(native, exact=True), dataclasses.replace(wide, last_resort=True)
     if style.endswith(", wide"):
         return native, wide
-    return (wide,) if is_written_out(op) else (wide, dataclasses.replace(native, last_resort=True))
-
-
-def _resolver(op: OpOverload) -> Callable[[Args, Kwargs, Outputs, Outputs], Resolved] | None:
-    return functools.partial(_resolve, op) if rule_for(op).resolve else None
+    return (wide,) if info.is_written_out else (wide, dataclasses.replace(native, last_resort=True))
 
 
 def _resolve(op: OpOverload, args: Args, kwargs: Kwargs, actual: Outputs, golden: Outputs) -> Resolved:
-    resolve: Any = rule_for(op).resolve
+    resolve: Any = op_info(op).resolve
     return dict(resolve(schemas.bind(op, args, kwargs), actual, golden))
 
 
 def _golden(op: OpOverload, widen: bool, args: Args, kwargs: Kwargs, context: Context) -> Any:
     args, kwargs = host_arguments(op, args, kwargs, context.width if widen else None, context.actual)
-    rule = rule_for(op)
-    if rule.golden is not None:
-        result = rule.golden(schemas.bind(op, args, kwargs), context.actual)
-    elif str(op) in device_only.GOLDENS:
-        result = _device_only(op, args, kwargs, context)
-    elif op.namespace == "aten":
-        result = op(*args, **kwargs)
+    info = op_info(op)
+    if info.is_written_out:
+        result = _written_out(info, args, kwargs, context.actual)
     else:
-        result = _guarded(op)(args, kwargs)
+        result = op(*args, **kwargs) if op.namespace == "aten" else _guarded(op)(args, kwargs)
     return _only_defined(op, args, kwargs, result)
+
+
+def _written_out(info: OpInfo, args: Args, kwargs: Kwargs, actual: Outputs) -> Any:
+    try:
+        if info.golden_given_outputs is not None:
+            result = info.golden_given_outputs(schemas.bind(info.op, args, kwargs), actual)
+        else:
+            result = info.run_golden(*args, **kwargs)
+    except NotImplementedError as error:
+        raise NoVerdict(str(error)) from None
+    if info.golden is None or not isinstance(result, tuple) or "backward" in info.name:
+        return result
+    # A forward op may leave out what it saves for a backward that will not come.
+    saved = zip(result[1:], actual[1:], strict=False)
+    return (result[0], *(None if made is None or not made.numel() else value for value, made in saved))
 
 
 def _decomposition(op: OpOverload) -> Callable[..., Any] | None:
@@ -169,16 +123,16 @@ def _decomposition(op: OpOverload) -> Callable[..., Any] | None:
 def _decomposed(op: OpOverload, args: Args, kwargs: Kwargs, context: Context) -> Any:
     args, kwargs = host_arguments(op, args, kwargs, context.width, context.actual)
     inputs = {name: value for name, value in kwargs.items() if name not in schemas.out_arguments(op)}
-    in_steps: Any = _decomposition(op)
-    return _only_defined(op, args, kwargs, in_steps(*args, **inputs))
+    in_sub_ops: Any = _decomposition(op)
+    return _only_defined(op, args, kwargs, in_sub_ops(*args, **inputs))
 
 
 def _only_defined(op: OpOverload, args: Args, kwargs: Kwargs, result: Any) -> Any:
     """Puts None for the outputs that are the backend's own, or were not asked for."""
     if not isinstance(result, tuple):
         return result
-    named, rule = schemas.bind(op, args, kwargs), rule_for(op)
-    passed_over = set(rule.private(named) if rule.private else ())
+    named, private = schemas.bind(op, args, kwargs), op_info(op).private
+    passed_over = set(private(named) if private else ())
     mask = named.get("output_mask") or named.get("grad_input_mask") or ()
     passed_over |= {place for place, wanted in enumerate(mask) if not wanted and len(mask) == len(result)}
     return tuple(None if place in passed_over else value for place, value in enumerate(result))
@@ -209,24 +163,6 @@ def host_arguments(
             torch.dtype, lambda dtype: tensors.widened_dtype(dtype, width), (args, kwargs)
         )
     return args, kwargs
-
-
-def _device_only(op: OpOverload, args: Args, kwargs: Kwargs, context: Context) -> Any:
-    if (
-        schemas.family(op) == "_fused_rms_norm"
-        and formats.of_dtype(context.actual[0].dtype) is formats.FLOAT64
-    ):
-        named = schemas.bind(op, args, kwargs)
-        args, kwargs = (), {**named, "eps": formats.FLOAT64.eps if named["eps"] is None else named["eps"]}
-    try:
-        result = device_only.GOLDENS[str(op)](*args, **kwargs)
-    except NotImplementedError as error:
-        raise NoVerdict(str(error)) from None
-    if not isinstance(result, tuple) or "backward" in str(op):
-        return result
-    # A forward op may leave out what it saves for a backward that will not come.
-    saved = zip(result[1:], context.actual[1:], strict=False)
-    return (result[0], *(None if made is None or not made.numel() else value for value, made in saved))
 
 
 def _blank_draw(op: OpOverload, args: Args, kwargs: Kwargs, context: Context) -> Any:
@@ -278,7 +214,7 @@ def confirmed(
         if not isinstance(result, torch.Tensor) or tensors.same_bits(result, wide.to(result.dtype)):
             continue
         if rounds and result.shape == wide.shape:
-            eps, has_bins = formats.of_dtype(args[0].dtype).eps, "hist" in schemas.family(op)
+            eps, has_bins = formats.of_dtype(args[0].dtype).eps, op_info(op).has_bins
             reach = torch.zeros(wide.shape, dtype=torch.float64)
             for nudged in _nudged(wide_args[0], eps, has_bins):
                 moved = tree_leaves(pure(nudged, *wide_args[1:], **wide_kwargs))[place]
@@ -294,9 +230,9 @@ def confirmed(
 def _nudged(values: torch.Tensor, eps: float, over_range: bool) -> list[torch.Tensor]:
     """All up, all down, and at random. A histogram rounds at the scale of its whole range."""
     size = values.abs().nan_to_num(0.0, 0.0)
-    step = (size.max() if over_range else size) * (_NUDGE_ULPS * eps)
+    nudge = (size.max() if over_range else size) * (_NUDGE_ULPS * eps)
     draws = torch.rand((_NUDGES, *values.shape), generator=torch.Generator().manual_seed(0)) * 2 - 1
-    return [values + step * direction for direction in (1, -1, *draws)]
+    return [values + nudge * direction for direction in (1, -1, *draws)]
 
 
 def on_whole_storage(op: OpOverload, geometry: Any, args: Args, kwargs: Kwargs, context: Context) -> Any:

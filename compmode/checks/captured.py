@@ -48,7 +48,7 @@ class Variant:
     widen: bool = True
     exact: bool = False
     op: OpOverload | None = None  # set if the golden stands for this op and nothing else
-    # For an op with several right answers: see `Rule.resolve`.
+    # For an op with several right answers: see `ambiguity.Resolve`.
     resolve: Callable[[Args, Kwargs, Outputs, Outputs], Resolved] | None = None
     pure: bool = False  # it writes only what the call declares, so it can share its inputs
     gives_values: bool = True  # false if it gives only the form of the outputs

@@ -129,7 +129,7 @@ class GlobalLevel:
             return CANCELLATION
         if variant.op is None and self.past.drift:
             roles = profile_golden(lambda: self.runner.run(variant, given))[0].roles
-            if {"steps", "quantizes"} & set(roles):
+            if {"discontinuous", "quantizes"} & set(roles):
                 return FORK
         return ""
 

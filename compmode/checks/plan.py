@@ -117,6 +117,6 @@ def plan_of(check: Check, args: Sequence[Any], dispatched: bool) -> Plan | None:
     if not dispatched and any(x.format.bits > value.stored.bits for x in call.inputs):
         return None
     places = [place for place, argument in enumerate(args) if isinstance(argument, Tensor)]
-    rounds = rounding.applies(check.runner.pair(0, golden, goldens.variant.exact))
+    rounds = rounding.can_screen(check.runner.pair(0, golden, goldens.variant.exact))
     dtypes = value.host.dtype, golden.dtype, value.stored, value.implied, call.width
     return Plan(goldens.variant, places, *dtypes, rounds, call.casts, call.discontinuous)

@@ -19,7 +19,7 @@ from compmode.judge.case import AtenCall, NoVerdict
 from compmode.judge.golden_profile import Escapes
 from compmode.ops import random_draws
 from compmode.ops.ambiguity import Outputs, Resolved, Violation
-from compmode.ops.info import role, rule_for
+from compmode.ops.info import op_info, role
 
 
 def variants(golden: Golden) -> tuple[Variant, ...]:
@@ -42,7 +42,7 @@ class _WidensArithmetic(HostMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         kind = role(func, args, kwargs)
-        if kind == "steps" and not schemas.written(func):  # on the device it meets a rounded value
+        if kind == "discontinuous" and not schemas.written(func):  # on the device it meets a rounded value
             args = [x.to(self._device_dtype) if getattr(x, "dtype", None) == self._width else x for x in args]
         if kind != "rounds":
             return func(*args, **kwargs)
@@ -102,7 +102,7 @@ class _RuledCalls(HostMode):
         if schemas.family(func) == "_to_copy":  # indices cast to int32 are still that op's indices
             for _, results in self.calls:
                 results[:] = [result if r is args[0] and not r.is_floating_point() else r for r in results]
-        if rule_for(func).resolve is not None:
+        if op_info(func).resolve is not None:
             self.calls.append((AtenCall(func, args, kwargs), tree_leaves(result)))
         return result
 
@@ -120,7 +120,7 @@ def _by_inner_rules(
     resolved = {}
     for call, results in recorder.calls:
         mine = [places.get(_identity(leaf)) for leaf in results]
-        resolve = rule_for(call.op).resolve
+        resolve = op_info(call.op).resolve
         if resolve is not None and any(place is not None for place in mine):
             seen = [None if place is None else actual[place] for place in mine]
             named = schemas.bind(call.op, call.args, call.kwargs)
@@ -129,7 +129,7 @@ def _by_inner_rules(
             except Violation:
                 if schemas.family(call.op) not in ("topk", "sort") or seen[1] is None:
                     raise
-                # The device may rank values that it computed and rounded; the trial judges those.
+                # The device may rank values that it computed and rounded; the noise estimate judges those.
                 chosen = resolve(named, [None, seen[1]], results)
             for output, value in chosen.items():
                 if (place := mine[output]) is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -16,10 +17,22 @@ from compmode.core.formats import Format
 
 _COMPLEX = {torch.float32: torch.complex64, torch.float64: torch.complex128}
 _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# Vendors' float32 functions (exp, tanh, pow) are good to about 4 ULP, not to half of one. A float64
+# golden is no wider than the device, so it has the same error again. In 16 bits that error vanishes.
+_LIBRARY_ULPS = {formats.FLOAT32: 4.0, formats.FLOAT64: 8.0}
+MASK_SIZE = 1e4  # scores this far below zero are masks, which all round alike
+_EXPONENT_BITS = {torch.float32: (torch.int32, 0x7F800000), torch.float64: (torch.int64, 0x7FF << 52)}
+# A piece fits in the processor's cache, so that several passes over it cost about one.
+PIECE_SIZE = 1 << 18
 
 
 def is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
+
+
+def is_float(value: object) -> TypeGuard[torch.Tensor]:
+    """Whether it is a tensor of real or complex floats."""
+    return isinstance(value, torch.Tensor) and is_inexact(value.dtype)
 
 
 @functools.cache
@@ -133,15 +146,8 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-# Vendors' float32 functions (exp, tanh, pow) are good to about 4 steps, not to half of one. A float64
-# golden is no wider than the device, so it has the same error again. In 16 bits that error vanishes.
-_LIBRARY_STEPS = {formats.FLOAT32: 4.0, formats.FLOAT64: 8.0}
-MASK_SIZE = 1e4  # scores this far below zero are masks, which all round alike
-_EXPONENT_BITS = {torch.float32: (torch.int32, 0x7F800000), torch.float64: (torch.int64, 0x7FF << 52)}
-
-
 def library_ulps(format: Format) -> float:
-    return _LIBRARY_STEPS.get(format, 1.0)
+    return _LIBRARY_ULPS.get(format, 1.0)
 
 
 def leading_power(values: torch.Tensor) -> torch.Tensor:
@@ -169,8 +175,8 @@ def block_ulp(values: torch.Tensor, format: Format, dim: int) -> torch.Tensor:
 
 
 def representable(values: torch.Tensor, format: Format) -> torch.Tensor:
-    in_steps = values / ulp(values, format)
-    return (in_steps == in_steps.round()) | values.isnan()
+    in_ulps = values / ulp(values, format)
+    return (in_ulps == in_ulps.round()) | values.isnan()
 
 
 def fits(values: torch.Tensor, format: Format) -> bool:
@@ -180,9 +186,6 @@ def fits(values: torch.Tensor, format: Format) -> bool:
 
 def is_power_of_two(values: torch.Tensor) -> torch.Tensor:
     return leading_power(values) == values.abs()
-
-
-PIECE_SIZE = 1 << 18
 
 
 def pieces(*tensors: torch.Tensor) -> Iterable[Sequence[torch.Tensor]]:

@@ -30,7 +30,7 @@ _NARROW_INTEGERS = (
     torch.int8,
     torch.uint8,
 )
-_FIT_STEPS = 10
+_FIT_ITERATIONS = 10
 _ROUND_WITHIN = 0.003
 _INDEX_BITS_TRIED = 6
 
@@ -147,7 +147,7 @@ def fit(
         return None
     weight = 1 / (evidence.allowance + evidence.difference.ulp).double()
     old, old_result, new = start, evidence.golden.double(), start * 0.5 or 1e-3
-    for _ in range(_FIT_STEPS):
+    for _ in range(_FIT_ITERATIONS):
         result = golden_with(new)
         if result is None:
             return None

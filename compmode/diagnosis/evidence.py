@@ -23,7 +23,7 @@ _UNEXPLAINED_BY_A_FIT = 0.02  # a free number lets a mechanism come close to man
 # It must predict so many bits of the error that among a hundred false ones, none is likely to.
 FEWEST_BITS = 14
 _PROBED = 1024
-_DEFAULT_STEPS = 8
+_DEFAULT_ULPS = 8
 
 
 class Cause(NamedTuple):
@@ -75,7 +75,7 @@ class Evidence:
         if not difference.is_float:
             return torch.zeros_like(difference.golden)
         typical = difference.golden.abs().median() * self.pair.arithmetic.format.eps
-        return (difference.base_tolerance + typical) * _DEFAULT_STEPS
+        return (difference.base_tolerance + typical) * _DEFAULT_ULPS
 
     @functools.cached_property
     def bad(self) -> torch.Tensor:
@@ -114,12 +114,12 @@ class Evidence:
             values = torch.where(
                 values.abs() > stored.largest * (1 + stored.eps / 2), values * math.inf, values
             )
-            # The allowance was made for the golden's size, and the candidate may be far larger.
+            # The tolerance was made for the golden's size, and the candidate may be far larger.
             larger = (values.abs() - self.golden.abs()).clamp(min=0).nan_to_num(0.0, 0.0)
             rounding = tensors.library_ulps(self.pair.arithmetic.format) * max(
                 stored.eps, self.pair.arithmetic.format.eps
             )
-            slack = slack + larger * (_DEFAULT_STEPS * rounding)
+            slack = slack + larger * (_DEFAULT_ULPS * rounding)
         same = (self.actual == values) | (self.actual.isnan() & values.isnan())
         return same | ((self.actual - values).abs() <= slack)
 
@@ -163,13 +163,13 @@ class Evidence:
     def _predicted_bits(self, values: torch.Tensor, predicts_place: bool) -> float:
         """How much closer to the wrong elements the values are than the golden or zero is, in bits."""
         actual, golden, values = (x.take(self._probe).double() for x in (self.actual, self.golden, values))
-        grain = tensors.ulp(actual, self.pair.stored) if self.difference.is_float else torch.ones_like(actual)
+        ulp = tensors.ulp(actual, self.pair.stored) if self.difference.is_float else torch.ones_like(actual)
         if not bool(actual.frac().any() | golden.frac().any()):  # whole numbers meet by chance
-            grain = grain.clamp(min=1)
+            ulp = ulp.clamp(min=1)
         size = torch.fmin((actual - golden).abs(), actual.abs())
         left = torch.where(actual == values, 0.0, actual - values).abs()
-        bits = (size / torch.maximum(left, grain / 2)).log2().nan_to_num(0.0, 0.0, 0.0)
-        if float(((left <= grain / 2) | (bits > 1)).float().mean()) <= 0.5:  # where most candidates end
+        bits = (size / torch.maximum(left, ulp / 2)).log2().nan_to_num(0.0, 0.0, 0.0)
+        if float(((left <= ulp / 2) | (bits > 1)).float().mean()) <= 0.5:  # where most candidates end
             return 0.0
         # Any mistake may give a zero or an infinity, and equal elements err alike: only their places tell.
         telling = (actual != 0) & actual.isfinite()
@@ -195,5 +195,5 @@ class Evidence:
         if not values.is_floating_point():
             return values
         gaps = tensors.ulp(values.double(), format).to(values.dtype)
-        in_steps = values / gaps
-        return (in_steps.trunc() if truncate else in_steps.round()) * gaps
+        in_ulps = values / gaps
+        return (in_ulps.trunc() if truncate else in_ulps.round()) * gaps

@@ -19,18 +19,11 @@ from compmode.compat.schemas import OpOverload
 from compmode.frontends import backend_flags, fallback, goldens, repeats, views
 from compmode.judge import case
 from compmode.judge.case import Finding
-from compmode.ops import device_only, kinds, random_draws
-from compmode.ops.info import rule_for
-
-_OVERWRITES_SELF = frozenset(("copy", "fill", "zero", "_foreach_copy", "_foreach_zero", *random_draws.MODELS))
-# These take only the shape and dtype of their first argument.
-_SHAPE_ONLY = ("zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like", "new_")
-_READS_STORAGE = ("as_strided", "as_strided_copy", "as_strided_scatter", "_reshape_alias_copy")
-_OPTIMIZERS = ("_fused_adam", "_fused_sgd", "_fused_adagrad")
+from compmode.ops.info import op_info
 
 
 def written_arguments(op: OpOverload, args: Args, kwargs: Kwargs) -> list[Any]:
-    also = rule_for(op).also_writes
+    also = op_info(op).also_writes
     if not schemas.written(op) and also is None:
         return []
     named = schemas.bind(op, args, kwargs)
@@ -49,7 +42,7 @@ def describe(
     device: torch.device,
     draws: repeats.Draws,
 ) -> Call:
-    name, family = str(op), schemas.family(op)
+    info = op_info(op)
     registered = goldens.for_overload(op)
     no_golden = "" if registered else aten_goldens.why_no_golden(op, args, kwargs)
     variants: tuple[Variant, ...] = ()
@@ -58,14 +51,14 @@ def describe(
     elif not no_golden:
         variants = aten_goldens.variants(op, args, kwargs, device.type)
     unread = [kwargs[out] for out in schemas.out_arguments(op)]
-    if family.startswith(_SHAPE_ONLY) or (family in _OVERWRITES_SELF and "self" in schemas.written(op)):
+    if info.takes_only_shape or (info.overwrites and "self" in schemas.written(op)):
         unread.append(args[0])
     writes = written_arguments(op, args, kwargs)
-    backend = functools.partial(backend_flags.for_aten, family, device.type)
+    backend = functools.partial(backend_flags.for_aten, info.product, device.type)
     if device.type in ("cuda", "xpu") and schemas.bind(op, args, kwargs).get("non_blocking"):
         run = functools.partial(_run_and_wait, run, device)
     call = Call(
-        name,
+        info.name,
         args,
         kwargs,
         run,
@@ -77,24 +70,22 @@ def describe(
         if variants
         else None,
         target=functools.partial(_target, op),
-        consumes=[schemas.bind(op, args, kwargs)[name] for name in rule_for(op).scratch],
+        consumes=[schemas.bind(op, args, kwargs)[name] for name in info.scratch],
         unread=unread,
         dispatched=True,
         raise_later=program.deferred_raise(device),
-        elementwise_lists=family.startswith(("_foreach", *_OPTIMIZERS)),
-        casts=family in kinds.CASTS or kwargs.get("dtype") is not None,
-        discontinuous=aten_goldens.discontinuous(op, kwargs),
-        restarts_drift=AFTER_OPTIMIZER if family.startswith(_OPTIMIZERS) else "",
+        elementwise_lists=info.elementwise_lists,
+        casts=info.kind in ("casts", "clamps") or kwargs.get("dtype") is not None,
+        discontinuous=info.discontinuous or bool(kwargs.get("rounding_mode")),
+        restarts_drift=AFTER_OPTIMIZER if info.is_optimizer else "",
         backend=backend if op.namespace == "aten" else backend_flags.with_launches(backend),
         inspect=draws.watching(op, device, kwargs.get("generator"))
-        if family in random_draws.RULES and registered is None
+        if info.distribution and registered is None
         else None,
         check_dtypes=functools.partial(dtypes.check_aten, op) if op.namespace == "aten" else None,
-        comparable=functools.partial(aten_goldens.cropped_logsumexp, args)
-        if name in device_only.LOGSUMEXP_OUTPUTS
-        else None,
+        comparable=functools.partial(aten_goldens.cropped_logsumexp, args) if info.attention else None,
     )
-    return _given_the_storage(call, op) if family in _READS_STORAGE and registered is None else call
+    return _given_the_storage(call, op) if info.reads_storage and registered is None else call
 
 
 def _given_the_storage(call: Call, op: OpOverload) -> Call:

@@ -14,7 +14,8 @@ from compmode.checks.captured import Args, Kwargs
 from compmode.compat import dispatch, program, schemas
 from compmode.compat.dispatch import HostMode
 from compmode.compat.schemas import OpOverload
-from compmode.frontends import aten_calls, aten_facts, collectives, goldens, repeats, views
+from compmode.frontends import aten_calls, collectives, goldens, repeats, views
+from compmode.ops.info import OpInfo, known_ops, op_info
 from compmode.session import state
 from compmode.session.session import Session
 
@@ -59,7 +60,7 @@ class AtenMode(HostMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
         thread, op_state = state.thread, dispatch.thread
-        facts = aten_facts.known.get(id(func)) or aten_facts.of(func)
+        facts = known_ops.get(id(func)) or op_info(func)
         kwargs = kwargs or {}
         was_inside = op_state.inside_op
         hidden = was_inside or thread.in_handler
@@ -109,7 +110,7 @@ class AtenMode(HostMode):
         finally:
             thread.in_handler = False
 
-    def _is_skipped(self, facts: aten_facts.Facts, args: Args, kwargs: Kwargs) -> bool:
+    def _is_skipped(self, facts: OpInfo, args: Args, kwargs: Kwargs) -> bool:
         """Whether the options leave a plain op out, where that is quick to tell. If so, it is counted."""
         if not args or (facts.writes and not facts.writes_only_self):
             return False
@@ -134,7 +135,7 @@ class AtenMode(HostMode):
             return False
         return self._covers(base.device) and base.layout == torch.strided and not base.is_nested
 
-    def _view(self, facts: aten_facts.Facts, args: Args, kwargs: Kwargs) -> Any:
+    def _view(self, facts: OpInfo, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True
         assert facts.view is not None
         given = args
@@ -191,7 +192,7 @@ class AtenMode(HostMode):
             device = devices[0] if devices else torch.device("cpu")
         if device is None:
             return self._pass_over(op, args, kwargs, devices)
-        facts = aten_facts.of(op)
+        facts = op_info(op)
         if not facts.computes_nothing and session.skips_step(facts.name):
             return dispatch.run_hidden(op, args, kwargs)
         if schemas.is_composite(op, device.type) and not any(
@@ -230,7 +231,7 @@ class AtenMode(HostMode):
             if op.namespace == "aten"
             else dispatch.run(op, args, kwargs)
         )
-        if not aten_facts.of(op).computes_nothing:
+        if not op_info(op).computes_nothing:
             session.on_other_device(devices[0].type if devices else "cpu")
             if len(session.shadows):
                 session.pass_over((args, kwargs), aten_calls.written_arguments(op, args, kwargs), result)

@@ -12,7 +12,6 @@ import torch
 from compmode.core import formats
 from compmode.core.formats import Format
 from compmode.judge.case import Arithmetic
-from compmode.ops import kinds
 
 _NAMED = {"tf32": formats.TF32, "bf16": formats.BFLOAT16}
 _backends: Any = torch.backends
@@ -56,15 +55,15 @@ def _sums(format: Format, device: str) -> Arithmetic:
     return Arithmetic(format, bool(split), half and bool(flags.allow_fp16_accumulation))
 
 
-def for_aten(family: str, device: str, format: Format) -> Arithmetic:
-    if family.startswith("_scaled_") and family.endswith(("_mm", "_mm_v2")) and device == "cuda":
+def for_aten(product: str, device: str, format: Format) -> Arithmetic:
+    """`product` is that of the op's `OpInfo`."""
+    if product == "scaled matmul" and device == "cuda":
         # Float8 tensor cores keep about 14 bits of each partial sum.
         return Arithmetic(formats.narrowest((format, formats.TF32)), narrow_partial_sums=True)
-    is_convolution = "convolution" in family
-    if not is_convolution and family not in kinds.MATMULS and "attention" not in family:
+    if product in ("", "scaled matmul"):
         return Arithmetic(format)
     if format is formats.FLOAT32:
-        return Arithmetic((_convolution(device) if is_convolution else _matmul(device)) or format)
+        return Arithmetic((_convolution(device) if product == "convolution" else _matmul(device)) or format)
     return _sums(format, device)
 
 

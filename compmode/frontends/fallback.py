@@ -16,7 +16,7 @@ from compmode.checks.dtypes import moved_to
 from compmode.compat.pytree import tree_leaves, tree_map, tree_map_only
 from compmode.compat.schemas import OpOverload
 from compmode.core import formats, tensors, tree
-from compmode.ops import device_only
+from compmode.ops.info import op_info
 
 
 def aten(
@@ -28,7 +28,7 @@ def aten(
         return copies.setdefault(id(tensor), tensor.cpu() if tensor.device.type != "cpu" else tensor)
 
     host_args, host_kwargs = moved_to("cpu", *tree_map_only(torch.Tensor, on_cpu, (args, kwargs)))
-    if not variant.gives_values or (variant.op is not None and str(op) not in device_only.GOLDENS):
+    if not variant.gives_values or (variant.op is not None and op_info(op).golden is None):
         result = op(*host_args, **host_kwargs)
     else:
         result = _by_golden(op, host_args, host_kwargs, variant)
@@ -48,7 +48,7 @@ def _by_golden(op: OpOverload, args: Args, kwargs: Kwargs, variant: Variant) -> 
     """For an op with no CPU kernel. Its meta kernel gives the outputs' form, and the golden their values."""
     given = tensors_in((args, kwargs))
     wide = tree_map_only(torch.Tensor, lambda x: tensors.widened(x, torch.float64), (args, kwargs))
-    if "attention" in str(op) and "backward" in str(op):  # not all of these have a meta kernel
+    if op_info(op).product == "attention" and "backward" in str(op):  # not all of these have a meta kernel
         gradients = variant.golden(wide[0], wide[1], Context(torch.float64, given))
         return tree_map_only(torch.Tensor, lambda x: x.to(given[0].dtype), gradients)
     meta_args, meta_kwargs = moved_to("meta", args, kwargs)

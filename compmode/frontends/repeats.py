@@ -16,8 +16,8 @@ from compmode.compat.schemas import OpOverload
 from compmode.core import tensors
 from compmode.judge import case
 from compmode.judge.case import Finding
-from compmode.ops import random_draws
 from compmode.ops.ambiguity import Violation
+from compmode.ops.info import op_info
 
 _MOST_KEPT = 256
 
@@ -60,7 +60,7 @@ class Draws:
         family, (args, kwargs) = schemas.family(op), call.arguments.filled([x.host for x in call.inputs])
         value = call.outputs[family == "native_dropout"].value  # of that op, the mask
         try:
-            if not (value and random_draws.cannot_recur(family, schemas.bind(op, args, kwargs), value.host)):
+            if not (value and op_info(op).cannot_recur(args, kwargs, value.host)):
                 return None
         except Violation:  # the test of its distribution says so
             return None

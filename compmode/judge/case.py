@@ -1,4 +1,4 @@
-"""What the judge is given, and what it answers."""
+"""What the judge is given, what it answers, and the checks of form that need no tolerance."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Arithmetic:
     narrow_partial_sums: bool = False  # a long sum is split, and its parts are added in `format`
     narrow_accumulator: bool = False
     rounds_sums_every: int = 0  # a running sum is rounded to `format` after each so many terms
-    # Narrower formats, such as TF32, that only the operands of these steps are converted to.
+    # Narrower formats, such as TF32, that only the operands of these sub-ops are converted to.
     matmul: Format | None = None
     convolution: Format | None = None
 

@@ -1,4 +1,4 @@
-"""The checker protocol and the fixed-threshold checkers.
+"""The checker protocol, the fixed-threshold checkers, and how a user checker is applied.
 
 A checker sees one output at a time, after its shape and kind of dtype have been found right.
 """
@@ -81,7 +81,7 @@ class AllClose:
 
 @dataclass(frozen=True)
 class ULP:
-    """Within `ulps` steps of the device's dtype. Integers and booleans must be equal."""
+    """Within that many ULP of the device's dtype. Integers and booleans must be equal."""
 
     ulps: float = 1.0
 

@@ -17,7 +17,7 @@ from compmode.judge.metrics import Difference
 
 # Past this relative error, noise rivals the value and the shadow says nothing more about the device.
 RIVAL = 0.5
-_ACCUMULATED_STEPS = 24
+_ACCUMULATED_ULPS = 24
 _PROBE = 2.0**-10
 _CANCELLATION = 4.0
 # Between these, the squares of values and of their errors stay inside float32's range.
@@ -39,8 +39,8 @@ def limit(format: Format) -> float:
 
 @functools.cache
 def accumulated_limit(format: Format) -> float:
-    """For drift that right ops built up. Half of bfloat16's bits are only 8 steps, which deep models pass."""
-    return max(limit(format), min(_ACCUMULATED_STEPS * format.eps, RIVAL))
+    """For drift that right ops built up. Half of bfloat16's bits are only 8 ULP, which deep models pass."""
+    return max(limit(format), min(_ACCUMULATED_ULPS * format.eps, RIVAL))
 
 
 def measure(pair: Pair) -> float:

@@ -13,7 +13,7 @@ from compmode.compat import schemas
 from compmode.compat.dispatch import HostMode
 from compmode.compat.schemas import OpOverload
 from compmode.judge.case import AtenCall
-from compmode.ops.info import role
+from compmode.ops.info import op_info, role
 
 _WAYS_OUT = frozenset(("numpy", "__array__", "tolist", "__dlpack__"))
 
@@ -55,7 +55,7 @@ class GoldenProfile:
         self.random = self.random or schemas.draws_random(op, args, kwargs)
         if self.roles[-1] == "rounds":
             self.calls.append(AtenCall(op, args, kwargs))
-        if "grid_sampler" in schemas.family(op):  # it picks pixels by rounded positions
+        if op_info(op).picks_pixels:
             self.roles.append("selects")
 
 

@@ -1,8 +1,9 @@
-"""Runs a golden as if a device had rounded each of its steps."""
+"""Runs a golden as if a device had rounded each of its sub-ops."""
 
 from __future__ import annotations
 
 import math
+import random
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,32 +15,30 @@ from compmode.compat.pytree import tree_leaves, tree_map
 from compmode.compat.schemas import OpOverload
 from compmode.core import formats, tensors
 from compmode.core.formats import Format
-from compmode.judge import sums
+from compmode.judge import closed_forms
 from compmode.judge.case import Arithmetic, AtenCall, GoldenRunner
-from compmode.judge.dither import Dither
 from compmode.judge.golden_profile import Escapes, GoldenProfile
 from compmode.ops import sub_ops
-from compmode.ops.info import role
+from compmode.ops.info import op_info, role, sub_ops_of
+from compmode.ops.noise import accumulator_of
 
 _BASIC = frozenset(("add", "sub", "rsub", "mul", "div"))
 _FEWEST_ARITHMETIC_BITS = 7
-_SUM_DRIFT = 0.25  # a running sum of n terms is off by about this many steps times sqrt(n)
+_SUM_DRIFT = 0.25  # a running sum of n terms is off by about this many ULP times sqrt(n)
 
 Kwargs = Mapping[str, Any]
 
 
-def _is_float(value: Any) -> bool:
-    return (
-        isinstance(value, torch.Tensor) and tensors.is_inexact(value.dtype) and value.layout == torch.strided
-    )
+def _is_strided_float(value: Any) -> bool:
+    return tensors.is_float(value) and value.layout == torch.strided
 
 
 def _floats(nested: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(nested) if _is_float(leaf)]
+    return [leaf for leaf in tree_leaves(nested) if _is_strided_float(leaf)]
 
 
 def _on_floats(change: Callable[[torch.Tensor], torch.Tensor], nested: Any) -> Any:
-    return tree_map(lambda leaf: change(leaf) if _is_float(leaf) else leaf, nested)
+    return tree_map(lambda leaf: change(leaf) if _is_strided_float(leaf) else leaf, nested)
 
 
 class Jitter(sub_ops.SubOpMode):
@@ -53,30 +52,30 @@ class Jitter(sub_ops.SubOpMode):
         self,
         arithmetic: Arithmetic,
         dither: Dither,
-        survey: GoldenProfile,
-        closed_forms: dict[Any, list[sums.Noise | None]],
+        profile: GoldenProfile,
+        known_sums: dict[Any, list[closed_forms.Noise | None]],
     ) -> None:
         super().__init__()
         self._format = arithmetic.format
         # No device does arithmetic in so few bits: they only hold inputs, and the operands of products.
         self._holds_only = arithmetic.format.bits < _FEWEST_ARITHMETIC_BITS
         self._arithmetic = Arithmetic(formats.BFLOAT16) if self._holds_only else arithmetic
-        self._fine = Arithmetic(max(arithmetic.format, formats.FLOAT32, key=lambda format: format.bits))
+        self._fine = Arithmetic(accumulator_of(arithmetic.format))
         self._dither = dither
-        self._survey = survey
-        self._closed_forms = closed_forms  # shared between samples, whose terms have the same sizes
+        self._profile = profile
+        self._known_sums = known_sums  # shared between samples, whose terms have the same sizes
         self._sums_seen = 0
         self._all_is_data = False
         self._not_data: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._is_first_step = True
+        self._is_first_op = True
         self._escapes_exactly = False
         # Exact halves must reach a quantizer as they are, or a wrong rounding mode would be excused.
-        self._exact_so_far = "quantizes" in survey.roles
+        self._exact_so_far = "quantizes" in profile.roles
 
-    def run(self, experiment: GoldenRunner, whole_results: bool) -> Sequence[torch.Tensor]:
+    def run(self, runner: GoldenRunner, whole_results: bool) -> Sequence[torch.Tensor]:
         """`whole_results` says that the golden gave only whole numbers."""
-        format, inputs = self._format, list(experiment.inputs)
-        floats = {place: experiment.formats[place] for place, x in enumerate(inputs) if _is_float(x)}
+        format, inputs = self._format, list(runner.inputs)
+        floats = {place: runner.formats[place] for place, x in enumerate(inputs) if _is_strided_float(x)}
         if not format.block and any(stored.bits <= format.bits for stored in floats.values()):
             wider = (inputs[place] for place, stored in floats.items() if stored.bits > format.bits)
             self._not_data.update(tensor.untyped_storage() for tensor in wider)
@@ -84,17 +83,17 @@ class Jitter(sub_ops.SubOpMode):
             for place in (place for place, stored in floats.items() if stored is not format):
                 inputs[place] = self._dither.stored(inputs[place], format)
         # From one tensor of halves to whole numbers is a rounding or a comparison, and so is exact.
-        lone = inputs[0] if len(inputs) == 1 and self._survey.escapes and whole_results else None
+        lone = inputs[0] if len(inputs) == 1 and self._profile.escapes and whole_results else None
         self._escapes_exactly = (
             lone is not None
-            and _is_float(lone)
+            and _is_strided_float(lone)
             and not lone.is_complex()
             and not bool((lone * 2).frac().any())
         )
         # All that a factory such as linspace computes is its data.
-        self._all_is_data = experiment.aten is not None and not any(x.dim() for x in inputs)
+        self._all_is_data = runner.aten is not None and not any(x.dim() for x in inputs)
         with Escapes(self._escaping), self:
-            return experiment.run(inputs)
+            return runner.run(inputs)
 
     def _escaping(self, values: torch.Tensor) -> torch.Tensor:
         """What a golden hands to NumPy: all of its unseen arithmetic is modelled as noise on these values."""
@@ -117,8 +116,8 @@ class Jitter(sub_ops.SubOpMode):
             result = func(*args, **kwargs)
         else:
             result = self._compute(func, args, kwargs, self._arithmetic if on_data else self._fine)
-            self._is_first_step = False
-        if schemas.family(func) != "lift_fresh" or not self._survey.escapes:
+            self._is_first_op = False
+        if schemas.family(func) != "lift_fresh" or not self._profile.escapes:
             for tensor in _floats(result):
                 (self._not_data.discard if on_data else self._not_data.add)(tensor.untyped_storage())
         return result
@@ -130,14 +129,14 @@ class Jitter(sub_ops.SubOpMode):
         pure = schemas.functional(op)
         if pure is not None and pure is not op:
             return self._through(pure, op, args, kwargs, arithmetic)
-        in_steps = sub_ops.steps_of(op) if pure else None
-        if in_steps is not None and op not in self._opened:
-            return self._open(op, in_steps, args, kwargs)
+        parts = sub_ops_of(op) if pure else None
+        if parts is not None and op not in self._opened:
+            return self._open(op, parts, args, kwargs)
         if arithmetic.format is not self._fine.format and pure is op:
             args = _on_floats(lambda t: t if self._is_data(t) else self._narrowed(t, arithmetic.format), args)
         if schemas.family(op) in _BASIC and pure is op:
             return self._basic(op, args, kwargs, arithmetic.format)
-        if sums.covers(AtenCall(op, args, kwargs)):
+        if op_info(op).sum:
             return self._sum(AtenCall(op, args, kwargs), arithmetic)
         kernel = sub_ops.own_kernel(op)
         if kernel is not None and pure is op and op not in self._opened:
@@ -167,13 +166,13 @@ class Jitter(sub_ops.SubOpMode):
         dither, name = self._dither, schemas.family(op)
         if self._exact_so_far:
             result = op(*args, **kwargs)
-            if _is_float(result) and not result.is_complex() and _is_exact(name, args, format):
+            if _is_strided_float(result) and not result.is_complex() and _is_exact(name, args, format):
                 fits = tensors.representable(tensors.widened(result, torch.float64), format)
                 self._exact_so_far = bool(fits.all())
                 return torch.where(fits, result, dither.rounded(result, format))
-            self._exact_so_far = not _is_float(result)
+            self._exact_so_far = not _is_strided_float(result)
         operands = [dither.scalar(arg, format) if isinstance(arg, float) else arg for arg in args]
-        if name not in ("mul", "div") and (len(self._survey.calls) > 1 or self._opened or kwargs):
+        if name not in ("mul", "div") and (len(self._profile.calls) > 1 or self._opened or kwargs):
             # A kernel may scale the terms before it adds them, so it rounds at their size.
             operands = _on_floats(lambda values: dither.rounded(values, format), operands)
         result = _on_floats(lambda values: dither.rounded(values, format), op(*operands, **kwargs))
@@ -184,7 +183,7 @@ class Jitter(sub_ops.SubOpMode):
 
     def _sum(self, call: AtenCall, arithmetic: Arithmetic) -> Any:
         self._exact_so_far = False
-        if self._holds_only and not self._is_first_step and sums.multiplies(call.op):
+        if self._holds_only and not self._is_first_op and op_info(call.op).product:
             call = AtenCall(
                 call.op, _on_floats(lambda x: self._dither.stored(x, self._format), call.args), call.kwargs
             )
@@ -194,9 +193,9 @@ class Jitter(sub_ops.SubOpMode):
             return result
         self._sums_seen += 1
         key = (self._sums_seen, call.op, *(tensor.shape for tensor in _floats((call.args, results))))
-        if key not in self._closed_forms:
-            self._closed_forms[key] = sums.noise(call, results, arithmetic)
-        for place, noise in enumerate(self._closed_forms[key]):
+        if key not in self._known_sums:
+            self._known_sums[key] = closed_forms.of_sum(call, results, arithmetic)
+        for place, noise in enumerate(self._known_sums[key]):
             if noise is not None:
                 values = results[place]
                 moved = values + values.sgn().nan_to_num() * noise.bias * self._dither.sign()
@@ -212,13 +211,11 @@ class Jitter(sub_ops.SubOpMode):
         self._exact_so_far = False
         dither = self._dither
         named = schemas.bind(op, args, kwargs)
-        pointwise = torch.Tag.pointwise in op.tags or _is_foreach_pointwise(op)
+        pointwise = op_info(op).is_pointwise
         longest = 1 if pointwise else _longest_sum(named)
         # Sums run in at least float32, so their length matters little to a 16-bit op.
         unit = self._fine.format.eps / (format.eps * tensors.library_ulps(format))
-        resamples = "upsample" in str(op) or "grid_sampler" in str(
-            op
-        )  # its weights come from positions as large as the image
+        resamples = op_info(op).resamples
         times = math.hypot(1.0, unit * (2 * longest if resamples else _SUM_DRIFT * math.sqrt(longest)))
 
         def moved(values: torch.Tensor) -> torch.Tensor:
@@ -261,7 +258,9 @@ class Jitter(sub_ops.SubOpMode):
 
 
 def _holds_masks(values: Any) -> bool:
-    return _is_float(values) and not values.is_complex() and bool((values <= -tensors.MASK_SIZE).any())
+    return (
+        _is_strided_float(values) and not values.is_complex() and bool((values <= -tensors.MASK_SIZE).any())
+    )
 
 
 def _longest_sum(named: Kwargs) -> int:
@@ -275,14 +274,74 @@ def _longest_sum(named: Kwargs) -> int:
     return max((max(tensor.shape, default=1) for tensor in _floats(named)), default=1)
 
 
-def _is_foreach_pointwise(op: OpOverload) -> bool:
-    name = schemas.family(op)
-    return name.startswith("_foreach") and not name.endswith(("norm", "max", "powsum"))
-
-
 def _is_exact(name: str, args: Any, format: Format) -> bool:
     """Whether every way of doing this op gives the exact result wherever the format can hold it."""
     operands = [torch.as_tensor(arg, dtype=torch.float64) for arg in args]
     if name == "div":  # it may be done through the reciprocal
         return bool(tensors.is_power_of_two(operands[1]).all())
     return all(tensors.fits(operand, format) for operand in operands)
+
+
+class Dither:
+    """Moves values as rounding to some format might. `gain` makes the ULP that many times coarser."""
+
+    def __init__(self, seed: int, gain: float) -> None:
+        self.gain = gain
+        self.roundings = 0
+        self._seed = seed
+        self._random = random.Random(seed)
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def _gaps(self, values: torch.Tensor, format: Format) -> torch.Tensor:
+        self.roundings += 1
+        size = values.abs().unsqueeze(-1) if values.is_complex() else values
+        return tensors.ulp(size, format) * (self.gain * tensors.library_ulps(format))
+
+    def rounded(self, values: torch.Tensor, format: Format, times: float = 1.0) -> torch.Tensor:
+        """Rounds on a randomly stretched grid. As in real rounding, equal values and zeros stay so."""
+        wide = _workable(values)
+        stretch = 2.0 ** -self._random.random()
+        stretched = wide * stretch
+        gaps = self._gaps(stretched, format).mul_(times)
+        return _restored((tensors.as_real(stretched) / gaps).round_().mul_(gaps).div_(stretch), wide, values)
+
+    def shaken(self, values: torch.Tensor, format: Format, times: float = 1.0) -> torch.Tensor:
+        """Adds independent noise of up to half a ULP, `times` over, to every value but zero."""
+        wide = _workable(values)
+        real = tensors.as_real(wide)
+        noise = torch.rand(real.shape, generator=self._generator, dtype=real.dtype).sub_(0.5)
+        nonzero = (wide != 0).unsqueeze(-1) if wide.is_complex() else wide != 0
+        return _restored(real + noise * self._gaps(wide, format) * nonzero * times, wide, values)
+
+    def stored(self, values: torch.Tensor, format: Format) -> torch.Tensor:
+        """An input converted to `format`. MX blocks follow the summed axis, which may be either."""
+        if format.name.startswith("mx") and values.dim() > 1 and self._seed % 2:
+            return self.rounded(values.mT, format).mT
+        return self.rounded(values, format)
+
+    def factor(self, format: Format) -> float:
+        """1, off by as much as rounding a constant can put it."""
+        return 1 + self._random.uniform(-0.5, 0.5) * format.eps * self.gain
+
+    def scalar(self, value: float, format: Format) -> float:
+        exact = bool(tensors.representable(torch.tensor(value, dtype=torch.float64), format))
+        return value if exact else value * self.factor(format)
+
+    def sign(self) -> float:
+        return self._random.choice((-self.gain, self.gain))
+
+    def signs(self, like: torch.Tensor) -> torch.Tensor:
+        """Plus or minus `gain`: a known standard deviation shows in a single sample."""
+        coins = torch.randint(2, like.shape, generator=self._generator, dtype=like.dtype)
+        return coins.mul_(2 * self.gain).sub_(self.gain)
+
+
+def _workable(values: torch.Tensor) -> torch.Tensor:
+    return values if formats.of_dtype(values.dtype).bits >= 24 else tensors.widened(values, torch.float32)
+
+
+def _restored(moved: torch.Tensor, wide: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """In the dtype and layout of `like`, and unmoved wherever moving overflowed."""
+    result = torch.empty_like(wide)
+    torch.where(moved.isfinite(), moved, tensors.as_real(wide), out=tensors.as_real(result))
+    return result.to(like.dtype)

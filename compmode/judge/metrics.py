@@ -1,4 +1,4 @@
-"""The error of one output, once what is harmless about NaN, overflow and underflow is taken out."""
+"""The error of one output, less what is harmless about NaN and the range's ends, and its statistics."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Difference:
 
     @functools.cached_property
     def ulp(self) -> torch.Tensor:
-        """One step of the format that the output is stored in."""
+        """One ULP of the format that the output is stored in."""
         return tensors.ulp(self._size, self.pair.stored) if self.is_float else torch.ones_like(self.golden)
 
     @functools.cached_property

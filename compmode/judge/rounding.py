@@ -1,4 +1,8 @@
-"""The default checker: can rounding explain this error, element by element?"""
+"""The default checker: can rounding explain this error, element by element?
+
+`passes_quickly` is the screen, which works piece by piece and never fails an output. The full tests get what
+it leaves.
+"""
 
 from __future__ import annotations
 
@@ -10,22 +14,28 @@ from collections.abc import Sequence
 import torch
 
 from compmode.core import formats, tensors
-from compmode.judge import case, least_noise, limits, metrics, trial
+from compmode.judge import case, metrics, noise_estimate
 from compmode.judge.case import Arithmetic, AtenCall, Finding, GoldenRunner, NoVerdict, Pair, Right, Wrong
 from compmode.judge.golden_profile import GoldenProfile, profile_golden
 from compmode.judge.metrics import Difference
-from compmode.ops.info import is_written_out
+from compmode.ops.info import op_info
 
 _ONE_SIDED_SAMPLE = 2048
 _FEWEST_DROPPED = 16
 _DROPPED_SHARE = 0.4
+_WIDE = (torch.float32, torch.float64)
+_SAMPLE = 4096
+# The statistics come from a sample here, so each must stay well inside its limit.
+_RMS = 1.1
+_TAIL_SHARE = noise_estimate.TAIL_SHARE / 3
+_SLOPE_SHARE = 0.6
 
 
-def judge(pairs: Sequence[Pair], experiment: GoldenRunner) -> Right | Wrong:
-    verdict = _judge_as_given(pairs, experiment)
+def judge(pairs: Sequence[Pair], runner: GoldenRunner) -> Right | Wrong:
+    verdict = _judge_as_given(pairs, runner)
     if isinstance(verdict, Right):
         return verdict
-    flushed = _with_subnormals_flushed(experiment)
+    flushed = _with_subnormals_flushed(runner)
     if flushed is not None:
         goldens = flushed.run(flushed.inputs)
         retried = [
@@ -36,64 +46,64 @@ def judge(pairs: Sequence[Pair], experiment: GoldenRunner) -> Right | Wrong:
     return verdict
 
 
-def passes_with(pairs: Sequence[Pair], experiment: GoldenRunner, arithmetic: Arithmetic) -> bool:
+def passes_with(pairs: Sequence[Pair], runner: GoldenRunner, arithmetic: Arithmetic) -> bool:
     relaxed = [dataclasses.replace(pair, arithmetic=arithmetic, exact=False) for pair in pairs]
-    return isinstance(_judge_as_given(relaxed, experiment), Right)
+    return isinstance(_judge_as_given(relaxed, runner), Right)
 
 
-def allowances(pairs: Sequence[Pair], experiment: GoldenRunner) -> list[torch.Tensor]:
+def allowances(pairs: Sequence[Pair], runner: GoldenRunner) -> list[torch.Tensor]:
     """How far each element of a right answer can be from the golden, whatever the device gave this time."""
     differences = [
         Difference(dataclasses.replace(pair, actual=pair.golden.to(pair.actual.dtype))) for pair in pairs
     ]
-    found = _survey(pairs, experiment)
+    found = _profile(pairs, runner)
     allowed = [torch.zeros_like(difference.golden) for difference in differences]
     groups: dict[Arithmetic, dict[int, Difference]] = {}
     for place, difference in enumerate(differences):
         pair = difference.pair
-        exact = pair.exact or (
-            experiment.aten is None and found.only_moves and _may_be_exact(pair, experiment)
-        )
+        exact = pair.exact or (runner.aten is None and found.only_moves and _may_be_exact(pair, runner))
         if not exact and pair.arithmetic.format is not formats.EXACT and pair.golden.numel():
             groups.setdefault(pair.arithmetic, {})[place] = difference
     for arithmetic, group in groups.items():
-        for place, spread in trial.spreads(group, experiment, found, arithmetic).items():
-            allowed[place] = limits.allowance_of(group[place], spread)
+        for place, spread in noise_estimate.spreads(group, runner, found, arithmetic).items():
+            allowed[place] = noise_estimate.allowance_of(group[place], spread)
     return allowed
 
 
 def passes_quickly(pair: Pair, aten: AtenCall | None, place: int = 0) -> bool:
     """Whether one of the cheap tests passes an output of the right form, with nothing to remark on."""
-    if not applies(pair):
+    if not can_screen(pair):
         return tensors.same_bits(pair.actual, pair.golden)
-    has_bounds = aten is not None and least_noise.covers(aten)
-    if not (has_bounds and is_plainly_beyond_one_step(pair)):
+    has_bounds = aten is not None and op_info(aten.op).bounds is not None
+    if not (has_bounds and _is_plainly_beyond_one_ulp(pair)):
         if is_nearest(pair):
             return True
-        if within_one_step(pair):
-            first = Difference(head(pair, _ONE_SIDED_SAMPLE))
+        if within_one_ulp(pair):
+            first = Difference(_head(pair, _ONE_SIDED_SAMPLE))
             return not _is_one_sided(first) and (
                 aten is not None or not tensors.fits(first.golden, pair.stored)
             )
     if aten is None or not has_bounds:
         return False
-    sigmas = least_noise.sigmas(aten, place, pair.golden, pair.arithmetic.format)
+    sigmas = op_info(aten.op).noise_lower_bounds(
+        aten.args, aten.kwargs, place, pair.golden, pair.arithmetic.format
+    )
     return any(within_noise(pair, sigma) for sigma in sigmas)
 
 
-def _judge_as_given(pairs: Sequence[Pair], experiment: GoldenRunner) -> Right | Wrong:
+def _judge_as_given(pairs: Sequence[Pair], runner: GoldenRunner) -> Right | Wrong:
     differing: dict[int, Difference] = {}
     for place, pair in enumerate(pairs):
         finding = case.check_form(pair)
-        if finding is None and not passes_quickly(pair, experiment.aten, place):
+        if finding is None and not passes_quickly(pair, runner.aten, place):
             differing[place] = Difference(pair)
             finding = metrics.check_specials(differing[place])
         if finding is not None:
             return Wrong(finding)
 
     found: GoldenProfile | None = None
-    if experiment.aten is None and any(_may_only_move(d, experiment) for d in differing.values()):
-        found = _survey(pairs, experiment)
+    if runner.aten is None and any(_may_only_move(d, runner) for d in differing.values()):
+        found = _profile(pairs, runner)
         if found.only_moves:
             differing = {
                 place: Difference(dataclasses.replace(d.pair, exact=True)) for place, d in differing.items()
@@ -102,7 +112,7 @@ def _judge_as_given(pairs: Sequence[Pair], experiment: GoldenRunner) -> Right | 
     doubtful: dict[Arithmetic, dict[int, Difference]] = {}
     for place, difference in differing.items():
         finding = _dropped_write(difference)
-        if finding is None and not _within_one_step(difference):
+        if finding is None and not _within_one_ulp(difference):
             if difference.pair.exact or difference.pair.arithmetic.format is formats.EXACT:
                 finding = _not_exact(difference)
             doubtful.setdefault(difference.pair.arithmetic, {})[place] = difference
@@ -110,14 +120,14 @@ def _judge_as_given(pairs: Sequence[Pair], experiment: GoldenRunner) -> Right | 
             return Wrong(finding)
 
     for arithmetic, group in doubtful.items():
-        found = found or _survey(pairs, experiment)
-        finding = trial.examine(group, experiment, found, arithmetic)
+        found = found or _profile(pairs, runner)
+        finding = noise_estimate.examine(group, runner, found, arithmetic)
         if finding is not None:
             return Wrong(finding)
     return Right(one_sided=not doubtful and any(map(_is_one_sided, differing.values())))
 
 
-def _within_one_step(difference: Difference) -> bool:
+def _within_one_ulp(difference: Difference) -> bool:
     """The screen. Most healthy outputs end here."""
     if bool((difference.error.abs() <= difference.base_tolerance).all()):
         return True
@@ -132,41 +142,41 @@ def _not_exact(difference: Difference) -> Finding:
     return Finding("value", detail, stats, bad=bad, allowance=difference.base_tolerance)
 
 
-def _may_be_exact(pair: Pair, experiment: GoldenRunner) -> bool:
-    converts = any(format.bits > pair.stored.bits for format in experiment.formats)
+def _may_be_exact(pair: Pair, runner: GoldenRunner) -> bool:
+    converts = any(format.bits > pair.stored.bits for format in runner.formats)
     return not converts and not pair.stored.block and pair.arithmetic.format is pair.stored
 
 
-def _may_only_move(difference: Difference, experiment: GoldenRunner) -> bool:
+def _may_only_move(difference: Difference, runner: GoldenRunner) -> bool:
     """A cheap sign that the golden did no arithmetic: the device's format holds its values exactly."""
-    if difference.discrete or not _may_be_exact(difference.pair, experiment):
+    if difference.discrete or not _may_be_exact(difference.pair, runner):
         return False
     return tensors.fits(difference.golden.reshape(-1)[:_ONE_SIDED_SAMPLE], difference.pair.stored) and bool(
         difference.error.any()
     )
 
 
-def _survey(pairs: Sequence[Pair], experiment: GoldenRunner) -> GoldenProfile:
-    if experiment.aten is not None and is_written_out(experiment.aten.op):
-        return GoldenProfile(["rounds"], [experiment.aten, experiment.aten])  # smooth, and more than one step
-    if experiment.aten is not None:
+def _profile(pairs: Sequence[Pair], runner: GoldenRunner) -> GoldenProfile:
+    if runner.aten is not None and op_info(runner.aten.op).is_written_out:
+        return GoldenProfile(["rounds"], [runner.aten, runner.aten])  # smooth, of several sub-ops
+    if runner.aten is not None:
         found = GoldenProfile()
-        found.add(experiment.aten.op, experiment.aten.args, experiment.aten.kwargs)
+        found.add(runner.aten.op, runner.aten.args, runner.aten.kwargs)
         return found
-    found, again = profile_golden(lambda: experiment.run(experiment.inputs))
+    found, again = profile_golden(lambda: runner.run(runner.inputs))
     # The spread of a golden that varies by itself would excuse any error.
     if found.random:
         raise NoVerdict("its golden draws random numbers")
     for pair, result in zip(pairs, again, strict=True):
         if not tensors.same_bits(result, pair.golden):
             repeat = dataclasses.replace(pair, actual=result, exact=False)
-            if case.check_form(repeat) or not _within_one_step(Difference(repeat)):
+            if case.check_form(repeat) or not _within_one_ulp(Difference(repeat)):
                 raise NoVerdict("its golden gives another result each time")
     return found
 
 
 def _dropped_write(difference: Difference) -> Finding | None:
-    """An optimizer's step can be smaller than the allowance of the weight, so the change is judged too."""
+    """An optimizer's step can be smaller than the tolerance of the weight, so the change is judged too."""
     pair = difference.pair
     if pair.before is None or pair.before.shape != pair.actual.shape or difference.discrete:
         return None
@@ -180,7 +190,7 @@ def _dropped_write(difference: Difference) -> Finding | None:
     moves = ((difference.golden - before).abs() > difference.ulp) & (before != 0)
     should_move = moves & kept & (difference.error != 0)
     count, whole = int(should_move.sum()), bool(kept.all())
-    # Rounding between steps can leave a few values where they were, but not so many.
+    # Rounding between sub-ops can leave a few values where they were, but not so many.
     if not count or not (whole or count >= max(_FEWEST_DROPPED, _DROPPED_SHARE * int(moves.sum()))):
         return None
     stats = metrics.describe(difference, should_move, difference.ulp)
@@ -196,41 +206,33 @@ def _is_one_sided(difference: Difference) -> bool:
         or difference.pair.arithmetic.format is not difference.pair.stored
     ):
         return False
-    error, golden, grain = (
+    error, golden, ulp = (
         values.reshape(-1)[:_ONE_SIDED_SAMPLE]
         for values in (difference.error, difference.golden, difference.ulp)
     )
-    outward = error * golden.sign() / grain
+    outward = error * golden.sign() / ulp
     low, high = torch.aminmax(outward)
     return float(high) < 0.02 and -1 <= float(low) < -0.9 and outward.unique().numel() > 48
 
 
-def _with_subnormals_flushed(experiment: GoldenRunner) -> GoldenRunner | None:
-    """The experiment as a device that reads subnormal inputs as zero sees it; None if there are none."""
-    inputs = list(experiment.inputs)
-    for place, (values, format) in enumerate(zip(inputs, experiment.formats, strict=True)):
+def _with_subnormals_flushed(runner: GoldenRunner) -> GoldenRunner | None:
+    """The runner as a device that reads subnormal inputs as zero sees it; None if there are none."""
+    inputs = list(runner.inputs)
+    for place, (values, format) in enumerate(zip(inputs, runner.formats, strict=True)):
         if values.is_floating_point() and not format.storage_only:
             subnormal = (values.abs() < format.tiny) & (values != 0)
             if bool(subnormal.any()):
                 inputs[place] = values * ~subnormal
-    if all(new is old for new, old in zip(inputs, experiment.inputs, strict=True)):
+    if all(new is old for new, old in zip(inputs, runner.inputs, strict=True)):
         return None
-    swapped = {id(old): new for old, new in zip(experiment.inputs, inputs, strict=True)}
-    call = experiment.aten
+    swapped = {id(old): new for old, new in zip(runner.inputs, inputs, strict=True)}
+    call = runner.aten
     if call is not None:
         call = dataclasses.replace(call, args=[swapped.get(id(arg), arg) for arg in call.args])
-    return dataclasses.replace(experiment, inputs=inputs, aten=call)
+    return dataclasses.replace(runner, inputs=inputs, aten=call)
 
 
-_WIDE = (torch.float32, torch.float64)
-_SAMPLE = 4096
-# The statistics come from a sample here, so each must stay well inside its limit.
-_RMS = 1.1
-_TAIL_SHARE = limits.TAIL_SHARE / 3
-_SLOPE_SHARE = 0.6
-
-
-def applies(pair: Pair) -> bool:
+def can_screen(pair: Pair) -> bool:
     """Whether the output is plain floats, beside a golden that is wide enough to measure with."""
     return (
         pair.golden.dtype in _WIDE
@@ -250,11 +252,11 @@ def is_nearest(pair: Pair) -> bool:
     return True
 
 
-def within_one_step(pair: Pair) -> bool:
+def within_one_ulp(pair: Pair) -> bool:
     return all(_is_within(pair, *piece) for piece in tensors.pieces(pair.golden, pair.actual))
 
 
-def is_plainly_beyond_one_step(pair: Pair) -> bool:
+def _is_plainly_beyond_one_ulp(pair: Pair) -> bool:
     """From a sample of a large output, which spares it two passes that would fail."""
     if pair.golden.numel() <= 4 * _SAMPLE:
         return False
@@ -262,12 +264,12 @@ def is_plainly_beyond_one_step(pair: Pair) -> bool:
 
 
 def within_noise(pair: Pair, sigma: torch.Tensor) -> bool:
-    """The four tests of `limits`, given a `sigma` that is no larger than the true one. It may broadcast."""
+    """The four tests of `noise_estimate`, given a lower bound on sigma. It may broadcast."""
     pieces = tensors.pieces(pair.golden, pair.actual, sigma)
     return all(_is_within(pair, *piece) for piece in pieces) and _is_usual(pair, sigma)
 
 
-def head(pair: Pair, count: int) -> Pair:
+def _head(pair: Pair, count: int) -> Pair:
     """The first elements alone."""
     golden, actual = _taken(pair, torch.arange(min(count, pair.golden.numel())))
     return dataclasses.replace(pair, actual=actual, golden=golden, before=None)
@@ -277,10 +279,10 @@ def _taken(pair: Pair, places: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor
     return pair.golden.take(places), tensors.bits(pair.actual).take(places).view(pair.actual.dtype)
 
 
-def _step(pair: Pair, golden: torch.Tensor) -> tuple[torch.Tensor, float]:
-    """A tensor and a factor whose product is at most `Difference.step`."""
+def _base_tolerance(pair: Pair, golden: torch.Tensor) -> tuple[torch.Tensor, float]:
+    """A tensor and a factor whose product is at most `Difference.base_tolerance`."""
     stored, format = pair.stored, pair.arithmetic.format
-    # A write that was dropped shows as more than one step of the stored format.
+    # A write that was dropped shows as more than one ULP of the stored format.
     may_drop = pair.before is not None and format is stored
     factor = stored.eps if may_drop else max(stored.eps, format.eps * tensors.library_ulps(format))
     return tensors.leading_power(golden).clamp_(min=min(stored.tiny, format.tiny)), factor
@@ -290,15 +292,15 @@ def _is_within(
     pair: Pair, golden: torch.Tensor, actual: torch.Tensor, sigma: torch.Tensor | None = None
 ) -> bool:
     if golden.dtype == torch.float64 and actual.dtype == torch.float32:
-        # Several times faster in float32. Rounding the golden may cross a power of 2, and costs up to a step.
+        # Several times faster in float32. Rounding the golden may cross a power of 2, and costs up to a ULP.
         golden = golden.to(dtype=torch.float32)
-        power, factor = _step(pair, golden * (1 - formats.FLOAT32.eps))
+        power, factor = _base_tolerance(pair, golden * (1 - formats.FLOAT32.eps))
         excess = golden.sub_(actual).abs_().sub_(power, alpha=factor - formats.FLOAT32.eps)
     else:
-        power, factor = _step(pair, golden)
+        power, factor = _base_tolerance(pair, golden)
         excess = actual.to(dtype=golden.dtype, copy=True).sub_(golden).abs_().sub_(power, alpha=factor)
     if sigma is not None:
-        excess.sub_(sigma, alpha=limits.WORST_SIGMAS)
+        excess.sub_(sigma, alpha=noise_estimate.WORST_SIGMAS)
     # A NaN or an infinity, on either side, makes this NaN or infinite.
     return float(excess.max()) <= 0
 
@@ -315,16 +317,16 @@ def _is_usual(pair: Pair, sigma: torch.Tensor) -> bool:
     golden, actual = _taken(pair, places)
     error = actual.to(dtype=golden.dtype) - golden
     sigma = sigma.expand(pair.golden.shape).take(places).to(dtype=golden.dtype)
-    power, factor = _step(pair, golden)
-    step = power.mul_(factor)
+    power, factor = _base_tolerance(pair, golden)
+    slack = power.mul_(factor)
     live = int(((golden != 0) | (error != 0)).sum())
     if live * 4 < len(places) < pair.golden.numel():  # mostly zeros, of which the sample says nothing
         return False
-    if int((error.abs() > step.add(sigma, alpha=limits.TAIL_SIGMAS)).sum()) > _TAIL_SHARE * live:
+    if int((error.abs() > slack.add(sigma, alpha=noise_estimate.TAIL_SIGMAS)).sum()) > _TAIL_SHARE * live:
         return False
-    unit = torch.hypot(sigma, step / math.sqrt(3))
-    error, golden, step = error / unit, golden / unit, step / unit
+    unit = torch.hypot(sigma, slack / math.sqrt(3))
+    error, golden, slack = error / unit, golden / unit, slack / unit
     if not float(error.dot(error)) <= _RMS**2 * live:
         return False
-    golden *= golden.abs() > limits.SIGNAL_SIGMAS
-    return abs(float(error.dot(golden))) <= _SLOPE_SHARE * float(step.dot(golden.abs()))
+    golden *= golden.abs() > noise_estimate.SIGNAL_SIGMAS
+    return abs(float(error.dot(golden))) <= _SLOPE_SHARE * float(slack.dot(golden.abs()))

@@ -12,8 +12,10 @@ from compmode.checks.captured import Args, Kwargs
 from compmode.core import formats
 from compmode.onnx import ops
 from compmode.onnx.model import Node
-from compmode.ops import random_draws, ties
-from compmode.ops.ambiguity import Outputs, Resolved, Rule
+from compmode.ops import random_draws
+from compmode.ops.ambiguity import Outputs, Resolved
+from compmode.ops.families import Family
+from compmode.ops.info import family_named
 
 Resolver = Callable[[Args, Kwargs, Outputs, Outputs], Resolved]
 
@@ -22,14 +24,14 @@ def resolver_for(node: Node, opset: int, values: Mapping[str, Any], dtypes: list
     op = node.standard_op
     if op in ("RandomUniform", "RandomUniformLike"):
         bounds = {"from": node.attribute("low", 0.0), "to": node.attribute("high", 1.0)}
-        return _by_rule(random_draws.RULES["uniform"], lambda _: bounds)
+        return _by_rule(family_named("uniform"), lambda _: bounds)
     if op in ("RandomNormal", "RandomNormalLike"):
         moments = {"mean": node.attribute("mean", 0.0), "std": node.attribute("scale", 1.0)}
-        return _by_rule(random_draws.RULES["normal"], lambda _: moments)
+        return _by_rule(family_named("normal"), lambda _: moments)
     if op == "Bernoulli":
-        return _by_rule(random_draws.RULES["bernoulli"], lambda args: {"self": args[0]})
+        return _by_rule(family_named("bernoulli"), lambda args: {"self": args[0]})
     if op == "Multinomial":
-        rule = random_draws.RULES["multinomial"]
+        rule = family_named("multinomial")
         return _by_rule(rule, lambda args: {"self": args[0].softmax(-1), "replacement": True})
     if op == "Dropout" and ops.draws(node, values):
         return _dropout(node, values)
@@ -37,13 +39,13 @@ def resolver_for(node: Node, opset: int, values: Mapping[str, Any], dtypes: list
         return lambda args, kwargs, actual, golden: {1: actual[1]}
     if op == "TopK" and not node.attribute("sorted", 1):
         axis = node.attribute("axis", -1)
-        return _by_rule(ties.RULES["topk"], lambda args: {"self": args[0], "dim": axis, "sorted": False})
+        return _by_rule(family_named("topk"), lambda args: {"self": args[0], "dim": axis, "sorted": False})
     if op in ops.CASTS and ops.is_float(values[node.proto.input[0]]) and "int" in str(dtypes[0]):
         return _cast_to_integers(dtypes[0])
     return None
 
 
-def _by_rule(rule: Rule, named: Callable[[Args], Mapping[str, Any]]) -> Resolver:
+def _by_rule(rule: Family, named: Callable[[Args], Mapping[str, Any]]) -> Resolver:
     resolve = rule.resolve
     assert resolve is not None
     return lambda args, _, actual, golden: resolve(dict(named(args)), actual, golden)

@@ -1,3 +1,19 @@
-"""What is special about particular ATen ops, kept apart from the engine."""
+"""What is special about each ATen op. The judge, the checks and the front ends ask here, not the op's name.
+
+`info.op_info(op)` gives an `OpInfo`: what the op does to its values, its golden and how that is run, its
+several right answers, its rounding noise, and what it reads and writes. Start at `families`, the one table of
+these facts: a new op family is a row there. The other modules hold the functions that the rows name.
+
+- Goldens in place of a CPU kernel: `attention`, `device_goldens`.
+- Several right answers: `ambiguity`, `factorizations`, `random_draws`.
+- Rounding noise: `noise` for closed forms and lower bounds, `sub_ops` for composite ops.
+
+Invariants:
+
+- An op needs no row. Without one it is held to its CPU kernel, run wider, with a sampled noise estimate.
+- A golden follows the device only where the device's answer has been shown to be a right one.
+- A noise lower bound is never above the judge's full estimate, so it changes no verdict.
+- Nothing here touches a device, and an `OpInfo` depends on the op alone.
+"""
 
 import torch  # noqa: F401  (first, as the start-up hook loads these modules when torch arrives)

@@ -7,11 +7,11 @@ import math
 import torch
 
 from compmode.core import formats, tensors
-from compmode.ops.ambiguity import Named, Outputs, Resolved, Rule, require
+from compmode.ops.ambiguity import Named, Outputs, Resolved, require
 
 # Backward-stable factorizations leave a residual of a small multiple of eps * sqrt(n), relative to the
 # matrix's norm. LAPACK's own tests accept 30 to 50 times eps * n.
-_RESIDUAL_STEPS = 50
+_RESIDUAL_ULPS = 50
 
 
 def _wide(values: torch.Tensor) -> torch.Tensor:
@@ -23,7 +23,7 @@ def _close(found: torch.Tensor, wanted: torch.Tensor, like: torch.Tensor, output
         return
     scale = torch.linalg.matrix_norm(wanted).clamp(min=torch.finfo(torch.float64).tiny)
     residual = float((torch.linalg.matrix_norm(found - wanted) / scale).max())
-    limit = _RESIDUAL_STEPS * formats.of_dtype(like.dtype).eps * math.sqrt(max(wanted.shape[-2:]))
+    limit = _RESIDUAL_ULPS * formats.of_dtype(like.dtype).eps * math.sqrt(max(wanted.shape[-2:]))
     require(residual <= limit, output, f"{what}: off by {residual:.3g}, and rounding explains {limit:.3g}")
 
 
@@ -45,7 +45,7 @@ def _usable(matrix: torch.Tensor, *factors: torch.Tensor | None) -> bool:
     return all(factor is not None and factor.numel() for factor in factors) and bool(matrix.isfinite().all())
 
 
-def _svd(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
+def svd(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
     (u, s, vh), matrix = actual, named["A"]
     if not _usable(matrix, u, s, vh):
         return _spectrum(s, golden[1], 1) if _usable(matrix) else {}
@@ -57,7 +57,7 @@ def _svd(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
     return {0: u, 2: vh, **_spectrum(s, golden[1], 1)}
 
 
-def _eigh(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
+def eigh(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
     (values, vectors), matrix = actual, _wide(named["A"])
     if not _usable(matrix, vectors):
         return _spectrum(values, golden[0], 0) if _usable(matrix) else {}
@@ -69,7 +69,7 @@ def _eigh(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
     return {1: vectors, **_spectrum(values, golden[0], 0)}
 
 
-def _eig(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
+def eig(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
     values, matrix = actual[0], named["self"].to(torch.complex128)
     if not _usable(matrix, *actual):
         return {}
@@ -78,7 +78,7 @@ def _eig(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
     scale = torch.linalg.matrix_norm(matrix).clamp(min=torch.finfo(torch.float64).tiny).unsqueeze(-1)
     for power in range(1, min(values.shape[-1], 8) + 1):
         gap = ((wide / scale) ** power - (_wide(golden[0]) / scale) ** power).sum(-1).abs()
-        limit = _RESIDUAL_STEPS * power * formats.of_dtype(values.dtype).eps * math.sqrt(values.shape[-1])
+        limit = _RESIDUAL_ULPS * power * formats.of_dtype(values.dtype).eps * math.sqrt(values.shape[-1])
         require(gap <= limit, 0, "these are not the eigenvalues, in any order")
     if len(actual) == 1:
         return {0: values}
@@ -90,7 +90,7 @@ def _eig(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
     return {0: values, 1: actual[1]}
 
 
-def _qr(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
+def qr(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
     (q, r), matrix = actual, _wide(named["A"])
     if not _usable(matrix, r):
         return {}
@@ -108,7 +108,7 @@ def _pivoted(p: torch.Tensor, lower: torch.Tensor, upper: torch.Tensor, matrix: 
     _close(_wide(p) @ _wide(lower) @ _wide(upper), _wide(matrix), lower, 0, "P L U is not the input")
 
 
-def _lu(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
+def lu(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
     if not _usable(named["A"], *actual):
         return {}
     p, lower, upper = actual
@@ -119,36 +119,16 @@ def _lu(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
     return dict(enumerate(actual))
 
 
-def _packed_lu(first: int) -> Rule:
-    """For ops whose outputs hold a packed LU and its pivots, starting at `first`."""
-
-    def resolve(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
-        packed, pivots = actual[first : first + 2]
-        if not _usable(named["A"], packed, pivots) or named.get("pivot") is False:
-            return {}
-        require((pivots >= 1) & (pivots <= packed.shape[-2]), first + 1, "a pivot is out of range")
-        p, lower, upper = torch.lu_unpack(packed, pivots.int())
-        _pivoted(p, lower, upper, named["A"])
-        resolved = {first: packed, first + 1: pivots}
-        # Whether a pivot is exactly zero is a matter of rounding, so `info` must only agree with the factors.
-        if len(actual) > first + 2 and actual[first + 2] is not None:
-            singular = (upper.diagonal(dim1=-2, dim2=-1) == 0).any(-1)
-            require((actual[first + 2] != 0) == singular, first + 2, "info does not agree with the factors")
-            resolved[first + 2] = actual[first + 2]
-        return resolved
-
-    return Rule(resolve=resolve)
-
-
-RULES = {
-    "_linalg_svd": Rule(resolve=_svd),
-    "_linalg_eigh": Rule(resolve=_eigh),
-    **dict.fromkeys(("linalg_eig", "_linalg_eigvals"), Rule(resolve=_eig)),
-    "linalg_qr": Rule(resolve=_qr),
-    "linalg_lu": Rule(resolve=_lu),
-    "linalg_lu_factor_ex": _packed_lu(0),
-    # These return their LU only for their own backward, and some backends factor the transpose.
-    "_linalg_det": Rule(private=lambda named: (1, 2)),
-    "_linalg_slogdet": Rule(private=lambda named: (2, 3)),
-    "_linalg_solve_ex": Rule(private=lambda named: (1, 2)),
-}
+def packed_lu(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
+    packed, pivots, info = actual
+    if not _usable(named["A"], packed, pivots) or named.get("pivot") is False:
+        return {}
+    require((pivots >= 1) & (pivots <= packed.shape[-2]), 1, "a pivot is out of range")
+    p, lower, upper = torch.lu_unpack(packed, pivots.int())
+    _pivoted(p, lower, upper, named["A"])
+    if info is None:
+        return {0: packed, 1: pivots}
+    # Whether a pivot is exactly zero is a matter of rounding, so `info` must only agree with the factors.
+    singular = (upper.diagonal(dim1=-2, dim2=-1) == 0).any(-1)
+    require((info != 0) == singular, 2, "info does not agree with the factors")
+    return dict(enumerate(actual))

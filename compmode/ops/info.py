@@ -1,64 +1,173 @@
-"""The one registry of per-op rules."""
+"""`OpInfo`: the facts of an op's family, joined with those of its schema. It is worked out once per op."""
 
 from __future__ import annotations
 
+import dataclasses
+import fnmatch
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal
 
 import torch
 
 from compmode.compat import schemas
 from compmode.compat.schemas import OpOverload
 from compmode.core import formats, tensors
-from compmode.ops import device_only, factorizations, kinds, random_draws, ties, undefined
-from compmode.ops.ambiguity import Rule
+from compmode.core.formats import Format
+from compmode.ops import random_draws
+from compmode.ops.families import FAMILIES, Family
 
-_RULES = {**ties.RULES, **factorizations.RULES, **random_draws.RULES, **undefined.RULES}
-_NO_RULE = Rule()
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
+Role = Literal["moves", "selects", "discontinuous", "quantizes", "rounds"]
+# How the golden is run: widened; in the op's own dtypes, to be matched exactly; in those, and confirmed by
+# float64; or either of two ways. A draw has no golden values.
+GoldenStyle = Literal["wide", "exact", "confirmed", "native, wide", "confirmed, wide", "drawn"]
+
+
+@dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
+class OpInfo(Family):
+    op: Any
+    name: str = ""
+    family: str = ""
+    run: Callable[..., Any] = NotImplemented
+    is_plain: bool = False  # an ATen op with kernels of its own, not one that is made of others
+    is_pointwise: bool = False
+    computes_nothing: bool = False  # by its kind, or as a view
+    writes: bool = True
+    writes_only_self: bool = False
+    view: OpOverload | None = None  # the op itself if it is a view, or the view that it takes in place
+
+    @property
+    def discontinuous(self) -> bool:
+        return self.kind in ("discontinuous", "quantizes")
+
+    @property
+    def is_written_out(self) -> bool:
+        """Whether its golden is a function of several ops, in place of its CPU kernel."""
+        return self.golden is not None or self.golden_given_outputs is not None
+
+    def run_golden(self, /, *args: Any, **kwargs: Any) -> Any:
+        assert self.golden is not None
+        return self.golden(**dict(zip(schemas.argument_names(self.op), args, strict=False)), **kwargs)
+
+    def golden_style(self, args: Args, kwargs: Kwargs, device: str) -> GoldenStyle:
+        if self.distribution and not self.is_written_out:
+            return "drawn"
+        if self.matches_saved_result and schemas.bind(self.op, args, kwargs)["p"] == math.inf:
+            return "native, wide"
+        discontinuous = self.discontinuous or kwargs.get("rounding_mode")
+        if discontinuous and (self.rounds_first or "decimals" in kwargs):
+            return "confirmed, wide"
+        if discontinuous or self.kind == "selects":
+            # A number counts as a dtype of its own, since it is rounded to the tensor's first.
+            given = (x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor | float))
+            same_when_wide = (
+                len({getattr(x, "dtype", float) for x in given}) == 1 and not self.defined_by_dtype
+            )
+            return "confirmed" if device == "cpu" and same_when_wide else "exact"
+        moves = schemas.is_view(self.op) or self.kind == "moves"
+        if self.copies and not _accumulates(named := schemas.bind(self.op, args, kwargs)):
+            source, target = named.get("src", named["self"]), named.get("dtype") or named["self"].dtype
+            moves = "value" not in named and source.dtype == target
+        return "exact" if moves else "wide"
+
+    def noise_lower_bounds(
+        self, args: Args, kwargs: Kwargs, place: int, golden: torch.Tensor, format: Format
+    ) -> Iterator[torch.Tensor]:
+        if self.bounds is None or format.storage_only:
+            return
+        named = schemas.bind(self.op, args, kwargs)
+        operands = [value for value in named.values() if isinstance(value, torch.Tensor)]
+        if all(operand.dtype == golden.dtype for operand in operands) and operands[0].numel():
+            dtype = torch.float64 if format is formats.FLOAT64 else torch.float32
+            for sigma in self.bounds({**named, "op": self.op}, place, golden, format):
+                yield sigma.to(dtype=dtype).nan_to_num_(0, 0)
+
+    def cannot_recur(self, args: Args, kwargs: Kwargs, drawn: torch.Tensor) -> bool:
+        if self.distribution is None or not drawn.numel():
+            return False
+        return random_draws.is_telling(self.distribution(schemas.bind(self.op, args, kwargs), drawn))
+
+
+known_ops: dict[int, OpInfo] = {}  # by id, as an op's hash is slow; each entry keeps its op alive
+
+
+def op_info(op: Any) -> OpInfo:
+    info = known_ops.get(id(op))
+    if info is None:
+        info = known_ops[id(op)] = _work_out(op) if isinstance(op, OpOverload) else OpInfo(op=op)
+    return info
 
 
 @functools.cache
-def rule_for(op: OpOverload) -> Rule:
-    if str(op) in device_only.LOGSUMEXP_OUTPUTS:
-        return undefined.ATTENTION
-    return _RULES.get(schemas.family(op), _NO_RULE)
+def family_named(name: str) -> Family:
+    return Family(**_facts(name))
 
 
-@functools.cache
-def is_written_out(op: OpOverload) -> bool:
-    """Whether the op's golden is a function of several ops, in place of its CPU kernel."""
-    return str(op) in device_only.GOLDENS or rule_for(op).golden is not None
+def _facts(family: str, overload: str = "") -> dict[str, Any]:
+    facts: dict[str, Any] = {}
+    for key, row in FAMILIES.items():
+        names = key.split()
+        patterns = (name for name in names if "*" in name or "[" in name)
+        if family in names or overload in names or any(fnmatch.fnmatchcase(family, p) for p in patterns):
+            facts |= {f.name: value for f in dataclasses.fields(row) if (value := getattr(row, f.name))}
+    return facts
 
 
-def role(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
-    """One of "moves", "selects", "steps", "quantizes" and "rounds"."""
-    name = schemas.family(op)
-    if name in ("_to_copy", "copy"):
-        source = args[0] if name == "_to_copy" else args[1]
-        target = (kwargs.get("dtype") or source.dtype) if name == "_to_copy" else args[0].dtype
+def _work_out(op: OpOverload) -> OpInfo:
+    family, written, is_aten = schemas.family(op), schemas.written(op), op.namespace == "aten"
+    facts = _facts(family, str(op).removeprefix("aten.") if is_aten else "")
+    if written:  # the closed forms run the op again
+        facts["sum"] = None
+    if written or "golden" in facts:
+        facts["bounds"] = None
+    only_metadata = op.is_view or torch.Tag.inplace_view in op.tags or op.namespace == "profiler"
+    maps_lists = family.startswith("_foreach") and not family.endswith(("norm", "max", "powsum"))
+    pure = schemas.functional(op) if is_aten else None
+    return OpInfo(
+        op=op,
+        name=str(op),
+        family=family,
+        run=schemas.quickest(op),
+        is_plain=is_aten and not schemas.has_kernel(op, "CompositeImplicitAutograd"),
+        is_pointwise=torch.Tag.pointwise in op.tags or maps_lists,
+        computes_nothing=only_metadata or facts.get("kind") == "computes nothing",
+        writes=bool(written) or "also_writes" in facts,
+        writes_only_self=written == ("self",) and "also_writes" not in facts,
+        view=pure if pure and schemas.is_view(pure) and schemas.tensor_argument_count(pure) == 1 else None,
+        **facts,
+    )
+
+
+def _accumulates(named: Kwargs) -> bool:
+    return bool(named.get("accumulate") or named.get("reduce"))
+
+
+def role(op: OpOverload, args: Args, kwargs: Kwargs) -> Role:
+    """What one call does to its values, as far as rounding goes."""
+    info = op_info(op)
+    if info.copies and info.kind == "casts":
+        source = args[0] if info.family == "_to_copy" else args[1]
+        target = (kwargs.get("dtype") or source.dtype) if info.family == "_to_copy" else args[0].dtype
         kept = formats.of_dtype(target).bits >= formats.FLOAT32.bits
         return "moves" if kept or not tensors.is_inexact(torch.result_type(source, 0)) else "quantizes"
-    if name in kinds.QUANTIZES or kwargs.get("rounding_mode"):
+    if info.kind == "quantizes" or kwargs.get("rounding_mode"):
         return "quantizes"
-    if name in kinds.STEPS:
-        return "steps"
-    if (
-        name in kinds.SELECTS
-        or name.startswith(("clamp", "hardtanh"))
-        or (name == "abs" and not args[0].is_complex())
-    ):
+    if info.kind == "discontinuous":
+        return "discontinuous"
+    if info.kind in ("selects", "clamps") or (info.family == "abs" and not args[0].is_complex()):
         return "selects"
-    if op.is_view or torch.Tag.inplace_view in op.tags or name in _INERT or _overwrites(op, args, kwargs):
+    if info.kind or op.is_view or torch.Tag.inplace_view in op.tags:
         return "moves"
-    return "rounds"
+    return "moves" if info.copies and not _accumulates(schemas.bind(op, args, kwargs)) else "rounds"
 
 
-_INERT = kinds.COMPUTES_NOTHING | kinds.MOVES | kinds.CASTS
-
-
-def _overwrites(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    if schemas.family(op) not in ("index_put", "_index_put_impl", "put", "scatter"):
-        return False
-    named = schemas.bind(op, args, kwargs)
-    return not (named.get("accumulate") or named.get("reduce"))
+@functools.cache
+def sub_ops_of(op: OpOverload) -> Callable[..., Any] | None:
+    """Not a field, since PyTorch's decompositions are slow to import and few runs need them."""
+    info = op_info(op)
+    if info.decomposes:
+        return schemas.decomposition(op)
+    return info.run_golden if info.product == "attention" and info.golden else info.sub_ops

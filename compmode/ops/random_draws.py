@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from compmode.core import formats, tensors
-from compmode.ops.ambiguity import Named, Outputs, Resolved, Rule, require
+from compmode.ops.ambiguity import Named, Outputs, Resolve, Resolved, require
 
 # Each test wrongly rejects a healthy draw about once in 10**12 calls.
 _KS_LIMIT = math.sqrt(math.log(2e12) / 2)
@@ -19,7 +19,7 @@ _TELLING_BITS = 48
 
 Cdf = Callable[[torch.Tensor], torch.Tensor]
 Cell = tuple[torch.Tensor, torch.Tensor]  # the CDF just below and just above each drawn value
-Model = Callable[[Named, torch.Tensor], Cell]
+Distribution = Callable[[Named, torch.Tensor], Cell]
 
 
 def _number(value: Any) -> torch.Tensor:
@@ -28,8 +28,8 @@ def _number(value: Any) -> torch.Tensor:
 
 def _continuous(cdf: Cdf, drawn: torch.Tensor) -> Cell:
     format, values = formats.of_dtype(drawn.dtype), tensors.as_real(drawn).double()
-    step = values.abs() * format.eps + format.tiny
-    return cdf(values - step), cdf(values + step)
+    ulp = values.abs() * format.eps + format.tiny
+    return cdf(values - ulp), cdf(values + ulp)
 
 
 def _discrete(cdf: Cdf, drawn: torch.Tensor) -> Cell:
@@ -44,18 +44,18 @@ def _gaussian(mean: Any, std: Any) -> Cdf:
     return lambda x: torch.special.erfc((mean - x) / (std * math.sqrt(2))).nan_to_num(0.0) / 2
 
 
-def _uniform(named: Named, drawn: torch.Tensor) -> Cell:
+def uniform(named: Named, drawn: torch.Tensor) -> Cell:
     low, high = named.get("from", 0.0), named.get("to", 1.0)
     # A sum such as low + u * (high - low) is rounded at the scale of the bounds.
-    step = max(abs(low), abs(high)) * formats.of_dtype(drawn.dtype).eps
+    ulp = max(abs(low), abs(high)) * formats.of_dtype(drawn.dtype).eps
     values = tensors.as_real(drawn).double()
     below, above = (
-        ((values + side * step - low) / (high - low)).nan_to_num(0.5).clamp(0, 1) for side in (-1, 1)
+        ((values + side * ulp - low) / (high - low)).nan_to_num(0.5).clamp(0, 1) for side in (-1, 1)
     )
     return (below, above) if high > low else ((values != low).double(), torch.ones_like(values))
 
 
-def _normal(named: Named, drawn: torch.Tensor) -> Cell:
+def normal(named: Named, drawn: torch.Tensor) -> Cell:
     mean, std = named.get("mean", 0.0), _number(named.get("std", 1.0))
     if not drawn.is_complex():
         return _continuous(_gaussian(_number(mean), std), drawn)
@@ -63,20 +63,20 @@ def _normal(named: Named, drawn: torch.Tensor) -> Cell:
     return _continuous(_gaussian(centre, std.unsqueeze(-1) / math.sqrt(2)), drawn)
 
 
-def _log_normal(named: Named, drawn: torch.Tensor) -> Cell:
+def log_normal(named: Named, drawn: torch.Tensor) -> Cell:
     return _continuous(lambda x: _gaussian(named["mean"], named["std"])(x.clamp(min=0).log()), drawn)
 
 
-def _exponential(named: Named, drawn: torch.Tensor) -> Cell:
+def exponential(named: Named, drawn: torch.Tensor) -> Cell:
     return _continuous(lambda x: -torch.expm1(-named["lambd"] * x.clamp(min=0)).nan_to_num(0.0), drawn)
 
 
-def _cauchy(named: Named, drawn: torch.Tensor) -> Cell:
+def cauchy(named: Named, drawn: torch.Tensor) -> Cell:
     finite = drawn.nan_to_num(math.nan)  # its tails overflow float16
     return _continuous(lambda x: torch.atan((x - named["median"]) / named["sigma"]) / math.pi + 0.5, finite)
 
 
-def _gamma(named: Named, drawn: torch.Tensor) -> Cell:
+def gamma(named: Named, drawn: torch.Tensor) -> Cell:
     return _continuous(lambda x: torch.special.gammainc(named["self"].double(), x.clamp(min=0)), drawn)
 
 
@@ -84,11 +84,15 @@ def coin(chance: Any, drawn: torch.Tensor) -> Cell:
     return _discrete(lambda x: torch.where(x < 0, 0.0, torch.where(x < 1, 1 - _number(chance), 1.0)), drawn)
 
 
-def _bernoulli(named: Named, drawn: torch.Tensor) -> Cell:
+def bernoulli(named: Named, drawn: torch.Tensor) -> Cell:
     return coin(named.get("p", named["self"]), drawn)
 
 
-def _integers(named: Named, drawn: torch.Tensor) -> Cell:
+def kept(named: Named, mask: torch.Tensor) -> Cell:
+    return coin(1 - named["p"], mask)
+
+
+def integers(named: Named, drawn: torch.Tensor) -> Cell:
     low, high = named.get("low") or named.get("from") or 0, named.get("high", named.get("to"))
     if high is None:  # up to the largest whole number that the dtype holds
         format = formats.of_dtype(drawn.dtype)
@@ -103,22 +107,22 @@ def _integers(named: Named, drawn: torch.Tensor) -> Cell:
     return _discrete(lambda x: ((x + 1 - float(low)) / (float(high) - float(low))).clamp(0, 1), drawn)
 
 
-def _geometric(named: Named, drawn: torch.Tensor) -> Cell:
+def geometric(named: Named, drawn: torch.Tensor) -> Cell:
     return _discrete(lambda x: 1 - (1 - named["p"]) ** x.clamp(min=0), drawn)
 
 
-def _poisson(named: Named, drawn: torch.Tensor) -> Cell:
+def poisson(named: Named, drawn: torch.Tensor) -> Cell:
     rate = named["self"].double()
     return _discrete(lambda x: torch.special.gammaincc(x.clamp(min=0) + 1, rate) * (x >= 0), drawn)
 
 
-def _permutation(named: Named, drawn: torch.Tensor) -> Cell:
+def permutation(named: Named, drawn: torch.Tensor) -> Cell:
     count = drawn.numel()
     require(drawn.sort().values == torch.arange(count).to(drawn.dtype), 0, "it is not a permutation")
     return _discrete(lambda x: ((x + 1) / count).clamp(0, 1), drawn[: (count + 1) // 2])
 
 
-def _multinomial(named: Named, drawn: torch.Tensor) -> Cell:
+def multinomial(named: Named, drawn: torch.Tensor) -> Cell:
     weights, drawn = named["self"].double(), drawn.long()
     require((drawn >= 0) & (drawn < weights.shape[-1]), 0, "a drawn class is out of range")
     if not named["replacement"]:
@@ -129,22 +133,6 @@ def _multinomial(named: Named, drawn: torch.Tensor) -> Cell:
     shares = weights / weights.sum(-1, keepdim=True)
     above = shares.cumsum(-1).gather(-1, independent)
     return above - shares.gather(-1, independent).clamp(min=1e-12), above
-
-
-MODELS: dict[str, Model] = {
-    **dict.fromkeys(("rand", "rand_like", "uniform"), _uniform),
-    **dict.fromkeys(("randn", "randn_like", "normal", "normal_functional"), _normal),
-    **dict.fromkeys(("randint", "randint_like", "random"), _integers),
-    "log_normal": _log_normal,
-    "exponential": _exponential,
-    "cauchy": _cauchy,
-    "_standard_gamma": _gamma,
-    "bernoulli": _bernoulli,
-    "geometric": _geometric,
-    "poisson": _poisson,
-    "randperm": _permutation,
-    "multinomial": _multinomial,
-}
 
 
 def check_cells(cell: Cell, output: int, resolution: float, blurred: bool = False) -> None:
@@ -174,49 +162,35 @@ def check_cells(cell: Cell, output: int, resolution: float, blurred: bool = Fals
     require(distance <= _KS_LIMIT / root + 0.5 / count + slack, output, "the draw has the wrong distribution")
 
 
-def cannot_recur(family: str, named: Named, drawn: torch.Tensor) -> bool:
-    if not drawn.numel():
-        return False
-    return _is_telling(
-        coin(1 - named["p"], drawn) if family == "native_dropout" else MODELS[family](named, drawn)
-    )
-
-
-def _is_telling(cell: Cell) -> bool:
+def is_telling(cell: Cell) -> bool:
     """Whether this very draw is too unlikely to come twice by chance."""
     return float(-(cell[1] - cell[0]).clamp(min=1e-30).log2().sum()) > _TELLING_BITS
 
 
-def _drawn_from(model: Model) -> Rule:
+def drawn_from(distribution: Distribution) -> Resolve:
     def resolve(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
         drawn = actual[0]
         if drawn.numel():
-            below, above = model(named, drawn)
+            below, above = distribution(named, drawn)
             given = [value for value in named.values() if isinstance(value, torch.Tensor)]
             resolution = max(formats.of_dtype(tensor.dtype).eps for tensor in (drawn, *given))
-            smooth = model not in (_bernoulli, _integers, _geometric, _poisson, _permutation, _multinomial)
+            smooth = distribution not in (bernoulli, integers, geometric, poisson, permutation, multinomial)
             check_cells((below, above), 0, resolution, blurred=smooth)
             rest = (below.flatten()[1 + drawn.is_complex() :], above.flatten()[1 + drawn.is_complex() :])
-            constant = bool((drawn == drawn.flatten()[0]).all()) and _is_telling(rest)
+            constant = bool((drawn == drawn.flatten()[0]).all()) and is_telling(rest)
             require(not constant, 0, "every value is the same: nothing was drawn")
         return {0: drawn}
 
-    return Rule(resolve=resolve)
+    return resolve
 
 
-def _dropout(named: Named, actual: Outputs) -> tuple[torch.Tensor, torch.Tensor]:
+def dropout(named: Named, actual: Outputs) -> tuple[torch.Tensor, torch.Tensor]:
     values, rate, mask = named["input"], named["p"], actual[1]
     return values * mask * (0.0 if rate == 1 else 1 / (1 - rate)), mask
 
 
-def _dropout_mask(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
+def dropout_mask(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
     if actual[1] is None:
         return {}
-    check_cells(coin(1 - named["p"], actual[1]), 1, formats.FLOAT32.eps)
+    check_cells(kept(named, actual[1]), 1, formats.FLOAT32.eps)
     return {1: actual[1]}
-
-
-RULES = {
-    **{name: _drawn_from(model) for name, model in MODELS.items()},
-    "native_dropout": Rule(resolve=_dropout_mask, golden=_dropout),
-}

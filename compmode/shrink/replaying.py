@@ -20,7 +20,7 @@ from compmode.config import sources
 from compmode.core import tree
 from compmode.errors import ConfigError
 from compmode.frontends import aten_calls, decorators, repeats
-from compmode.ops.info import is_written_out
+from compmode.ops.info import op_info
 from compmode.records import Mismatch
 from compmode.repro import encoding, runtime
 from compmode.repro.case import Argument, Case
@@ -77,7 +77,9 @@ class Replayer:
                 if self._golden is not None:
                     decorators.described(self._op).caller_of(self._golden, False)(args, kwargs)
                 elif not aten_goldens.why_no_golden(self._op, args, kwargs):
-                    args, kwargs = moved_to("meta" if is_written_out(self._op) else "cpu", args, kwargs)
+                    args, kwargs = moved_to(
+                        "meta" if op_info(self._op).is_written_out else "cpu", args, kwargs
+                    )
                     self._op(*args, **kwargs)
         except Exception:
             return False

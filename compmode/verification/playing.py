@@ -14,7 +14,7 @@ from compmode.compat.schemas import OpOverload
 from compmode.core import formats, tensors
 from compmode.core.tensors import assign
 from compmode.frontends import goldens
-from compmode.ops import device_only, kinds
+from compmode.ops.info import op_info
 from compmode.verification.tape import Memory, Step, Tape, Window, mapped
 
 # The judge rounds a value in the narrow format once it has met data, and takes this for data.
@@ -93,7 +93,7 @@ def _wide_arguments(step: Step, width: torch.dtype) -> Any:
     made = [torch.empty(0, dtype=window.dtype) for window in (*step.results, *step.writes) if window]
     dtype = step.reads[0].dtype if step.reads else torch.float64
     with _unwatched():
-        if schemas.family(op) in kinds.STEPS and dtype.is_floating_point:
+        if op_info(op).discontinuous and dtype.is_floating_point:
             args, kwargs = _scalars_as_recorded(op, args, kwargs, dtype)
         if op.namespace != "aten":
             return mapped(lambda _: torch.device("cpu"), torch.device, (args, kwargs))
@@ -167,8 +167,8 @@ def _computed(step: Step, args: Any, kwargs: Any, width: torch.dtype) -> list[An
             for target, values in zip(tree_leaves(targets), tree_leaves(result), strict=False):
                 target.copy_(torch.as_tensor(values))
         return [None if part is None else torch.as_tensor(part) for part in tree_leaves(result)]
-    if str(op) in device_only.GOLDENS and "for_cpu" not in str(op):
-        result = device_only.GOLDENS[str(op)](*args, **kwargs)
+    if op_info(op).golden is not None and "for_cpu" not in str(op):
+        result = op_info(op).run_golden(*args, **kwargs)
     elif schemas.family(op) in _MADE_OF_OPS:
         result = op._op_dk(torch._C.DispatchKey.CPU, *args, **kwargs)
     else:

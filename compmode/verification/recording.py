@@ -17,10 +17,9 @@ from compmode.compat.dispatch import HostMode
 from compmode.compat.pytree import tree_leaves
 from compmode.compat.schemas import OpOverload
 from compmode.core import formats, tensors
-from compmode.frontends import aten_calls, aten_facts, goldens
+from compmode.frontends import aten_calls, goldens
 from compmode.judge.golden_profile import Escapes
-from compmode.ops import kinds
-from compmode.ops.info import role
+from compmode.ops.info import family_named, op_info, role
 from compmode.verification import aliasing, storages
 from compmode.verification.tape import (
     Memory,
@@ -141,7 +140,7 @@ class Recorder(HostMode):
                 return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if schemas.family(func) == "lift_fresh":  # a literal, which no later run will find
             self._add_source(self._window(args[0], self._new(args[0], external=False)), args[0].clone())
-        if aten_facts.of(func).computes_nothing or schemas.family(func) in _FLAGS:
+        if op_info(func).computes_nothing or schemas.family(func) in _FLAGS:
             mapped(self.window, torch.Tensor, operands if func.is_view else ())
             result = dispatch.run(func, args, kwargs)
             for tensor in found_in(torch.Tensor, result) if "empty" in schemas.family(func) else ():
@@ -260,7 +259,10 @@ def _is_whole(values: torch.Tensor) -> bool:
 
 def _stays_whole(op: OpOverload, args: Any, made: list[Any], changed: list[Window]) -> bool:
     family = schemas.family(op)
-    if family not in _EXACT_ON_WHOLE_NUMBERS | kinds.CASTS | kinds.MOVES or len(changed) != 1:
+    if (
+        family not in _EXACT_ON_WHOLE_NUMBERS
+        and family_named(family).kind not in ("moves", "casts", "clamps")
+    ) or len(changed) != 1:
         return False
     operands = [x for x in (*found_in(torch.Tensor, args), *made) if isinstance(x, torch.Tensor)]
     if any(x.is_complex() or formats.of_dtype(x.dtype).storage_only for x in operands) or made[0] is None:

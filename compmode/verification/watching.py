@@ -14,7 +14,8 @@ from compmode.compat import dispatch
 from compmode.compat.schemas import OpOverload
 from compmode.core import formats
 from compmode.core.formats import Format
-from compmode.frontends import aten_calls, aten_facts
+from compmode.frontends import aten_calls
+from compmode.ops.info import op_info
 from compmode.verification import storages
 from compmode.verification.tape import computed_format, found_in, only_moves
 
@@ -67,7 +68,7 @@ class Watcher(TorchDispatchMode):
         changed = found_in(torch.Tensor, (result, aten_calls.written_arguments(func, args, kwargs)))
         changed = list(filter(storages.has_storage, changed))
         inexact = [x for x in reads if storages.storage_of(x) not in self._exact]
-        computes = not aten_facts.of(func).computes_nothing
+        computes = not op_info(func).computes_nothing
         if isinstance(result, float):
             self._numbers[result] = formats.narrowest(map(self.history_of, reads))
         if func.is_view and len(inexact) < len(reads):

@@ -52,7 +52,7 @@ def test_pcc_is_sound(actual, golden, ok):
         (AllClose(2e-2, 0), True),
     ],
 )
-def test_two_steps_off(checker, ok):
+def test_two_ulps_off(checker, ok):
     assert compare(checker, [1 + 2**-6], [1], torch.bfloat16) is ok
 
 

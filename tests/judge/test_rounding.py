@@ -134,11 +134,11 @@ def test_format_table_agrees_with_torch(dtype):
 
 
 @pytest.mark.parametrize("name", ["bfloat8_b", "bfloat4_b", "mxfp8", "mxfp4"])
-def test_block_steps_agree_with_the_simulator(name):
+def test_block_ulps_agree_with_the_simulator(name):
     x = torch.randn(50, 70) * torch.randn(50, 70).exp()
-    in_steps = (compmode.sim.quantize(x, name) - x).abs() / tensors.ulp(x, formats.named(name))
-    assert 0.15 < in_steps.mean() < 0.3
-    assert in_steps.max() <= 2  # the largest value of a block may saturate
+    in_ulps = (compmode.sim.quantize(x, name) - x).abs() / tensors.ulp(x, formats.named(name))
+    assert 0.15 < in_ulps.mean() < 0.3
+    assert in_ulps.max() <= 2  # the largest value of a block may saturate
 
 
 def test_slice_of_the_zoo():

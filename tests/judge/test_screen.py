@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 import compmode
 from compmode import checkers, sim
 from compmode.core import formats, tensors
-from compmode.judge import drift, least_noise, metrics, rounding, trial
+from compmode.judge import drift, metrics, noise_estimate, rounding
 from compmode.judge.case import Arithmetic, Pair, Right
 from compmode.judge.metrics import Difference
+from compmode.ops.info import op_info
 
 OPS = {
     "mm": lambda r: r(40, 600) @ r(600, 50),
@@ -41,34 +42,37 @@ def judged(name, dtype, monkeypatch):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", OPS)
-def test_each_bound_is_below_the_trials_own_spread(name, dtype, monkeypatch):
-    pairs, experiment = judged(name, dtype, monkeypatch)
+def test_each_bound_is_below_the_full_estimate(name, dtype, monkeypatch):
+    pairs, runner = judged(name, dtype, monkeypatch)
     pair = pairs[0]
-    found = rounding._survey(pairs, experiment)
-    sigma = trial.spreads({0: Difference(pair)}, experiment, found, pair.arithmetic)[0].sigma
-    bounds = list(least_noise.sigmas(experiment.aten, 0, pair.golden, pair.arithmetic.format))
+    found = rounding._profile(pairs, runner)
+    sigma = noise_estimate.spreads({0: Difference(pair)}, runner, found, pair.arithmetic)[0].sigma
+    call = runner.aten
+    bounds = list(
+        op_info(call.op).noise_lower_bounds(call.args, call.kwargs, 0, pair.golden, pair.arithmetic.format)
+    )
     assert bounds
     for bound in bounds:
-        # The trial's spread comes from 24 samples, so a few of its own values fall short.
+        # The full estimate comes from 24 samples, so a few of its own values fall short.
         assert (bound > 1.01 * sigma).float().mean() < 0.02
         assert (bound > 0).any()
 
 
 @pytest.mark.parametrize("name", OPS)
 def test_the_cheap_passes_change_no_verdict(name, monkeypatch):
-    (pair, *_), experiment = judged(name, torch.float32, monkeypatch)
+    (pair, *_), runner = judged(name, torch.float32, monkeypatch)
     golden, verdicts = pair.golden, set()
     lone = torch.zeros(golden.numel()).index_fill(0, torch.tensor(77), 1).view(golden.shape)
     errors = (golden, torch.randn_like(golden) * golden.std(), lone * golden.std() * 10)
     for error in errors:
         for size in (1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3):
             case = Pair("", (golden + size * error).float(), golden, pair.stored, pair.arithmetic)
-            quick = rounding.passes_quickly(case, experiment.aten)
+            quick = rounding.passes_quickly(case, runner.aten)
             verdicts.add(quick)
             if quick:
                 with monkeypatch.context() as patch:
                     patch.setattr(rounding, "passes_quickly", lambda *_: False)
-                    assert isinstance(rounding.judge([case], experiment), Right)
+                    assert isinstance(rounding.judge([case], runner), Right)
     assert verdicts == {True, False}
 
 
@@ -95,7 +99,7 @@ def test_one_bad_value_in_the_last_piece_is_seen(wrong):
     assert drift.measure(pair) == pytest.approx(float((actual - golden).norm() / golden.norm()), rel=1e-6)
     actual[-1] = wrong
     assert not rounding.is_nearest(pair)
-    assert not rounding.within_one_step(pair)
+    assert not rounding.within_one_ulp(pair)
     assert not rounding.within_noise(pair, torch.tensor(1e-6))
     assert drift.measure(pair) > 1e-3
     comparison = checkers.Comparison(actual=actual, golden=golden)
@@ -122,4 +126,4 @@ def test_float64_is_not_a_storage_format():
 
 def test_an_axis_too_long_for_float32_to_count_gets_its_floor():
     length = 2**24 + 4
-    assert trial._floored(torch.ones(1).expand(length), pointwise=True).shape == (length,)
+    assert noise_estimate._floored(torch.ones(1).expand(length), pointwise=True).shape == (length,)

@@ -10,7 +10,11 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
-from compmode.ops.device_only import GOLDENS, LOGSUMEXP_OUTPUTS
+from compmode.ops import attention
+from compmode.ops.families import FAMILIES
+from compmode.ops.info import op_info
+
+GOLDENS = {f"aten.{name}": row.golden for key, row in FAMILIES.items() if row.golden for name in key.split()}
 
 FLASH, CPU, EFFICIENT, CUDNN, OVERRIDEABLE, MPS = (
     f"_scaled_dot_product_{name}"
@@ -47,7 +51,7 @@ def overload(key):
 
 def run(name, *args, **kwargs):
     with torch.no_grad():
-        return GOLDENS[key_of(name)](*args, **kwargs)
+        return op_info(overload(key_of(name))).run_golden(*args, **kwargs)
 
 
 def run_meta(name, *args, **kwargs):
@@ -64,7 +68,7 @@ def run_and_match_meta(name, *args, **kwargs):
         # Older releases lack a few meta kernels; the schema still gives the count.
         assert len(ours) == len(overload(key_of(name))._schema.returns)
         return ours
-    if key_of(name) in LOGSUMEXP_OUTPUTS:
+    if op_info(overload(key_of(name))).attention:
         theirs[1] = theirs[1].flatten(2)[..., : args[0].shape[-2]]
     for mine, real in zip(ours, theirs, strict=True):
         assert mine is None or mine.shape == real.shape
@@ -85,24 +89,33 @@ def by_schema(name, **pool):
 
 @pytest.mark.parametrize("key", GOLDENS)
 def test_signature_follows_the_schema(key):
-    parameters = list(inspect.signature(GOLDENS[key]).parameters.values())
-    arguments = overload(key)._schema.arguments
-    # A newer release may have added optional arguments at the end.
-    assert all(p.default is not p.empty for p in parameters[len(arguments) :])
-    for parameter, argument in zip(parameters[: len(arguments)], arguments, strict=True):
-        assert parameter.name == argument.name
-        assert (parameter.kind is parameter.KEYWORD_ONLY) == argument.kwarg_only
-        assert (parameter.default is not parameter.empty) == argument.has_default_value()
-        if argument.has_default_value():
-            default = list(parameter.default) if isinstance(parameter.default, tuple) else parameter.default
-            assert default == argument.default_value
+    arguments = {argument.name: argument for argument in overload(key)._schema.arguments}
+    if "attention" in key:
+        assert set(arguments) <= set(attention.ARGUMENTS.split())
+        for name, default in {"dropout_p": 0.0, "is_causal": False, "scale": None}.items():
+            assert not arguments[name].has_default_value() or arguments[name].default_value == default
+        return
+    signature = inspect.signature(GOLDENS[key])
+    signature.bind(**arguments)
+    for name in arguments.keys() & signature.parameters.keys():
+        default = signature.parameters[name].default
+        assert (default is not signature.empty) == arguments[name].has_default_value()
+        if arguments[name].has_default_value():
+            assert (list(default) if isinstance(default, tuple) else default) == arguments[name].default_value
+
+
+def test_attention_with_an_argument_from_a_later_release_is_not_checked():
+    query = rand(1, 1, 2, 4)
+    with pytest.raises(NotImplementedError, match="window_size"):
+        run(FLASH, query, query, query, window_size=1)
 
 
 def test_logsumexp_outputs_are_those_of_the_schemas():
     def names(key):
         return [output.name.replace("_", "") for output in overload(key)._schema.returns]
 
-    assert {key for key in GOLDENS if names(key)[1:2] == ["logsumexp"]} == LOGSUMEXP_OUTPUTS
+    for key in GOLDENS:
+        assert (names(key)[1:2] == ["logsumexp"]) == bool(op_info(overload(key)).attention)
 
 
 def attend(q, k, v, bias, diagonal, scale):

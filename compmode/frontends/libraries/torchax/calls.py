@@ -25,8 +25,8 @@ from compmode.core.formats import Format
 from compmode.core.tensors import dtype_name
 from compmode.frontends import aten_calls, goldens, repeats
 from compmode.judge.case import Arithmetic
-from compmode.ops import kinds
 from compmode.ops.ambiguity import Outputs
+from compmode.ops.info import op_info
 from compmode.repro.case import NoReproducer
 
 aten = torch.ops.aten
@@ -49,7 +49,7 @@ def describe(
         if func in _ALLOCATIONS:
             return None
         call = _function_call(func, args, kwargs, run)
-    elif schemas.family(op) in kinds.COMPUTES_NOTHING and schemas.family(op) not in _COMPUTED_VIEWS:
+    elif op_info(op).kind == "computes nothing" and schemas.family(op) not in _COMPUTED_VIEWS:
         return None
     else:
         call = aten_calls.describe(op, args, kwargs, run, DEVICE, draws)

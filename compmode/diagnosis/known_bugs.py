@@ -11,29 +11,29 @@ import torch
 import torch.nn.functional as F
 
 from compmode.diagnosis.evidence import Cause
-from compmode.ops import kinds
+from compmode.ops.ambiguity import Named
+from compmode.ops.info import OpInfo
 
 TILE = 32
 
-Named = dict[str, Any]
 Op = Callable[..., Any]  # takes keywords that replace the call's own
 
 
-class Rival(NamedTuple):
+class Bug(NamedTuple):
     cause: Cause
     run: Callable[[Op, Named], Any]
 
 
-def _rival(name: str, text: str, run: Callable[[Op, Named], Any]) -> Rival:
-    return Rival(Cause(name, text), run)
+def _bug(name: str, text: str, run: Callable[[Op, Named], Any]) -> Bug:
+    return Bug(Cause(name, text), run)
 
 
-def _unary(name: str, text: str, function: Callable[[torch.Tensor], torch.Tensor]) -> Rival:
-    return _rival(name, text, lambda op, named: function(named["self"]))
+def _unary(name: str, text: str, function: Callable[[torch.Tensor], torch.Tensor]) -> Bug:
+    return _bug(name, text, lambda op, named: function(named["self"]))
 
 
-def _with(name: str, text: str, **changes: Any) -> Rival:
-    return _rival(name, text, lambda op, named: op(**changes))
+def _with(name: str, text: str, **changes: Any) -> Bug:
+    return _bug(name, text, lambda op, named: op(**changes))
 
 
 def _halves_away(x: torch.Tensor) -> torch.Tensor:
@@ -52,14 +52,14 @@ _FIXED = {
     "floor": [_TRUNCATES, _ROUNDS],
     "ceil": [_TRUNCATES, _ROUNDS],
     "floor_divide": [
-        _rival(
+        _bug(
             "rounding mode",
             "the division truncates toward zero",
             lambda op, n: torch.div(n["self"], n["other"], rounding_mode="trunc"),
         )
     ],
     "remainder": [
-        _rival(
+        _bug(
             "rounding mode",
             "the remainder takes the dividend's sign",
             lambda op, n: torch.fmod(n["self"], n["other"]),
@@ -80,30 +80,21 @@ _FIXED = {
     "silu": [_unary("approximation", "SiLU is approximated by hardswish", F.hardswish)],
     "sigmoid": [_unary("approximation", "sigmoid is approximated by hardsigmoid", F.hardsigmoid)],
     "threshold_backward": [
-        _rival(
+        _bug(
             "boundary",
             "the gradient passes at the threshold itself",
             lambda op, n: n["grad_output"] * (n["self"] >= n["threshold"]),
         )
     ],
     "max_pool2d_with_indices": [
-        _rival(
-            "padding", "the padding counts as zeros", lambda op, n: op(self=_zero_padded(n), padding=[0, 0])
-        )
+        _bug("padding", "the padding counts as zeros", lambda op, n: op(self=_zero_padded(n), padding=[0, 0]))
     ],
 }
 _BOUNDARIES = {"lt": torch.le, "le": torch.lt, "gt": torch.ge, "ge": torch.gt}
 _SYMBOLS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _OPTIONAL_TENSORS = ("bias", "weight", "attn_mask", "attn_bias", "min", "max")
+_NORMALIZES = ("_softmax", "_log_softmax")  # they keep the axis that they sum over
 _SWITCHES = ("is_causal", "count_include_pad", "align_corners", "descending", "largest", "ceil_mode")
-_SUMMED_OPERANDS = {
-    "mm": "self",
-    "bmm": "self",
-    "mv": "self",
-    "dot": "self",
-    "addmm": "mat1",
-    "baddbmm": "batch1",
-}
 
 
 def _zero_padded(named: Named) -> torch.Tensor:
@@ -111,12 +102,13 @@ def _zero_padded(named: Named) -> torch.Tensor:
     return F.pad(named["self"], (columns, columns, rows, rows))
 
 
-def rivals_of(family: str, named: Named) -> Iterator[Rival]:
+def bugs_of(info: OpInfo, named: Named) -> Iterator[Bug]:
+    family = info.family
     yield from _FIXED.get(family, ())
     if family in _BOUNDARIES:
-        rival = _BOUNDARIES[family]
-        text = f"a comparison is off by one: {_SYMBOLS[rival.__name__]} stands for {_SYMBOLS[family]}"
-        yield _rival("boundary", text, lambda op, n: rival(n["self"], n["other"]))
+        other = _BOUNDARIES[family]
+        text = f"a comparison is off by one: {_SYMBOLS[other.__name__]} stands for {_SYMBOLS[family]}"
+        yield _bug("boundary", text, lambda op, n: other(n["self"], n["other"]))
     if family in ("tril", "triu"):
         for shift in (1, -1):
             yield _with(
@@ -127,7 +119,7 @@ def rivals_of(family: str, named: Named) -> Iterator[Rival]:
         and named["self"].is_floating_point()
         and not (named["dtype"] or torch.float).is_floating_point
     ):
-        yield _rival(
+        yield _bug(
             "rounding mode",
             "the cast rounds to nearest instead of truncating",
             lambda op, n: op(self=n["self"].round()),
@@ -136,11 +128,11 @@ def rivals_of(family: str, named: Named) -> Iterator[Rival]:
         yield _with("rounding mode", "the division truncates toward zero", rounding_mode="trunc")
     yield from _arguments(family, named)
     yield from _addressing(family, named)
-    yield from _reductions(family, named)
+    yield from _reductions(info, named)
     yield from _ties(family, named)
 
 
-def _arguments(family: str, named: Named) -> Iterator[Rival]:
+def _arguments(family: str, named: Named) -> Iterator[Bug]:
     for name, value in named.items():
         if name in _OPTIONAL_TENSORS and value is not None and (name != "weight" or "norm" in family):
             yield _with("argument", f"the {name} of {family} is ignored", **{name: None})
@@ -157,13 +149,13 @@ def _arguments(family: str, named: Named) -> Iterator[Rival]:
             )
             yield _with("argument", text, correction=0 if biased else 1)
         elif name == "ignore_index" and bool((named["target"] == value).any()):
-            yield _rival(
+            yield _bug(
                 "argument",
                 "ignore_index is ignored: its targets count as class 0",
                 lambda op, n: op(target=n["target"] * (n["target"] != n["ignore_index"])),
             )
     if "ignore_index" in named and named["reduction"] == 1 and family.endswith("forward"):
-        yield _rival(
+        yield _bug(
             "divisor",
             "the mean counts the ignored targets too",
             lambda op, n: (op(reduction=2)[0] / n["target"].numel(), op()[1]),
@@ -172,7 +164,7 @@ def _arguments(family: str, named: Named) -> Iterator[Rival]:
         yield _with("argument", "the bias is not added", beta=0)
 
 
-def _addressing(family: str, named: Named) -> Iterator[Rival]:
+def _addressing(family: str, named: Named) -> Iterator[Bug]:
     if family == "convolution" and any(named["padding"]) and not named["transposed"]:
         for side in ("after", "before"):
             pads = [
@@ -181,13 +173,13 @@ def _addressing(family: str, named: Named) -> Iterator[Rival]:
                 for n in ((0, 2 * pad) if side == "after" else (2 * pad, 0))
             ]
             run = functools.partial(_padded_by, pads)
-            yield _rival("argument", f"all of the padding goes {side} the image", run)
+            yield _bug("argument", f"all of the padding goes {side} the image", run)
     if family == "embedding":
         for bits in (bits for bits in (15, 16, 31, 32) if named["weight"].numel() > 2**bits):
             run = functools.partial(_wrapping_offsets, bits)
-            yield _rival("index limit", f"offsets into the table wrap around at {bits} bits", run)
+            yield _bug("index limit", f"offsets into the table wrap around at {bits} bits", run)
     if family in ("sort", "topk") and named["self"].is_floating_point():
-        yield _rival("precision", "the keys are compared in bfloat16", _by_narrow_keys)
+        yield _bug("precision", "the keys are compared in bfloat16", _by_narrow_keys)
 
 
 def _padded_by(pads: list[int], op: Op, named: Named) -> Any:
@@ -205,64 +197,47 @@ def _by_narrow_keys(op: Op, named: Named) -> Any:
     return named["self"].gather(named["dim"], indices), indices
 
 
-def _reduced_axis(family: str, named: Named) -> tuple[str, int] | None:
-    if family in _SUMMED_OPERANDS:
-        return _SUMMED_OPERANDS[family], -1
-    dims = named.get("dim")
-    dims = (
-        [dims]
-        if isinstance(dims, int)
-        else dims or ([0] if getattr(named.get("self"), "ndim", 0) == 1 else [])
-    )
-    reduces = family in (
-        "sum",
-        "mean",
-        "amax",
-        "max",
-        "topk",
-        "var",
-        "var_mean",
-        "_softmax",
-        "_log_softmax",
-        "linalg_vector_norm",
-    )
-    return ("self", dims[0]) if reduces and len(dims) == 1 and named["self"].dim() else None
+def _reduced_axis(info: OpInfo, named: Named) -> int | None:
+    if info.product:
+        return -1
+    rank, dims = named["self"].dim(), named.get("dim")
+    dims = [dims] if isinstance(dims, int) else dims or ([0] if rank == 1 else [])
+    return dims[0] if len(dims) == 1 and rank else None
 
 
-def _reductions(family: str, named: Named) -> Iterator[Rival]:
-    found = _reduced_axis(family, named)
-    if found is None:
+def _reductions(info: OpInfo, named: Named) -> Iterator[Bug]:
+    family, operand = info.family, info.reduces
+    if not operand or (dim := _reduced_axis(info, named)) is None:
         return
-    operand, dim = found
     length = named[operand].shape[dim]
-    ragged, noun = length % TILE, "the sum" if family in kinds.MATMULS else f"the {family.strip('_')}"
+    ragged, noun = length % TILE, "the sum" if info.product else f"the {family.strip('_')}"
     # Where the terms are all alike, as in a count, nothing tells which of them is missing.
     varies = length > 1 and bool((named[operand] != named[operand].narrow(dim, 0, 1)).any())
-    if varies and family not in ("var", "var_mean", "_softmax", "_log_softmax"):
+    if varies and family not in ("var", "var_mean", *_NORMALIZES):
         nothing = -math.inf if family in ("amax", "max", "topk") else 0
 
         def first(count: int, op: Op, n: Named) -> Any:
             return op(**{operand: n[operand].index_fill(dim, torch.arange(count, length), nothing)})
 
-        yield _rival("terms", f"{noun} misses its last term", functools.partial(first, length - 1))
+        yield _bug("terms", f"{noun} misses its last term", functools.partial(first, length - 1))
         if ragged and length > TILE:
             text = f"{noun} misses its last {ragged} terms: it covers only whole {TILE}-wide tiles"
-            yield _rival("terms", text, functools.partial(first, length - ragged))
+            yield _bug("terms", text, functools.partial(first, length - ragged))
     if varies and family == "sum" and named["self"].dim() > 1:
         for wraps in (False, True):
             run = functools.partial(_one_more, dim, wraps)
-            yield _rival("terms", "the sum takes one term too many, from the next row", run)
+            yield _bug("terms", "the sum takes one term too many, from the next row", run)
     if family == "mean":
-        yield _rival("divisor", "it is a sum, not a mean", lambda op, n: op() * length)
+        yield _bug("divisor", "it is a sum, not a mean", lambda op, n: op() * length)
     # A maximum that starts from zero gives just what one over padding would.
-    if ragged and family not in (*kinds.MATMULS, "topk", "max", "amax", "linalg_vector_norm"):
+    if ragged and not info.product and family not in ("topk", "max", "amax", "linalg_vector_norm"):
         for value in (1.0,) if family == "sum" else (0.0, 1.0):
             text = (
                 f"{noun} includes the {TILE - ragged} values of {value:g} that pad its last {TILE}-wide tile"
             )
-            yield _rival("padding", text, functools.partial(_over_padding, family, dim, value, False))
+            yield _bug("padding", text, functools.partial(_over_padding, family, dim, value, False))
             if family.startswith("var") or (family == "mean" and value):
-                yield _rival("padding", text, functools.partial(_over_padding, family, dim, value, True))
+                yield _bug("padding", text, functools.partial(_over_padding, family, dim, value, True))
 
 
 def _one_more(dim: int, wraps: bool, op: Op, named: Named) -> Any:
@@ -278,7 +253,7 @@ def _over_padding(family: str, dim: int, value: float, true_length: bool, op: Op
     padded = F.pad(values.movedim(dim, -1), (0, -length % TILE), value=value).movedim(-1, dim)
     if not true_length:
         result = op(self=padded)
-        return result.narrow(dim, 0, length) if "softmax" in family else result
+        return result.narrow(dim, 0, length) if family in _NORMALIZES else result
     if family == "mean":
         return op(self=padded) * (padded.shape[dim] / length)
     right = op()
@@ -286,7 +261,7 @@ def _over_padding(family: str, dim: int, value: float, true_length: bool, op: Op
     return variance.reshape(right.shape) if family == "var" else (variance.reshape(right[0].shape), right[1])
 
 
-def _ties(family: str, named: Named) -> Iterator[Rival]:
+def _ties(family: str, named: Named) -> Iterator[Bug]:
     if family not in ("argmax", "argmin", "max", "min", "sort") or "dim" not in named:
         return
 
@@ -295,31 +270,19 @@ def _ties(family: str, named: Named) -> Iterator[Rival]:
         result, last = op(self=values.flip(dim)), values.shape[dim] - 1
         return (result[0], last - result[1]) if isinstance(result, tuple) else last - result
 
-    yield _rival("ties", "ties go to the later index", later)
+    yield _bug("ties", "ties go to the later index", later)
 
 
-def left_out(family: str, named: Named) -> Iterator[Rival]:
-    """A step of the golden that the kernel may simply not have."""
+def left_out(info: OpInfo, named: Named) -> Iterator[Bug]:
+    """A sub-op of the golden that the kernel may simply not have."""
+    family = info.family
     if family in ("add", "sub", "mul", "div") and "other" in named:
         other = named["other"]
         verb = {"add": "adds", "sub": "subtracts", "mul": "multiplies by", "div": "divides by"}[family]
         what = f"a tensor of shape {list(other.shape)}" if isinstance(other, torch.Tensor) else f"{other:.6g}"
         text = f"the golden's step that {verb} {what} is missing"
-        yield _rival("step missing", text, lambda op, n: n["self"].to(op().dtype).expand_as(op()).clone())
+        yield _bug("step missing", text, lambda op, n: n["self"].to(op().dtype).expand_as(op()).clone())
     elif family in ("relu", "clamp", "clamp_min", "clamp_max", "masked_fill", "abs", "neg") or (
         family in ("sum", "mean") and named.get("keepdim")
     ):
         yield _unary("step missing", f"the golden's {family} is missing", torch.clone)
-
-
-# The textbook forms, which overflow where the library's do not.
-NAIVE: dict[str, Callable[[Named], torch.Tensor]] = {
-    "_softmax": lambda n: n["self"].exp() / n["self"].exp().sum(n["dim"], keepdim=True),
-    "_safe_softmax": lambda n: n["self"].exp() / n["self"].exp().sum(n["dim"], keepdim=True),
-    "_log_softmax": lambda n: n["self"].softmax(n["dim"]).log(),
-    "logsumexp": lambda n: n["self"].exp().sum(n["dim"], keepdim=n["keepdim"]).log(),
-    "sigmoid": lambda n: n["self"].exp() / (n["self"].exp() + 1),
-    "silu": lambda n: n["self"] * (n["self"].exp() / (n["self"].exp() + 1)),
-    "softplus": lambda n: (n["self"] * n["beta"]).exp().log1p() / n["beta"],
-    "tanh": lambda n: ((2 * n["self"]).exp() - 1) / ((2 * n["self"]).exp() + 1),
-}

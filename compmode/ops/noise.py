@@ -1,12 +1,14 @@
-"""Cheap lower bounds on how far rounding moves the outputs of the commonest ops.
+"""What is known in closed form of an op's rounding noise: the terms of its sums, and lower bounds.
 
-Each keeps only a term or two of what the full trial finds, so an output that passes by one would pass there.
+A lower bound is cheap. It keeps only a term or two of what the judge's full noise estimate finds, so an
+output that passes by one would pass there.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,44 +16,69 @@ import torch
 from compmode.compat import schemas
 from compmode.core import formats, tensors
 from compmode.core.formats import Format
-from compmode.judge import sums
-from compmode.judge.case import AtenCall
-from compmode.ops.info import is_written_out
+from compmode.ops.ambiguity import Named
 
-Named = dict[str, Any]
-Bounds = Callable[[Named, int, torch.Tensor, Format], Iterator[torch.Tensor]]
+Sigmas = Iterator[torch.Tensor]
+# For the output at a place, whose golden is given: sigmas that broadcast to it, the cheapest first.
+Bounds = Callable[[Named, int, torch.Tensor, Format], Sigmas]
 
-# One rounding moves a value by at least this many steps, as a standard deviation, anywhere in its binade.
-_ROUNDING = 0.5 / math.sqrt(12)
+# Standard deviation of one rounding, in ULPs relative to the value, averaged over a binade (0.21),
+# with a margin for values that sit low in theirs.
+ROUNDING = 0.25
+# In the worst order partial sums peak at (sum of sizes + |total|) / 2, and their RMS is 1/sqrt(3) of that.
+PER_TERM = ROUNDING / 2 / math.sqrt(3)
+# Past this many terms, a kernel that adds all the positive ones first, one by one, is not plausible.
+_LONGEST_WORST_ORDER = 4096
+# One rounding moves a value by at least this many ULPs, as a standard deviation, anywhere in its binade.
+_LEAST_ROUNDING = 0.5 / math.sqrt(12)
 # A share of a sum's terms is enough where the limit is far above what the accumulator leaves.
 _SHARES = {True: (32, 4), False: (4,)}
 _FEWEST_TERMS = {True: 16, False: 128}
 _BLOCK = 1 << 19
 
 
-def covers(call: AtenCall) -> bool:
-    return schemas.family(call.op) in _BOUNDS and not schemas.written(call.op) and not is_written_out(call.op)
+@dataclass(frozen=True)
+class Sum:
+    """An op each of whose output elements is a sum of terms."""
+
+    terms: Callable[[Named, int, torch.Tensor], float] | None = None  # per element; None: count by running
+    averages: bool = False  # each term is divided by their number
+    in_place: bool = False  # the output tensor is the accumulator, on every backend
+    skips_nan: bool = False
+    swamps: bool = False  # its terms are those of `self` along `dim`, and some may be too small to count
 
 
-def sigmas(call: AtenCall, place: int, golden: torch.Tensor, format: Format) -> Iterator[torch.Tensor]:
-    """Bounds for one output that broadcast to its shape, the cheapest first."""
-    if format.storage_only:
-        return
-    named = schemas.bind(call.op, call.args, call.kwargs)
-    operands = [value for value in named.values() if isinstance(value, torch.Tensor)]
-    if all(operand.dtype == golden.dtype for operand in operands) and operands[0].numel():
-        for sigma in _BOUNDS[schemas.family(call.op)]({**named, "op": call.op}, place, golden, format):
-            yield sigma.to(dtype=torch.float64 if format is formats.FLOAT64 else torch.float32).nan_to_num_(
-                0, 0
-            )
+def reduced_terms(named: Named, place: int, out: torch.Tensor) -> float:
+    return max(1.0, float(named["self"].numel()) / out.numel())
+
+
+def window(rank: int) -> Sum:
+    return Sum(lambda named, *_: math.prod((list(named["kernel_size"]) * rank)[:rank]), averages=True)
+
+
+def convolution_terms(named: Named, place: int, out: torch.Tensor) -> float:
+    if place:  # the gradient of the weight, or of the bias
+        return float(named["grad_output"].numel() / named["grad_output"].shape[1])
+    return float(named["weight"].numel() / out.shape[1])
+
+
+def accumulator_of(format: Format) -> Format:
+    return format if format.bits >= formats.FLOAT32.bits else formats.FLOAT32
+
+
+def worst_order(terms: Any, accumulator: Format) -> Any:
+    """The noise of adding that many terms one by one in the worst order, relative to their summed sizes."""
+    is_tensor = isinstance(terms, torch.Tensor)
+    longest = terms.clamp(max=_LONGEST_WORST_ORDER) if is_tensor else min(terms, _LONGEST_WORST_ORDER)
+    return longest**0.5 * (PER_TERM * accumulator.eps)
 
 
 def _rounding(format: Format) -> float:
-    return _ROUNDING * format.eps * tensors.library_ulps(format)
+    return _LEAST_ROUNDING * format.eps * tensors.library_ulps(format)
 
 
 def _summing(terms: int, format: Format) -> float:
-    return float(sums.worst_order(terms, max(format, formats.FLOAT32, key=lambda wider: wider.bits)))
+    return float(worst_order(terms, accumulator_of(format)))
 
 
 def _sizes(values: torch.Tensor) -> torch.Tensor:
@@ -61,14 +88,14 @@ def _sizes(values: torch.Tensor) -> torch.Tensor:
 
 def _by_shares(
     terms: int, length: int, golden: torch.Tensor, format: Format, size_of: Callable[[int], torch.Tensor]
-) -> Iterator[torch.Tensor]:
+) -> Sigmas:
     """For a sum of `terms` products along an axis of that `length`, from the sizes of its first few."""
     narrow = format.bits < formats.FLOAT32.bits
     fewest = math.ceil(_FEWEST_TERMS[narrow] * length / terms)
     counts = [count for share in _SHARES[narrow] if (count := max(length // share, fewest)) * 3 < length]
     for count in dict.fromkeys((*counts, length)):
         # Each product is rounded too, and n terms' root sum of squares is at least their sum over root n.
-        products = sums.ROUNDING * format.eps / math.sqrt(terms * count / length) if narrow else 0.0
+        products = ROUNDING * format.eps / math.sqrt(terms * count / length) if narrow else 0.0
         sigma = size_of(count).mul_(max(_summing(terms, format), products))
         if not narrow:  # the partial sums grow towards the total
             for part, total in tensors.pieces(sigma, golden):
@@ -76,8 +103,8 @@ def _by_shares(
         yield sigma
 
 
-def _product(left: str, right: str) -> Bounds:
-    def bounds(named: Named, place: int, golden: torch.Tensor, format: Format) -> Iterator[torch.Tensor]:
+def product_bounds(left: str, right: str) -> Bounds:
+    def bounds(named: Named, place: int, golden: torch.Tensor, format: Format) -> Sigmas:
         a, b, scale = named[left], named[right], abs(named.get("alpha", 1))
         if a.numel() and b.numel():
 
@@ -92,7 +119,7 @@ def _product(left: str, right: str) -> Bounds:
     return bounds
 
 
-def _convolution(named: Named, place: int, golden: torch.Tensor, format: Format) -> Iterator[torch.Tensor]:
+def convolution_bounds(named: Named, place: int, golden: torch.Tensor, format: Format) -> Sigmas:
     x, weight = named["input"], named["weight"]
     if named["transposed"]:
         return
@@ -108,7 +135,7 @@ def _convolution(named: Named, place: int, golden: torch.Tensor, format: Format)
     yield from _by_shares(weight[0].numel(), channels, golden, format, size_of)
 
 
-def _batch_norm(named: Named, place: int, golden: torch.Tensor, format: Format) -> Iterator[torch.Tensor]:
+def batch_norm_bounds(named: Named, place: int, golden: torch.Tensor, format: Format) -> Sigmas:
     """In inference: the mean and the bias are rounded at their own size, whatever they cancel."""
     if place or named.get("training") or named["running_mean"] is None:
         return
@@ -118,7 +145,7 @@ def _batch_norm(named: Named, place: int, golden: torch.Tensor, format: Format) 
     yield (size * _rounding(format)).view(-1, *[1] * (golden.dim() - 2))
 
 
-def _layer_norm(named: Named, place: int, golden: torch.Tensor, format: Format) -> Iterator[torch.Tensor]:
+def layer_norm_bounds(named: Named, place: int, golden: torch.Tensor, format: Format) -> Sigmas:
     """The mean is a sum, and it and the bias are rounded at their own size."""
     x, shape = named["input"], named["normalized_shape"]
     dims = list(range(-len(shape), 0))
@@ -141,28 +168,15 @@ def _below_the_peak(named: Named) -> torch.Tensor:
     return below.masked_fill_(below > tensors.MASK_SIZE, 0.0)
 
 
-def _softmax(named: Named, place: int, golden: torch.Tensor, format: Format) -> Iterator[torch.Tensor]:
+def softmax_bounds(named: Named, place: int, golden: torch.Tensor, format: Format) -> Sigmas:
     yield _below_the_peak(named).clamp_(min=1).mul_(golden).mul_(_rounding(format))
 
 
-def _log_softmax(named: Named, place: int, golden: torch.Tensor, format: Format) -> Iterator[torch.Tensor]:
+def log_softmax_bounds(named: Named, place: int, golden: torch.Tensor, format: Format) -> Sigmas:
     """The sum that it takes the logarithm of is at least 1, and is rounded."""
     yield torch.tensor(_rounding(format), dtype=golden.dtype)
 
 
-def _gelu(named: Named, place: int, golden: torch.Tensor, format: Format) -> Iterator[torch.Tensor]:
+def gelu_bounds(named: Named, place: int, golden: torch.Tensor, format: Format) -> Sigmas:
     """Half of x is multiplied by a sum with 1."""
     yield named["self"].abs().mul_(_rounding(format) / 2)
-
-
-_BOUNDS: dict[str, Bounds] = {
-    **dict.fromkeys(("mm", "bmm"), _product("self", "mat2")),
-    "addmm": _product("mat1", "mat2"),
-    "baddbmm": _product("batch1", "batch2"),
-    "convolution": _convolution,
-    **dict.fromkeys(("native_batch_norm", "_native_batch_norm_legit_no_training"), _batch_norm),
-    "native_layer_norm": _layer_norm,
-    **dict.fromkeys(("_softmax", "_safe_softmax"), _softmax),
-    "_log_softmax": _log_softmax,
-    "gelu": _gelu,
-}

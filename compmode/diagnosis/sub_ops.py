@@ -1,12 +1,11 @@
-"""Hypotheses about one step inside the golden: it is run with that step done another way."""
+"""Hypotheses about one sub-op of the golden: it is run with that sub-op done another way."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,21 +15,22 @@ from compmode.compat.schemas import OpOverload
 from compmode.core import formats
 from compmode.core.formats import Format
 from compmode.core.tensors import fits
-from compmode.diagnosis import arguments, rivals
+from compmode.diagnosis import arguments, known_bugs
 from compmode.diagnosis.evidence import FEWEST_BITS, Cause, Evidence
+from compmode.diagnosis.known_bugs import Op
 from compmode.diagnosis.places import Region
-from compmode.diagnosis.rivals import Named, Op
-from compmode.ops import sub_ops
-from compmode.ops.info import role
+from compmode.ops.ambiguity import Named
+from compmode.ops.info import OpInfo, op_info, role, sub_ops_of
+from compmode.ops.sub_ops import SubOpMode
 
-_MOST_STEPS = 60
+_MOST_SUB_OPS = 60
 _SAME_PLACES = 0.95
 
-Replace = Callable[[int, OpOverload, Op, Named], Any]  # NotImplemented leaves the step as it is
+Replace = Callable[[int, OpOverload, Op, Named], Any]  # NotImplemented leaves the sub-op as it is
 
 
-class _Steps(sub_ops.SubOpMode):
-    """Numbers a golden's steps, composite ones first and then their parts, and lets each be replaced."""
+class _Replacing(SubOpMode):
+    """Numbers a golden's sub-ops, composite ones first and then their parts, and lets each be replaced."""
 
     def __init__(self, replace: Replace, after: Callable[[torch.Tensor], torch.Tensor] | None = None) -> None:
         super().__init__()
@@ -49,42 +49,37 @@ class _Steps(sub_ops.SubOpMode):
         self._count += 1
         result = self._replace(self._count, pure, functools.partial(schemas.call, pure, named), named)
         if result is NotImplemented:
-            result = self._in_steps(pure, args, kwargs)
+            result = self._opened_up(pure, args, kwargs)
         if self._after is not None and role(func, args, kwargs) == "rounds":
             result = tree_map_only(torch.Tensor, self._after, result)
         return result if pure is func else args[0].copy_(result)
 
-    def _in_steps(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        in_steps = sub_ops.steps_of(op)
-        if in_steps is None or op in self._opened:
+    def _opened_up(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        parts = sub_ops_of(op)
+        if parts is None or op in self._opened:
             return op(*args, **kwargs)
-        return self._open(op, in_steps, args, kwargs)
+        return self._open(op, parts, args, kwargs)
 
 
-@dataclasses.dataclass(frozen=True)
-class Step:
+class SubOp(NamedTuple):
     number: int
-    op: OpOverload
+    info: OpInfo
     named: Named
 
-    @property
-    def family(self) -> str:
-        return schemas.family(self.op)
 
-
-def steps_of(evidence: Evidence) -> list[Step]:
-    found: list[Step] = []
+def traced(evidence: Evidence) -> list[SubOp]:
+    found: list[SubOp] = []
 
     def note(number: int, op: OpOverload, run: Op, named: Named) -> Any:
-        found.append(Step(number, op, named))
+        found.append(SubOp(number, op_info(op), named))
         return NotImplemented
 
-    # The control: if the steps give the output as they stand, any change that does nothing would match.
-    unchanged = _rerun(evidence, _Steps(note))
-    return [] if unchanged is None or evidence.is_explained_by(unchanged) else found[:_MOST_STEPS]
+    # The control: if the sub-ops give the output as they stand, any change that does nothing would match.
+    unchanged = _rerun(evidence, _Replacing(note))
+    return [] if unchanged is None or evidence.is_explained_by(unchanged) else found[:_MOST_SUB_OPS]
 
 
-def _rerun(evidence: Evidence, mode: _Steps) -> torch.Tensor | None:
+def _rerun(evidence: Evidence, mode: _Replacing) -> torch.Tensor | None:
     def golden_of(inputs: Any, settings: Any) -> torch.Tensor:
         with mode:
             return plain(inputs, settings)
@@ -96,46 +91,48 @@ def _rerun(evidence: Evidence, mode: _Steps) -> torch.Tensor | None:
         evidence.golden_of = plain
 
 
-def _with_step(evidence: Evidence, step: Step, run: Callable[[Op, Named], Any]) -> torch.Tensor | None:
+def _with_sub_op(evidence: Evidence, sub_op: SubOp, run: Callable[[Op, Named], Any]) -> torch.Tensor | None:
     return _rerun(
         evidence,
-        _Steps(lambda number, _, op, named: run(op, named) if number == step.number else NotImplemented),
+        _Replacing(
+            lambda number, _, op, named: run(op, named) if number == sub_op.number else NotImplemented
+        ),
     )
 
 
-def rival_steps(
+def known_bug(
     evidence: Evidence,
-    steps: list[Step],
+    sub_ops: list[SubOp],
     found: Region | None,
-    which: Callable[[str, Named], Iterator[rivals.Rival]],
+    which: Callable[[OpInfo, Named], Iterator[known_bugs.Bug]],
 ) -> Iterator[Cause]:
-    for step in steps:
-        for rival in which(step.family, step.named):
-            where = arguments.extent(evidence, _with_step(evidence, step, rival.run), found)
+    for sub_op in sub_ops:
+        for bug in which(sub_op.info, sub_op.named):
+            where = arguments.extent(evidence, _with_sub_op(evidence, sub_op, bug.run), found)
             if where is not None:
-                text = f"{where.strip()}, {rival.cause.text}" if where else rival.cause.text
-                yield Cause(rival.cause.name, text)
+                text = f"{where.strip()}, {bug.cause.text}" if where else bug.cause.text
+                yield Cause(bug.cause.name, text)
 
 
-def other_constant(evidence: Evidence, steps: list[Step]) -> Iterator[Cause]:
-    for step in steps:
-        value = step.named.get("other")
-        if step.family in ("add", "mul", "div") and type(value) is float and value not in (0, 1):
+def other_constant(evidence: Evidence, sub_ops: list[SubOp]) -> Iterator[Cause]:
+    for sub_op in sub_ops:
+        value = sub_op.named.get("other")
+        if sub_op.info.family in ("add", "mul", "div") and type(value) is float and value not in (0, 1):
 
-            def golden_with(number: float, step: Step = step) -> torch.Tensor | None:
-                return _with_step(evidence, step, lambda op, named: op(other=number))
+            def golden_with(number: float, sub_op: SubOp = sub_op) -> torch.Tensor | None:
+                return _with_sub_op(evidence, sub_op, lambda op, named: op(other=number))
 
             found = arguments.fit(evidence, golden_with, value)
             if found is not None:
-                text = f"the constant {value:.4g} in the golden's {step.family} acts as {found:.4g}"
+                text = f"the constant {value:.4g} in the golden's {sub_op.info.family} acts as {found:.4g}"
                 yield Cause("constant", text, text)
 
 
-def overflow(evidence: Evidence, steps: list[Step]) -> Iterator[Cause]:
+def overflow(evidence: Evidence, sub_ops: list[SubOp]) -> Iterator[Cause]:
     """The golden is run in a format's range, as it stands and in its textbook form."""
 
     def naive(number: int, op: OpOverload, run: Op, named: Named) -> Any:
-        form = rivals.NAIVE.get(schemas.family(op))
+        form = op_info(op).textbook
         if form is None or any(entered) or _has_masked_row(named):
             return NotImplemented
         entered.append(True)
@@ -170,18 +167,18 @@ def overflow(evidence: Evidence, steps: list[Step]) -> Iterator[Cause]:
         (summed_first, "a sum, before it is divided,"),
     ]
     ways += [
-        (naive, f"the textbook form of {step.family.strip('_')}")
-        for step in steps
-        if step.family in rivals.NAIVE
+        (naive, f"the textbook form of {sub_op.info.family.strip('_')}")
+        for sub_op in sub_ops
+        if sub_op.info.textbook
     ][:1]
     # bfloat16 has the range of float32. Nothing points to float16 unless the call holds such numbers.
     in_half = any(entry.format is formats.FLOAT16 for entry in evidence.inputs) or (
         evidence.pair.stored.bits >= formats.FLOAT16.bits
         and fits(evidence.actual.nan_to_num(0, 0, 0), formats.FLOAT16)
     )
-    for format in (formats.FLOAT32, *[formats.FLOAT16] * in_half) if steps else ():
+    for format in (formats.FLOAT32, *[formats.FLOAT16] * in_half) if sub_ops else ():
         for replace, what in ways:
-            mode = _Steps(replace, limit)
+            mode = _Replacing(replace, limit)
             overflowed.clear()
             if _overflows_alike(evidence, _rerun(evidence, mode)) and (any(overflowed) or not makes_nan):
                 yield Cause("overflow", f"{what} leaves the range of {format.name} on the way")
@@ -198,13 +195,13 @@ def _overflows_alike(evidence: Evidence, candidate: torch.Tensor | None) -> bool
     if candidate is None or misplaced is None:
         return evidence.is_explained_by(candidate)
     # A NaN says nothing of its origin, so it is their places that must be predicted, among finite values.
-    # Which steps a kernel keeps in the narrow format decides the few elements at the very edge.
+    # Which sub-ops a kernel keeps in the narrow format decides the few elements at the very edge.
     predicted = ~evidence.difference.real(candidate).isfinite() & evidence.golden.isfinite()
     same = int((predicted & misplaced).sum()) >= _SAME_PLACES * int((predicted | misplaced).sum())
     return same and evidence.bits_of_place >= FEWEST_BITS
 
 
-def narrow_step(evidence: Evidence, steps: list[Step]) -> Iterator[Cause]:
+def narrowed(evidence: Evidence, sub_ops: list[SubOp]) -> Iterator[Cause]:
     own = min(evidence.pair.arithmetic.format.bits, evidence.pair.stored.bits or 99)
     for format in (formats.FLOAT32, formats.FLOAT16, formats.BFLOAT16, formats.named("float8_e5m2")):
         if format.bits >= own or not evidence.may_be_rounding(format):
@@ -213,12 +210,12 @@ def narrow_step(evidence: Evidence, steps: list[Step]) -> Iterator[Cause]:
             if evidence.is_explained_by(evidence.rounded(evidence.golden, format, truncate)):
                 yield Cause("precision", f"the result is {verb} to {format.name}")
                 return
-        for step in steps if len(steps) > 1 else ():
+        for sub_op in sub_ops if len(sub_ops) > 1 else ():
 
             def rounded(op: Op, named: Named, format: Format = format) -> Any:
                 return evidence.rounded(op(), format)
 
-            if evidence.is_explained_by(_with_step(evidence, step, rounded)):
-                what = f"the result of the golden's {step.family.strip('_')}"
+            if evidence.is_explained_by(_with_sub_op(evidence, sub_op, rounded)):
+                what = f"the result of the golden's {sub_op.info.family.strip('_')}"
                 yield Cause("precision", f"{what} is rounded to {format.name}")
                 return

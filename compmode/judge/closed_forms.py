@@ -1,89 +1,28 @@
-"""Closed forms for how far rounding moves a sum of terms: matmul, convolution, reductions, scatters."""
+"""Closed forms for how far rounding moves a sum of terms (matmul, convolution, reductions) and attention."""
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from compmode.compat import schemas
-from compmode.compat.schemas import OpOverload
 from compmode.core import formats, tensors
+from compmode.core.formats import Format
 from compmode.judge.case import Arithmetic, AtenCall
-from compmode.ops import kinds
+from compmode.ops.ambiguity import Named
+from compmode.ops.attention import Attention
+from compmode.ops.info import op_info
+from compmode.ops.noise import PER_TERM, ROUNDING, accumulator_of, worst_order
 
-# Standard deviation of one rounding, in steps relative to the value, averaged over a binade (0.21),
-# with a margin for values that sit low in theirs.
-ROUNDING = 0.25
-# In the worst order partial sums peak at (sum of sizes + |total|) / 2, and their RMS is 1/sqrt(3) of that.
-_PER_TERM = ROUNDING / 2 / math.sqrt(3)
-# Past this many terms, a kernel that adds all the positive ones first, one by one, is not plausible.
-_LONGEST_WORST_ORDER = 4096
 # Up to 16 partial sums added in the narrow format.
 _PARTIAL_SUM_ROUNDINGS = 8.0
 
-Named = dict[str, Any]
 
-
-@dataclass(frozen=True)
-class _Form:
-    terms: Callable[[Named, int, torch.Tensor], float] | None  # per output element; None: count by running
-    averages: bool = False  # each term is divided by their number
-    in_place: bool = False  # the output tensor is the accumulator, on every backend
-
-
-def _inner(operand: str) -> _Form:
-    return _Form(lambda named, _, out: named[operand].shape[-1])
-
-
-def _ratio(named: Named, _: int, out: torch.Tensor) -> float:
-    return max(1.0, float(named["self"].numel()) / out.numel())
-
-
-def _window(rank: int) -> _Form:
-    return _Form(lambda named, *_: math.prod((list(named["kernel_size"]) * rank)[:rank]), averages=True)
-
-
-def _convolution(named: Named, _: int, out: torch.Tensor) -> float:
-    return float(named["weight"].numel() / out.shape[1])
-
-
-def _convolution_backward(named: Named, output: int, out: torch.Tensor) -> float:
-    if output == 0:
-        return _convolution(named, output, out)
-    return float(named["grad_output"].numel() / named["grad_output"].shape[1])
-
-
-_FORMS = {
-    **dict.fromkeys(("mm", "bmm", "mv", "dot", "vdot"), _inner("self")),
-    "addmm": _inner("mat1"),
-    "addmv": _inner("mat"),
-    "baddbmm": _inner("batch1"),
-    "addbmm": _Form(lambda named, *_: named["batch1"].shape[0] * named["batch1"].shape[2]),
-    "convolution": _Form(_convolution),
-    "_convolution": _Form(_convolution),
-    "convolution_backward": _Form(_convolution_backward),
-    **dict.fromkeys(("sum", "nansum"), _Form(_ratio)),
-    **dict.fromkeys(("mean", "_adaptive_avg_pool2d", "_adaptive_avg_pool3d"), _Form(_ratio, averages=True)),
-    "avg_pool2d": _window(2),
-    "avg_pool3d": _window(3),
-    **dict.fromkeys(("cumsum", "trace"), _Form(None)),
-    **dict.fromkeys(
-        (
-            "index_add",
-            "scatter_add",
-            "index_put",
-            "_index_put_impl",
-            "put",
-            "embedding_dense_backward",
-            "col2im",
-        ),
-        _Form(None, in_place=True),
-    ),
-}
 _COEFFICIENTS = ("alpha", "beta")
 
 
@@ -93,58 +32,43 @@ class Noise:
     bias: torch.Tensor  # a bound on errors that need not cancel
 
 
-def covers(call: AtenCall) -> bool:
-    return schemas.family(call.op) in _FORMS and not schemas.written(call.op)
-
-
-def multiplies(op: OpOverload) -> bool:
-    return schemas.family(op) in kinds.MATMULS or "convolution" in schemas.family(op)
-
-
-def worst_order(terms: Any, accumulator: formats.Format) -> Any:
-    """The noise of adding that many terms one by one in the worst order, relative to their summed sizes."""
-    is_tensor = isinstance(terms, torch.Tensor)
-    longest = terms.clamp(max=_LONGEST_WORST_ORDER) if is_tensor else min(terms, _LONGEST_WORST_ORDER)
-    return longest**0.5 * (_PER_TERM * accumulator.eps)
-
-
-def noise(
+def of_sum(
     call: AtenCall, results: Sequence[torch.Tensor | None], arithmetic: Arithmetic, converts: bool = False
 ) -> list[Noise | None]:
     """The noise on each result. `converts` says that the operands are wider than the arithmetic."""
-    name = schemas.family(call.op)
-    form = _FORMS[name]
+    info = op_info(call.op)
+    form = info.sum
+    assert form is not None
     named = schemas.bind(call.op, call.args, call.kwargs)
-    operands = [value for value in named.values() if _is_float(value) and value.numel()]
-    products = (
-        arithmetic.matmul if name in kinds.MATMULS else arithmetic.convolution if "conv" in name else None
-    )
+    operands = [value for value in named.values() if tensors.is_float(value) and value.numel()]
+    products = {"matmul": arithmetic.matmul, "convolution": arithmetic.convolution}.get(info.product)
     format = formats.narrowest((arithmetic.format, products or arithmetic.format))
     converts = converts or format is not arithmetic.format
     roundings = 3.0 if converts else 1.0  # of each term: both factors if they are converted, and the product
-    narrow = form.in_place or arithmetic.narrow_accumulator or format.bits >= formats.FLOAT32.bits
-    accumulator = format if narrow else formats.FLOAT32
+    accumulator = format if form.in_place or arithmetic.narrow_accumulator else accumulator_of(format)
     if arithmetic.narrow_partial_sums:
         roundings += _PARTIAL_SUM_ROUNDINGS
 
     moderate = all(_is_moderate(operand) for operand in operands)
-    width = torch.float32 if moderate else torch.float64
-    sizes = _powers(call, named, 1, width)
+    powers = functools.partial(
+        _powers, call, named, form.skips_nan, torch.float32 if moderate else torch.float64
+    )
+    sizes = powers(1)
     # With a wide accumulator the roundings of the terms matter; otherwise those of the sums dwarf them.
-    squares = _powers(call, named, 2, width) if format.bits < formats.FLOAT32.bits else None
-    counts = _powers(call, named, 0, width) if form.terms is None else None
+    squares = powers(2) if format.bits < formats.FLOAT32.bits else None
+    counts = powers(0) if form.terms is None else None
     repeats = _repeat_chance(operands, accumulator)
 
     found: list[Noise | None] = []
     for place, result in enumerate(results):
-        if result is None or not result.numel() or not _is_float(result):
+        if result is None or not result.numel() or not tensors.is_float(result):
             found.append(None)
             continue
         total = result.abs().nan_to_num(0.0, 0.0)
         size = sizes[place].to(total.dtype).nan_to_num(0.0, 0.0)
         terms = torch.as_tensor(counts[place] if counts else form.terms(named, place, result))  # type: ignore[misc]
         terms = terms.to(total.dtype).clamp(min=1)
-        sigma = worst_order(terms, accumulator) * size + terms.sqrt() * (_PER_TERM * accumulator.eps) * total
+        sigma = worst_order(terms, accumulator) * size + terms.sqrt() * (PER_TERM * accumulator.eps) * total
         sigma = sigma * (math.sqrt(2) if accumulator is formats.FLOAT64 else 1.0)  # the golden's own error
         if squares:
             spread = (squares[place] / terms if form.averages else squares[place]).sqrt().to(total.dtype)
@@ -160,12 +84,8 @@ def noise(
         bias = size * ((terms - 1) * (repeats * accumulator.eps / 4))
         if converts:  # tensor cores truncate their operands, which shrinks every term alike
             bias = bias + total * (format.eps / 2)
-        found.append(Noise(sigma, bias + _swamped(call, named, total, accumulator)))
+        found.append(Noise(sigma, bias + _swamped(call, named, total, accumulator) if form.swamps else bias))
     return found
-
-
-def _is_float(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and tensors.is_inexact(value.dtype)
 
 
 def _is_moderate(operand: torch.Tensor) -> bool:
@@ -174,13 +94,15 @@ def _is_moderate(operand: torch.Tensor) -> bool:
     return 1e-4 < max(-float(low), float(high)) < 1e6
 
 
-def _powers(call: AtenCall, named: Named, power: int, width: torch.dtype) -> Sequence[torch.Tensor]:
+def _powers(
+    call: AtenCall, named: Named, skips_nan: bool, width: torch.dtype, power: int
+) -> Sequence[torch.Tensor]:
     """The op applied to the operands' magnitudes raised to `power`: a sum of |term| ** power."""
 
     def raised(name: str, value: Any) -> Any:
-        if _is_float(value):
+        if tensors.is_float(value):
             size = tensors.widened(value, width).abs()
-            if schemas.family(call.op) == "nansum":
+            if skips_nan:
                 size = size.nan_to_num(0.0)
             return size if power == 1 else size.pow_(power)
         if name in _COEFFICIENTS:
@@ -214,10 +136,41 @@ def _swamped(
     call: AtenCall, named: Named, total: torch.Tensor, accumulator: formats.Format
 ) -> torch.Tensor | float:
     """The sum of terms too small to move the running total, such as the tail of a peaked softmax."""
-    name = schemas.family(call.op)
-    if name not in ("sum", "mean") or named["self"].is_complex() or not _is_float(named["self"]):
+    if not named["self"].is_floating_point():
         return 0.0
     values, dims = named["self"], named.get("dim") or None
     threshold = values.sum(dims, keepdim=True).abs() * (accumulator.eps / 2)
     lost = call.op(**{**named, "self": values * (values.abs() < threshold)})
     return torch.as_tensor(lost).abs().nan_to_num(0.0, 0.0).to(total.dtype)
+
+
+def of_attention(
+    attention: Attention, output: torch.Tensor, format: Format
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The sigmas of the output and of the logsumexp, to first order, at the cost of about one jittered run.
+
+    They leave out errors that many elements share, so they can pass a call but not fail one.
+    """
+    query, key, value = attention.query, *map(attention.per_query_head, (attention.key, attention.value))
+    rounding = ROUNDING * format.eps * tensors.library_ulps(format)
+    summing = accumulator_of(format)
+
+    scores = attention.scores()
+    weights = scores.softmax(-1).nan_to_num_(0.0)
+    scores.masked_fill_(scores.abs() > tensors.MASK_SIZE, 0.0)
+    # The variance of each score is the relative variance of its weight.
+    if format is summing:
+        terms = query.abs() @ key.abs().mT * worst_order(query.shape[-1], summing)
+        variance = terms.mul_(attention.score_scale()).square_()
+    else:
+        variance = (query.square() @ key.square().mT).mul_((rounding * attention.score_scale()) ** 2)
+    variance.addcmul_(scores, scores, value=2 * rounding**2)
+    added = weights @ value.abs() * worst_order(key.shape[-2], summing)
+    squares = weights.square_()
+    rounded = squares @ value.square() * (2 * rounding**2)
+    moved = variance.mul_(squares)
+    total = moved.sum(-1, keepdim=True)
+    # A weight that grows pulls the output towards its value: the sum of moved * (value - output) ** 2.
+    pulled = (moved @ value.square() - 2 * output * (moved @ value) + output.square() * total).clamp_(min=0)
+    spread = torch.hypot((pulled + rounded).sqrt(), added)
+    return spread.nan_to_num(0.0, 0.0), (total.squeeze(-1) + rounding**2).sqrt().nan_to_num(0.0, 0.0)

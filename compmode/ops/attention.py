@@ -1,13 +1,24 @@
-"""The arithmetic that all fused attention kernels share.
+"""Goldens for the fused kernels behind scaled_dot_product_attention, on the terms of `device_goldens`.
 
-It is written in plain steps, so that each intermediate result that a kernel may round is an op of its own.
+The kernels share their arithmetic and the names of their arguments. It is written in plain sub-ops, so that
+each intermediate result that a kernel may round is an op of its own.
 """
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from compmode.ops.ambiguity import Named, Outputs
+
+# A call with any other argument, which a new release may add, is not checked.
+ARGUMENTS = """query key value attn_mask attn_bias dropout_p is_causal scale enable_gqa compute_log_sumexp
+return_debug_mask dropout_mask grad_out grad_out_ grad_input_mask out logsumexp cum_seq_q cum_seq_k max_q
+max_k philox_seed philox_offset"""
+# Sequence offsets and lengths, random state and the debug mask.
+_BOOKKEEPING = (None,) * 7
 
 
 @dataclass(frozen=True)
@@ -81,6 +92,60 @@ class Attention:
         if min(self.query.dim(), shared.dim()) < 3 or self.query.shape[-3] <= shared.shape[-3]:
             return shared
         return shared.repeat_interleave(self.query.shape[-3] // shared.shape[-3], -3)
+
+
+def operands(given: Named, bottom_right: bool = False) -> Attention:
+    if unknown := given.keys() - ARGUMENTS.split():
+        raise NotImplementedError(f"attention with {', '.join(sorted(unknown))}")
+    # Real offsets have an entry per sequence and one more; a dense call leaves None or a placeholder.
+    if given.get("cum_seq_q") is not None and given["cum_seq_q"].numel() > 1:
+        raise NotImplementedError("attention over variable-length sequences")
+    bias = given.get("attn_mask", given.get("attn_bias"))
+    settings = given.get("dropout_p", 0.0), given.get("is_causal", False), given.get("scale")
+    return Attention(given["query"], given["key"], given["value"], bias, *settings, bottom_right)
+
+
+def flash_operands(given: Named) -> Attention:
+    """Only CUDA-style flash attention aligns its causal mask to the bottom right."""
+    return operands(given, bottom_right=True)
+
+
+def flash(**given: Any) -> Outputs:
+    return *flash_operands(given).forward(blind_logsumexp=math.inf), *_BOOKKEEPING
+
+
+def flash_for_cpu(**given: Any) -> Outputs:
+    return operands(given).forward()
+
+
+def efficient(**given: Any) -> Outputs:
+    return cudnn(**given)[:4]
+
+
+def cudnn(**given: Any) -> Outputs:
+    out, logsumexp = operands(given).forward()
+    return out, logsumexp if given["compute_log_sumexp"] else None, *_BOOKKEEPING
+
+
+def overrideable(**given: Any) -> Outputs:
+    out, logsumexp = operands(given).forward()
+    # The logsumexp has a batch axis even when the query has none.
+    return out, logsumexp[None] if given["query"].dim() == 3 else logsumexp, *_BOOKKEEPING
+
+
+def math_for_mps(**given: Any) -> Outputs:
+    # Only some of the Metal kernels put the attention weights in the second output.
+    return operands(given).forward()[0], None
+
+
+def backward(bottom_right: bool = False, **given: Any) -> Outputs:
+    call, logsumexp = operands(given, bottom_right), given["logsumexp"]
+    if logsumexp is None or logsumexp.dim() < 3:
+        raise NotImplementedError("this backend saves no [B, H, L] logsumexp for attention's backward")
+    grads = call.backward(given["grad_out" if "grad_out" in given else "grad_out_"], given["out"], logsumexp)
+    if "grad_input_mask" not in given:
+        return grads[:3]
+    return tuple(grad if want else None for grad, want in zip(grads, given["grad_input_mask"], strict=True))
 
 
 def _sum_groups(grad: Tensor, shared: Tensor) -> Tensor:

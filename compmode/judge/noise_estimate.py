@@ -1,0 +1,363 @@
+"""Estimates how far rounding moves each element, and holds the error against that in four tests.
+
+docs/verdicts.md gives the reasons for the constants.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from compmode.compat import schemas
+from compmode.core import formats, tensors
+from compmode.judge import closed_forms, metrics
+from compmode.judge.case import Arithmetic, AtenCall, Finding, GoldenRunner
+from compmode.judge.golden_profile import GoldenProfile
+from compmode.judge.jitter import Dither, Jitter
+from compmode.judge.metrics import Difference
+from compmode.ops.info import op_info
+
+# A pass may come early, but a failure only from a good estimate, unless the error is gross.
+_SAMPLES = (4, 8, 24)
+_GROSS_AFTER = 8
+_GROSS_SIGMAS = 100.0
+_AMPLIFIED_SAMPLES = 24
+_GAIN = 4.0
+_FLOOR_MIN_LENGTH = 8
+_FLOOR_SAMPLES = 33
+_LONE_FLOOR_CAP = 4.0
+_SHARED = 8.0
+WORST_SIGMAS = 7.0
+TAIL_SIGMAS = 3.5
+TAIL_SHARE = 0.01
+RMS_LIMIT = 1.5
+_SMALL_SAMPLE_SIGMAS = 3.0
+_SLOPE_SIGMAS = 4.0
+SIGNAL_SIGMAS = 2.0
+_SLOPE_SAMPLE_MARGIN = 1.5
+_KEPT_ELEMENTS = 1 << 15
+
+
+def examine(
+    differences: dict[int, Difference],
+    runner: GoldenRunner,
+    profile: GoldenProfile,
+    arithmetic: Arithmetic,
+) -> Finding | None:
+    """Tests the outputs that the screen left; the keys are their places among the runner's results."""
+    known = _closed_form(differences, runner, arithmetic)
+    if known is not None:
+        return next(filter(None, (four_tests(differences[p], known[p]) for p in differences)), None)
+
+    if _passes_as_attention(differences, runner, arithmetic):
+        return None
+
+    sampler = _Sampler(dict(differences), runner, profile, arithmetic)
+    for count in _SAMPLES:
+        sampler.draw_up_to(count)
+        finding = sampler.retest()
+        if finding is None or (count >= _GROSS_AFTER and profile.smooth and sampler.is_gross()):
+            return finding
+    sampler.draw_amplified()
+    return sampler.retest()
+
+
+def spreads(
+    differences: dict[int, Difference],
+    runner: GoldenRunner,
+    profile: GoldenProfile,
+    arithmetic: Arithmetic,
+) -> dict[int, Spread]:
+    """The best estimate for each output, with no early stop."""
+    known = _closed_form(differences, runner, arithmetic)
+    if known is not None:
+        return known
+    sampler = _Sampler(dict(differences), runner, profile, arithmetic)
+    sampler.draw_up_to(_SAMPLES[-1])
+    if not profile.smooth:
+        sampler.draw_amplified()
+    return {place: sampler.spread(place) for place in differences}
+
+
+def _closed_form(
+    differences: dict[int, Difference], runner: GoldenRunner, arithmetic: Arithmetic
+) -> dict[int, Spread] | None:
+    call, format = runner.aten, arithmetic.format
+    pure = None if call is None else schemas.functional(call.op)
+    if call is None or pure is None:
+        return None
+    kwargs = {
+        name: value for name, value in call.kwargs.items() if name not in schemas.out_arguments(call.op)
+    }
+    call, info = AtenCall(pure, call.args, kwargs), op_info(pure)
+    converts = any(given.bits > format.bits for given in runner.formats)
+    if (
+        info.sum is None
+        or info.is_written_out
+        or format.block
+        or format.storage_only
+        or (converts and format.tiny > formats.FLOAT32.tiny)
+    ):
+        return None
+    if not all(difference.is_float for difference in differences.values()):
+        return None
+    # Outputs that were not asked for have no pair, but they keep their places in the op's results.
+    asked = schemas.bind(pure, call.args, kwargs).get("output_mask") or [True]
+    places = [place for place, wanted in enumerate(asked) if wanted]
+    results: list[torch.Tensor | None] = [None] * len(asked)
+    for place, difference in differences.items():
+        results[places[place]] = difference.pair.golden
+    noises = closed_forms.of_sum(call, results, arithmetic, converts)
+
+    found = {}
+    for place, difference in differences.items():
+        noise = noises[places[place]]
+        assert noise is not None
+        sigma, bias = (part.to(difference.dtype) for part in (noise.sigma, noise.bias))
+        if info.product == "convolution":  # Winograd and FFT kernels mix neighbouring pixels
+            sigma = _floored(sigma, pointwise=False)
+        if difference.pair.golden.is_complex():
+            sigma, bias = (part.unsqueeze(-1).expand_as(difference.golden) for part in (sigma, bias))
+        # A sum may be rounded once before its bias is added, and once after.
+        found[place] = Spread(torch.hypot(sigma, difference.arithmetic_ulp / math.sqrt(12)), bias)
+    return found
+
+
+def _passes_as_attention(
+    differences: dict[int, Difference], runner: GoldenRunner, arithmetic: Arithmetic
+) -> bool:
+    call = runner.aten
+    operands = call and op_info(call.op).attention
+    if call is None or not operands or arithmetic.format.block:
+        return False
+    output = differences[0].golden if 0 in differences else runner.run(runner.inputs)[0]
+    sigmas = closed_forms.of_attention(
+        operands(schemas.bind(call.op, call.args, call.kwargs)), output, arithmetic.format
+    )
+    return not any(four_tests(d, Spread(sigmas[p].reshape(d.golden.shape))) for p, d in differences.items())
+
+
+def _floored(sigma: torch.Tensor, pointwise: bool) -> torch.Tensor:
+    """Raises each spread to what is usual for both its row and its column.
+
+    A kernel's own algebra, such as tanh from exp, errs at the scale of the values around an element.
+    """
+    if sigma.dim() == 0:
+        return sigma
+    dims = [dim for dim in range(sigma.dim()) if sigma.shape[dim] >= _FLOOR_MIN_LENGTH][-2:]
+    floor = None
+    for dim in dims:
+        count = min(_FLOOR_SAMPLES, sigma.shape[dim])
+        picked = torch.arange(count) * (sigma.shape[dim] - 1) // (count - 1)
+        median = sigma.index_select(dim, picked).median(dim, keepdim=True).values
+        floor = median if floor is None else torch.minimum(floor, median)
+    if floor is None:
+        floor = sigma.median()
+    if len(dims) < 2 and not pointwise:  # these may be the results of rows of very different scale
+        floor = torch.minimum(floor, sigma * _LONE_FLOOR_CAP)
+    return torch.maximum(sigma, floor)
+
+
+class _Sampler:
+    """Draws jittered runs of the golden, for the outputs that have not passed yet."""
+
+    def __init__(
+        self,
+        pending: dict[int, Difference],
+        runner: GoldenRunner,
+        profile: GoldenProfile,
+        arithmetic: Arithmetic,
+    ) -> None:
+        self._pending = pending
+        self._runner = runner
+        self._profile = profile
+        self._arithmetic = arithmetic
+        self._known_sums: dict[object, list[closed_forms.Noise | None]] = {}
+        self._count = 0
+        self._whole_results = profile.escapes and not any(d.golden.frac().any() for d in pending.values())
+        self._root_sum_square = {place: torch.zeros_like(d.golden) for place, d in pending.items()}
+        self._samples: dict[int, list[torch.Tensor]] = {place: [] for place in pending}
+        self._reach: dict[int, torch.Tensor] = {}
+        self._shared: dict[int, torch.Tensor] = {}
+
+    def draw_up_to(self, count: int) -> None:
+        drawn = [] if self._count else self._first_two()
+        while self._count < count:
+            for place, deviation in (drawn.pop(0) if drawn else self._draw(self._count, 1.0)).items():
+                self._root_sum_square[place] = torch.hypot(self._root_sum_square[place], deviation)
+                self._samples[place].append(thinned(deviation))
+            self._count += 1
+
+    def _first_two(self) -> list[dict[int, torch.Tensor]]:
+        """What samples share may be no rounding: an op's sub-ops can disagree with its kernel, by a bug."""
+        first, second = self._draw(0, 1.0), self._draw(1, 1.0)
+        shared = (tensors.norm(first[p]) > _SHARED * tensors.norm(first[p] - second[p]) for p in first)
+        if self._profile.smooth and self._arithmetic.format is not formats.FLOAT64 and any(shared):
+            self._shared = self._draw(0, 1.0, Arithmetic(formats.FLOAT64))
+            return [{p: sample[p] - self._shared[p] for p in sample} for sample in (first, second)]
+        return [first, second]
+
+    def draw_amplified(self) -> None:
+        """Coarser rounding reaches the discontinuities and kinks within an element's tolerance."""
+        for seed in range(self._count, self._count + _AMPLIFIED_SAMPLES):
+            for place, deviation in self._draw(seed, _GAIN).items():
+                self._reach[place] = torch.maximum(self._reach.get(place, deviation.abs()), deviation.abs())
+
+    def retest(self) -> Finding | None:
+        """Drops the outputs that pass, and returns the finding on the first that does not."""
+        for place, difference in list(self._pending.items()):
+            finding = four_tests(difference, self.spread(place))
+            if finding is not None:
+                return finding
+            del self._pending[place]
+        return None
+
+    def is_gross(self) -> bool:
+        place, difference = next(iter(self._pending.items()))
+        sigma = self.spread(place).sigma
+        return bool(
+            ((difference.error.abs() > difference.base_tolerance + _GROSS_SIGMAS * sigma) & (sigma > 0)).any()
+        )
+
+    def spread(self, place: int) -> Spread:
+        sigma = self._root_sum_square[place] / math.sqrt(self._count)
+        spread = Spread(sigma, reach=self._reach.get(place), samples=self._samples[place])
+        if self._pending[place].discrete:
+            return spread
+        if spread.reach is not None:  # where the golden is smooth, amplified samples only refine sigma
+            jumps = spread.reach > 2 * WORST_SIGMAS * sigma
+            spread = dataclasses.replace(spread, reach=spread.reach * (jumps | (not self._profile.smooth)))
+        return dataclasses.replace(spread, sigma=_floored(sigma, self._profile.pointwise))
+
+    def _draw(self, seed: int, gain: float, other: Arithmetic | None = None) -> dict[int, torch.Tensor]:
+        known_sums = {} if other else self._known_sums
+        jitter = Jitter(other or self._arithmetic, Dither(seed, gain), self._profile, known_sums)
+        results = jitter.run(self._runner, self._whole_results)
+        deviations = {}
+        for place, difference in self._pending.items():
+            if results[place].shape != difference.pair.golden.shape:  # its shape depends on the values
+                deviations[place] = torch.zeros_like(difference.golden)
+                continue
+            deviation = difference.real(results[place]) - difference.real(difference.pair.golden)
+            deviations[place] = deviation.nan_to_num(0.0, 0.0, 0.0)
+            if place in self._shared:
+                deviations[place] -= self._shared[place]
+        return deviations
+
+
+@dataclass(frozen=True)
+class Spread:
+    """How far rounding can move each element of one output."""
+
+    sigma: torch.Tensor
+    bias: torch.Tensor | float = 0.0
+    reach: torch.Tensor | None = None  # the furthest that amplified rounding moved it: covers jumps and kinks
+    samples: Sequence[torch.Tensor] = ()  # thinned; they show how errors that elements share behave
+
+
+def thinned(values: torch.Tensor) -> torch.Tensor:
+    """A bounded share of the elements, at an odd stride so that it does not follow one column."""
+    flat = values.reshape(-1)
+    return (
+        flat[:: (flat.numel() // _KEPT_ELEMENTS) | 1].clone() if flat.numel() > 2 * _KEPT_ELEMENTS else flat
+    )
+
+
+def _sigma(spread: Spread) -> torch.Tensor:
+    return spread.sigma if spread.reach is None else torch.maximum(spread.sigma, spread.reach / WORST_SIGMAS)
+
+
+def allowance_of(difference: Difference, spread: Spread) -> torch.Tensor:
+    allowance = difference.base_tolerance + spread.bias + WORST_SIGMAS * _sigma(spread)
+    return allowance if spread.reach is None else torch.maximum(allowance, spread.reach)
+
+
+def four_tests(difference: Difference, spread: Spread) -> Finding | None:
+    size, slack, sigma = difference.error.abs(), difference.base_tolerance + spread.bias, _sigma(spread)
+    allowance = allowance_of(difference, spread)
+    bad = size > allowance
+    if bool(bad.any()):
+        stats = metrics.describe(difference, bad, allowance)
+        detail = f"{stats.bad_count:,} of {stats.count:,} values beyond rounding"
+        return Finding("value", detail, stats, bad=bad, allowance=allowance)
+
+    # Truncation errs evenly between nothing and one ULP, which has this RMS.
+    unit = torch.hypot(sigma, slack / math.sqrt(3))
+    live = (unit > 0) & ((difference.golden != 0) | (size > 0))
+    if not bool(live.any()):
+        return None
+    far = slack + TAIL_SIGMAS * sigma
+    tests: dict[str, Callable[[], str | None]] = {
+        "rms": lambda: _rms(difference, unit, live, spread),
+        "tail": lambda: _tail(difference, far, live, spread),
+        "slope": lambda: _slope(difference, unit, spread),
+    }
+    for test, problem in ((test, run()) for test, run in tests.items()):
+        if problem is not None:
+            bad = size > slack
+            return Finding(
+                "value", problem, metrics.describe(difference, bad, far), "", "", test, bad, allowance
+            )
+    return None
+
+
+def _distinct(difference: Difference, live: torch.Tensor) -> int:
+    """Equal results have equal errors, so they count as one observation."""
+    return max(1, thinned(difference.golden[live]).unique().numel())
+
+
+def _rms(difference: Difference, unit: torch.Tensor, live: torch.Tensor, spread: Spread) -> str | None:
+    def rms(error: torch.Tensor, unit: torch.Tensor, live: torch.Tensor) -> float:
+        return math.sqrt(float(torch.where(live, error / unit, 0.0).square().sum()) / max(1, int(live.sum())))
+
+    found = rms(difference.error, unit, live)
+    if found <= RMS_LIMIT:
+        return None
+    usual = max([1.0, *(rms(sample, thinned(unit), thinned(live)) for sample in spread.samples)])
+    if found <= RMS_LIMIT * usual + _SMALL_SAMPLE_SIGMAS / math.sqrt(_distinct(difference, live)):
+        return None
+    return f"the error as a whole is {found:.1f} times what rounding makes"
+
+
+def _tail(difference: Difference, far: torch.Tensor, live: torch.Tensor, spread: Spread) -> str | None:
+    beyond = difference.error.abs() > far
+    share = float(beyond.sum()) / int(live.sum())
+    if share <= TAIL_SHARE or difference.discrete or _distinct(difference, beyond) <= _SMALL_SAMPLE_SIGMAS**2:
+        return None
+    usual = max([0.0, *(float((sample.abs() > thinned(far)).float().mean()) for sample in spread.samples)])
+    if share <= TAIL_SHARE + 2 * usual:
+        return None
+    return f"{share:.1%} of the values are off by more than rounding makes in so many"
+
+
+def _slope(difference: Difference, unit: torch.Tensor, spread: Spread) -> str | None:
+    """Weighted least squares of the error against the golden: a wrong scale too small to show by itself."""
+    systematic = difference.base_tolerance + spread.bias
+    if difference.discrete:
+        unit = torch.hypot(unit, difference.ulp / math.sqrt(12))
+        systematic = difference.arithmetic_ulp
+    # What cancellation leaves may be the very rounding error that the device lacks, so it has no scale.
+    unit = torch.where((unit > 0) & (difference.golden.abs() > SIGNAL_SIGMAS * unit), unit, math.inf)
+    golden = difference.golden / unit
+
+    def slope(error: torch.Tensor, golden: torch.Tensor, unit: torch.Tensor) -> float:
+        return float((error / unit * golden).sum()) / (float(golden.square().sum()) or math.inf)
+
+    found = slope(difference.error, golden, unit)
+    limit = slope(systematic, golden.abs(), unit)
+    if abs(found) <= limit:
+        return None
+    copies = (
+        golden.numel() / _distinct(difference, difference.golden != 0)
+        if golden.numel() < _KEPT_ELEMENTS
+        else 1
+    )
+    limit += _SLOPE_SIGMAS * math.sqrt(copies / float(golden.square().sum()))
+    shared = (abs(slope(sample, thinned(golden), thinned(unit))) for sample in spread.samples)
+    if abs(found) <= limit + _SLOPE_SAMPLE_MARGIN * max(shared, default=0.0):
+        return None
+    return f"the values are {1 + found:.7g} times the golden, a bias beyond rounding"

@@ -1,0 +1,296 @@
+"""The one table of what is special about ATen ops. It is data: `info` looks it up.
+
+A key lists families (`add` stands for `add_.Tensor` too), overloads (`mm.dtype`) or patterns (`_foreach*`).
+An op gets the facts of every row that names it; where two rows set one fact, the later holds. An op that no
+row names is taken for arithmetic whose CPU kernel, run wider, is the one right answer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import torch
+
+from compmode.ops import ambiguity, attention, device_goldens, factorizations, noise, random_draws, sub_ops
+from compmode.ops.ambiguity import Named, Outputs, Resolve, any_write_wins
+from compmode.ops.attention import Attention
+from compmode.ops.noise import Sum
+
+Kind = Literal["", "computes nothing", "moves", "selects", "casts", "clamps", "discontinuous", "quantizes"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Family:
+    """Every default is false, so that a row sets only the facts that it gives."""
+
+    # What it does to its values
+    kind: Kind = ""  # described at its rows
+    product: Literal["", "matmul", "scaled matmul", "convolution", "attention"] = ""  # for backend flags
+    copies: bool = False  # it only moves, unless it is told to accumulate or to convert
+    elementwise_lists: bool = False  # it treats each tensor of a list on its own
+    is_optimizer: bool = False
+
+    # Its golden
+    golden: Callable[..., Any] | None = None  # in place of the CPU kernel; it takes the arguments by name
+    golden_given_outputs: Callable[[Named, Outputs], Any] | None = None  # one that needs the device's outputs
+    rounds_first: bool = False  # before its jump it divides or scales, in the op's dtype or wider
+    has_bins: bool = False  # it rounds at the scale of its input's whole range
+    defined_by_dtype: bool = False
+    matches_saved_result: bool = False  # at p=inf it looks for the term that equals a saved, rounded result
+
+    # Its several right answers
+    resolve: Resolve | None = None
+    distribution: random_draws.Distribution | None = None
+    private: Callable[[Named], Sequence[int]] | None = None  # outputs that each backend defines itself
+
+    # Its rounding noise
+    sum: Sum | None = None
+    attention: Callable[[Named], Attention] | None = None  # its operands, if its output 1 is a logsumexp
+    bounds: noise.Bounds | None = None
+    sub_ops: Callable[..., Any] | None = None  # a function with its signature that calls simpler ops
+    decomposes: bool = False  # its sub-ops are PyTorch's decomposition
+    resamples: bool = False  # its weights come from positions as large as the image
+    picks_pixels: bool = False  # by rounded positions
+
+    # What it reads and writes
+    also_writes: Callable[[Named], Sequence[str]] | None = None  # although its schema does not say so
+    scratch: Sequence[str] = ()  # arguments that it may leave in any state
+    overwrites: bool = False  # in place, it does not read `self`
+    takes_only_shape: bool = False  # and dtype, of its first argument
+    reads_storage: bool = False  # it indexes the storage, not the view that it is given
+
+    # For the diagnosis
+    reduces: str = ""  # the argument of whose terms a kernel may miss some, or add padding to
+    textbook: Callable[[Named], torch.Tensor] | None = None  # a form that overflows where PyTorch's does not
+
+
+def _matmul(left: str, right: str = "", diagnosed: bool = True) -> Family:
+    """It sums over the last axis of `left`. With `right`, both are matrices."""
+    return Family(
+        product="matmul",
+        sum=Sum(lambda named, *_: named[left].shape[-1]),
+        bounds=noise.product_bounds(left, right) if right else None,
+        reduces=left if diagnosed else "",
+    )
+
+
+def _fused(golden: Callable[..., Any], operands: Callable[[Named], Attention] = attention.operands) -> Family:
+    return Family(golden=golden, attention=operands, resolve=ambiguity.masked_logsumexp)
+
+
+def _drawn(distribution: random_draws.Distribution) -> Family:
+    return Family(distribution=distribution, resolve=random_draws.drawn_from(distribution), overwrites=True)
+
+
+def _private(*places: int) -> Family:
+    return Family(private=lambda named: places)
+
+
+def _textbook_softmax(named: Named) -> Any:
+    return named["self"].exp() / named["self"].exp().sum(named["dim"], keepdim=True)
+
+
+def _textbook_sigmoid(named: Named) -> Any:
+    return named["self"].exp() / (named["self"].exp() + 1)
+
+
+_SDPA = "_scaled_dot_product"
+
+FAMILIES: dict[str, Family] = {
+    # They allocate, alias, or answer a question about metadata: there is no computed value to judge.
+    """empty empty_like empty_strided empty_permuted new_empty new_empty_strided _efficientzerotensor
+    _empty_affine_quantized _unsafe_view _reshape_alias lift lift_fresh resize resize_as _resize_output set
+    record_stream is_pinned _pin_memory is_same_size is_set_to is_contiguous _has_same_storage_numel
+    sym_size sym_stride sym_numel sym_storage_offset sym_is_contiguous size stride numel dim storage_offset
+    is_non_overlapping_and_dense is_strides_like_format dense_dim sparse_dim _nnz is_coalesced
+    _has_compatible_shallow_copy_type _fused_sdp_choice _use_cudnn_ctc_loss _use_miopen_ctc_loss
+    _assert_async _assert_scalar _assert_tensor_metadata _linalg_check_errors _print _version
+    prim::device prim::layout""": Family(kind="computes nothing"),
+    "empty empty_like empty_strided new_empty": Family(resolve=ambiguity.uninitialised),
+    # Each output value is an input value or a zero, so the result must be exact.
+    """clone cat stack _chunk_cat repeat flip roll rot90 tril triu diag_embed block_diag embedding gather take
+    index _unsafe_index index_select masked_select index_copy masked_scatter where slice_scatter
+    select_scatter diagonal_scatter slice_backward select_backward diagonal_backward im2col pixel_shuffle
+    pixel_unshuffle channel_shuffle native_channel_shuffle reflection_pad[123]d replication_pad[123]d
+    max_unpool[23]d unsafe_split unsafe_split_with_sizes split_with_sizes_copy split_copy unbind_copy
+    view_copy t_copy transpose_copy permute_copy expand_copy squeeze_copy unsqueeze_copy narrow_copy
+    diagonal_copy unfold_copy alias_copy as_strided_copy as_strided_scatter _reshape_alias_copy select_copy
+    slice_copy lift_fresh_copy _local_scalar_dense neg complex conj_physical _conj_physical zero zeros
+    zeros_like new_zeros ones ones_like new_ones eye _foreach_zero _foreach_neg upsample_nearest[123]d
+    _upsample_nearest_exact[123]d _lazy_clone""": Family(kind="moves"),
+    "as_strided as_strided_copy as_strided_scatter _reshape_alias_copy": Family(reads_storage=True),
+    "zeros_like ones_like full_like rand_like randn_like randint_like new_*": Family(takes_only_shape=True),
+    "copy fill zero _foreach_copy _foreach_zero": Family(overwrites=True),
+    # They move values, but may round a scalar or a value into the output's dtype on the way.
+    """_to_copy copy _copy_from _copy_from_and_resize _foreach_copy fill full full_like new_full scalar_tensor
+    masked_fill index_fill constant_pad_nd _unsafe_masked_index""": Family(kind="casts"),
+    "_to_copy copy": Family(copies=True, resolve=ambiguity.cast),
+    # Continuous, and each output value is an input value: exact too, but the choice depends on the values.
+    """relu maximum minimum fmax fmin amax amin aminmax max min cummax cummin sort topk kthvalue median
+    nanmedian max_pool[23]d max_pool[23]d_with_indices adaptive_max_pool[23]d
+    fractional_max_pool[23]d""": Family(kind="selects"),
+    # They select among their values and scalars that they cast.
+    "clamp clamp_min clamp_max hardtanh": Family(kind="clamps"),
+    # Discontinuous, or defined by the dtype's own bits and limits. Widening would change what they mean.
+    """eq ne lt le gt ge equal isin sign signbit heaviside copysign argmax argmin bucketize searchsorted
+    nonzero nonzero_static count_nonzero any all isnan isinf isposinf isneginf logical_and logical_or
+    logical_not logical_xor threshold threshold_backward hardtanh_backward hardshrink hardshrink_backward
+    softshrink_backward frexp frac mode _unique _unique2 unique_dim unique_consecutive _foreach_sign
+    _foreach_frac""": Family(kind="discontinuous"),
+    "nan_to_num nextafter allclose": Family(kind="discontinuous", defined_by_dtype=True),
+    "fmod remainder": Family(kind="discontinuous", rounds_first=True),
+    "histc histogram _histogramdd_from_bin_*": Family(kind="discontinuous", rounds_first=True, has_bins=True),
+    "_cdist_backward _pdist_backward": Family(matches_saved_result=True),
+    # Discontinuous too: they round to a grid. So does a division that is given a rounding mode.
+    "floor ceil trunc round _foreach_floor _foreach_ceil _foreach_trunc _foreach_round": Family(
+        kind="quantizes"
+    ),
+    """floor_divide fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask
+    _fake_quantize_per_tensor_affine_cachemask_tensor_qparams""": Family(kind="quantizes", rounds_first=True),
+    "div divide": Family(rounds_first=True),
+    # Lists of tensors
+    "_foreach*": Family(elementwise_lists=True),
+    "_fused_adam* _fused_sgd* _fused_adagrad*": Family(elementwise_lists=True, is_optimizer=True),
+    # Attention. Its patterns, like those of convolution, cover custom ops too.
+    "*attention*": Family(product="attention"),
+    f"{_SDPA}_flash_attention.default": _fused(attention.flash, attention.flash_operands),
+    f"{_SDPA}_flash_attention_for_cpu.default": _fused(attention.flash_for_cpu),
+    f"{_SDPA}_efficient_attention.default": _fused(attention.efficient),
+    f"{_SDPA}_cudnn_attention.default": _fused(attention.cudnn),
+    f"{_SDPA}_fused_attention_overrideable.default": _fused(attention.overrideable),
+    f"{_SDPA}_attention_math_for_mps.default": Family(golden=attention.math_for_mps),
+    f"{_SDPA}_flash_attention_backward.default": Family(golden=partial(attention.backward, True)),
+    f"""{_SDPA}_flash_attention_for_cpu_backward.default {_SDPA}_efficient_attention_backward.default
+    {_SDPA}_cudnn_attention_backward.default
+    {_SDPA}_fused_attention_overrideable_backward.default""": Family(golden=attention.backward),
+    # Matrix products
+    "mm bmm": _matmul("self", "mat2"),
+    "addmm": _matmul("mat1", "mat2"),
+    "baddbmm": _matmul("batch1", "batch2"),
+    "mv dot": _matmul("self"),
+    "vdot": _matmul("self", diagnosed=False),
+    "addmv": _matmul("mat", diagnosed=False),
+    "addbmm": Family(product="matmul", sum=Sum(lambda n, *_: n["batch1"].shape[0] * n["batch1"].shape[2])),
+    "mm.dtype": Family(golden=device_goldens.without_out_dtype(torch.mm)),
+    "bmm.dtype": Family(golden=device_goldens.without_out_dtype(torch.bmm)),
+    "addmm.dtype": Family(golden=device_goldens.without_out_dtype(torch.addmm)),
+    "baddbmm.dtype": Family(golden=device_goldens.without_out_dtype(torch.baddbmm)),
+    "_scaled_*mm _scaled_*mm_v2": Family(product="scaled matmul"),
+    "_scaled_mm.default": Family(golden=device_goldens.scaled_mm),
+    "_scaled_mm_v2.default": Family(golden=device_goldens.scaled_mm_v2),
+    "linear_backward.default": Family(golden=device_goldens.linear_backward),
+    # Convolution
+    "*convolution*": Family(product="convolution"),
+    "convolution": Family(sum=Sum(noise.convolution_terms), bounds=noise.convolution_bounds),
+    "_convolution convolution_backward": Family(sum=Sum(noise.convolution_terms)),
+    # Reductions and pools
+    "sum": Family(sum=Sum(noise.reduced_terms, swamps=True), reduces="self"),
+    "mean": Family(sum=Sum(noise.reduced_terms, averages=True, swamps=True), reduces="self"),
+    "nansum": Family(sum=Sum(noise.reduced_terms, skips_nan=True)),
+    "cumsum trace": Family(sum=Sum()),
+    "amax max topk var var_mean linalg_vector_norm _softmax _log_softmax": Family(reduces="self"),
+    "topk sort": Family(resolve=ambiguity.ranked),
+    "kthvalue median nanmedian mode cummax cummin": Family(resolve=ambiguity.one_of_equals),
+    "_unique _unique2 unique_dim unique_consecutive unique_dim_consecutive": Family(
+        private=ambiguity.not_asked_for
+    ),
+    "_adaptive_avg_pool[23]d": Family(sum=Sum(noise.reduced_terms, averages=True)),
+    "avg_pool2d": Family(sum=noise.window(2)),
+    "avg_pool3d": Family(sum=noise.window(3)),
+    "max_pool2d_with_indices adaptive_max_pool2d": Family(resolve=ambiguity.pooled(2)),
+    "max_pool3d_with_indices adaptive_max_pool3d": Family(resolve=ambiguity.pooled(3)),
+    "max_pool2d_backward.default": Family(golden=device_goldens.max_pool2d_backward),
+    # Scatters
+    "index_add scatter_add index_put _index_put_impl put embedding_dense_backward col2im": Family(
+        sum=Sum(in_place=True)
+    ),
+    "index_put _index_put_impl": Family(copies=True, resolve=any_write_wins(ambiguity.index_put_writes)),
+    "_unsafe_index_put": Family(resolve=any_write_wins(ambiguity.index_put_writes)),
+    "scatter": Family(copies=True, resolve=any_write_wins(ambiguity.scatter_writes)),
+    "put": Family(copies=True, resolve=any_write_wins(ambiguity.put_writes)),
+    "index_copy": Family(resolve=any_write_wins(ambiguity.index_copy_writes)),
+    "max_unpool2d": Family(resolve=any_write_wins(ambiguity.unpool_writes(2))),
+    "max_unpool3d": Family(resolve=any_write_wins(ambiguity.unpool_writes(3))),
+    # Softmax and activations
+    "_softmax": Family(sub_ops=sub_ops.softmax),
+    "_safe_softmax": Family(sub_ops=sub_ops.safe_softmax),
+    "_softmax _safe_softmax": Family(bounds=noise.softmax_bounds, textbook=_textbook_softmax),
+    "_log_softmax": Family(
+        sub_ops=sub_ops.log_softmax,
+        bounds=noise.log_softmax_bounds,
+        textbook=lambda n: n["self"].softmax(n["dim"]).log(),
+    ),
+    "logsumexp": Family(textbook=lambda n: n["self"].exp().sum(n["dim"], keepdim=n["keepdim"]).log()),
+    "sigmoid": Family(sub_ops=sub_ops.sigmoid, textbook=_textbook_sigmoid),
+    "silu": Family(sub_ops=sub_ops.silu, textbook=lambda n: n["self"] * _textbook_sigmoid(n)),
+    "gelu": Family(sub_ops=sub_ops.gelu, bounds=noise.gelu_bounds),
+    "softplus": Family(textbook=lambda n: (n["self"] * n["beta"]).exp().log1p() / n["beta"]),
+    "tanh": Family(textbook=lambda n: ((2 * n["self"]).exp() - 1) / ((2 * n["self"]).exp() + 1)),
+    "log_sigmoid_forward _ctc_loss": _private(1),
+    # Jitter on an op's inputs and outputs models a stable algorithm. In these it misses some rounding: of a
+    # mean that is subtracted, a sum with 1, a difference of logarithms, a long sum, or a sampling position.
+    """_softmax_backward_data _log_softmax_backward_data native_layer_norm* native_group_norm*
+    native_batch_norm* _native_batch_norm* gelu_backward mish hardswish hardsigmoid nll_loss nll_loss_forward
+    nll_loss2d nll_loss2d_forward mse_loss huber_loss smooth_l1_loss binary_cross_entropy linspace logspace
+    linalg_vector_norm upsample_linear1d upsample_bilinear2d upsample_trilinear3d
+    upsample_bicubic2d""": Family(decomposes=True),
+    "*upsample*": Family(resamples=True),
+    "*grid_sampler*": Family(resamples=True, picks_pixels=True),
+    # Normalization
+    "native_layer_norm": Family(bounds=noise.layer_norm_bounds),
+    "native_batch_norm _native_batch_norm_legit_no_training": Family(bounds=noise.batch_norm_bounds),
+    """native_batch_norm _native_batch_norm_legit _batch_norm_with_update cudnn_batch_norm
+    miopen_batch_norm""": Family(
+        private=ambiguity.saved_statistics, also_writes=ambiguity.running_statistics
+    ),
+    "_native_batch_norm_legit_no_training _batch_norm_no_update": _private(1, 2, 3),
+    "batch_norm_update_stats": Family(also_writes=ambiguity.running_statistics),
+    "cudnn_batch_norm.default": Family(golden=device_goldens.cudnn_batch_norm),
+    "cudnn_batch_norm_backward.default": Family(golden=device_goldens.cudnn_batch_norm_backward),
+    "miopen_batch_norm.default": Family(golden=device_goldens.miopen_batch_norm),
+    "miopen_batch_norm_backward.default": Family(golden=device_goldens.miopen_batch_norm_backward),
+    "_fused_rms_norm.default": Family(
+        golden=device_goldens.fused_rms_norm, golden_given_outputs=device_goldens.fused_rms_norm_for
+    ),
+    "_fused_rms_norm_backward.default": Family(golden=device_goldens.fused_rms_norm_backward),
+    # Other layers
+    "_thnn_fused_lstm_cell.default": Family(golden=device_goldens.lstm_cell),
+    "_thnn_fused_gru_cell.default": Family(golden=device_goldens.gru_cell),
+    "mkldnn_rnn_layer": _private(3),
+    "mkldnn_rnn_layer_backward": Family(scratch=("workspace",)),
+    "_embedding_bag _embedding_bag_forward_only": _private(1, 2, 3),
+    # The total weight is only needed, and only defined, for a reduced loss.
+    "nll_loss_forward nll_loss2d_forward": Family(private=lambda named: () if named["reduction"] else (1,)),
+    "fsdp::all_gather_copy_in": Family(also_writes=lambda named: ("all_gather_output",)),
+    # Factorizations
+    "_linalg_svd": Family(resolve=factorizations.svd),
+    "_linalg_eigh": Family(resolve=factorizations.eigh),
+    "linalg_eig _linalg_eigvals": Family(resolve=factorizations.eig),
+    "linalg_qr": Family(resolve=factorizations.qr),
+    "linalg_lu": Family(resolve=factorizations.lu),
+    "linalg_lu_factor_ex": Family(resolve=factorizations.packed_lu),
+    # These return their LU only for their own backward, and some backends factor the transpose.
+    "_linalg_det _linalg_solve_ex": _private(1, 2),
+    "_linalg_slogdet": _private(2, 3),
+    # Random draws
+    "rand rand_like uniform": _drawn(random_draws.uniform),
+    "randn randn_like normal normal_functional": _drawn(random_draws.normal),
+    "randint randint_like random": _drawn(random_draws.integers),
+    "log_normal": _drawn(random_draws.log_normal),
+    "exponential": _drawn(random_draws.exponential),
+    "cauchy": _drawn(random_draws.cauchy),
+    "_standard_gamma": _drawn(random_draws.gamma),
+    "bernoulli": _drawn(random_draws.bernoulli),
+    "geometric": _drawn(random_draws.geometric),
+    "poisson": _drawn(random_draws.poisson),
+    "randperm": _drawn(random_draws.permutation),
+    "multinomial": _drawn(random_draws.multinomial),
+    "native_dropout": Family(
+        distribution=random_draws.kept,
+        resolve=random_draws.dropout_mask,
+        golden_given_outputs=random_draws.dropout,
+    ),
+}
