@@ -1,12 +1,42 @@
-"""Ops that may choose among equal values, or among writes to one place."""
+"""Ops with several right answers: ties, writes to one place, and what PyTorch leaves undefined.
+
+A `Resolve` follows the device wherever its choice is a right one, and raises `Violation` where it cannot be.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
-from compmode.rules.rule import Named, Outputs, Resolved, Rule, equal, require
+from compmode.core import tensors
+
+Named = dict[str, Any]
+Outputs = Sequence[Any]  # host tensors in the schema's order; None where there is none
+Resolved = dict[int, torch.Tensor]
+# Given the arguments, the device's outputs and the golden's, it returns the goldens to use instead, by place.
+Resolve = Callable[[Named, Outputs, Outputs], Resolved]
+Writes = Callable[[Named, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
+
+
+class Violation(Exception):
+    """The device's output breaks a property that every right answer has."""
+
+    def __init__(self, output: int, message: str) -> None:
+        super().__init__(message)
+        self.output = output
+
+
+def require(holds: torch.Tensor | bool, output: int, message: str) -> None:
+    if not bool(torch.as_tensor(holds).all()):
+        raise Violation(output, message)
+
+
+def equal(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    """Elementwise, with NaN equal to NaN."""
+    second = second.to(first.dtype)
+    return (first == second) | (first.isnan() & second.isnan())
 
 
 def _pointed_at(source: torch.Tensor, dim: int, indices: torch.Tensor) -> torch.Tensor:
@@ -14,7 +44,7 @@ def _pointed_at(source: torch.Tensor, dim: int, indices: torch.Tensor) -> torch.
     return source.gather(dim, indices.long())
 
 
-def _ranked(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
+def ranked(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
     """topk and unstable sort: the values match, and the indices are distinct and point at them."""
     values, indices = actual
     source, dim = named["self"], named["dim"]
@@ -34,7 +64,7 @@ def _ranked(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
     return resolved
 
 
-def _one_of_equals(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
+def one_of_equals(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
     """median, kthvalue, mode and the running extremes promise no particular one of equal values."""
     source = named["self"]
     if len(golden) < 2 or actual[1] is None or source.dim() == 0:
@@ -47,7 +77,7 @@ def _one_of_equals(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
     return {1: torch.where(right, indices, golden[1])}
 
 
-def _pooled(rank: int) -> Rule:
+def pooled(rank: int) -> Resolve:
     def resolve(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
         source, indices = named["self"], actual[1]
         if indices is None:
@@ -60,7 +90,7 @@ def _pooled(rank: int) -> Rule:
             position = position // source.shape[axis]
         return {1: torch.where(right, indices, golden[1])}
 
-    return Rule(resolve=resolve)
+    return resolve
 
 
 def _in_window(coordinate: torch.Tensor, named: Named, axis: int, rank: int, length: int) -> torch.Tensor:
@@ -77,10 +107,7 @@ def _in_window(coordinate: torch.Tensor, named: Named, axis: int, rank: int, len
     return inside
 
 
-Writes = Callable[[Named, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
-
-
-def _any_write_wins(writes: Writes) -> Rule:
+def any_write_wins(writes: Writes) -> Resolve:
     """`writes` gives the flat position that each source value goes to, and those values."""
 
     def resolve(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
@@ -94,45 +121,69 @@ def _any_write_wins(writes: Writes) -> Rule:
         right[places[equal(result.reshape(-1)[places], values)]] = True
         return {0: torch.where(right.reshape(result.shape), result.to(golden[0].dtype), golden[0])}
 
-    return Rule(resolve=resolve)
+    return resolve
 
 
-def _scatter(named: Named, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def scatter_writes(named: Named, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     index = named["index"]
     return positions.gather(named["dim"], index), named["src"][tuple(slice(size) for size in index.shape)]
 
 
-def _index_put(named: Named, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def index_put_writes(named: Named, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     places, values = torch.ops.aten.index(positions, named["indices"]), named["values"]
     return places, values.reshape(values.shape[max(0, values.dim() - places.dim()) :]).expand(places.shape)
 
 
-def _index_copy(named: Named, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def index_copy_writes(named: Named, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return positions.index_select(named["dim"], named["index"]), named["source"]
 
 
-def _put(named: Named, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def put_writes(named: Named, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return positions.take(named["index"]).flatten(), named["source"].flatten()
 
 
-def _unpool(rank: int) -> Writes:
+def unpool_writes(rank: int) -> Writes:
     return lambda named, positions: (
         positions.flatten(-rank).gather(-1, named["indices"].flatten(-rank)),
         named["self"].flatten(-rank),
     )
 
 
-RULES = {
-    **dict.fromkeys(("topk", "sort"), Rule(resolve=_ranked)),
-    **dict.fromkeys(
-        ("kthvalue", "median", "nanmedian", "mode", "cummax", "cummin"), Rule(resolve=_one_of_equals)
-    ),
-    **dict.fromkeys(("max_pool2d_with_indices", "adaptive_max_pool2d"), _pooled(2)),
-    **dict.fromkeys(("max_pool3d_with_indices", "adaptive_max_pool3d"), _pooled(3)),
-    **dict.fromkeys(("index_put", "_index_put_impl", "_unsafe_index_put"), _any_write_wins(_index_put)),
-    "scatter": _any_write_wins(_scatter),
-    "index_copy": _any_write_wins(_index_copy),
-    "put": _any_write_wins(_put),
-    "max_unpool2d": _any_write_wins(_unpool(2)),
-    "max_unpool3d": _any_write_wins(_unpool(3)),
-}
+def cast(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
+    """A float that the integer type cannot hold may become anything."""
+    source, result = named["src" if "src" in named else "self"], actual[0]
+    if not source.is_floating_point() or tensors.is_inexact(result.dtype) or result.dtype == torch.bool:
+        return {}
+    limits, values = torch.iinfo(result.dtype), source.double()
+    defined = (values.trunc() >= float(limits.min)) & (values < float(limits.max) + 1)
+    return {} if bool(defined.all()) else {0: torch.where(defined, golden[0], result)}
+
+
+def uninitialised(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
+    return {0: actual[0]}
+
+
+def _is_training(named: Named) -> bool:
+    return bool(named.get("training", "running_mean" in named))
+
+
+def running_statistics(named: Named) -> Sequence[str]:
+    return ("running_mean", "running_var") if _is_training(named) else ()
+
+
+def saved_statistics(named: Named) -> Sequence[int]:
+    """Outside training, backends return nothing or the running statistics. A fourth output is scratch."""
+    return (3,) if _is_training(named) else (1, 2, 3)
+
+
+def not_asked_for(named: Named) -> Sequence[int]:
+    """Backends give these in full, empty, or as None."""
+    return [place for place, flag in ((1, "return_inverse"), (2, "return_counts")) if not named.get(flag)]
+
+
+def masked_logsumexp(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
+    """Backends disagree on the logsumexp of a row whose keys are all masked."""
+    if actual[1] is None or golden[1] is None:
+        return {}
+    unattended = (golden[0] == 0).all(-1).reshape(golden[1].shape) & ((golden[1] == 0) | golden[1].isinf())
+    return {1: torch.where(unattended, actual[1].to(golden[1].dtype), golden[1])} if unattended.any() else {}

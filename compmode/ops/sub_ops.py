@@ -1,0 +1,79 @@
+"""Composite ops as the sub-ops that a kernel may round between, and a mode that opens them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from compmode.compat import schemas
+from compmode.compat.dispatch import HostMode
+from compmode.compat.schemas import OpOverload
+
+
+def _shifted(values: torch.Tensor, dim: int) -> torch.Tensor:
+    return values - values.amax(dim, keepdim=True) if values.numel() else values
+
+
+def softmax(values: torch.Tensor, dim: int, half_to_float: bool = False) -> torch.Tensor:
+    powers = _shifted(values, dim).exp()
+    return powers / powers.sum(dim, keepdim=True)
+
+
+def safe_softmax(values: torch.Tensor, dim: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+    return softmax(values, dim).masked_fill(values.isneginf().all(dim, keepdim=True), 0.0)
+
+
+def log_softmax(values: torch.Tensor, dim: int, half_to_float: bool = False) -> torch.Tensor:
+    shifted = _shifted(values, dim)
+    return shifted - shifted.exp().sum(dim, keepdim=True).log()
+
+
+def sigmoid(values: torch.Tensor) -> torch.Tensor:
+    return ((-values).exp() + 1).reciprocal()
+
+
+def silu(values: torch.Tensor) -> torch.Tensor:
+    return values * sigmoid(values)
+
+
+def gelu(values: torch.Tensor, *, approximate: str = "none") -> torch.Tensor:
+    if approximate == "none":
+        return values * 0.5 * ((values * math.sqrt(0.5)).erf() + 1)
+    inner = (values + values.pow(3) * 0.044715) * math.sqrt(2 / math.pi)
+    return values * 0.5 * (inner.tanh() + 1)
+
+
+@functools.cache
+def own_kernel(op: OpOverload) -> Callable[..., Any] | None:
+    """The op's implementation, if that may be made of other ops, as a custom op's or a foreach op's is."""
+    key = next((key for key in ("CPU", "CompositeExplicitAutograd") if schemas.has_kernel(op, key)), None)
+    if key is None or (key == "CPU" and op.namespace == "aten"):
+        return None
+    return schemas.kernel(op, key)
+
+
+class SubOpMode(HostMode):
+    """A mode that can look inside an op."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._opened: set[OpOverload] = set()  # an op met again inside itself is taken whole
+
+    def _open(self, op: OpOverload, sub_ops: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self._opened.add(op)
+        try:
+            with self:
+                return sub_ops(*args, **kwargs)
+        finally:
+            self._opened.discard(op)
+
+    def _as_aten(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """PyTorch's decompositions end in `prims` ops, each of which stands for an ATen op."""
+        if op.namespace != "prims" or op.is_view or not hasattr(op, "impl_aten"):
+            return NotImplemented
+        with self:
+            return op.impl_aten(*args, **kwargs)
