@@ -49,6 +49,9 @@ def check_aten(op: OpOverload, args: Args, kwargs: Kwargs, actual: Outputs, gold
     if not floats or (len(given) == 1 and given == {formats.of_dtype(output.dtype) for _, output in floats}):
         return None
     key = (op, torch.get_default_dtype(), *map(_signature, leaves))
+    if op.namespace != "aten":  # it may name a dtype by a word or a code, and write what it does not declare
+        key += tuple(leaf for leaf in leaves if isinstance(leaf, str | int))
+        args, kwargs = tree_map_only(torch.Tensor, tensors.lazy_copy, (args, kwargs))
     if key not in _pytorch_dtypes:
         devices = ("meta",) if torch.Tag.nondeterministic_seeded in op.tags else ("cpu", "meta")
         _pytorch_dtypes[key] = ask(devices, lambda device: (device, _dtypes_on(device, op, args, kwargs)))

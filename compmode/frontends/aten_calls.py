@@ -82,7 +82,9 @@ def describe(
         inspect=draws.watching(op, device, kwargs.get("generator"))
         if info.distribution and registered is None
         else None,
-        check_dtypes=functools.partial(dtypes.check_aten, op) if op.namespace == "aten" else None,
+        check_dtypes=functools.partial(dtypes.check_aten, op)
+        if op.namespace == "aten" or registered is None
+        else None,
         comparable=functools.partial(aten_goldens.cropped_logsumexp, args) if info.attention else None,
     )
     return _given_the_storage(call, op) if info.reads_storage and registered is None else call

@@ -88,8 +88,12 @@ def bernoulli(named: Named, drawn: torch.Tensor) -> Cell:
     return coin(named.get("p", named["self"]), drawn)
 
 
+def _rate(named: Named) -> float:
+    return 0.0 if named["train"] is False else float(named["p"])
+
+
 def kept(named: Named, mask: torch.Tensor) -> Cell:
-    return coin(1 - named["p"], mask)
+    return coin(1 - _rate(named), mask)
 
 
 def integers(named: Named, drawn: torch.Tensor) -> Cell:
@@ -185,7 +189,7 @@ def drawn_from(distribution: Distribution) -> Resolve:
 
 
 def dropout(named: Named, actual: Outputs) -> tuple[torch.Tensor, torch.Tensor]:
-    values, rate, mask = named["input"], named["p"], actual[1]
+    values, rate, mask = named["input"], _rate(named), actual[1]
     return values * mask * (0.0 if rate == 1 else 1 / (1 - rate)), mask
 
 

@@ -53,3 +53,16 @@ def test_a_golden_that_refuses_mixed_dtypes(golden, ok):
     with compmode.comparison_mode() as run:
         op(torch.randn(8, 8).half(), torch.randn(8, 8))
     assert (run.ok, run.mismatches, bool(run.unchecked)) == (ok, [], not ok)
+
+
+@pytest.mark.parametrize("narrows", ["never", "on the device", "everywhere"])
+def test_a_custom_op_gives_the_dtype_of_its_cpu_kernel(narrows):
+    @torch.library.custom_op(f"dtypes::{narrows.replace(' ', '_')}", mutates_args=())
+    def exp(x: torch.Tensor) -> torch.Tensor:
+        return x.exp().half() if narrows == ("everywhere" if x.is_cpu else narrows) != "never" else x.exp()
+
+    with compmode.comparison_mode() as run:
+        exp(torch.randn(64).to("sim"))
+    assert (run.ok, [m.detail for m in run.culprits]) == (
+        (False, ["wrong dtype"]) if narrows == "on the device" else (True, [])
+    )

@@ -120,3 +120,10 @@ def test_goldens_whose_meaning_depends_on_the_dtype(reference):
     x = torch.tensor([0.1, 0.2, -0.3, 0.1], dtype=torch.float16)
     assert passes(reference, reference, x)
     assert not passes(lambda x: reference(x).roll(1), reference, x)
+
+
+def test_dropout_outside_training_drops_nothing():
+    with compmode.comparison_mode(devices="cpu") as run:
+        for _ in range(2):
+            torch.native_dropout(torch.ones(40, 40), 0.5, False)
+    assert run.ok, run.summary()
