@@ -9,273 +9,256 @@ aten = torch.ops.aten
 
 
 @backend(
-    aten.baddbmm.default,
-    normal((3, 20, 28), (3, 20, 16), (3, 16, 28), dtype=BF16),
-    lambda c, a, b: torch.baddbmm(c, a, b, beta=0.5),
+    aten.addcdiv.default,
+    normal((40, 50), (40, 50), (40, 50), mean=5),
+    lambda *t: torch.addcdiv(*t, value=-0.1),
 )
-def beta_taken_as_one(op, c, a, b, beta):
-    """beta=0.5 is ignored, so the whole of the first operand is added."""
-    return op(c, a, b)
+def value_scales_whole_sum(op, x, a, b, value):
+    """The scalar multiplies the whole sum, not only the quotient."""
+    return value * op(x, a, b)
 
 
-@backend(aten.mm.default, normal((40, 48), (48, 48), dtype=F16), lambda a, b: a @ b.T)
-def transpose_flag_lost(op, a, b):
-    """The second operand is a transposed view, and is read as if it were row-major."""
-    return op(a, b.T)
+@backend(aten.mm.default, normal((48, 64), (64, 40), dtype=F16))
+def output_buffer_accumulated(op, a, b):
+    """The GEMM runs with beta=1 on a recycled buffer, whose old random contents are added."""
+    return op(a, b) + torch.randn(48, 40, generator=torch.Generator().manual_seed(1)).half()
+
+
+@backend(aten.bmm.default, normal((70, 8, 16), (70, 16, 8), dtype=BF16))
+def grid_limit_wraps_batch(op, a, b):
+    """The batch index wraps at 64, so batches 64-69 repeat the results of batches 0-5."""
+    return op(a, b)[torch.arange(70) % 64]
+
+
+@backend(aten.dot.default, lambda: (torch.randn(400)[::2], torch.randn(200)))
+def vector_increment_ignored(op, x, y):
+    """The first vector has a stride of 2 and is read with a stride of 1."""
+    return op(x.as_strided((200,), (1,)), y)
+
+
+@backend(aten.div.Tensor, ints((30, 40), (30, 40), low=1, high=50, dtype=torch.int32))
+def true_division_in_integers(op, a, b):
+    """It divides as integers and then casts to float, so the fraction is lost."""
+    return (a // b).float()
+
+
+@backend(aten.floor.default, normal((32, 60), scale=4, dtype=F16))
+def floor_by_integer_cast(op, x):
+    """It casts to an integer, which rounds negative values toward zero."""
+    return x.trunc()
+
+
+@backend(aten.log10.default, lambda: (torch.rand(40, 40) * 100 + 0.1,))
+def logarithm_constant_short(op, x):
+    """The natural logarithm is multiplied by 0.434, not by 0.4342945."""
+    return x.log() * 0.434
+
+
+@backend(aten.lgamma.default, lambda: (torch.rand(30, 50) * 8 + 0.2,))
+def stirling_without_shift(op, x):
+    """Stirling's series is used for small arguments too, without the recurrence."""
+    return (x - 0.5) * x.log() - x + 0.9189385332 + 1 / (12 * x) - 1 / (360 * x**3)
+
+
+@backend(aten.xlogy.Tensor, lambda: (p := torch.randn(24, 40).relu(), p.clone()))
+def zero_times_log_zero(op, x, y):
+    """The case x = 0 is not special, so 0 * log(0) gives NaN."""
+    return x * y.log()
+
+
+@backend(aten.asinh.default, normal((32, 48), scale=300))
+def asinh_cancels(op, x):
+    """It computes log(x + sqrt(x^2 + 1)), which cancels for large negative x."""
+    return (x + (x * x + 1).sqrt()).log()
+
+
+@backend(aten.hardsigmoid.default, normal((32, 64), scale=2, dtype=BF16))
+def hardsigmoid_other_slope(op, x):
+    """The slope is ONNX's 0.2, not 1/6."""
+    return (0.2 * x.float() + 0.5).clamp(0, 1).to(x.dtype)
+
+
+@backend(aten.bitwise_not.default, lambda: (torch.rand(20, 50) > 0.5,))
+def bool_inverted_as_byte(op, x):
+    """All eight bits of a bool are inverted, so every result is nonzero: True."""
+    return op(x.to(torch.uint8)) != 0
+
+
+@backend(aten.eq.Tensor, lambda: (a := torch.randint(2**25, 2**26, (900,)), a + torch.randint(0, 3, (900,))))
+def integers_compared_as_floats(op, a, b):
+    """Int64 operands are compared after conversion to float32."""
+    return op(a.float(), b.float())
+
+
+@backend(aten.argmin.default, normal((40, 70), dtype=F16, then=lambda: (1,)))
+def index_of_reversed_row(op, x, dim):
+    """The row is scanned from its end, and the index counts from there: 69 - i."""
+    return 69 - op(x, dim)
 
 
 @backend(
-    aten.div.Tensor_mode,
-    ints((30, 50), low=-500, high=500, then=lambda: [torch.randint(2, 9, (30, 50))]),
-    lambda a, b: a.div(b, rounding_mode="floor"),
+    aten.nansum.default, lambda: (torch.randn(30, 64).masked_fill(torch.rand(30, 64) < 0.03, torch.nan), [1])
 )
-def floor_division_truncates(op, a, b, rounding_mode):
-    """Floor division rounds toward zero."""
-    return op(a, b, rounding_mode="trunc")
+def nan_resets_sum(op, x, dim):
+    """A NaN zeroes the accumulator, so only the terms after the last NaN count."""
+    return op(x * (x.isnan().flip(1).cumsum(1).flip(1) == 0), dim)
 
 
-@backend(aten.sum.dim_IntList, ints((24, 300), high=256, dtype=torch.uint8, then=lambda: [[1]]))
-def sum_not_promoted(op, x, dims):
-    """The sum accumulates in uint8 and wraps modulo 256."""
-    return op(x, dims, dtype=torch.uint8).long()
+@backend(aten.mean.dim, normal((12, 12, 20), then=lambda: ([0, 2],), mean=1))
+def mean_count_of_one_axis(op, x, dims):
+    """It divides by the last reduced axis only, so the mean is 12 times too large."""
+    return x.sum(dims) / 20
 
 
-@backend(aten.lt.Tensor, ints((20, 64), (20, 64), high=256, dtype=torch.uint8))
-def unsigned_compared_as_signed(op, a, b):
-    """Uint8 operands are compared as int8."""
-    return op(a.view(torch.int8), b.view(torch.int8))
+@backend(aten.cummax.default, normal((16, 100), then=lambda: (1,)), lambda x, d: x.cummax(d))
+def running_maximum_restarts(op, x, dim):
+    """The running maximum restarts at column 64: nothing is carried between blocks."""
+    (a, i), (b, j) = op(x[:, :64], dim), op(x[:, 64:], dim)
+    return torch.cat([a, b], 1), torch.cat([i, j + 64], 1)
 
 
-@backend(aten.mul.Tensor, normal((36, 36), (36, 1), dtype=BF16))
-def broadcast_along_wrong_axis(op, x, column):
-    """The column operand is broadcast as a row."""
-    return op(x, column.T)
+@backend(aten.repeat.default, normal((6, 20), dtype=BF16, then=lambda: ([4, 1],)))
+def repeat_interleaves(op, x, repeats):
+    """Each row is repeated in place, as repeat_interleave does, and the block is not tiled."""
+    return x.repeat_interleave(4, 0)
 
 
-@backend(aten.tanh.default, normal((16, 200), scale=20))
-def tanh_overflows(op, x):
-    """It computes (exp(2x) - 1) / (exp(2x) + 1), which overflows to NaN above x = 44."""
-    return ((2 * x).exp() - 1) / ((2 * x).exp() + 1)
+@backend(aten.flip.default, ints((8, 10, 12), high=1000, dtype=torch.int32, then=lambda: ([1, 2],)))
+def flip_first_axis_only(op, x, dims):
+    """Only the first of the two listed axes is flipped, so the last axis is not."""
+    return op(x, dims[:1])
 
 
-@backend(aten.sin.default, normal((2000,), scale=3e4))
-def sine_range_reduction(op, x):
-    """The argument is reduced by a float32 2 pi, which loses accuracy for large inputs."""
-    return op(x.fmod(2 * torch.pi))
-
-
-@backend(aten.erf.default, normal((25, 80), dtype=F16))
-def erf_sign_not_restored(op, x):
-    """It evaluates erf(|x|) and does not restore the sign."""
-    return op(x.abs())
-
-
-@backend(aten.rsqrt.default, lambda: (torch.rand(32, 70) * 9 + 0.1,))
-def rsqrt_one_newton_step(op, x):
-    """It is the bit-trick estimate with one Newton step, good to about 9 bits."""
-    y = (0x5F3759DF - (x.view(torch.int32) >> 1)).view(torch.float32)
-    return y * (1.5 - 0.5 * x * y * y)
-
-
-@backend(aten.softplus.default, normal((18, 90), dtype=BF16, then=lambda: [2.0]))
-def softplus_not_divided(op, x, beta):
-    """The result is not divided by beta, so it is twice too large."""
-    return op(x * beta)
-
-
-@backend(aten.log.default, lambda: (torch.logspace(-43, -20, 600)[torch.randperm(600)],))
-def subnormal_inputs_flushed(op, x):
-    """Subnormal inputs are flushed to zero."""
-    return op(x * (x >= torch.finfo(x.dtype).tiny))
-
-
-@backend(aten.triu.default, normal((2, 30, 44), dtype=F16, then=lambda: [2]))
-def diagonal_negated(op, x, diagonal):
-    """The diagonal's offset has the wrong sign: -2, not 2."""
-    return op(x, -diagonal)
-
-
-@backend(aten.median.dim, normal((40, 26), then=lambda: [1]))
-def upper_median(op, x, dim):
-    """Of the two middle values it gives the upper one, not the lower."""
-    values, indices = op(-x, dim)
-    return -values, indices
+@backend(aten.gather.default, normal((20, 48), then=lambda: (1, torch.randint(0, 32, (20, 32)))))
+def gather_uses_index_strides(op, x, dim, index):
+    """The source is addressed with the index's row stride, 32, not its own, 48."""
+    return op(x.as_strided((20, 32), (32, 1)), dim, index)
 
 
 @backend(
-    aten.sort.stable,
-    ints((6, 120), high=12, dtype=torch.int32),
-    lambda x: x.sort(stable=True, descending=True),
+    aten.masked_scatter.default, lambda: (torch.randn(16, 40), torch.rand(16, 40) < 0.3, torch.randn(16, 40))
 )
-def descending_by_reversal(op, x, **options):
-    """A stable descending sort reverses the ascending one, so ties come in reverse order."""
-    return tuple(t.flip(-1) for t in op(x, stable=True))
+def masked_scatter_as_where(op, x, mask, source):
+    """The source is read at each masked position, not consumed in order."""
+    return torch.where(mask, source, x)
 
 
-@backend(aten.index.Tensor, normal((50, 24), dtype=BF16, then=lambda: [[torch.randint(-10, 50, (64,))]]))
-def negative_index_clamped(op, x, indices):
-    """Negative indices are clamped to 0 and do not count from the end."""
-    return op(x, [indices[0].clamp(min=0)])
+@backend(aten.constant_pad_nd.default, normal((4, 14, 20), dtype=F16, then=lambda: ([2, 2, 1, 1], -1.5)))
+def pad_value_cast_to_integer(op, x, pad, value):
+    """The fill value passes through an integer: -1, not -1.5."""
+    return op(x, pad, int(value))
+
+
+@backend(aten.linalg_cross.default, normal((200, 3), (200, 3)))
+def cross_middle_sign(op, a, b):
+    """The middle component lacks its cofactor's minus sign."""
+    return op(a, b) * torch.tensor([1, -1, 1])
 
 
 @backend(
-    aten.scatter_reduce.two,
-    normal((12, 20), (40, 20)),
-    lambda x, src: x.scatter_reduce(0, torch.randint(12, src.shape), src, "mean", include_self=False),
+    aten.linalg_solve_triangular.default,
+    lambda: (torch.randn(16, 16).tril() / 4 + 2 * torch.eye(16), torch.randn(16, 8)),
+    lambda a, b: torch.linalg.solve_triangular(a, b, upper=False),
 )
-def scatter_includes_self(op, *args, include_self):
-    """include_self=False is ignored, so the old value joins each mean."""
-    return op(*args)
+def diagonal_assumed_unit(op, a, b, **options):
+    """The solver takes the diagonal to be all ones."""
+    return op(a, b, upper=False, unitriangular=True)
 
 
-@backend(aten.cat.default, normal((10, 13), (10, 22), dtype=F16), lambda a, b: torch.cat([a, b], 1))
-def cat_copies_flat(op, tensors, dim):
-    """The inputs are copied end to end in memory, though they join along the last axis."""
-    return op([t.flatten() for t in tensors]).view(len(tensors[0]), -1)
-
-
-@backend(
-    aten.convolution.default,
-    normal((2, 6, 40), (8, 6, 3), dtype=F16),
-    lambda x, w: F.conv1d(x, w, padding=2, dilation=2),
-)
-def dilation_ignored(op, x, w, bias, stride, padding, dilation, *rest):
-    """The taps are 1 apart, though the dilation is 2."""
-    return op(x, w, bias, stride, padding, [1], *rest)[..., :40].contiguous()
-
-
-@backend(aten.upsample_bilinear2d.default, normal((1, 3, 9, 11), then=lambda: [[20, 24], False]))
-def corners_aligned(op, x, size, align):
-    """It samples as if align_corners were True."""
-    return op(x, size, True)
-
-
-@backend(aten._adaptive_avg_pool2d.default, normal((2, 5, 14, 14), dtype=BF16, then=lambda: [[4, 4]]))
-def adaptive_windows_fixed(op, x, size):
-    """It pools fixed 3 x 3 windows with stride 3, not the adaptive windows."""
-    return F.avg_pool2d(x, 3)
+@backend(aten.convolution.default, normal((2, 6, 9, 9), (6, 6, 3, 3)), F.conv_transpose2d)
+def transposed_filter_channels(op, x, w, *rest):
+    """A transposed convolution reads its weight as (out, in), not (in, out)."""
+    return op(x, w.transpose(0, 1), *rest)
 
 
 @backend(
     aten.grid_sampler_2d.default,
-    normal((2, 3, 12, 12), (2, 10, 14, 2), scale=0.6, then=lambda: [0, 0, False]),
+    lambda: (torch.randn(1, 3, 12, 12), torch.rand(1, 16, 16, 2) * 2.4 - 1.2, 0, 1, False),
 )
-def grid_axes_swapped(op, x, grid, *rest):
-    """The grid is read as (y, x), not (x, y)."""
-    return op(x, grid.flip(-1), *rest)
+def border_mode_gives_zeros(op, x, grid, mode, padding, corners):
+    """Samples outside the image read zero, though border padding is asked for."""
+    return op(x, grid, mode, 0, corners)
+
+
+@backend(aten.tanh_backward.default, normal((32, 48), dtype=BF16), backward(torch.tanh))
+def tanh_gradient_unsquared(op, grad, y):
+    """The derivative is 1 - y, not 1 - y^2."""
+    return grad * (1 - y)
+
+
+@backend(aten.elu_backward.default, normal((32, 48)), backward(F.selu))
+def selu_gradient_scale_one_side(op, grad, alpha, scale, inner, is_result, x):
+    """SELU's scale of 1.0507 is missing from the gradient where the input is positive."""
+    return torch.where(x > 0, grad, op(grad, alpha, scale, inner, is_result, x))
+
+
+@backend(aten._log_softmax_backward_data.default, normal((24, 50)), backward(lambda x: x.log_softmax(1)))
+def saved_log_not_exponentiated(op, grad, y, dim, dtype):
+    """The saved log-probabilities are used without exp."""
+    return grad - y * grad.sum(dim, keepdim=True)
 
 
 @backend(
-    aten.native_batch_norm.default,
-    normal((8, 10, 6, 6), (10,), (10,), (10,)),
-    lambda x, w, b, mean: F.batch_norm(x, mean, torch.rand(10) + 0.5, w, b),
+    aten.avg_pool2d_backward.default,
+    normal((2, 4, 12, 12), dtype=BF16),
+    backward(lambda x: F.avg_pool2d(x, 3, 2)),
 )
-def eval_uses_batch_statistics(op, x, w, b, mean, var, *rest):
-    """In evaluation it normalises with the batch's statistics, not the running ones."""
-    return op(x, w, b, x.mean((0, 2, 3)), x.var((0, 2, 3), correction=0), *rest)
-
-
-@backend(aten.linalg_vector_norm.default, normal((30, 64), dtype=F16, then=lambda: [1, [1]]))
-def norm_order_ignored(op, x, order, dims):
-    """It gives the 2-norm, though the 1-norm is asked for."""
-    return op(x, 2, dims)
-
-
-@backend(
-    aten.leaky_relu_backward.default, normal((20, 60), dtype=F16), backward(lambda x: F.leaky_relu(x, 0.2))
-)
-def gradient_default_slope(op, grad, x, slope, is_result):
-    """The backward uses the default slope, 0.01, not 0.2."""
-    return op(grad, x, 0.01, is_result)
-
-
-@backend(aten.sigmoid_backward.default, normal((24, 50), dtype=BF16), backward(torch.sigmoid))
-def saved_output_taken_for_input(op, grad, y):
-    """The saved output is taken for the input, so sigmoid is applied to it again."""
-    return op(grad, y.sigmoid())
-
-
-@backend(aten.hardtanh_backward.default, normal((16, 96), scale=4), backward(F.relu6))
-def gradient_upper_bound_lost(op, grad, x, low, high):
-    """The gradient still passes where the input is above the upper bound, 6."""
-    return op(grad, x, low, torch.inf)
-
-
-@backend(aten._log_softmax_backward_data.default, normal((4, 18, 18)), backward(lambda x: x.log_softmax(1)))
-def gradient_reduced_on_last_axis(op, grad, y, dim, dtype):
-    """The backward sums over the last axis, not axis 1."""
-    return op(grad, y, -1, dtype)
-
-
-@backend(
-    aten.embedding_dense_backward.default,
-    normal((30, 16), dtype=BF16, then=lambda: [torch.randint(30, (70,))]),
-    backward(lambda w, ids: F.embedding(ids, w, scale_grad_by_freq=True)),
-)
-def frequency_scaling_ignored(op, grad, ids, rows, padding, by_frequency):
-    """scale_grad_by_freq is ignored, so each row is too large by its id's count."""
-    return op(grad, ids, rows, padding, False)
-
-
-@backend(
-    aten.upsample_nearest2d_backward.default,
-    normal((2, 4, 8, 10), dtype=F16),
-    backward(lambda x: F.interpolate(x, scale_factor=2)),
-)
-def upsample_gradient_one_pixel(op, grad, *rest):
-    """Each input takes the gradient of the last of its four output pixels, not their sum."""
-    return grad[..., 1::2, 1::2].contiguous()
-
-
-@backend(
-    aten.reflection_pad2d_backward.default,
-    normal((2, 3, 12, 14)),
-    backward(lambda x: F.pad(x, [2] * 4, "reflect")),
-)
-def padding_gradient_cropped(op, grad, x, padding):
-    """The gradient of the padding is cropped off, not folded back."""
-    return grad[..., 2:-2, 2:-2].contiguous()
-
-
-@backend(
-    aten.convolution_backward.default,
-    normal((6, 4, 3, 3), (5, 4, 10, 10)),
-    backward(lambda w, x: F.conv2d(x, w)),
-)
-def weight_gradient_last_sample(op, grad, x, *rest):
-    """Each sample overwrites the weight gradient, so only the last of five counts."""
-    return op(grad[-1:], x[-1:], *rest)
+def pool_gradient_divides_by_stride(op, *args):
+    """The gradient is divided by the stride's area, 4, not the window's, 9."""
+    return op(*args) * 2.25
 
 
 @backend(
     aten.max_pool2d_with_indices_backward.default,
-    normal((2, 4, 15, 15)),
-    backward(lambda x: F.max_pool2d(x, 3, 2)),
+    normal((2, 4, 12, 12)),
+    backward(lambda x: F.max_pool2d(x, 2)),
 )
-def overlapping_windows_race(op, grad, x, *rest):
-    """Where windows share a maximum, their gradients overwrite each other and do not add."""
-    return torch.zeros_like(x).flatten(2).scatter(2, rest[-1].flatten(2), grad.flatten(2)).view_as(x)
+def pool_indices_of_first_plane(op, *args):
+    """Every channel routes its gradient with the saved indices of channel 0."""
+    return op(*args[:-1], args[-1][:, :1].expand_as(args[-1]).contiguous())
 
 
 @backend(
-    aten.mse_loss_backward.default,
-    normal((12, 40), (12, 40), dtype=F16),
-    backward(lambda x, y: F.mse_loss(x, y, reduction="sum")),
+    aten.native_batch_norm_backward.default,
+    normal((8, 6, 5, 5), scale=2),
+    backward(lambda x: F.batch_norm(x, None, None, training=True)),
 )
-def upstream_gradient_ignored(op, grad, *rest):
-    """The incoming scalar gradient is taken to be 1."""
-    return op(torch.ones_like(grad), *rest)
-
-
-@backend(aten.slice_backward.default, normal((14, 48), dtype=BF16), backward(lambda x: x[:, 4:44:2]))
-def slice_gradient_step_lost(op, grad, shape, dim, start, end, step):
-    """The gradient is written with a step of 1, not 2."""
-    return op(grad, shape, dim, start, start + grad.shape[dim], 1)
+def batch_statistics_detached(op, grad, x, weight, mean, var, saved_mean, rstd, *rest):
+    """The backward treats the batch's mean and variance as constants, as in evaluation."""
+    return grad * rstd.view(-1, 1, 1), *op(grad, x, weight, mean, var, saved_mean, rstd, *rest)[1:]
 
 
 @backend(
-    aten.masked_fill.Scalar, normal((3, 16, 40), dtype=F16, then=lambda: [torch.rand(16, 40) < 0.3, -5.0])
+    aten.smooth_l1_loss_backward.default,
+    normal((30, 40), (30, 40)),
+    backward(lambda x, t: F.smooth_l1_loss(x, t, reduction="none", beta=0.5)),
 )
-def mask_polarity(op, x, mask, value):
-    """It fills where the mask is False."""
-    return op(x, ~mask, value)
+def smooth_l1_gradient_unclamped(op, grad, x, target, reduction, beta):
+    """The quadratic branch's gradient is used beyond beta too."""
+    return grad * (x - target) / beta
+
+
+@backend(
+    aten.nll_loss_backward.default,
+    normal((40, 10), then=lambda: (torch.randint(0, 10, (40,)), torch.rand(10) + 0.5)),
+    backward(lambda x, t, w: F.nll_loss(x, t, w, reduction="sum")),
+)
+def class_weights_not_in_gradient(op, grad, x, target, weight, *rest):
+    """The backward leaves out the class weights."""
+    return op(grad, x, target, None, *rest)
+
+
+@backend(aten.glu_backward.default, normal((24, 64), dtype=F16), backward(F.glu))
+def gate_gradient_unwritten(op, grad, x, dim):
+    """The gate half of the gradient, columns 32-63, is never written and stays zero."""
+    return F.pad(op(grad, x, dim)[:, :32], (0, 32))
+
+
+@backend(
+    aten.upsample_bilinear2d_backward.default,
+    normal((1, 3, 8, 8)),
+    backward(lambda x: F.interpolate(x, scale_factor=2, mode="bilinear")),
+)
+def bilinear_gradient_as_nearest(op, grad, *rest):
+    """The backward is that of nearest-neighbour upsampling."""
+    return F.avg_pool2d(grad, 2) * 4

@@ -1,245 +1,266 @@
-"""Faults in attention, positions, caches, norms, losses, routing and sampling."""
+"""Faults in wrapped kernels: attention, caches, norms, losses, routing and recurrences."""
 
 import torch
 import torch.nn.functional as F
 
 from .harness import BF16, F16, F32, kernel, normal
 
-attend = F.scaled_dot_product_attention
+
+def qkv(dtype=F32, scale=1.0, then=tuple):
+    return normal(*[(2, 4, 48, 32)] * 3, dtype=dtype, scale=scale, then=then)
 
 
-def qkv(tokens, dtype, then=tuple):
-    return normal(*[(2, 4, tokens, 32)] * 3, dtype=dtype, then=then)
+def scores(q, k):
+    return q @ k.mT / q.shape[-1] ** 0.5
 
 
-def causal(q, k, v):
-    return attend(q, k, v, is_causal=True)
+def attend(q, k, v, bias=0):
+    return (scores(q, k) + bias).softmax(-1) @ v
 
 
-def distance(tokens):
-    return torch.arange(tokens)[:, None] - torch.arange(tokens)
+def masked(q, k, v, keep):
+    return scores(q, k).masked_fill(~keep, -torch.inf).softmax(-1) @ v
 
 
-@kernel(attend, qkv(40, F16))
-def scale_from_model_width(q, k, v):
-    """Scores are scaled by 1 / sqrt(128), the model's width, not 1 / sqrt(32)."""
-    return attend(q, k, v, scale=128**-0.5)
+def rms(x, w):
+    return x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * w
 
 
-@kernel(causal, qkv(36, BF16))
-def causal_excludes_self(q, k, v):
-    """The causal mask is strict, so no token sees itself."""
-    return attend(q, k, v, distance(36) > 0)
+def labelled(dtype=F32):
+    return normal((48, 96), dtype=dtype, scale=2, then=lambda: (torch.randint(0, 96, (48,)),))
 
 
-@kernel(causal, qkv(30, F32))
-def mask_after_softmax(q, k, v):
-    """The causal mask is applied after the softmax, whose sum includes future keys."""
-    return (q @ k.mT * 32**-0.5).softmax(-1).tril() @ v
+def losses(x, target):
+    return F.cross_entropy(x, target, reduction="none")
 
 
-@kernel(attend, qkv(28, F16, lambda: [torch.rand(28, 28) < 0.7]))
-def boolean_mask_added(q, k, v, mask):
-    """The boolean mask is added to the scores as 0 or 1."""
-    return attend(q, k, v, mask.float())
+@kernel(attend, qkv(F16))
+def scale_on_both_operands(q, k, v):
+    """Both q and k are scaled by 1 / sqrt(d), so the scores are divided by d."""
+    return attend(q / 32**0.5, k, v)
 
 
-@kernel(attend, qkv(48, BF16))
-def values_one_stage_behind(q, k, v):
-    """A missing barrier makes the last 16 keys use the previous block's values."""
-    return attend(q, k, torch.cat([v[:, :, :32], v[:, :, 16:32]], 2))
+@kernel(attend, qkv(BF16))
+def denominator_of_last_block(q, k, v):
+    """The softmax's running sum is overwritten, so it holds only the last 16 keys."""
+    p = scores(q, k).softmax(-1)
+    return p @ v / p[..., 32:].sum(-1, keepdim=True)
 
 
-@kernel(attend, normal(*[(1, 3, 24, 80)] * 3, dtype=F16))
-def head_width_rounded_down(q, k, v):
-    """The scores use only the first 64 of the 80 channels."""
-    return attend(q[..., :64], k[..., :64], v, scale=80**-0.5)
+@kernel(attend, qkv())
+def probabilities_in_float8(q, k, v):
+    """The probabilities are rounded to float8 e5m2 before they multiply the values."""
+    return scores(q, k).softmax(-1).to(torch.float8_e5m2).float() @ v
 
 
-def packed(q, k, v, document):
-    return attend(q, k, v, (document[:, None] == document) & (distance(len(document)) >= 0))
+@kernel(attend, qkv(F16, then=lambda: (torch.randn(4, 48, 48).half(),)))
+def bias_scaled_with_scores(q, k, v, bias):
+    """The bias is added before the scaling by 1 / sqrt(d), and is scaled too."""
+    return attend(q, k, v, bias / 32**0.5)
 
 
-@kernel(packed, qkv(45, BF16, lambda: [torch.arange(45) // 19]))
-def documents_not_separated(q, k, v, document):
-    """Packed documents attend to earlier documents."""
-    return causal(q, k, v)
+@kernel(attend, qkv(then=lambda: (torch.randn(48, 48),)))
+def relative_bias_transposed(q, k, v, bias):
+    """The bias is indexed (key, query), not (query, key)."""
+    return attend(q, k, v, bias.T)
 
 
-def alibi(q, k, v, slopes):
-    return attend(q, k, v, -slopes[:, None, None] * distance(q.shape[2]).abs())
+@kernel(
+    lambda *a: masked(*a).nan_to_num(),
+    qkv(BF16, then=lambda: (torch.ones(48, 48).tril().bool() & (torch.arange(48) >= 5),)),
+)
+def empty_rows_attend_uniformly(q, k, v, keep):
+    """The mask is a finite -1e30, so the five fully masked queries get the mean of v, not zero."""
+    return scores(q, k).masked_fill(~keep, -1e30).softmax(-1) @ v
 
 
-@kernel(alibi, qkv(26, F32, lambda: [0.5 ** torch.arange(1.0, 5)]))
-def alibi_shard_offset_lost(q, k, v, slopes):
-    """Heads 2 and 3 use the slopes of heads 0 and 1."""
-    return alibi(q, k, v, slopes[:2].repeat(2))
+@kernel(masked, qkv(F16, then=lambda: (torch.ones(48, 48).tril().triu(-7).bool(),)))
+def masked_first_block_poisons(q, k, v, keep):
+    """Where the first 16 keys are all masked, the online softmax takes -inf - -inf: NaN."""
+    return masked(q, k, v, keep).masked_fill(~keep[:, :16].any(1, keepdim=True), torch.nan)
 
 
-def with_sink(q, k, v, sink):
-    scores = q @ k.mT * 32**-0.5
-    return (scores - scores.logsumexp(-1, True).logaddexp(sink[:, None, None])).exp() @ v
+@kernel(masked, qkv(then=lambda: (torch.ones(48, 48).tril().bool() | (torch.arange(48) < 12),)))
+def prefix_treated_as_causal(q, k, v, keep):
+    """A causal fast path is taken, so the 12-token prefix is not bidirectional."""
+    return masked(q, k, v, keep.tril())
 
 
-@kernel(with_sink, qkv(20, BF16, lambda: [(torch.randn(4) + 1).bfloat16()]))
-def sink_left_out(q, k, v, sink):
-    """The sink logit is left out of the softmax's denominator."""
-    return attend(q, k, v)
+def query_gradient(q, k, v, g, scale=32**-0.5):
+    p, dp = scores(q, k).softmax(-1), g @ v.mT
+    return p * (dp - (p * dp).sum(-1, keepdim=True)) @ k * scale
 
 
-@kernel(lambda q, k: (q @ k.mT * 0.2).logsumexp(-1), normal((4, 30, 24), (4, 50, 24)))
-def statistic_left_in_base_two(q, k):
-    """The log-sum-exp is left in base 2, so it is log2(e) times too large."""
-    return (q @ k.mT * 0.2).logsumexp(-1) * 1.442695
+@kernel(query_gradient, normal(*[(2, 40, 32)] * 4, dtype=BF16))
+def query_gradient_unscaled(q, k, v, g):
+    """The query gradient lacks its factor 1 / sqrt(32)."""
+    return query_gradient(q, k, v, g, 1)
 
 
-@kernel(lambda p, grad: p.mT @ grad, normal((4, 32, 32), (4, 32, 24), dtype=BF16))
-def value_gradient_untransposed(p, grad):
-    """The value gradient multiplies by P, not by its transpose."""
-    return p @ grad
-
-
-@kernel(lambda grad: grad.unflatten(1, (2, 4)).sum(2), normal((2, 8, 20, 16), dtype=F16))
-def shared_heads_averaged(grad):
-    """The gradients of the four heads that share a KV head are averaged, not summed."""
-    return grad.unflatten(1, (2, 4)).mean(2)
-
-
-def rope(x, positions, base=5e5):
+def rope(x, positions):
     half = x.shape[-1] // 2
-    angle = positions[..., None] * base ** (-torch.arange(half, dtype=x.dtype) / half)
+    angle = positions[:, None] * 1e4 ** -(torch.arange(half, dtype=x.dtype) / half)
     a, b = x.chunk(2, -1)
     return torch.cat([a * angle.cos() - b * angle.sin(), b * angle.cos() + a * angle.sin()], -1)
 
 
-@kernel(rope, normal((3, 40, 32), dtype=BF16, then=lambda: [torch.arange(40)]))
-def rope_default_base(x, positions):
-    """The frequencies use a base of 10,000, not 500,000."""
-    return rope(x, positions, 1e4)
+@kernel(
+    lambda x, p: torch.cat([rope(x[..., :16], p), x[..., 16:]], -1),
+    normal((4, 24, 64), dtype=F16, then=lambda: (torch.arange(24),)),
+)
+def partial_rotary_rotates_all(x, positions):
+    """The rotary width of 16 is ignored, and all 64 channels are rotated."""
+    return rope(x, positions)
 
 
-@kernel(rope, normal((2, 80, 32), dtype=F16, then=lambda: [torch.arange(80)]))
-def rope_table_not_grown(x, positions):
-    """The cached table has 64 positions, and later ones are clamped to 63."""
-    return rope(x, positions.clamp(max=63))
+@kernel(rope, normal((8, 8, 32), dtype=BF16, then=lambda: (torch.arange(8),)))
+def rope_position_from_head(x, positions):
+    """The position is indexed by the head, not by the token."""
+    return rope(x.transpose(0, 1), positions).transpose(0, 1).contiguous()
 
 
-@kernel(rope, normal((2, 24, 48), then=lambda: [torch.arange(24)]))
-def rope_rotates_backwards(x, positions):
-    """The sine has the wrong sign, so each pair rotates backwards."""
-    return rope(x, -positions)
+def sinusoid(t):
+    angle = t[:, None] * 1e4 ** -(torch.arange(16, dtype=t.dtype) / 16)
+    return torch.cat([angle.sin(), angle.cos()], 1)
+
+
+@kernel(sinusoid, lambda: (torch.rand(30) * 20,))
+def cosines_before_sines(t):
+    """The cosine half comes before the sine half."""
+    return sinusoid(t).roll(16, 1)
+
+
+def append(cache, new, at):
+    return cache.index_put((torch.arange(len(at)), at), new)
+
+
+@kernel(append, normal((6, 32, 16), (6, 16), dtype=F16, then=lambda: (torch.tensor([3, 9, 20, 14, 7, 11]),)))
+def append_at_longest_length(cache, new, at):
+    """Every sequence appends at the batch's longest length, not at its own."""
+    return append(cache, new, at.max().expand(6))
 
 
 @kernel(
-    lambda cache, beams: cache[beams],
-    normal((6, 2, 12, 16), dtype=F16, then=lambda: [torch.tensor([1, 0, 0, 2, 5, 3])]),
+    lambda pool, table: pool[table], normal((300, 4, 8), dtype=BF16, then=lambda: (torch.randperm(300)[:40],))
 )
-def beams_reordered_in_place(cache, beams):
-    """Beams are reordered in place, so some copy a beam that is already overwritten."""
-    out = cache.clone()
-    for beam, source in enumerate(beams.tolist()):
-        out[beam] = out[source]
-    return out
+def page_ids_in_a_byte(pool, table):
+    """Page ids are held in eight bits, so those from 256 wrap round."""
+    return pool[table % 256]
+
+
+@kernel(lambda w, ids: w[ids], normal((64, 24), then=lambda: (torch.randint(0, 64, (50,)),)))
+def foreign_ids_not_masked(w, ids):
+    """Each of two vocabulary shards adds its row 0 for the ids that it does not own."""
+    return w[ids] + torch.where(ids[:, None] < 32, w[32], w[0])
+
+
+@kernel(rms, normal((24, 128), (128,), dtype=BF16))
+def norm_statistic_per_shard(x, w):
+    """Each half of a row is normalised by its own mean square: the all-reduce is missing."""
+    return rms(x.view(24, 2, 64), w.view(2, 64)).flatten(1)
+
+
+@kernel(rms, normal((24, 96), (96,), dtype=F16, mean=0.5))
+def rms_subtracts_mean(x, w):
+    """It shares the layer norm's path, and subtracts the mean."""
+    return rms(x - x.mean(-1, keepdim=True), w)
+
+
+@kernel(rms, normal((24, 96), (96,)))
+def weight_inside_statistic(x, w):
+    """The weight is applied before the norm, so it enters the mean square."""
+    return rms(x * w, 1)
+
+
+@kernel(lambda x: F.layer_norm(x, (80,)), normal((32, 80), scale=1.5))
+def norm_divides_by_variance(x):
+    """It divides by the variance, without the square root."""
+    return (x - x.mean(1, keepdim=True)) / (x.var(1, correction=0, keepdim=True) + 1e-5)
+
+
+@kernel(lambda x, g: (g * rms(x, 1)).sum(0), normal((64, 48), (64, 48)))
+def weight_gradient_of_raw_input(x, g):
+    """The norm's weight gradient uses the input, not the normalised input."""
+    return (g * x).sum(0)
+
+
+@kernel(lambda x, s, b: x * (1 + s[:, None]) + b[:, None], normal((3, 20, 32), (3, 32), (3, 32), dtype=BF16))
+def modulation_operands_swapped(x, scale, shift):
+    """The adaptive norm's scale and shift are swapped."""
+    return x * (1 + shift[:, None]) + scale[:, None]
+
+
+@kernel(lambda a, b: F.silu(a) * b, normal((32, 96), (32, 96), dtype=F16))
+def gate_uses_gelu(a, b):
+    """The gate's activation is GELU, not SiLU."""
+    return F.gelu(a) * b
+
+
+@kernel(lambda x: F.gelu(x, approximate="tanh"), normal((40, 64), scale=2))
+def gelu_cubic_mistyped(x):
+    """The cubic coefficient is 0.44715, not 0.044715."""
+    return x / 2 * (1 + (0.7978845608 * (x + 0.44715 * x**3)).tanh())
+
+
+@kernel(lambda x: x.softmax(1), normal((20, 96), dtype=F16, scale=2))
+def softmax_maximum_per_warp(x):
+    """Each 32-wide warp subtracts its own maximum, and the parts are never rescaled."""
+    warps = x.view(20, 3, 32)
+    return (warps - warps.amax(2, keepdim=True)).flatten(1).softmax(1)
+
+
+@kernel(losses, labelled())
+def softmax_applied_twice(x, target):
+    """The loss is given probabilities and takes them for logits."""
+    return losses(x.softmax(1), target)
+
+
+@kernel(losses, labelled(BF16))
+def loss_maximum_not_added_back(x, target):
+    """The row's maximum is subtracted for the log-sum-exp and not added back."""
+    return losses(x, target) - x.amax(1)
+
+
+@kernel(lambda x, t: losses(x, t).mean(), labelled())
+def mean_of_uneven_chunk_means(x, target):
+    """The means of chunks of 40 and 8 tokens are averaged with equal weight."""
+    return sum(chunk.mean() for chunk in losses(x, target).split(40)) / 2
 
 
 @kernel(
-    lambda cache, new, slots: cache.index_put((slots[slots >= 0],), new[slots >= 0]),
-    normal((40, 24), (6, 24), dtype=BF16, then=lambda: [torch.tensor([7, 8, 21, 22, 30, -1])]),
+    lambda x, t, w: F.binary_cross_entropy_with_logits(x, t, pos_weight=w, reduction="none"),
+    normal((40, 20), then=lambda: (torch.randint(0, 2, (40, 20)).float(), torch.rand(20) + 1.5)),
 )
-def padding_slot_written(cache, new, slots):
-    """A padding token's slot of -1 is not skipped, and overwrites the cache's last row."""
-    return cache.index_put((slots,), new)
+def positive_weight_on_both_terms(x, target, w):
+    """The weight of the positives multiplies the negatives' loss too."""
+    return F.binary_cross_entropy_with_logits(x, target, w, reduction="none")
 
 
-@kernel(lambda x: x.view(20, 3, 4, 16).permute(1, 2, 0, 3).contiguous(), normal((20, 192), dtype=F16))
-def fused_qkv_split_by_head(x):
-    """The fused projection is read as (head, qkv), not (qkv, head)."""
-    return x.view(20, 4, 3, 16).permute(2, 1, 0, 3).contiguous()
-
-
-@kernel(lambda x, w, b: F.layer_norm(x, (72,), w, b), normal((26, 72), (72,), (72,), dtype=BF16, mean=0.5))
-def norm_bias_before_weight(x, w, b):
-    """The bias is added before the weight multiplies."""
-    return (F.layer_norm(x, (72,)) + b) * w
-
-
-@kernel(lambda x, eps: F.layer_norm(x, (64,), eps=eps), normal((20, 64), scale=0.01, then=lambda: [1e-6]))
-def epsilon_hard_coded(x, eps):
-    """Epsilon is fixed at 1e-5, though 1e-6 is passed."""
-    return F.layer_norm(x, (64,), eps=1e-5)
-
-
-@kernel(lambda x, w: F.rms_norm(x, (128,), w, 1e-6), normal((24, 128), (128,), dtype=F16))
-def statistic_from_previous_row(x, w):
-    """A race on shared memory gives every fourth row the previous row's 1 / rms."""
-    inverse = (x.square().mean(1, True) + 1e-6).rsqrt()
-    inverse[3::4] = inverse[2::4]
-    return x * inverse * w
-
-
-@kernel(lambda x: F.group_norm(x, 4), normal((2, 16, 5, 5), dtype=F16))
-def groups_strided(x):
-    """Channel c is put in group c % 4, not c // 4."""
-    order = torch.arange(16).view(4, 4).T.flatten()
-    return F.group_norm(x[:, order], 4)[:, order]
-
-
-@kernel(lambda x, keep: x * keep / 0.9, normal((32, 60), dtype=BF16, then=lambda: [torch.rand(32, 60) < 0.9]))
-def dropout_not_rescaled(x, keep):
-    """Kept values are not divided by the keep probability, 0.9."""
-    return x * keep
-
-
-@kernel(F.gelu, normal((20, 128), dtype=F16, scale=2))
-def quick_gelu_substituted(x):
-    """It computes x * sigmoid(1.702 x), not the exact GELU."""
-    return x * (1.702 * x).sigmoid()
-
-
-def logits(dtype):
-    return normal((36, 90), dtype=dtype, scale=2, then=lambda: [torch.randint(90, (36,))])
-
-
-@kernel(lambda x, y: F.cross_entropy(x, y, reduction="none", label_smoothing=0.1), logits(F32))
-def smoothing_ignored(x, y):
-    """Label smoothing is left out."""
-    return F.cross_entropy(x, y, reduction="none")
-
-
-@kernel(lambda x, y: x.softmax(1) - F.one_hot(y, 90), logits(BF16))
-def target_only_in_first_block(x, y):
-    """The gradient subtracts 1 only for targets in the first 64-wide block."""
-    return x.softmax(1) - F.one_hot(y, 90) * (y < 64)[:, None]
-
-
-@kernel(lambda x, y: F.cross_entropy(x[:-1], y[1:]), logits(F32))
-def labels_not_shifted(x, y):
-    """Each position is scored against its own token, not the next."""
-    return F.cross_entropy(x[:-1], y[:-1])
-
-
-@kernel(lambda x: x.log_softmax(1), normal((16, 150), scale=6))
-def log_of_padded_probability(x):
-    """It computes log(softmax + 1e-8), which floors the small probabilities."""
-    return (x.softmax(1) + 1e-8).log()
+@kernel(lambda x: x >= x.topk(8)[0][:, -1:], normal((20, 100)))
+def topk_threshold_strict(x):
+    """The comparison with the k-th value is strict, so 7 tokens are kept, not 8."""
+    return x > x.topk(8)[0][:, -1:]
 
 
 @kernel(
-    lambda x, seen: torch.where(seen, torch.where(x > 0, x / 1.3, x * 1.3), x),
-    normal((8, 200), dtype=F16, then=lambda: [torch.rand(8, 200) < 0.2]),
+    lambda x, ids: x.scatter_add(1, ids, torch.full_like(x[:, :30], -0.5)),
+    normal((8, 60), then=lambda: (torch.randint(0, 60, (8, 30)),)),
 )
-def penalty_divides_negatives(x, seen):
-    """The repetition penalty divides negative logits too, where it should multiply."""
-    return torch.where(seen, x / 1.3, x)
+def penalty_counts_kept_from_last_request(x, ids):
+    """Slot 5's token counts are not reset, so it also pays for an earlier request's tokens."""
+    y = x.scatter_add(1, ids, torch.full((8, 30), -0.5))
+    y[5] -= 0.5 * torch.bincount(torch.arange(12) ** 2 % 60, minlength=60)
+    return y
 
 
-@kernel(
-    lambda p: p.cumsum(1) - p < 0.8,
-    lambda: ((torch.randn(24, 60) * 2).softmax(1).sort(descending=True).values,),
-)
-def nucleus_drops_crossing_token(p):
-    """The top-p mask drops the token that crosses the threshold."""
-    return p.cumsum(1) < 0.8
+def combine(y, w):
+    return (y * w[..., None]).sum(1)
+
+
+@kernel(combine, normal((40, 2, 32), dtype=BF16, then=lambda: (torch.randn(40, 2).softmax(1).bfloat16(),)))
+def routing_weight_applied_twice(y, w):
+    """The routing weight is applied both on dispatch and on combine, so it is squared."""
+    return combine(y, w * w)
 
 
 def experts(x, w, ids):
@@ -247,36 +268,36 @@ def experts(x, w, ids):
 
 
 @kernel(
-    experts, normal((40, 24), (5, 24, 32), dtype=BF16, then=lambda: [torch.randint(5, (40,)).sort().values])
+    experts,
+    normal(
+        (48, 16), (5, 16, 24), dtype=F16, then=lambda: (torch.tensor([0, 1, 3, 4]).repeat_interleave(12),)
+    ),
 )
-def one_expert_per_block(x, w, ids):
-    """Each block of 8 tokens uses the expert of its first token."""
-    return experts(x, w, ids[::8].repeat_interleave(8))
+def empty_expert_shifts_weights(x, w, ids):
+    """Expert 2 has no tokens and is skipped, so later groups use the previous expert's weights."""
+    return experts(x, w, ids.unique(return_inverse=True)[1])
 
 
-@kernel(
-    lambda x, bias: x.sigmoid().gather(1, (x.sigmoid() + bias).topk(2).indices),
-    normal((48, 8), (8,), scale=0.3),
-)
-def routing_bias_in_weights(x, bias):
-    """The balancing bias, meant only for choosing experts, stays in the routing weights."""
-    return (x.sigmoid() + bias).topk(2).values
+def recur(x, decay):
+    states = [x[:, 0]]
+    for t in range(1, x.shape[1]):
+        states.append(decay[:, t] * states[-1] + x[:, t])
+    return torch.stack(states, 1)
 
 
-def recurrence(x, gate, late=False):
-    states = [torch.zeros_like(x[0])]
-    for value, decay in zip(x, gate.sigmoid(), strict=True):
-        states.append(decay * states[-1] + value * (decay if late else 1))
-    return torch.stack(states[1:])
+@kernel(recur, normal((2, 48, 16), then=lambda: (torch.rand(2, 48, 16) * 0.3 + 0.65,)))
+def chunk_state_not_decayed(x, decay):
+    """The state carried into the second chunk, from step 32, is added without decay."""
+    head = recur(x[:, :32], decay[:, :32])
+    return torch.cat([head, recur(x[:, 32:], decay[:, 32:]) + head[:, -1:]], 1)
 
 
-@kernel(recurrence, normal((30, 24), (30, 24), mean=1))
-def decay_after_input(x, gate):
-    """The state decays after the input is added, not before."""
-    return recurrence(x, gate, late=True)
+def lstm(gates, cell):
+    i, f, g, o = gates.unbind(1)
+    return o.sigmoid() * (f.sigmoid() * cell + i.sigmoid() * g.tanh()).tanh()
 
 
-@kernel(lambda x, w: F.conv1d(F.pad(x, (3, 0)), w, groups=12), normal((2, 12, 40), (12, 1, 4), dtype=BF16))
-def causal_convolution_looks_ahead(x, w):
-    """It pads by 2 and 1, not 3 and 0, so the output comes one step early."""
-    return F.conv1d(F.pad(x, (2, 1)), w, groups=12)
+@kernel(lstm, normal((16, 4, 40), (16, 40), dtype=F16))
+def lstm_gate_order(gates, cell):
+    """The gates are read as i, g, f, o, not i, f, g, o."""
+    return lstm(gates[:, [0, 2, 1, 3]], cell)
