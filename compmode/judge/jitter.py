@@ -178,7 +178,9 @@ class Jitter(sub_ops.SubOpMode):
         result = _on_floats(lambda values: dither.rounded(values, format), op(*operands, **kwargs))
         if name == "sub" and not kwargs and _holds_masks(args[1]):
             # A row that is masked whole has its mask taken from itself; noise there would only overflow.
-            result = result.masked_fill((args[0] == args[1]) & (args[1] <= -tensors.MASK_SIZE), 0.0)
+            result = result.masked_fill(
+                (args[0] == args[1]) & args[1].isfinite() & (args[1] <= -tensors.MASK_SIZE), 0.0
+            )
         return result
 
     def _sum(self, call: AtenCall, arithmetic: Arithmetic) -> Any:

@@ -189,3 +189,17 @@ def test_a_golden_with_a_number_for_a_tensor_gets_a_verdict():
     for golden in (lambda x: torch.xlogy(x, 0.75), lambda x: x * ((x > 0) & True)):
         with pytest.raises(compmode.MismatchError):
             compmode.check(lambda x: x + 3, golden, torch.rand(64).bfloat16())
+
+
+@pytest.mark.parametrize("mask", [-torch.inf, -1e30])
+def test_rows_that_the_golden_leaves_unattended_must_be_zero(mask):
+    def attention(scores, values, hidden, mask=-torch.inf):
+        return (scores.masked_fill(hidden, mask).softmax(-1) @ values).nan_to_num()
+
+    scores, values = torch.randn(2, 32, 32).bfloat16()
+    op = compmode.operation(golden=attention)(
+        lambda s, v, h: attention(s.float(), v.float(), h, mask).bfloat16()
+    )
+    with compmode.comparison_mode() as run:
+        op(scores, values, (torch.arange(32) < 5)[:, None])
+    assert run.ok == (mask == -torch.inf)
