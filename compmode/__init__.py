@@ -16,8 +16,9 @@ from compmode.records import Mismatch
 
 if TYPE_CHECKING:
     from compmode import checkers
-    from compmode.adapters.base import TensorAdapter
     from compmode.adapters.registry import register_adapter, register_snapshot
+    from compmode.core.backend import Backend, TensorAdapter
+    from compmode.core.formats import NumberFormat
     from compmode.frontends.blaming import blame
     from compmode.frontends.context import comparison_mode
     from compmode.frontends.decorators import check, get_golden, operation, register_golden
@@ -50,7 +51,9 @@ __all__ = [  # noqa: RUF022  (grouped by topic)
     "minimize",
     "Minimized",
     "checked_backend",
-    # Other tensor types
+    # Other tensor types, and backends
+    "Backend",
+    "NumberFormat",
     "TensorAdapter",
     "register_adapter",
     "register_snapshot",
@@ -64,7 +67,8 @@ __all__ = [  # noqa: RUF022  (grouped by topic)
 
 # Loaded on first use, so that the start-up hook can read the options without importing torch.
 _HOMES = {
-    "TensorAdapter": "adapters.base",
+    **dict.fromkeys(("Backend", "TensorAdapter"), "core.backend"),
+    "NumberFormat": "core.formats",
     "Run": "session.run",
     "VerifyConfig": "verification.config",
     "verify": "verification.verifying",

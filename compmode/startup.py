@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from compmode.frontends.process import ProcessRun
 
 _PARENT_VARIABLE = "_COMPMODE_PARENT"
-_WATCHED = ("ttnn", "torchax")  # their ops are checked with no registration, though torch may come later
+_watched = {"ttnn", "torchax"}  # their ops are checked with no registration, though torch may come later
 
 _run: ProcessRun | None = None
 
@@ -25,7 +25,7 @@ class _TorchFirst:
     """Starts the run ahead of a library that it watches, which would otherwise be half imported by then."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name not in _WATCHED or "torch" in sys.modules:
+        if name not in _watched or "torch" in sys.modules:
             return None
         __import__("torch")
         return importlib.util.find_spec(name)
@@ -35,6 +35,8 @@ def activate() -> None:
     if not sources.process_enabled():
         return
     import wrapt
+
+    from compmode.core import backend
 
     settings = sources.resolve({})
 
@@ -53,8 +55,9 @@ def activate() -> None:
         os.environ[_PARENT_VARIABLE] = str(os.getpid())
         atexit.register(_say_if_never_started)
     wrapt.register_post_import_hook(start, "torch")
+    _watched.update(backend.plugins())
     sys.meta_path.insert(0, _TorchFirst())
-    if any(name in sys.modules for name in _WATCHED):
+    if _watched & sys.modules.keys():
         __import__("torch")
     for name in settings.options.instrument:
         wrapt.register_post_import_hook(instrument, name)

@@ -1,4 +1,4 @@
-"""The adapter for NumPy arrays and scalars."""
+"""The adapters for NumPy's arrays and scalars, and for any other tensor that speaks DLPack."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack
 
-from compmode.adapters.base import TensorAdapter
 from compmode.core import formats
+from compmode.core.backend import TensorAdapter
 
 _NARROW_FLOATS = ("bfloat", "float8_", "float6_", "float4_")
 _NARROW_INTEGERS = frozenset(f"{sign}int{bits}" for sign in ("", "u") for bits in (1, 2, 4))
@@ -38,6 +39,12 @@ def to_numpy(values: torch.Tensor) -> Any:
     return values.detach().view(getattr(torch, f"int{8 * values.element_size()}")).numpy().copy().view(name)
 
 
+def format_name(dtype: Any) -> str | None:
+    """The name of a float of ml_dtypes that torch lacks, and that `to_torch` therefore widens."""
+    name: str = dtype.name
+    return name if name in formats.FLOATS and not hasattr(torch, name) else None
+
+
 def _owner(array: Any) -> Any:
     while isinstance(array.base, np.ndarray):
         array = array.base
@@ -62,8 +69,7 @@ class NumpyAdapter(TensorAdapter):
         tensor[...] = self.from_host(values, tensor)
 
     def number_format(self, tensor: Any) -> str | None:
-        name: str = "" if tensor.dtype.isbuiltin == 1 else tensor.dtype.name
-        return name if name in formats.FLOATS and not hasattr(torch, name) else None
+        return None if tensor.dtype.isbuiltin == 1 else format_name(tensor.dtype)
 
     def storage_key(self, tensor: Any) -> Hashable | None:
         return id(_owner(tensor)) if isinstance(tensor, np.ndarray) else None
@@ -77,3 +83,17 @@ class NumpyAdapter(TensorAdapter):
 
     def on_free(self, tensor: Any, callback: Callable[[Any], None]) -> object | None:
         return weakref.ref(_owner(tensor), callback)
+
+
+class DLPackAdapter(TensorAdapter):
+    def to_host(self, tensor: Any) -> torch.Tensor:
+        try:  # NumPy goes first, as torch cannot take a reversed view
+            return to_torch(np.from_dlpack(tensor))
+        except (BufferError, RuntimeError, TypeError):  # it is on a device, or in bfloat16 or float8
+            return from_dlpack(tensor).cpu()
+
+    def from_host(self, values: torch.Tensor, like: Any) -> Any:
+        if not hasattr(like, "__array_namespace__"):
+            raise NotImplementedError("DLPack gives no way to make such a tensor: it needs register_adapter")
+        made = like.__array_namespace__().from_dlpack(values.detach().contiguous().clone())
+        return made.to_device(like.device)

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from compmode.adapters import libraries, registry
-from compmode.adapters.base import TensorAdapter
-from compmode.adapters.dlpack import DLPackAdapter, speaks_dlpack
-from compmode.adapters.numpy_arrays import NumpyAdapter, to_torch
+from compmode.adapters.numpy_arrays import DLPackAdapter, NumpyAdapter, to_torch
 from compmode.adapters.torch_tensors import TorchAdapter
-from compmode.core import tree
+from compmode.compat import dispatch
+from compmode.core import backend, tree
+from compmode.core.backend import TensorAdapter
+from compmode.core.formats import Format
 from compmode.errors import ConfigError
 
 T = TypeVar("T")
@@ -31,37 +31,43 @@ _snapshots: dict[type, Callable[[Any], Any]] = {}
 
 def register_adapter(tensor_type: type, adapter: TensorAdapter) -> None:
     """Lets ops take and return `tensor_type` and its subclasses."""
-    _require_class(tensor_type)
-    if not isinstance(adapter, TensorAdapter):
-        raise ConfigError(
-            f"adapter must be an instance of a compmode.TensorAdapter subclass, got {adapter!r}"
-        )
-    if type(adapter).to_host is TensorAdapter.to_host:
-        raise ConfigError(f"{type(adapter).__name__} must define to_host(self, tensor)")
+    backend.require_adapter(tensor_type, adapter)
     _adapters[tensor_type] = adapter
     _adapter_of.cache_clear()
 
 
 def register_snapshot(config_type: type[T], to_plain: Callable[[T], Any]) -> None:
     """Has goldens get `to_plain(argument)`, taken before the op runs, for arguments of this type."""
-    _require_class(config_type)
+    if not isinstance(config_type, type):
+        raise ConfigError(f"expected a class, got {config_type!r} ({type(config_type).__name__})")
     if not callable(to_plain):
         raise ConfigError(f"to_plain must be a function, got {to_plain!r} ({type(to_plain).__name__})")
     _snapshots[config_type] = to_plain
 
 
-def _require_class(value: object) -> None:
-    if not isinstance(value, type):
-        raise ConfigError(f"expected a class, got {value!r} ({type(value).__name__})")
+class _Unreadable(TensorAdapter):
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def to_host(self, tensor: Any) -> Any:
+        raise TypeError(self._reason)
 
 
 @functools.lru_cache(maxsize=1024)
 def _adapter_of(kind: type) -> TensorAdapter | None:
     for base in kind.__mro__:
-        adapter = _adapters.get(base) or libraries.adapter_of(base)
-        if adapter is not None:
-            return adapter
-    return _DLPACK if speaks_dlpack(kind) else None
+        if base in _adapters:
+            return _adapters[base]
+        library = str(base.__module__).partition(".")[0]
+        if backend.load(library) is None and library in backend.failures:
+            return _Unreadable(backend.failures[library])
+        for found in list(backend.loaded.values()):
+            if base in found.adapters:
+                return found.adapters[base]
+    return _DLPACK if hasattr(kind, "__dlpack__") and hasattr(kind, "__dlpack_device__") else None
+
+
+backend.listeners.append(_adapter_of.cache_clear)
 
 
 def adapter_for(value: object) -> TensorAdapter | None:
@@ -105,12 +111,25 @@ def tensors_in(nested: Any) -> list[Any]:
     """Of a container that is nested too deeply, those that were reached."""
     found = []
     try:
-        for _, leaf in tree.leaves(nested, registry.is_registered):
-            if registry.adapter_for(leaf):
+        for _, leaf in tree.leaves(nested, is_registered):
+            if adapter_for(leaf):
                 found.append(leaf)
     except RecursionError:
         pass
     return found
+
+
+def device_precisions(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Format]:
+    """What backends' profiles allow an op with these arguments to compute in."""
+    given = tensors_in((args, kwargs))
+    with dispatch.no_subclass_function():
+        devices = [kwargs.get("device"), *(x.device for x in given if isinstance(x, torch.Tensor))]
+    types = {device.type for device in devices if isinstance(device, torch.device)}
+    return [
+        format
+        for found, format in list(backend.precisions.items())
+        if types.intersection(found.devices) or any(isinstance(x, tuple(found.adapters)) for x in given)
+    ]
 
 
 def type_name(value: object) -> str:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import os
+import sys
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from compmode.adapters.base import TensorAdapter
 from compmode.compat import dispatch, storage
 from compmode.core import tensors
+from compmode.core.backend import TensorAdapter
 from compmode.core.tensors import span
 
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
@@ -25,7 +29,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def is_freed(tensor: torch.Tensor) -> bool:
-    """Whether its storage was shrunk from under it, as FSDP does. Variant it would bring the process down."""
+    """Whether its storage was shrunk from under it, as FSDP does. Reading it would bring the process down."""
     try:
         size = storage.of(tensor).nbytes()
     except RuntimeError:
@@ -137,3 +141,32 @@ def _starts_like_the_storage(host: torch.Tensor, tensor: torch.Tensor) -> bool:
 def _kind(tensor: torch.Tensor) -> str:
     flags = {"meta": tensor.is_meta, "nested": tensor.is_nested, "quantized": tensor.is_quantized}
     return next((name for name, is_set in flags.items() if is_set), str(tensor.layout).removeprefix("torch."))
+
+
+_HEADER_BYTES = 8 << 20  # a library names what it links to near its start
+
+
+def unseen_kernels_loaded() -> bool:
+    """Whether the process holds C++ code that can take a tensor without going through the dispatcher."""
+    return any(map(_takes_tensors_from_python, _loaded_libraries()))
+
+
+def _loaded_libraries() -> set[str]:
+    try:
+        paths = {line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
+    except OSError:
+        paths = {str(vars(module).get("__file__")) for module in list(sys.modules.values()) if module}
+    torch_itself = tuple(
+        str(Path(torch.__file__).resolve().parents[1] / name) + os.sep for name in ("torch", "functorch")
+    )
+    return {path for path in paths if path.endswith((".so", ".pyd")) and not path.startswith(torch_itself)}
+
+
+@functools.cache
+def _takes_tensors_from_python(path: str) -> bool:
+    try:
+        with open(path, "rb") as library:
+            header = library.read(_HEADER_BYTES)
+    except OSError:
+        return False
+    return b"torch_python" in header and b"PyInit_" in header

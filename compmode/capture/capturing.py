@@ -17,7 +17,7 @@ from compmode.capture.shadows import Shadows
 from compmode.capture.values import Operand, Value
 from compmode.checks.captured import CLEAN, CapturedCall, Computed, History, Input, Kwargs, Output
 from compmode.checks.global_level import Outcome
-from compmode.core import formats, tensors, tree
+from compmode.core import backend, formats, tensors, tree
 from compmode.core.formats import Format
 from compmode.judge.case import Arithmetic, NoVerdict
 from compmode.records import call_name
@@ -213,8 +213,10 @@ def _implied(call: Call, operands: Sequence[Operand], outputs: Sequence[Value], 
 
 
 def allowed(call: Call, implied: Format, declared: Format | None) -> Arithmetic:
-    """What the backend's flags and the user's word add to that. Neither can make it stricter."""
+    """What the backend's flags and profile, and the user's word, add to that. None can make it stricter."""
     arithmetic = call.backend(implied)
+    if backend.precisions and (profiled := registry.device_precisions(call.args, call.kwargs)):
+        declared = formats.narrowest((*profiled, declared or formats.EXACT))
     if declared is None or implied is formats.EXACT:
         return arithmetic
     return dataclasses.replace(arithmetic, format=formats.narrowest((arithmetic.format, declared)))

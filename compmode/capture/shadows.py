@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from compmode.adapters import registry
-from compmode.adapters.extensions import unseen_kernels_loaded
+from compmode.adapters.torch_tensors import unseen_kernels_loaded
 from compmode.capture import values
 from compmode.capture.mirror import Mirror
 from compmode.capture.values import Operand, Value

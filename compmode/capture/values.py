@@ -14,10 +14,10 @@ from typing import Any
 import torch
 
 from compmode.adapters import registry
-from compmode.adapters.base import TensorAdapter
 from compmode.adapters.torch_tensors import TorchAdapter
 from compmode.checks.captured import CLEAN, History, Region
 from compmode.core import formats, tensors
+from compmode.core.backend import TensorAdapter
 from compmode.core.formats import Format
 from compmode.errors import FastDispatchError
 from compmode.judge.case import NoVerdict

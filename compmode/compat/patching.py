@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import importlib.util
 import sys
@@ -14,6 +15,8 @@ from typing import Any
 
 import wrapt
 
+from compmode.errors import ConfigError
+
 
 def patch(undo: contextlib.ExitStack, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
     """Puts `wrap(original)` in the place of a function or method until `undo` is closed."""
@@ -23,6 +26,26 @@ def patch(undo: contextlib.ExitStack, owner: Any, name: str, wrap: Callable[[Any
     else:
         undo.callback(delattr, owner, name)
     setattr(owner, name, functools.wraps(original)(wrap(original)))
+
+
+_IMMUTABLE, _VECTORCALL = 1 << 8, 1 << 11
+_FLAGS_OFFSET = object.__basicsize__ + 19 * ctypes.sizeof(ctypes.c_void_p)
+
+
+def patch_calls(undo: contextlib.ExitStack, kind: type, wrap: Callable[[Any], Any]) -> None:
+    """Patches `__call__` of an extension type, for all its objects under whatever names they are held.
+
+    Python goes round `__call__` while the type's vectorcall flag is set, and offers no way to clear that.
+    """
+    flags = ctypes.c_ulong.from_address(id(kind) + _FLAGS_OFFSET)
+    if flags.value != kind.__flags__:
+        raise ConfigError(
+            f"calls of {kind.__name__} cannot be seen on this Python, whose types are laid out anew"
+        )
+    cleared = flags.value & (_IMMUTABLE | _VECTORCALL)
+    undo.callback(lambda: setattr(flags, "value", flags.value | cleared))
+    flags.value &= ~cleared
+    patch(undo, kind, "__call__", wrap)
 
 
 Callback = Callable[[ModuleType], None]

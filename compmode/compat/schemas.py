@@ -18,6 +18,7 @@ _has_kernel = private("torch._C._dispatch_has_kernel_for_dispatch_key")
 _key_for_device = private("torch._C._dispatch_key_for_device")
 _takes_numbers = private("torch._C._should_allow_numbers_as_tensors")
 _CUSTOM_OPS = private("torch._library.custom_ops.OPDEFS", optional=True) or {}
+_resolve_packet = private("torch._C._jit_resolve_packet", optional=True)
 _METHODS = private("torch._C.TensorBase")
 
 
@@ -117,6 +118,16 @@ def named(name: str) -> Any:
     return functools.reduce(getattr, name.split("."), torch.ops)
 
 
+def overload_for(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> OpOverload | None:
+    """The overload that a call of this op or packet goes to. None for other functions, or if none fits."""
+    if isinstance(op, OpOverloadPacket) and _resolve_packet is not None:
+        try:
+            op = getattr(op, _resolve_packet(op._qualified_op_name, *args, **kwargs))
+        except RuntimeError:
+            return None
+    return op if isinstance(op, OpOverload) else None
+
+
 @functools.cache
 def argument_names(op: OpOverload) -> tuple[str, ...]:
     return tuple(name for name, _ in _defaults(op))
@@ -148,7 +159,7 @@ def is_composite(op: OpOverload, device: str) -> bool:
 
 
 def decomposition(op: OpOverload) -> Callable[..., Any] | None:
-    return (private("torch._decomp.decomposition_table", optional=True) or {}).get(op)
+    return (private("torch._decomp:decomposition_table", optional=True) or {}).get(op)
 
 
 def custom_definition(op: OpOverload) -> Any:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from compmode.config import values
-from compmode.core import formats
+from compmode.core import backend
 from compmode.core.formats import Format
 from compmode.errors import ConfigError
 
@@ -70,7 +70,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "levels": _levels,
     "devices": _devices,
     "instrument": values.modules,
-    "precision": lambda value: values.per_pattern(value, formats.named),
+    "precision": lambda value: values.per_pattern(value, backend.format_named),
     "checker": lambda value: values.per_pattern(value, values.checker),
     "max_drift": values.positive,
     "include": values.names,

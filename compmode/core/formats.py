@@ -1,12 +1,12 @@
-"""The one table of number formats. It needs no torch, so that options can be validated without it."""
+"""The one table of number formats, which backends add to. It needs no torch, so that options need none."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
-from compmode.errors import unknown
+from compmode.errors import ConfigError, unknown
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,12 +35,38 @@ class Format:
         return self.bits or 99, -self.block, -self.min_exponent
 
     def __reduce__(self) -> tuple[object, ...]:
-        return of_dtype, (self.name,)  # each format is one object
+        if self.name in _BUILT_IN:
+            return of_dtype, (self.name,)  # each of these is one object
+        return Format, astuple(self)  # another process need not know its name
 
     @functools.cached_property
     def storage_only(self) -> bool:
         """Devices keep values in float8, but do their arithmetic in something wider."""
         return self.name.startswith(("float8_", "float6_", "float4_"))
+
+
+class NumberFormat(Format):
+    """A floating-point format of a `Backend`'s own. An adapter's `number_format` gives its `name`.
+
+    `bits` counts the significant bits, the leading one included. The smallest normal number is
+    `2 ** min_exponent`, and `largest` is the largest finite one. In a block format, `block` neighbours along
+    the last dimension share a scale, and keep `block_bits` bits, counted from their largest's leading one.
+    """
+
+    def __init__(
+        self, name: str, *, bits: int, min_exponent: int, largest: float, block: int = 0, block_bits: int = 0
+    ) -> None:
+        if (
+            name != _canonical(name)
+            or not 0 < bits <= 53
+            or not largest > 0
+            or (block > 0) != (block_bits > 0)
+        ):
+            raise ConfigError(
+                f"number format {name!r} needs a lower-case name, 1 to 53 bits, a positive largest value, "
+                "and both or neither of block and block_bits"
+            )
+        super().__init__(name, bits, min_exponent, largest, block, block_bits)
 
 
 _FLOAT32_MAX = 3.4028234663852886e38
@@ -79,6 +105,8 @@ FLOATS = {
     )
 }
 
+_BUILT_IN = frozenset((*FLOATS, EXACT.name))
+
 _ALIASES = {
     "complex128": "float64",
     "complex64": "float32",
@@ -110,6 +138,12 @@ def named(name: object) -> Format:
     if found is EXACT:
         raise unknown("precision", name, FLOATS)
     return found
+
+
+def add(format: Format) -> None:
+    if astuple(FLOATS.setdefault(format.name, format)) != astuple(format):
+        raise ConfigError(f"another number format is named {format.name!r}")
+    of_dtype.cache_clear()
 
 
 def narrowest(formats: Iterable[Format]) -> Format:

@@ -119,7 +119,7 @@ def _triton_kernels(candidate: Any) -> Any:
     kernel_type = getattr(sys.modules.get("triton.runtime.jit"), "KernelInterface", ())
     if not isinstance(candidate, kernel_type):
         return None
-    return importlib.import_module("compmode.frontends.libraries.triton.kernels")
+    return importlib.import_module("compmode.backends.triton.launches")
 
 
 def _operation_of(op: Any) -> Operation | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from compmode.checks import guards, user_goldens
@@ -33,6 +33,12 @@ def registration(golden: Golden) -> Registration:
 
 def register(name: str, golden: Golden) -> None:
     _by_name[name] = registration(golden)
+
+
+def register_defaults(goldens: Mapping[str, Golden]) -> None:
+    """A backend's, which give way to the user's whenever those were registered."""
+    for name, golden in goldens.items():
+        _by_name.setdefault(name, Registration(-1, golden))
 
 
 def latest(name: str, own: Registration | None = None) -> Golden | None:

@@ -2,30 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
+from compmode.core import backend
 from compmode.errors import ConfigError, unknown
 from compmode.frontends import goldens as golden_registry
-from compmode.frontends import guard, libraries, operations, wrappers
+from compmode.frontends import guard, operations, wrappers
 from compmode.frontends.decorators import require_callable
 from compmode.frontends.goldens import Golden, Registration
 from compmode.frontends.operations import OPERATOR_GOLDENS, Operation
 
 _INHERITED = object()
+# A backend's context manager may be a generator, which would undo its work if it were collected.
+_in_force: list[Instrumented] = []
 
 
 class Instrumented:
     """The ops that `instrument` wrapped. Leaving it as a context manager undoes that."""
 
     def __init__(self) -> None:
-        self._undoing: list[Callable[[], object]] = []
-
-    def _on_undo(self, callback: Callable[[], object]) -> None:
-        self._undoing.append(callback)
+        self._undo = contextlib.ExitStack()
 
     def _replace(self, owner: Any, attribute: str, wrapper: Any) -> None:
         original = vars(owner).get(attribute, _INHERITED)
@@ -34,11 +35,10 @@ class Instrumented:
         except (AttributeError, TypeError) as error:
             self.undo()
             raise ConfigError(f"cannot instrument {owner.__name__}: {error}") from None
-        self._on_undo(functools.partial(_restore, owner, attribute, original, wrapper))
+        self._undo.callback(_restore, owner, attribute, original, wrapper)
 
     def undo(self) -> None:
-        while self._undoing:
-            self._undoing.pop()()
+        self._undo.close()
 
     def __enter__(self) -> Instrumented:
         return self
@@ -64,20 +64,31 @@ def instrument(target: ModuleType | type, goldens: Mapping[str, Golden] | None =
     """
     if not isinstance(target, ModuleType | type):
         raise ConfigError(f"instrument takes a module or a class, got {target!r} ({type(target).__name__})")
-    preset = libraries.preset_for(target) if isinstance(target, ModuleType) else None
-    done: Instrumented = (preset or instrument_plainly)(target, goldens or {})
+    goldens = {name: require_callable(golden) for name, golden in (goldens or {}).items()}
+    library = target.__name__.partition(".")[0] if isinstance(target, ModuleType) else ""
+    found, done = backend.load(library), Instrumented()
+    if found is not None and found.instrument is not None and isinstance(target, ModuleType):
+        if not guard.leaves_bare(target.__name__):
+            done._undo.enter_context(found.instrument(target, goldens))
+            _in_force.append(done)
+            done._undo.callback(_in_force.remove, done)
+    elif found is not None or library not in backend.failures:
+        return _instrument_plainly(target, goldens)
     return done
 
 
-def instrument_plainly(target: ModuleType | type, goldens: Mapping[str, Golden]) -> Instrumented:
-    given = {name: golden_registry.registration(require_callable(golden)) for name, golden in goldens.items()}
+def owner_of(target: Any, name: str) -> tuple[Any, str]:
+    """For a dotted name below `target`: what would hold it, or None, and its last part."""
+    *path, attribute = name.split(".")
+    return functools.reduce(lambda owner, part: getattr(owner, part, None), path, target), attribute
+
+
+def _instrument_plainly(target: ModuleType | type, goldens: Mapping[str, Golden]) -> Instrumented:
+    given = {name: golden_registry.registration(golden) for name, golden in goldens.items()}
     prefix = target.__name__ if isinstance(target, ModuleType) else operations.default_name(target)
     found = dict(_module_ops(target) if isinstance(target, ModuleType) else _class_ops(target))
     for name in given.keys() - found.keys():
-        *path, attribute = name.split(".")
-        owner: Any = target
-        for part in path:
-            owner = getattr(owner, part, None)
+        owner, attribute = owner_of(target, name)
         if not callable(getattr(owner, attribute, None)):
             raise unknown(f"op of {prefix}", name, found)
         found[name] = owner

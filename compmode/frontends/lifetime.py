@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import functools
 import os
 import sys
 import threading
@@ -14,12 +15,15 @@ from typing import Any
 import torch
 
 from compmode import compat
+from compmode.capture import location
 from compmode.compat import dispatch, patching, processes, program
 from compmode.compat.patching import patch
 from compmode.config.sources import Settings
+from compmode.core import backend
 from compmode.errors import ConfigError, UncheckedError, unknown
-from compmode.frontends import goldens, guard, libraries
+from compmode.frontends import goldens, guard
 from compmode.frontends.instrumenting import instrument
+from compmode.printing import first_line
 from compmode.session import state
 from compmode.session.session import Session
 
@@ -79,6 +83,8 @@ class Lifetime:
                 f"the golden of {name} is not used: PyTorch splits that op into others, "
                 "so wrap it with compmode.operation",
             )
+        for library in backend.failures.keys() & sys.modules.keys():
+            session.unseen(library, backend.failures[library])
         self._awaited.clear()
         self._undo.close()
         unmet = session.close()
@@ -176,7 +182,40 @@ def _install() -> None:
         patch(_installed, graph, "replay", guard.refusing_graphs)
     # It switches streams before it begins the capture, and would not switch back.
     patch(_installed, torch.cuda.graph, "__enter__", guard.refusing_graphs)
-    libraries.watch_all(_installed)
+    if torch.distributed.is_available():
+        from compmode.frontends.collectives import python_groups
+
+        python_groups.watch(_installed)
+    install_backends(_installed)
+
+
+def install_backends(undo: contextlib.ExitStack) -> None:
+    """Each as soon as its library is imported, and it is loaded."""
+    waiting: set[str] = set()
+
+    def install() -> None:
+        while ready := waiting & backend.loaded.keys():
+            waiting.remove(library := ready.pop())
+            try:
+                goldens.register_defaults(backend.loaded[library].goldens)
+                undo.enter_context(backend.loaded[library].install())
+                backend.failures.pop(library, None)
+            except Exception as error:
+                backend.failures[library] = (
+                    f"the backend of {library} cannot be installed ({first_line(error)})"
+                )
+
+    def imported(library: str, module: ModuleType) -> None:
+        if hasattr(module, "__path__"):
+            location.skip_frames_of(module)
+        waiting.add(library)
+        backend.load(library)
+        install()
+
+    backend.listeners.append(install)
+    undo.callback(backend.listeners.remove, install)
+    for library in backend.SHIPPED | backend.plugins():
+        undo.enter_context(patching.when_imported(library, functools.partial(imported, library)))
 
 
 def _exporting(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -19,7 +19,8 @@ from compmode.checks import dtypes
 from compmode.checks.captured import Args, Kwargs, Variant
 from compmode.compat import dispatch
 from compmode.config import values
-from compmode.core import formats, tree
+from compmode.core import tree
+from compmode.core.backend import format_named
 from compmode.core.formats import Format
 from compmode.errors import ConfigError, unknown
 from compmode.frontends import backend_flags, binding, fallback, goldens
@@ -96,7 +97,7 @@ class Operation:
                 raise ConfigError(f"{self.name}: {what} must be a function, got {getattr(self, what)!r}")
         if self.precision is not None and not callable(self.precision):
             self.precision = (
-                self.precision if isinstance(self.precision, Format) else formats.named(self.precision)
+                self.precision if isinstance(self.precision, Format) else format_named(self.precision)
             )
         if self.checker is not None:
             self.checker = checkers.resolve(values.checker(self.checker))
@@ -198,7 +199,7 @@ class Operation:
             return self.precision  # type: ignore[no-any-return]
         with dispatch.on_host():
             name = self.precision(*args, **kwargs)
-        return None if name is None else formats.named(name)
+        return None if name is None else format_named(name)
 
     def caller_of(self, golden: Golden, has_self: bool) -> Callable[[Args, Kwargs], Any]:
         """Calls the golden with the op's own arguments."""

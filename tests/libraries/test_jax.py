@@ -34,7 +34,7 @@ def names(dtype):
 
 
 def test_every_golden_agrees_with_the_library(instrumented, monkeypatch):
-    from compmode.frontends.libraries.jax.preset import PRESET
+    from compmode.backends.jax.preset import PRESET
 
     calls = samples.calls("SHARED", "JAX", "SHARED_ONCE", "JAX_ONCE")
     complaints, reached = samples.run_each(calls, names("float32"), monkeypatch)
@@ -258,7 +258,7 @@ def test_repair_and_fallback_hand_on_jax_arrays():
     ],
 )
 def test_an_accelerators_matmul_precision(platform, precision, expected):
-    from compmode.frontends.libraries.jax.library import product_format
+    from compmode.backends.jax import product_format
 
     assert product_format(platform, precision) is expected
 
@@ -267,3 +267,26 @@ def test_the_variables_switch_it_on(python):
     script = "from jax.numpy import arange, exp\nx = exp(arange(4.0))\nx @ x\n"
     done = python(script, COMPMODE="raise", COMPMODE_INSTRUMENT="jax.numpy")
     assert "compmode: ok. 3 op calls checked" in done.stderr, done.stderr
+
+
+def test_instrumenting_lasts_though_its_result_is_dropped(python):
+    done = python(
+        "import gc, jax, compmode\n"
+        "compmode.instrument(jax)\n"
+        "gc.collect()\n"
+        "with compmode.comparison_mode() as run:\n"
+        "    jax.numpy.ones(3).at[1].add(2.0)\n"
+        "print(run.ok, run.checked)\n"
+    )
+    assert done.stdout.strip() == "True 2", done.stderr
+    assert "Exception" not in done.stderr
+
+
+def test_a_reproducer_finds_an_indexed_update_in_a_new_process(python):
+    done = python(
+        "from compmode.repro.runtime import find\n"
+        "add = find('compmode.frontends.libraries.jax.preset', 'PRESET.indexed.add', '')\n"
+        "import jax, compmode.backends.jax.preset as preset\n"
+        "print(add is preset.PRESET.indexed.add, add(jax.numpy.ones(3), 1, 2.0).tolist())\n"
+    )
+    assert done.stdout.strip() == "True [1.0, 3.0, 1.0]", done.stderr

@@ -8,7 +8,7 @@ import torch
 
 import compmode
 import golden
-from compmode.frontends.libraries._arrays import operation
+from compmode.backends.arrays import preset
 from tests.faults import assert_blamed_if_inaccurate
 from tests.libraries import array_samples as samples
 from tests.optional import needs
@@ -42,7 +42,7 @@ def names(dtype):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_every_golden_agrees_with_the_library(instrumented, monkeypatch, dtype):
-    from compmode.frontends.libraries.mlx.preset import PRESET
+    from compmode.backends.mlx.preset import PRESET
 
     once = ("SHARED_ONCE", "MLX_ONCE") if dtype == "float32" else ()
     calls = samples.calls("SHARED", "MLX", *once)
@@ -261,9 +261,9 @@ def test_an_update_that_was_not_seen_is_no_corruption():
 
 
 def test_a_narrowed_output_is_a_wrong_dtype(instrumented, monkeypatch):
-    x, hidden = normal(4), operation.hidden
+    x, as_one_op = normal(4), preset.as_one_op
     narrowed = lambda result: result.astype(mx.bfloat16) if isinstance(result, mx.array) else result  # noqa: E731
-    monkeypatch.setattr(operation, "hidden", lambda run: hidden(lambda: narrowed(run())))
+    monkeypatch.setattr(preset, "as_one_op", lambda run, *args: as_one_op(lambda: narrowed(run(*args))))
     with compmode.comparison_mode() as run:
         mx.exp(x)
     assert "type promotion gives float32" in run.culprits[0].diagnosis

@@ -47,7 +47,7 @@ def test_the_compiled_path_is_an_op_too():
 @pytest.mark.parametrize(("precision", "allowed"), [(None, True), ("ieee", False)])
 def test_tf32_is_allowed_if_the_compiled_kernel_uses_it(precision, allowed, monkeypatch, tmp_path):
     """Compiles for an A100, and stands in for its tensor cores, which drop the operands' last 13 bits."""
-    from compmode.frontends.libraries.triton import note_arithmetic
+    from compmode.backends.triton import note_arithmetic
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     signature = dict.fromkeys(["a_ptr", "b_ptr", "c_ptr"], "*fp32")

@@ -104,10 +104,8 @@ def test_every_name_that_a_reproducer_can_hold_is_importable(release, library):
         assert all(importlib.util.find_spec(prefix.partition(":")[0]) for prefix in stored)
         return
     needs(library)
-    # The ops of `array.at[...]` exist only once the library has been instrumented.
-    with compmode.comparison_mode(instrument=() if library == "torch" else library):
-        for prefix, names in stored.items():
-            assert all(pkgutil.resolve_name(prefix + name) for name in names.split())
+    for prefix, names in stored.items():
+        assert all(pkgutil.resolve_name(prefix + name) for name in names.split())
 
 
 def test_conformance_json_is_a_baseline(release, monkeypatch):

@@ -123,12 +123,12 @@ def stored_names():
         home = f"{getattr(golden, name).__module__}:"
         found["torch"][home] = f"{found['torch'].get(home, '')} {name}".strip()
     for library in ("jax", "mlx"):
-        home = f"compmode.frontends.libraries.{library}.preset"
+        home = f"compmode.backends.{library}.preset"
         preset = importlib.import_module(home).PRESET
-        found[library] = {f"compmode.adapters.libraries.{library}:": f"{library.title()}Adapter"}
+        found[library] = {f"compmode.backends.{library}:": f"{library.title()}Adapter"}
         for table in ("goldens", "indexed"):
             found[library][f"{home}:PRESET.{table}."] = " ".join(vars(getattr(preset, table)))
-    found["ttnn"] = {"compmode.adapters.libraries.ttnn:": "TtnnAdapter PerDeviceAdapter ComplexAdapter"}
+    found["ttnn"] = {"compmode.backends.ttnn.adapter:": "TtnnAdapter PerDeviceAdapter ComplexAdapter"}
     return found
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import compmode
-from compmode.frontends import libraries
+from compmode.frontends import lifetime
 from tests.stress.harness import REPEATS, process_state, reasons, thread_state
 
 PACKAGE = str(Path(compmode.__file__).parent)
@@ -190,7 +190,7 @@ def test_an_interrupt_as_the_run_starts_leaves_nothing(monkeypatch):
         raise KeyboardInterrupt
 
     before = process_state()
-    monkeypatch.setattr(libraries, "watch_all", stop)  # it may import a large library's front end
+    monkeypatch.setattr(lifetime, "install_backends", stop)  # it may import a large library's backend
     with pytest.raises(KeyboardInterrupt), compmode.comparison_mode():
         pass
     assert process_state() == before

@@ -21,8 +21,8 @@ from tests.ttnn.host import (
     ttnn,
 )
 
-windows = needs("compmode.frontends.libraries.ttnn.windows")
-overloads_of = needs("compmode.frontends.libraries.ttnn.invocation").overloads_of
+convolutions = needs("compmode.backends.ttnn.convolutions")
+overloads_of = needs("compmode.backends.ttnn.invocation").overloads_of
 
 SIZES = {"device": None, "in_channels": 4, "out_channels": 32, "batch_size": 2}
 IMAGE = {**SIZES, "input_height": 6, "input_width": 7, "kernel_size": (3, 2)}
@@ -39,7 +39,7 @@ def prepared(weight, dtype=ttnn.bfloat16):
 @pytest.mark.parametrize("name", ["conv1d", "conv2d", "conv_transpose2d", "max_pool2d", "avg_pool2d"])
 def test_our_goldens_have_the_real_ops_parameters(name):
     (real,) = overloads_of(getattr(ttnn, name).function)
-    ours = inspect.signature(windows.GOLDENS[f"ttnn.{name}"]).parameters
+    ours = inspect.signature(convolutions.GOLDENS[f"ttnn.{name}"]).parameters
     assert [n for n, p in ours.items() if p.kind is not p.KEYWORD_ONLY] == list(real.positional)
     defaults = {n: list(p.default) if isinstance(p.default, tuple) else p.default for n, p in ours.items()}
     assert defaults == {n: real.defaults.get(n, inspect.Parameter.empty) for n in real.types if n in ours}

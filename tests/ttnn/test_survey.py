@@ -16,7 +16,7 @@ from tests.optional import needs
 from tests.ttnn.host import checked, overwrite, row_major, ttnn
 
 # Imported once TT-NN is known to be there.
-overloads_of = needs("compmode.frontends.libraries.ttnn.invocation").overloads_of
+overloads_of = needs("compmode.backends.ttnn.invocation").overloads_of
 
 WRONG_EVERY = 1 if os.environ.get("WHOLE_SURVEY") else 10  # a failure is slow to explain
 SHAPE = (1, 1, 8, 8)

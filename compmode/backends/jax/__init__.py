@@ -1,0 +1,79 @@
+"""The backend for JAX. Runs see its ops once it is instrumented, which `preset.py` does."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from compmode.adapters.numpy_arrays import format_name, to_numpy, to_torch
+from compmode.core import formats
+from compmode.core.backend import Backend, Goldens, TensorAdapter
+from compmode.core.formats import Format
+from compmode.errors import FastDispatchError
+
+WAYS_ROUND_TRACING = (
+    "Check the jitted or transformed function as one op with compmode.operation, or call the plain "
+    "function (jax.disable_jit() does that for every jit)"
+)
+
+
+class JaxAdapter(TensorAdapter):
+    def to_host(self, tensor: Any) -> torch.Tensor:
+        if isinstance(tensor, jax.core.Tracer):
+            raise FastDispatchError(
+                "an op was reached in comparison mode while JAX was tracing (jit, grad, vmap, scan), so it "
+                f"has no values to check. {WAYS_ROUND_TRACING}"
+            )
+        if jax.dtypes.issubdtype(tensor.dtype, jax.dtypes.prng_key):
+            raise TypeError("a typed random key has no values to compare")
+        return to_torch(np.asarray(tensor))
+
+    def from_host(self, values: torch.Tensor, like: Any) -> Any:
+        array = to_numpy(values)
+        if like is None:
+            with jax.enable_x64(True):  # it had this width when it was saved
+                return jax.device_put(array)
+        if self.number_format(like) and values.is_floating_point():
+            array = array.astype(like.dtype)
+        return jax.device_put(array, like.sharding if like.committed and like.shape == array.shape else None)
+
+    def number_format(self, tensor: Any) -> str | None:
+        return format_name(tensor.dtype)
+
+    def is_donated(self, tensor: Any) -> bool:
+        return bool(tensor.is_deleted())
+
+
+def product_format(platform: str, precision: Any) -> Format | None:
+    """By default a GPU multiplies float32 in TF32, and a TPU in bfloat16."""
+    if platform == "cpu":
+        return None
+    if isinstance(precision, tuple):
+        found = [product_format(platform, side) for side in precision]
+        return formats.narrowest(filter(None, found)) if any(found) else None
+    name = str(getattr(precision, "name", precision or "default")).lower()
+    if name in ("highest", "float32") or name.startswith(("f32", "f64")) or name.endswith(("x6", "x9")):
+        return None
+    if name.startswith("bf16") and not name.endswith("x3"):
+        return formats.BFLOAT16
+    is_fastest = name in ("default", "bfloat16", "fastest")
+    return formats.BFLOAT16 if is_fastest and platform == "tpu" else formats.TF32
+
+
+@contextlib.contextmanager
+def _instrument(target: ModuleType, goldens: Goldens) -> Iterator[None]:
+    from compmode.backends.jax.preset import PRESET  # most runs in a process that holds JAX do not need it
+
+    with PRESET.instrument(target, goldens):
+        if target.__name__ != "jax":
+            PRESET.wrap_module(target)  # it may be one, such as jax.image, that is not wrapped unasked
+        yield
+
+
+BACKEND = Backend(adapters=dict.fromkeys((jax.Array, jax.core.Tracer), JaxAdapter()), instrument=_instrument)

@@ -1,0 +1,101 @@
+"""The backend for Triton. It sees each launch of a kernel, compiled or interpreted."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+from triton.compiler import CompiledKernel
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.jit import JITFunction
+
+from compmode.backends import as_one_op
+from compmode.backends.triton import launches
+from compmode.capture.call import Call
+from compmode.compat.patching import patch
+from compmode.core.backend import Backend
+from compmode.frontends import backend_flags
+from compmode.session import state
+
+# bf16x3 keeps more bits than TF32, but fewer than float32.
+_NARROW_DOT = re.compile(r"inputPrecision = (tf32|bf16x3)\b")
+
+
+def _install() -> contextlib.ExitStack:
+    with contextlib.ExitStack() as undo:
+        # Autotuners and heuristics end in one of these two, once they have filled in their arguments.
+        patch(undo, JITFunction, "run", _launching)
+        patch(undo, InterpretedFunction, "run", _launching)
+        patch(undo, Autotuner, "_bench", _trying_out)
+        patch(undo, CompiledKernel, "__getitem__", _launching_binary)
+        return undo.pop_all()
+
+
+def _launching(original: Callable[..., Any]) -> Callable[..., Any]:
+    def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+
+        def launch() -> Any:
+            # The copies that the interpreter makes are not the program's ops.
+            compiled = as_one_op(original, kernel, *args, grid=grid, warmup=warmup, **kwargs)
+            if not warmup:
+                note_arithmetic(compiled)
+            return compiled
+
+        session = state.watching()
+        if session is None or warmup:
+            return launch()
+        return session.execute(launches.describe(launches.known(kernel), kernel, launch, grid, args, kwargs))
+
+    return run
+
+
+def note_arithmetic(compiled: Any) -> None:
+    """The interpreter compiles nothing, and multiplies float32 as it is."""
+    stages = getattr(compiled, "asm", {})
+    if _uses_tf32(stages.get("ttir") or stages.get("ttgir", "")):  # a Gluon kernel starts at the second
+        backend_flags.note_tf32_launch()
+
+
+@functools.lru_cache(maxsize=1024)
+def _uses_tf32(ir: str) -> bool:
+    return _NARROW_DOT.search(ir) is not None
+
+
+def _trying_out(original: Callable[..., Any]) -> Callable[..., Any]:
+    """A trial run is no op, but the run must know that it may have written its arguments."""
+
+    def bench(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        session, run = state.watching(), functools.partial(as_one_op, original, tuner, *args, **kwargs)
+        if session is None:
+            return run()
+        given = launches.buffers([*args, *kwargs.values()])
+        return session.execute(Call(launches.known(tuner).name, given, {}, run, counts=lambda _: False))
+
+    return bench
+
+
+def _launching_binary(original: Callable[..., Any]) -> Callable[..., Any]:
+    def with_grid(compiled: Any, grid: Any) -> Callable[..., Any]:
+        runner = original(compiled, grid)
+
+        def launch(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            note_arithmetic(compiled)
+            session, run = state.watching(), functools.partial(runner, *args, **kwargs)
+            if session is None:
+                return run()
+            reason = "it was launched from its compiled form: wrap the launch with compmode.operation"
+            return session.execute(Call(compiled.name, launches.buffers(args), {}, run, no_golden=reason))
+
+        return launch
+
+    return with_grid
+
+
+BACKEND = Backend(install=_install)

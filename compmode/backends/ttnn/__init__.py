@@ -1,0 +1,184 @@
+"""The backend for TT-NN. Runs see every op, since all pass through `__call__` of one of two classes.
+
+`invocation.py` reads a call, and `calls.py` describes it; start there. The golden is the user's, else one of
+`convolutions.py`, else the op's own. `precision.py` says what arithmetic a healthy device may use for it.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from types import ModuleType
+from typing import Any
+
+import ttnn
+
+from compmode.backends.ttnn import adapter, convolutions, golden_functions
+from compmode.backends.ttnn.adapter import ttnn_tensors_in
+from compmode.backends.ttnn.calls import Described
+from compmode.backends.ttnn.invocation import Invocation, forget_functions
+from compmode.capture.call import Call
+from compmode.checks.captured import Args, Kwargs
+from compmode.compat.patching import patch
+from compmode.core.backend import Backend
+from compmode.errors import FastDispatchError, unknown
+from compmode.frontends import goldens as golden_registry
+from compmode.frontends.goldens import Golden, Registration
+from compmode.frontends.instrumenting import owner_of
+from compmode.printing import first_line
+from compmode.session import state
+from compmode.session.session import Session
+
+_OP_TYPES = (ttnn.decorators.FastOperation, ttnn.decorators.Operation)
+_ALLOCATIONS = ("allocate_tensor_on_device", "allocate_tensor_on_host", "empty", "empty_like")
+_COMPUTE_NOTHING = {f"ttnn.{name}" for name in (*_ALLOCATIONS, "deallocate", "dump_tensor", "manual_seed")}
+
+_lock = threading.Lock()
+_patches = contextlib.ExitStack()
+_users: list[Mapping[str, Registration]] = []  # the goldens of each run or `instrument` in force
+
+
+@atexit.register
+def _let_go() -> None:
+    """nanobind prints a long warning if any of TT-NN's objects outlives the interpreter."""
+    _patches.close()
+    forget_functions()
+    convolutions.forget_all()
+
+
+def _instrument(target: ModuleType, goldens: Mapping[str, Golden]) -> contextlib.AbstractContextManager[None]:
+    """Runs see the ops anyway. This adds goldens, and follows the preparing of weights between runs."""
+    given = {}
+    for name, golden in goldens.items():
+        op: Any = getattr(*owner_of(target, name), None)
+        if not isinstance(op, _OP_TYPES):
+            known = [key for key, value in vars(target).items() if isinstance(value, _OP_TYPES)]
+            raise unknown(f"op of {target.__name__}", name, known)
+        given[op.python_fully_qualified_name] = golden_registry.registration(golden)
+    return _patched(given)
+
+
+@contextlib.contextmanager
+def _patched(goldens: Mapping[str, Registration]) -> Iterator[None]:
+    try:
+        with _lock:
+            _users.append(goldens)
+            if len(_users) == 1:
+                _install()
+        yield
+    finally:
+        with _lock:
+            _users.remove(goldens)
+            if not _users:
+                _patches.close()
+
+
+def _install() -> None:
+    for op_type in _OP_TYPES:
+        patch(_patches, op_type, "__call__", _intercepting)
+    patch(_patches, ttnn.decorators, "to_torch_for_comparison", _giving_goldens_values)
+    for name in ("begin_trace_capture", "execute_trace"):
+        patch(_patches, ttnn, name, functools.partial(_refusing_traces, name))
+    for name in convolutions.PREPARERS:
+        patch(_patches, ttnn._ttnn.operations.conv, name, convolutions.remembering)
+
+
+def _intercepting(original: Callable[..., Any]) -> Callable[..., Any]:
+    def call(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if isinstance(op, ttnn.decorators.FastOperation) and op._requires_slow_runtime():
+            return original(op, *args, **kwargs)  # it hands the call to an op of the other class
+        name = op.python_fully_qualified_name
+        if name == "ttnn.to_torch" and args and (given := golden_functions.given_for(args[0])) is not None:
+            return given
+        adapter.release_dropped()
+        session = state.watching()
+        if session is None or name in _COMPUTE_NOTHING:
+            result = original(op, *args, **kwargs)
+        else:
+            result = _checked(session, original, op, args, kwargs)
+        if name in convolutions.CONVOLUTIONS:
+            convolutions.remember_returned(kwargs, result)
+        elif name == "ttnn.deallocate":
+            for tensor in ttnn_tensors_in((args, kwargs)):
+                if not tensor.is_allocated():
+                    convolutions.forget(tensor)
+                    adapter.release(tensor)
+        return result
+
+    return call
+
+
+def _checked(session: Session, original: Callable[..., Any], op: Any, args: Args, kwargs: Kwargs) -> Any:
+    __tracebackhide__ = True
+    name = op.python_fully_qualified_name
+    # Tensors are read on the default queue, which does not wait for another.
+    queued = kwargs.get("queue_id", kwargs.get("cq_id")) is not None
+
+    def run() -> Any:
+        __tracebackhide__ = True
+        result = original(op, *args, **kwargs)
+        for device in ttnn.decorators.get_devices((args, result)) if queued else ():
+            ttnn.synchronize_device(device)
+        return result
+
+    try:
+        invocation = Invocation(op, args, kwargs)
+        described = Described(invocation, _registered_golden(name))
+        call = described.call(run)
+    except Exception as error:  # the arguments may be wrong, and then the op's own error is the one to see
+        reason = f"reading its arguments raised {first_line(error)}"
+    else:
+        for tensor in invocation.writes:
+            convolutions.forget(tensor)
+        return described.result(session.execute(call))
+    return session.execute(Call(name, args, kwargs, run, no_golden=reason))
+
+
+@functools.cache
+def _aliases() -> dict[str, list[str]]:
+    """`ttnn.mul` is the op named "ttnn.multiply"."""
+    found: dict[str, list[str]] = {}
+    for name, op in vars(ttnn).items():
+        if isinstance(op, _OP_TYPES) and op.python_fully_qualified_name != f"ttnn.{name}":
+            found.setdefault(op.python_fully_qualified_name, []).append(f"ttnn.{name}")
+    return found
+
+
+def _registered_golden(name: str) -> Golden | None:
+    given = max((goldens[name] for goldens in _users if name in goldens), default=None)
+    found = (golden_registry.latest(known_as, given) for known_as in (name, *_aliases().get(name, ())))
+    return next(filter(None, found), None)
+
+
+def _giving_goldens_values(original: Callable[..., Any]) -> Callable[..., Any]:
+    def convert(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        given = golden_functions.given_for(tensor)
+        return original(tensor, *args, **kwargs) if given is None else given
+
+    return convert
+
+
+def _refusing_traces(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        # A replay inside a wrapped op is checked with that op; a capture has no values to check.
+        if (state.watching() if name == "execute_trace" else state.current()) is not None:
+            raise FastDispatchError(f"ttnn.{name} was called in comparison mode: {adapter.TRACE_FIX}")
+        return original(*args, **kwargs)
+
+    return guarded
+
+
+BACKEND = Backend(
+    adapters={
+        ttnn.Tensor: adapter.ADAPTER,
+        ttnn._ttnn.operations.complex.ComplexTensor: adapter.ComplexAdapter(),
+        adapter.PerDevice: adapter.PerDeviceAdapter(),
+    },
+    install=lambda: _patched({}),
+    instrument=_instrument,
+)

@@ -1,0 +1,188 @@
+"""What a vendor supplies, and how it is found. It needs no torch.
+
+A backend is known by its library: the name of its entry point is the name that the library is imported by.
+`load` never raises. A backend that fails is in `failures`, and runs list its library as unchecked.
+"""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+import sys
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+from compmode.core import formats
+from compmode.core.formats import Format
+from compmode.errors import ConfigError, unknown
+from compmode.printing import first_line
+
+# Known without their entry points, which a checkout on the path does not have.
+SHIPPED = {name: f"compmode.backends.{name}:BACKEND" for name in ("jax", "mlx", "torchax", "triton", "ttnn")}
+_TRAITS = ("precision",)
+
+Goldens = Mapping[str, Callable[..., Any]]
+
+
+class TensorAdapter:
+    """Teaches compmode a tensor type. Only `to_host` must be written; see `register_adapter`."""
+
+    def to_host(self, tensor: Any) -> Any:
+        """The tensor's logical values, without loss, as a CPU torch tensor or a NumPy array.
+
+        The result may share memory with the tensor: compmode copies what it keeps. For a tensor that
+        is being traced, and so has no values, raise `FastDispatchError`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define to_host")
+
+    def from_host(self, values: Any, like: Any) -> Any:
+        """A device tensor with the values of a CPU torch tensor, in the format and layout of `like`.
+
+        Repair and fallback need it. A reproducer calls it with None for `like`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} does not define from_host")
+
+    def write(self, tensor: Any, values: Any) -> None:
+        """Overwrites the tensor with a CPU torch tensor's values. Repair needs it for in-place ops."""
+        raise NotImplementedError(f"{type(self).__name__} does not define write")
+
+    def number_format(self, tensor: Any) -> str | None:
+        """A name such as "bfloat8_b" if the device keeps values more coarsely than `to_host` shows."""
+        return None
+
+    def storage_key(self, tensor: Any) -> Hashable | None:
+        """Equal for tensors that share memory. None means that the tensor cannot have a shadow."""
+        return id(tensor)
+
+    def geometry(self, tensor: Any) -> tuple[Sequence[int], int] | None:
+        """The strides and offset of a view in its storage, in elements. None if it is the whole of it."""
+        return None
+
+    def on_free(self, tensor: Any, callback: Callable[[Any], None]) -> object | None:
+        """Has `callback` called, with one argument, once the storage is freed.
+
+        Returns a handle that compmode keeps for as long as it wants the call, or None if the tensor
+        cannot be watched; then only the most recent shadows are kept.
+        """
+        try:
+            return weakref.ref(tensor, callback)
+        except TypeError:
+            return None
+
+    def is_donated(self, tensor: Any) -> bool:
+        """Whether the caller gave up the tensor's memory to the op that just ran, as `consumes` declares."""
+        return False
+
+    def write_count(self, tensor: Any) -> int | None:
+        """A number that rises with each legitimate write that compmode may not have seen.
+
+        None, the default, says that such writes cannot be ruled out, so that a change in the tensor
+        between two ops is never reported as corruption.
+        """
+        return None
+
+
+def require_adapter(tensor_type: object, adapter: object) -> None:
+    if not isinstance(tensor_type, type):
+        raise ConfigError(f"expected a class, got {tensor_type!r} ({type(tensor_type).__name__})")
+    if not isinstance(adapter, TensorAdapter):
+        raise ConfigError(
+            f"adapter must be an instance of a compmode.TensorAdapter subclass, got {adapter!r}"
+        )
+    if type(adapter).to_host is TensorAdapter.to_host:
+        raise ConfigError(f"{type(adapter).__name__} must define to_host(self, tensor)")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Backend:
+    """What compmode needs to know of one library. An entry point in the group `compmode.backends` names it.
+
+    adapters: for each of the library's tensor types, its `TensorAdapter`.
+    formats: the `NumberFormat`s that it adds.
+    devices: its PyTorch device types, if it has any.
+    profile: the arithmetic of ops on those tensors and devices. "precision" names a narrower format that
+        they may compute in, whatever their dtypes.
+    goldens: by op name, as for `register_golden`. A user's own go first.
+    install: gives a context manager in which runs see the library's ops. It is entered once a run is open
+        and the library is imported, and left when the last run ends.
+    instrument: does the work of `compmode.instrument(module, goldens)` for the library's modules, and gives
+        a context manager that undoes it.
+    """
+
+    adapters: Mapping[type, TensorAdapter] = field(default_factory=dict)
+    formats: Sequence[Format] = ()
+    devices: Sequence[str] = ()
+    profile: Mapping[str, Any] = field(default_factory=dict)
+    goldens: Goldens = field(default_factory=dict)
+    install: Callable[[], AbstractContextManager[Any]] = nullcontext
+    instrument: Callable[[ModuleType, Goldens], AbstractContextManager[Any]] | None = None
+
+    def __post_init__(self) -> None:
+        for tensor_type, adapter in self.adapters.items():
+            require_adapter(tensor_type, adapter)
+        for trait in self.profile.keys() - _TRAITS:
+            raise unknown("trait of a profile", trait, _TRAITS)
+        if isinstance(self.devices, str):
+            raise ConfigError(f"devices takes a list of device types, got {self.devices!r}")
+
+
+loaded: dict[str, Backend] = {}  # by library
+precisions: dict[Backend, Format] = {}  # of those whose profile has one
+failures: dict[str, str] = {}  # why a library's ops go unchecked
+listeners: list[Callable[[], None]] = []  # called whenever a backend has been loaded
+
+
+@functools.lru_cache(maxsize=1)
+def _entry_points(path: tuple[str, ...]) -> dict[str, str]:
+    from importlib import metadata  # slow to import, and the start-up hook runs in every process
+
+    found: dict[str, str] = {}
+    for distribution in metadata.distributions():
+        with suppress(Exception):  # another package's broken metadata is no reason to stop
+            for entry in distribution.entry_points.select(group="compmode.backends"):
+                if entry.value != SHIPPED.get(entry.name):
+                    found.setdefault(entry.name, entry.value)
+    return found
+
+
+def plugins() -> dict[str, str]:
+    """Where other packages' backends are, by library. One takes the place of a shipped one of its name."""
+    return _entry_points(tuple(sys.path))
+
+
+def load(library: str) -> Backend | None:
+    """A failure is not final: the library or the backend may only be halfway through its import."""
+    if library in loaded or (where := (SHIPPED | plugins()).get(library)) is None:
+        return loaded.get(library)
+    try:
+        found = pkgutil.resolve_name(where)
+        if not isinstance(found, Backend):
+            raise TypeError(f"{where} is not a compmode.Backend")
+        for format in found.formats:
+            formats.add(format)
+        if "precision" in found.profile:
+            precisions[found] = formats.named(found.profile["precision"])
+    except Exception as error:
+        failures[library] = f"the backend of {library} cannot be loaded ({first_line(error)})"
+        return None
+    loaded[library] = found
+    failures.pop(library, None)
+    for listener in list(listeners):
+        listener()
+    return found
+
+
+def format_named(name: object) -> Format:
+    """Like `formats.named`. A name that is not known yet loads plug-ins until one of them has it."""
+    is_unknown = formats.of_dtype(str(name)) is formats.EXACT
+    for library in sorted(plugins(), key=lambda library: library not in sys.modules) if is_unknown else ():
+        if load(library) and formats.of_dtype(str(name)) is not formats.EXACT:
+            break
+    try:
+        return formats.named(name)
+    except ConfigError as error:
+        raise ConfigError("; ".join((str(error), *failures.values()))) from None
