@@ -137,7 +137,9 @@ class Checking:
                 self._run.shadows.forget(tensor)  # its mirror may be half written
             verdict = Unchecked(f"checking it raised {first_line(error)}", error)
         # A traceback would keep the call's device memory until a collection.
-        return Unchecked(verdict.reason) if isinstance(verdict, Unchecked) and not self._strict else verdict
+        if isinstance(verdict, Unchecked) and not self._strict:
+            verdict = Unchecked(verdict.reason)
+        return verdict
 
     @property
     def _failures(self) -> Failures:
@@ -186,7 +188,8 @@ class Checking:
         )
         check = Check(captured, policy, self._capture.widened)
         verdict, self._figures, repaired = check.verdict(), check.figures, None
-        if isinstance(verdict, Unchecked):
+        if isinstance(verdict, Unchecked):  # its cause's traceback leads back to this frame
+            verdict = verdict if self._strict else Unchecked(verdict.reason)
             return verdict
         if isinstance(verdict, Right):
             self._remark_on(verdict, check)
