@@ -58,6 +58,8 @@ def _judge_variants(runner: Runner, reasons: list[NoVerdict]) -> Local:
             goldens = runner.local(variant)
             if not variant.resolve and any(_same(goldens, failed.goldens) for _, failed in failures):
                 continue
+            if failures and variant.op is None and _drops_a_write(runner, goldens, failures[0][1].goldens):
+                continue
             local = _judge_goldens(runner, goldens)
         except WrongStructure as error:
             local = Local(
@@ -272,7 +274,17 @@ def _in_float64(runner: Runner, first: Goldens, decomposed: bool) -> Goldens | N
         dispatch.recover(error)
         return None
     shapes = [{place: x.shape for place, x in goldens.results.items()} for goldens in (first, second)]
-    return second if shapes[0] == shapes[1] else None
+    return second if shapes[0] == shapes[1] and not _drops_a_write(runner, second, first) else None
+
+
+def _drops_a_write(runner: Runner, later: Goldens, first: Goldens | None) -> bool:
+    """A golden that writes through `x.float()` writes a copy in any other dtype, which is no excuse."""
+
+    def untouched(goldens: Goldens) -> set[int]:
+        written = ((x, runner.call.outputs[place].input) for place, x in goldens.results.items())
+        return {at for x, at in written if at is not None and tensors.same_bits(x, goldens.given[at])}
+
+    return first is not None and not untouched(later) <= untouched(first)
 
 
 def _is_nearer(runner: Runner, second: Goldens, first: Goldens, finding: Finding) -> bool:

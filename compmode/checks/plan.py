@@ -68,14 +68,16 @@ class Plan:
         """The narrowest format that it took to pass."""
         if golden.dtype != self.golden_dtype or golden.shape != actual.shape:
             return None
-        if (self.discontinuous or not self.variant.exact) and not local_level.is_finite(golden):
-            return None
         if self.rounds and tensors.same_bits(golden.to(dtype=self.dtype), actual):
             return self.stored
         pair, op = self.pair(actual, golden, arithmetic()), self.variant.op
         if not rounding.passes_quickly(pair, None if op is None else AtenCall(op, args, kwargs)):
             return None
         return formats.narrowest((self.stored, pair.arithmetic.narrowest))
+
+    def may_have_made_nan(self, golden: Tensor) -> bool:
+        """Then it needs a second opinion. A drift that could be measured rules that out."""
+        return (self.discontinuous or not self.variant.exact) and not local_level.is_finite(golden)
 
     def passes_globally(
         self,

@@ -61,7 +61,10 @@ class Global:
             # Other bit generators than the tested one may keep their state elsewhere.
             is_known = _bytes_show_draws() and type(owner) in (np.random.MT19937, random.Random)
             self._windows, self._watched = [_bytes_of(*part) for part in self._parts() if is_known], owner
-        return b"".join([window.raw for window in self._windows]) or pickle.dumps(self.get())
+        found = b""
+        for window in self._windows:
+            found += window.raw
+        return found or pickle.dumps(self.get())
 
     def save(self) -> tuple[bytes, Any]:
         fingerprint = self.fingerprint()

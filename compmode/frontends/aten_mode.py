@@ -35,6 +35,7 @@ class AtenMode(HostMode):
         super().__init__()
         self.compmode_session = session
         self._draws = repeats.Draws()
+        self._sampled_views = session.sampled_views
         self._materialised = views.Materialised()
         self._is_chosen: dict[torch.device | None, bool] = {}
         _hide_from_dynamo()
@@ -69,7 +70,9 @@ class AtenMode(HostMode):
         elif hidden:
             just_runs = not facts.writes
         elif facts.computes_nothing:
-            just_runs = facts.view is None or not self._wants_view(args[0])
+            just_runs = not (
+                facts.view is not None and next(self._sampled_views) and self._wants_view(args[0])
+            )
             if _is_grad_enabled():
                 self.compmode_session.location.note_forward(not self.compmode_session.may_skip)
         else:
@@ -131,7 +134,7 @@ class AtenMode(HostMode):
 
     def _wants_view(self, base: torch.Tensor) -> bool:
         session = self.compmode_session
-        if session.may_skip and session.skips_view():
+        if session.may_skip and session.skips_views():
             return False
         return self._covers(base.device) and base.layout == torch.strided and not base.is_nested
 
@@ -201,7 +204,7 @@ class AtenMode(HostMode):
             return self._decompose(op, args, kwargs)
         if facts.computes_nothing:
             session.location.note_forward()
-            if facts.view is not None and self._wants_view(args[0]):
+            if facts.view is not None and next(self._sampled_views) and self._wants_view(args[0]):
                 return self._view(facts, args, kwargs)
             return dispatch.run_hidden(op, args, kwargs)
         if session not in state.entered.get() and state.thread.sessions:

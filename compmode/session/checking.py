@@ -284,7 +284,7 @@ class Checking:
             if is_global
             else (None, past.reseeded())
         )
-        if kept is None:
+        if kept is None or (kept[0] is None and plan.may_have_made_nan(golden)):
             return False
         if run.reporting.is_on:
             pair = plan.pair(actual, golden, arithmetic())

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import math
+import operator
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -102,8 +104,7 @@ class Selection:
 
 
 _MOST_KINDS = 50_000
-_FIRST_VIEWS = 4096
-_GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples fall in step with no model's period
+_FIRST_VIEWS = 512
 _SMALL = 16
 _FLAGS = frozenset((bool, str, type(None), torch.dtype, torch.memory_format, torch.device))
 
@@ -112,11 +113,13 @@ class Sampling:
     def __init__(self, stride: int) -> None:
         self._stride = stride
         self._counts: dict[Hashable, list[int]] = {}  # in a list, so that the key is hashed once
-        self._views = 0
+        # Whether to check each view. Telling them apart would cost as much as checking them.
+        later = map(operator.not_, map(operator.mod, itertools.count(1), itertools.repeat(stride)))
+        self.views = itertools.chain(itertools.repeat(True, _FIRST_VIEWS), later)
 
     def skips(self, op: str, args: Args, kwargs: Kwargs, last_word: bool) -> bool:
         """A call that is due is counted only at the `last_word`, so it may be asked about before."""
-        parts: list[Any] = [op, *kwargs]
+        parts: list[Any] = [op, *kwargs] if kwargs else [op]
         try:
             _describe((*args, *kwargs.values()) if kwargs else args, parts)
         except Exception:  # such as a sparse tensor, which has no strides
@@ -132,18 +135,15 @@ class Sampling:
             count[0] = number
         return skipped
 
-    def skips_view(self) -> bool:
-        """Telling views apart would cost as much as checking them, so all at first, and then at random."""
-        self._views += 1
-        return self._views > _FIRST_VIEWS and self._views * _GOLDEN_RATIO % 1 * self._stride >= 1
-
 
 def _describe(arguments: Iterable[Any], parts: list[Any]) -> None:
     for argument in arguments:
         kind = type(argument)
+        if kind is Tensor or kind is Parameter:
+            parts += argument.shape, argument.stride(), argument.dtype
         # Dimensions, flags and usual exponents choose a kernel. Positions and step sizes change with
         # every step, and told apart exactly they would leave no two calls alike.
-        if kind is int:
+        elif kind is int:
             parts.append(argument if -_SMALL <= argument <= _SMALL else _SMALL + argument.bit_length())
         elif kind is float:
             parts.append(argument if abs(argument) <= _SMALL and not argument % 0.5 else _size(argument))
@@ -151,7 +151,7 @@ def _describe(arguments: Iterable[Any], parts: list[Any]) -> None:
             parts.append(argument)
         elif kind is list:
             _describe(argument, parts)
-        elif kind is Tensor or kind is Parameter or isinstance(argument, Tensor):
+        elif isinstance(argument, Tensor):
             parts += argument.shape, argument.stride(), argument.dtype
         elif registry.adapter_for(argument) is not None:
             parts += tuple(getattr(argument, "shape", ())), str(getattr(argument, "dtype", ""))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ class Session(Bookkeeper):
     def __init__(self, options: Options, quiet: bool = False, explains: bool = True) -> None:
         super().__init__(options, quiet, explains)
         self._sampling = Sampling(options.sample) if options.sample else None
+        self.sampled_views = self._sampling.views if self._sampling else itertools.repeat(True)
         self._skips_steps = bool(options.steps or options.ranks)
         self.may_skip = (self._skips_steps or bool(options.sample)) and not options.fallback
         self.spared: tuple[str, str] | None = None  # an op and module that `blame` wants left wrong
@@ -50,11 +52,9 @@ class Session(Bookkeeper):
             self.shadows.clear()
         return True
 
-    def skips_view(self) -> bool:
-        """Whether the options leave a view unchecked. Like the views that pass, it is not counted."""
-        if self._skips_steps and self.selection.skips(self.location.step):
-            return True
-        return self._sampling is not None and self._sampling.skips_view()
+    def skips_views(self) -> bool:
+        """Whether `steps` or `ranks` leaves them out. Like the views that pass, they are not counted."""
+        return self._skips_steps and bool(self.selection.skips(self.location.step))
 
     def skips_at_once(self, op: str, args: Args, kwargs: Kwargs, written: Any) -> bool:
         """Like `skips_step`, and for `sample` too where that needs no more than the arguments.

@@ -172,3 +172,12 @@ def test_a_golden_that_goes_to_the_device_only_for_some_shapes():
             x = torch.randn(size).to("sim")
             op(x)
     assert [(u.op, u.count) for u in run.unchecked] == [("exp", 1)]
+
+
+def test_a_golden_that_writes_nothing_in_float64_does_not_excuse_a_dropped_write():
+    def golden(x):
+        x.float().add_(1)
+
+    with compmode.comparison_mode() as run:
+        compmode.operation(golden=golden, name="add_")(lambda x: None)(torch.randn(64).half())
+    assert run.culprit_count == 1
