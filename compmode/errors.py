@@ -41,7 +41,7 @@ class UncheckedError(CompmodeError):
 
 
 class Unverified(UncheckedError):
-    """What `verify` raises for one value that it cannot compare."""
+    """One call or value got no verdict, for this reason."""
 
     def __init__(self, subject: str, reason: str) -> None:
         super().__init__(f"{subject} was not checked: {reason}")

@@ -115,8 +115,7 @@ def _compare(arguments: argparse.Namespace) -> int:
     from compmode.session.session import Session
 
     with comparing.started(model, arguments.runtime, arguments.reference, timeout) as (runtime, references):
-        session = Session(options)
-        session.log.silent = True
+        session = Session(options, quiet=True)
         listed = (
             f"{name} {v.dtype}{list(v.shape)}" if hasattr(v, "dtype") else name for name, v in feeds.items()
         )

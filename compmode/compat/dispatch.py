@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -37,6 +38,7 @@ _FAKE = private("torch._C._TorchDispatchModeKey.FAKE")
 unwatched = private("torch._C._DisableTorchDispatch")  # a context in which no mode sees an op
 no_torch_function = private("torch._C.DisableTorchFunction")
 no_subclass_function = private("torch._C.DisableTorchFunctionSubclass")
+no_autocast = private("torch._C._DisableAutocast")
 is_wrapper_subclass = private("torch.utils._python_dispatch.is_traceable_wrapper_subclass")
 # `torch.tensor` uploads out of a mode's sight, unless told to make a host tensor first. It is per thread.
 show_uploads = private("torch._C._set_only_lift_cpu_tensors")
@@ -73,6 +75,22 @@ def key_set(*keys: DispatchKey) -> DispatchKeySet:
     for key in keys:
         found = found | DispatchKeySet(key)
     return found
+
+
+def keys_of_device(device: torch.device) -> DispatchKeySet:
+    """For `redispatch` straight to the device's kernel."""
+    return key_set(getattr(DispatchKey, private("torch._C:_dispatch_key_for_device")(device.type)))
+
+
+@contextlib.contextmanager
+def no_mkldnn() -> Iterator[None]:
+    """Unlike `torch.backends.mkldnn.flags`, it touches no other flag."""
+    was_enabled, enable = torch.backends.mkldnn.enabled, private("torch._C:_set_mkldnn_enabled")
+    enable(False)
+    try:
+        yield
+    finally:
+        enable(was_enabled)
 
 
 AUTOCAST_KEYS = key_set(

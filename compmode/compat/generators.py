@@ -11,7 +11,7 @@ import ctypes
 import pickle
 import random
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -79,6 +79,39 @@ NUMPY = Global(
 PYTHON = Global(
     lambda: [(python, random.Random.__mro__[1])], lambda: python, python.getstate, python.setstate
 )
+
+
+class RngSnapshot:
+    """The state of every generator that a model on these devices is likely to use. `with` puts it back."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self._devices = {device for device in devices if device.type not in ("cpu", "meta")}
+        self._python, self._numpy, self._cpu = PYTHON.get(), NUMPY.get(), torch.get_rng_state()
+        self._on_device = {}
+        for device in self._devices:
+            with contextlib.suppress(AttributeError, RuntimeError, TypeError):  # not every backend shows it
+                self._on_device[device] = torch.get_device_module(device).get_rng_state(device)
+
+    def now(self) -> RngSnapshot:
+        return RngSnapshot(self._devices)
+
+    def restore(self, *exception: object) -> None:
+        PYTHON.put(self._python)
+        NUMPY.put(self._numpy)
+        torch.set_rng_state(self._cpu)
+        for device, state in self._on_device.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+
+    def __enter__(self) -> None:
+        pass
+
+    __exit__ = restore
+
+    def drew_as(self, other: RngSnapshot) -> bool:
+        """From one start, the same end is the sign that both runs drew the same numbers."""
+        return torch.equal(self._cpu, other._cpu) and all(
+            torch.equal(state, other._on_device[device]) for device, state in self._on_device.items()
+        )
 
 
 def device_states() -> list[tuple[Any, int, torch.Tensor]]:

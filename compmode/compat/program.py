@@ -20,6 +20,7 @@ from compmode.compat.patching import patch
 F = TypeVar("F")
 
 next_autograd_node: Callable[[], int] = private("torch._C._autograd._get_sequence_nr")
+backward_keeps_graph: Callable[[], bool] = private("torch._C._autograd._get_current_graph_task_keep_graph")
 plugin_device: Callable[[], str] = private("torch._C._get_privateuse1_backend_name")
 accelerator: Callable[[], torch.device | None] = private("torch._C._accelerator_getAccelerator")
 is_expandable_to = private("torch._prims_common.is_expandable_to")

@@ -111,3 +111,21 @@ def _rebuilt(node: Any, new: dict[Any, Any]) -> Any:
 
 def show(root: str, path: Path) -> str:
     return root + "".join(f"[{key!r}]" for key in path)
+
+
+def mapped(change: Callable[[Any], Any], kind: type, value: Any) -> Any:
+    """For an op's arguments, in which it is several times faster than a pytree."""
+    if isinstance(value, kind):
+        return change(value)
+    if isinstance(value, list | tuple):
+        items = [mapped(change, kind, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, dict):
+        return {name: mapped(change, kind, item) for name, item in value.items()}
+    return value
+
+
+def found_in(kind: type, value: Any) -> list[Any]:
+    found: list[Any] = []
+    mapped(found.append, kind, value)
+    return found

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import glob
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +13,7 @@ import torch
 from compmode.adapters import registry
 from compmode.adapters.registry import tensors_in
 from compmode.compat import dispatch
+from compmode.compat.generators import RngSnapshot
 from compmode.core import tensors
 from compmode.errors import ConfigError, UncheckedError
 from compmode.frontends.context import comparison_mode
@@ -68,26 +68,13 @@ def blame(function: Callable[[], Any], /, **options: Any) -> list[Blame]:
 def _rerun(
     function: Callable[[], Any], options: dict[str, Any], spared: tuple[str, str] | None
 ) -> tuple[Run, list[torch.Tensor]]:
-    with _same_random_state(), comparison_mode(**options) as run:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    with RngSnapshot([accelerator] if accelerator else []), comparison_mode(**options) as run:
         session = state.current()
         if spared is not None and session is not None:
             session.spare(*spared)
         result = function()
     return run, _values(result)
-
-
-@contextlib.contextmanager
-def _same_random_state() -> Iterator[None]:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    module = None if accelerator is None else torch.get_device_module(accelerator)
-    if accelerator is None or not hasattr(module, "get_rng_state"):
-        forked = torch.random.fork_rng([])
-    else:
-        forked = torch.random.fork_rng(
-            [getattr(module, "current_device", int)()], device_type=accelerator.type
-        )
-    with forked:
-        yield
 
 
 def _values(result: Any) -> list[torch.Tensor]:

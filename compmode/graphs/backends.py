@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import fx
 
+from compmode.compat import compiling
+from compmode.compat.pytree import tree_map_only
 from compmode.errors import ConfigError, unknown
 
 
@@ -26,47 +28,30 @@ class Backend:
         elif not callable(self.given):
             raise ConfigError(f"a backend is a name or a function, got {self.given!r}")
 
+    @staticmethod
+    def of(given: Any) -> Backend:
+        """A `checked_backend` stands for the one that it checks."""
+        return given.backend if hasattr(given, "compmode_checks_its_graphs") else Backend(given)
+
     @property
     def name(self) -> str:
         given = self.given
         return given if isinstance(given, str) else getattr(given, "__name__", type(given).__name__)
 
-    def compile(self, graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-        """As Dynamo would, but with dropout drawn as eager PyTorch draws it: else it could not be checked."""
-        from torch._inductor import config
+    def compile(self, graph: fx.GraphModule, examples: Sequence[Any]) -> Any:
+        return compiling.compile_graph(self.given, self.settings, graph, examples)
 
-        compiled: Callable[..., Any]
-        with config.patch(fallback_random=True):
-            if self.given == "inductor":
-                mode, options = self.settings.get("mode"), self.settings.get("options")
-                compiled = torch._TorchCompileInductorWrapper(mode, options, None)(graph, list(examples))
-            else:
-                compiled = torch._dynamo.lookup_backend(self.given)(graph, list(examples), **self.settings)
-        return compiled
-
-    def compile_alone(self, graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+    def compile_alone(self, graph: fx.GraphModule, examples: Sequence[Any]) -> Any:
         """For a graph that did not come straight from Dynamo. Each `example_value` in it is a real tensor."""
-        from torch._guards import TracingContext, tracing
-        from torch._inductor import config
-        from torch._subclasses.fake_tensor import FakeTensorMode
-        from torch.fx.experimental.symbolic_shapes import ShapeEnv
-
-        from compmode.compat.pytree import tree_map_only
-
-        mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True)
         inputs = iter(examples)
-        for node in graph.graph.nodes:
-            if node.op == "placeholder":
-                node.meta["example_value"] = mode.from_tensor(next(inputs), static_shapes=True)
-            elif "example_value" in node.meta:
-                node.meta["example_value"] = tree_map_only(
-                    torch.Tensor,
-                    lambda x: mode.from_tensor(x, static_shapes=True),
-                    node.meta["example_value"],
-                )
-        # A cached graph would hide a change to the compiler, or keep its fault. Kernels stay cached.
-        uncached = config.patch(fx_graph_cache=False, fx_graph_remote_cache=False)
-        with tracing(TracingContext(mode)), uncached:
+        with compiling.as_if_tracing() as faked:
+            for node in graph.graph.nodes:
+                if node.op == "placeholder":
+                    node.meta["example_value"] = faked(next(inputs))
+                elif "example_value" in node.meta:
+                    node.meta["example_value"] = tree_map_only(
+                        torch.Tensor, faked, node.meta["example_value"]
+                    )
             return self.compile(graph, examples)
 
 

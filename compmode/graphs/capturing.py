@@ -12,8 +12,8 @@ import torch
 from torch import fx
 
 from compmode.adapters.torch_tensors import TorchAdapter
+from compmode.compat import compiling
 from compmode.errors import ConfigError
-from compmode.graphs import recompiling
 from compmode.verification import keeping, nests, storages
 from compmode.verification.running import Inputs
 
@@ -34,7 +34,7 @@ def capture(model: Any, inputs: Inputs) -> Captured:
         raise ConfigError(
             f"minimize takes an fx graph, an exported program or a module, got a {type(model).__name__}"
         )
-    return _through_dynamo(keeping.original_of(model), inputs)
+    return _through_dynamo(compiling.original_of(model), inputs)
 
 
 def _of_graph(model: fx.GraphModule, inputs: Inputs) -> Captured:
@@ -48,7 +48,7 @@ def _of_graph(model: fx.GraphModule, inputs: Inputs) -> Captured:
 
 def _of_exported(program: torch.export.ExportedProgram, inputs: Inputs) -> Captured:
     try:
-        values = program._graph_module_flat_inputs(inputs.args, inputs.kwargs)
+        values = compiling.flat_inputs(program, inputs.args, inputs.kwargs)
     except (ValueError, RuntimeError, KeyError) as error:
         raise ConfigError(f"the inputs do not fit the exported program: {error}") from None
     return _own_copy(program.graph_module), list(nests.copied(values))
@@ -60,13 +60,13 @@ def lifted(model: fx.GraphModule) -> Captured:
     copies = {node: graph.node_copy(node) for node in model.graph.find_nodes(op="placeholder")}
     copies |= {node: graph.placeholder(node.name) for node in attributes}
     graph.output(graph.graph_copy(model.graph, copies))
-    held = {n.target: fx.graph_module._get_attr(model, n.target) for n in graph.nodes if n.op in _HOLDING}
+    held = {n.target: compiling.attribute_of(model, n.target) for n in graph.nodes if n.op in _HOLDING}
     return fx.GraphModule(copy.deepcopy(held), graph), list(attributes.values())
 
 
 def _held_tensors(model: fx.GraphModule) -> dict[fx.Node, torch.Tensor]:
     held = {
-        node: fx.graph_module._get_attr(model, node.target) for node in model.graph.find_nodes(op="get_attr")
+        node: compiling.attribute_of(model, node.target) for node in model.graph.find_nodes(op="get_attr")
     }
     return {node: value for node, value in held.items() if isinstance(value, torch.Tensor)}
 
@@ -89,7 +89,7 @@ def _append(model: fx.GraphModule, graph: fx.Graph, held: dict[str, Any], prefix
         elif op == "placeholder":
             args, target = (), prefix + node.name
         elif op in _HOLDING:
-            held[prefix + target] = fx.graph_module._get_attr(model, target)
+            held[prefix + target] = compiling.attribute_of(model, target)
             target = prefix + target
         copies[node] = graph.create_node(op, target, args, kwargs, name=node.name)
         copies[node].meta = {key: node.meta[key] for key in ("stack_trace",) if key in node.meta}
@@ -130,7 +130,7 @@ def _through_dynamo(model: Callable[..., Any], inputs: Inputs) -> Captured:
     attributes, _thread.graphs = keeping.Attributes(module), []
     _thread.written = _with_values(keeping.named_tensors(module, "buffer").values())
     try:
-        with recompiling.compiled_apart(model, _keeping_graphs) as compiled:
+        with compiling.compiled_apart(model, _keeping_graphs) as compiled:
             compiled(*inputs.args, **inputs.kwargs)
     finally:
         captured, _thread.graphs = _thread.graphs, []

@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import fx
 
-from compmode.graphs import recompiling
+from compmode.compat import compiling
+from compmode.frontends import guard
 from compmode.graphs.backends import Backend
 from compmode.graphs.checking import CheckedGraph
 
@@ -42,8 +43,6 @@ def checked_backend(
     """
     # The global hooks that it warns of are a run's own, and firing once more does them no harm.
     warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
-    recompiling.lift_limit_for_checked_backends()
-    if isinstance(backend, CheckedBackend):
-        backend = backend.backend.given
+    compiling.lift_limit_for(guard.checks_its_graphs)
     settings = {name: value for name, value in (("mode", mode), ("options", options)) if value}
-    return CheckedBackend(Backend(backend, settings))
+    return CheckedBackend(Backend(Backend.of(backend).given, settings))

@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from loguru import logger
 from torch import fx
 
 from compmode.capture.call import Call
 from compmode.compat import dispatch
+from compmode.compat.generators import RngSnapshot
 from compmode.config import sources
 from compmode.config.options import Options
 from compmode.frontends import guard
@@ -23,16 +23,17 @@ from compmode.graphs.differentiating import AsOneOp, Inside, zeros_for_none
 from compmode.graphs.findings import Minimized
 from compmode.graphs.probing import Setup
 from compmode.graphs.rehearsing import Rehearsal
-from compmode.printing import first_line, one_line
+from compmode.judge.case import Unchecked
+from compmode.printing import first_line
 from compmode.session import state
 from compmode.session.session import Session
-from compmode.verification import comparing, keeping, nests
+from compmode.verification import comparing, nests
 from compmode.verification.recording import apart_from_any_run
 from compmode.verification.running import Inputs
 
 _MOST_RUNS = 200
 _numbers = itertools.count()
-_warned: set[str] = set()
+_warn_once = functools.cache(comparing.warn)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +42,7 @@ class _Forward:
 
     args: Sequence[Any]
     ambient: Ambient
-    generators: keeping.Generators
+    generators: RngSnapshot
     drew_alike: list[bool]
 
 
@@ -72,7 +73,7 @@ class CheckedGraph:
                 return self._uncompiled(session, args)
             session.note(self._name, f"{self._name} cannot fall back: its weights are not passed in")
         devices = (x.device for x in args if isinstance(x, torch.Tensor))
-        forward = _Forward(args, Ambient(args), keeping.Generators(devices), [])
+        forward = _Forward(args, Ambient(args), RngSnapshot(devices), [])
         rehearsal = rehearsing.forward(self._graph, args, forward.ambient, forward.generators)
         if self._holds_weights:
             rehearsal.tape.gap = "it calls modules, whose weights Dynamo was told not to pass in"
@@ -166,25 +167,18 @@ class CheckedGraph:
             diagnose=lambda: self._narrowed(forward, setup),
             bundle=lambda: findings.first_bundle(self._minimized(forward, setup)),
         )
-        result = session.execute(call)
-        for record in session.run.unchecked if session.log.silent and session not in state.live else ():
-            if (text := f"{record.op} was not checked: {record.reason}") not in _warned:
-                _warned.add(text)
-                logger.warning("{}", one_line(text))
+        result, verdict = session.submit(call)
+        if isinstance(verdict, Unchecked) and session not in state.live:  # no summary will say so
+            _warn_once(f"{call.name} was not checked: {verdict.reason}")
         return result
 
     def _minimized(self, forward: _Forward, setup: Setup) -> Minimized:
         """Once for each direction, since it takes many compiles."""
         if setup.with_backward not in self._found:
-            generators = forward.generators.now()
-            try:
+            with forward.generators.now():
                 with setup.ambient.again():
                     graph, values = capturing.capture(self._graph, Inputs(forward.args, {}))
-                self._found[setup.with_backward] = findings.narrow(
-                    graph, values, setup, "auto", max_runs=_MOST_RUNS
-                )
-            finally:
-                generators.restore()
+                self._found[setup.with_backward] = findings.narrow(graph, values, setup, "auto", _MOST_RUNS)
         return self._found[setup.with_backward]
 
     def _narrowed(self, forward: _Forward, setup: Setup) -> str:
@@ -205,8 +199,7 @@ def _as_they_are_now(args: Sequence[Any], writes: Sequence[int]) -> list[Any]:
 
 
 def _falls_back(session: Session, name: str) -> bool:
-    patterns = session.options.fallback
-    return bool(patterns) and session.options_here(name).falls_back
+    return bool(session.options.fallback) and session.options_here(name).falls_back
 
 
 def _session() -> Session | None:
@@ -214,6 +207,6 @@ def _session() -> Session | None:
     session = state.watching()
     if session is None and not guard.idle_runs.get():
         options = sources.resolve({}).options
-        session = Session(Options("raise", ("local",), precision=options.precision, checker=options.checker))
-        session.log.silent = True
+        own = Options("raise", ("local",), precision=options.precision, checker=options.checker)
+        return Session(own, quiet=True)
     return session

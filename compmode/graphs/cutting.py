@@ -14,11 +14,12 @@ import torch
 from torch import fx
 
 from compmode import search
+from compmode.compat import compiling, storage
 from compmode.compat.pytree import tree_leaves
-from compmode.graphs import transforms
+from compmode.compat.schemas import OpOverload
+from compmode.core.tree import mapped
 from compmode.graphs.capturing import returned
 from compmode.verification import nests, storages
-from compmode.verification.tape import mapped
 
 _PLAIN = (bool, int, float, complex, str, slice, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
@@ -51,29 +52,29 @@ class _Run(fx.Interpreter):
         result = super().run_node(node)
         for source, versions in before.items():
             for tensor, version in zip(_tensors(self.env[source]), versions, strict=False):
-                if tensor._version != version:
+                if storage.version(tensor) != version:
                     self.writers.setdefault(node, set()).add(_memory(tensor))
         return result
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:
-    return [transforms.unwrapped(leaf) for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    return [compiling.unwrapped(leaf) for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def _is_wrapped(value: Any) -> bool:
-    return any(isinstance(leaf, torch.Tensor) and transforms.is_wrapped(leaf) for leaf in tree_leaves(value))
+    return any(isinstance(leaf, torch.Tensor) and compiling.is_wrapped(leaf) for leaf in tree_leaves(value))
 
 
 def _memory(tensor: torch.Tensor) -> int:
-    return storages.storage_of(tensor)._cdata if storages.has_storage(tensor) else id(tensor)
+    return storage.identity(storage.of(tensor)) if storages.has_storage(tensor) else id(tensor)
 
 
 def _versions(value: Any) -> list[int]:
-    return [tensor._version for tensor in _tensors(value)]
+    return [storage.version(tensor) for tensor in _tensors(value)]
 
 
 def _kept(value: Any) -> Any:
-    with transforms.suspended():
+    with compiling.outside_transforms():
         return nests.copied(value) if _tensors(value) and not _is_wrapped(value) else value
 
 
@@ -86,7 +87,7 @@ class Cutter:
     def __init__(self, module: fx.GraphModule, values: Sequence[Any]) -> None:
         self._module, self._run = module, _Run(module)
         placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
-        with transforms.closed_on_error():
+        with compiling.levels_closed_on_error():
             self._run.run(
                 initial_env=dict(zip(placeholders, values, strict=True)), enable_io_processing=False
             )
@@ -114,7 +115,7 @@ class Cutter:
         awaited: set[fx.Node] = set()
         depth = 0
         for node in self._module.graph.nodes:
-            depth += transforms.opens(node)
+            depth += compiling.opens_level(node)
             if span or depth:
                 span.append(node)
                 awaited.discard(node)
@@ -125,7 +126,7 @@ class Cutter:
 
     def _join(self, span: list[fx.Node]) -> None:
         """Makes the last node that computes the owner of all the others."""
-        levels = set(filter(transforms.opens, span))
+        levels = set(filter(compiling.opens_level, span))
         self._switches -= levels
         owners = {self._owner[node] for node in span if node in self._owner}
         computing = [node for node in span if node in owners]
@@ -167,11 +168,11 @@ class Cutter:
         inner: set[str] = set()
         kept = [node for node in self._module.graph.nodes if node in inside or node in self._switches]
         for node in kept:  # a placeholder must not take the name of a later node
-            graph._graph_namespace._used_names.add(node.name)
+            compiling.taken_names(graph).add(node.name)
 
         # A backend treats a write to an input quite differently, so an intermediate stays one, as a clone.
         written = {memory for node in inside for memory in self._run.writers.get(node, ())} - self._given
-        is_aten = any(isinstance(node.target, torch._ops.OpOverload) for node in inside)
+        is_aten = any(isinstance(node.target, OpOverload) for node in inside)
         clones: dict[fx.Node, torch.Tensor] = {}  # with what each stands for in the plain run
 
         def placeholder(name: str, originals: dict[int, torch.Tensor], tensor: torch.Tensor) -> fx.Node:
@@ -208,7 +209,7 @@ class Cutter:
             if node.op == "call_module":
                 held[node.target] = self._module.get_submodule(str(node.target))
             args, kwargs = fx.map_arg((node.args, node.kwargs), made.__getitem__)
-            graph._graph_namespace._used_names.discard(node.name)
+            compiling.taken_names(graph).discard(node.name)
             made[node] = graph.create_node(node.op, node.target, args, kwargs, name=node.name)
             made[node].meta = dict(node.meta)
             if not _is_wrapped(self._run.env[node]):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from compmode.checks.captured import Args
+from compmode.compat import program
 from compmode.verification.gradients import backward as backward_of
 from compmode.verification.recording import apart_from_any_run
 
@@ -44,7 +45,7 @@ class AsOneOp(torch.autograd.Function):
     def backward(ctx: Any, *given: torch.Tensor | None) -> Any:
         __tracebackhide__ = True
         wanted = [place for place, needed in enumerate(ctx.needs_input_grad[1:]) if needed]
-        keep_graph = torch._C._autograd._get_current_graph_task_keep_graph()
+        keep_graph = program.backward_keeps_graph()
         run = functools.partial(gradients, ctx.outputs, given, [ctx.leaves[p] for p in wanted], keep_graph)
         found = dict(zip(wanted, ctx.check(given, wanted, run), strict=True))
         return None, *(found.get(place) for place in range(len(ctx.leaves)))

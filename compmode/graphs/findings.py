@@ -21,6 +21,7 @@ from compmode.printing import one_line
 from compmode.records import Mismatch
 from compmode.repro.case import NoReproducer
 from compmode.repro.writing import Reproducers
+from compmode.verification import nests
 
 _MOST_NAMES = 8
 _NO_BUDGET = 1 << 62
@@ -66,7 +67,7 @@ class Minimized:
         subgraph = self._cutter.cut(names)
         for node in subgraph.module.graph.nodes:
             node.meta.pop("example_value", None)
-        return subgraph.module, saving.fresh(subgraph.inputs)
+        return subgraph.module, nests.copied(subgraph.inputs)
 
     def save(self, folder: str | os.PathLike[str], backend: str | None = None) -> list[Path]:
         """Writes a pytest file for each failure, and returns their paths.

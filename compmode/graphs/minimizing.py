@@ -9,13 +9,13 @@ import torch
 from torch import fx
 
 from compmode import search
+from compmode.compat.generators import RngSnapshot
 from compmode.errors import ConfigError, unknown
 from compmode.graphs import capturing
 from compmode.graphs.backends import Ambient, Backend
-from compmode.graphs.checked import CheckedBackend
 from compmode.graphs.findings import Minimized, narrow, node_names
 from compmode.graphs.probing import Setup
-from compmode.verification import comparing, keeping
+from compmode.verification import comparing
 from compmode.verification.config import VerifyConfig, validated_checker
 from compmode.verification.recording import apart_from_any_run
 from compmode.verification.verifying import as_inputs
@@ -51,30 +51,25 @@ def minimize(
     """
     if not isinstance(method, str) or method not in search.METHODS:
         raise unknown("method", method, search.METHODS)
-    chosen = backend.backend if isinstance(backend, CheckedBackend) else Backend(backend)
+    chosen = Backend.of(backend)
     checker = validated_checker(VerifyConfig(value_checker=checker, precision=precision))
     first, last = (None if node is None else node_names([node])[0] for node in (start, end))
     skipped = node_names(skip)
     given, grad = as_inputs(inputs, kwargs), torch.is_grad_enabled() or with_backward
-    generators = keeping.Generators(x.device for x in given.tensors().values())
-    try:
-        with (
-            apart_from_any_run(),
-            torch.inference_mode(False),
-            torch.set_grad_enabled(grad),
-            torch.compiler.set_stance("default"),  # under another, some code may run eagerly, and so pass
-        ):
-            ambient = Ambient(list(given.tensors().values()))
-            with ambient.again():
-                graph, values = capturing.capture(model, given)
-            if with_backward and not _has_gradients(graph, values):
-                raise ConfigError("with_backward needs an input or a parameter that requires a gradient")
-            setup = Setup(chosen, ambient, comparing.options_for(precision), with_backward, checker)
-            return narrow(
-                graph, values, setup, method, start=first, end=last, skip=skipped, max_runs=max_runs
-            )
-    finally:
-        generators.restore()
+    with (
+        RngSnapshot(x.device for x in given.tensors().values()),
+        apart_from_any_run(),
+        torch.inference_mode(False),
+        torch.set_grad_enabled(grad),
+        torch.compiler.set_stance("default"),  # under another, some code may run eagerly, and so pass
+    ):
+        ambient = Ambient(list(given.tensors().values()))
+        with ambient.again():
+            graph, values = capturing.capture(model, given)
+        if with_backward and not _has_gradients(graph, values):
+            raise ConfigError("with_backward needs an input or a parameter that requires a gradient")
+        setup = Setup(chosen, ambient, comparing.options_for(precision), with_backward, checker)
+        return narrow(graph, values, setup, method, start=first, end=last, skip=skipped, max_runs=max_runs)
 
 
 def _has_gradients(graph: fx.GraphModule, values: list[Any]) -> bool:

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
+from compmode.compat import compiling
 from compmode.config.options import Options
 from compmode.errors import MismatchError, Unverified
-from compmode.graphs import transforms
 from compmode.graphs.backends import Ambient, Backend
 from compmode.graphs.cutting import Cutter, Subgraph
 from compmode.printing import first_line
@@ -46,7 +46,7 @@ class _Named(torch.nn.Module):
 
     def forward(self, *args: torch.Tensor) -> Mapping[str, Any]:
         run = self.graph if self._backend is None else self._backend.compile_alone(self.graph, args)
-        with transforms.closed_on_error():
+        with compiling.levels_closed_on_error():
             outputs = run(*args)
         outputs = [outputs] if isinstance(outputs, torch.Tensor) else list(outputs or ())
         extra = (f"extra {place}" for place in range(len(outputs)))

@@ -12,10 +12,11 @@ from torch import fx
 
 from compmode.capture.call import Call
 from compmode.checks.captured import Args, Kwargs
+from compmode.compat import compiling, storage
+from compmode.compat.generators import RngSnapshot
 from compmode.core import formats, tensors
 from compmode.core.formats import Format
 from compmode.frontends import goldens
-from compmode.graphs import transforms
 from compmode.graphs.backends import Ambient
 from compmode.graphs.differentiating import differentiated, gradients, tracked, zeros_for_none
 from compmode.judge import metrics
@@ -23,7 +24,7 @@ from compmode.judge.case import Finding, NoVerdict
 from compmode.printing import first_line
 from compmode.records import Stats
 from compmode.rules.rule import Outputs, Resolved
-from compmode.verification import aliasing, keeping, storages
+from compmode.verification import aliasing, storages
 from compmode.verification.describing import OTHER_DRAWS, taped_call
 from compmode.verification.recording import Recorder, apart_from_any_run
 from compmode.verification.tape import Source, Tape, Window, computed_format
@@ -32,7 +33,7 @@ from compmode.verification.tape import Source, Tape, Window, computed_format
 @dataclass(frozen=True)
 class Rehearsal:
     tape: Tape
-    generators: keeping.Generators  # as it left them
+    generators: RngSnapshot  # as it left them
     places: Sequence[int]  # of the arguments that are the tape's first sources
     results: Sequence[Any] = ()
     windows: Sequence[Window | None] = ()  # of the results
@@ -113,11 +114,7 @@ class Rehearsal:
         linked = list(outputs)
         for place, x, window in needed:
             base = bases.get(window.memory, x)
-            if (
-                base is not x
-                and base.dtype == x.dtype
-                and storages.storage_of(base) is storages.storage_of(x)
-            ):
+            if base is not x and base.dtype == x.dtype and storage.of(base) is storage.of(x):
                 linked[place] = base.as_strided(x.shape, x.stride(), x.storage_offset())
         return tuple(linked)
 
@@ -153,7 +150,7 @@ def _labelled(args: Args, results: Sequence[Any]) -> dict[str, Any]:
     return {f"{p}": x for p, x in enumerate(args)} | {f"output[{p}]": x for p, x in enumerate(results)}
 
 
-def forward(graph: fx.GraphModule, args: Args, ambient: Ambient, start: keeping.Generators) -> Rehearsal:
+def forward(graph: fx.GraphModule, args: Args, ambient: Ambient, start: RngSnapshot) -> Rehearsal:
     return _rehearse(args, ambient, start, lambda copies: graph(*copies))
 
 
@@ -164,7 +161,7 @@ def backward(
     rewritten: Sequence[int],
     wanted: Sequence[int],
     ambient: Ambient,
-    start: keeping.Generators,
+    start: RngSnapshot,
 ) -> Rehearsal:
     def run(copies: list[Any]) -> Any:
         flagged = [
@@ -181,9 +178,7 @@ def backward(
     return dataclasses.replace(_rehearse((*args, *given), ambient, start, run), writes=(), footprints={})
 
 
-def _rehearse(
-    args: Args, ambient: Ambient, start: keeping.Generators, run: Callable[[list[Any]], Any]
-) -> Rehearsal:
+def _rehearse(args: Args, ambient: Ambient, start: RngSnapshot, run: Callable[[list[Any]], Any]) -> Rehearsal:
     now = start.now()
     places = [place for place, x in enumerate(args) if isinstance(x, torch.Tensor)]
     with apart_from_any_run(), ambient.again():
@@ -196,7 +191,7 @@ def _rehearse(
         recorder = Recorder([(copies[place], args[place]) for place in places])
         try:
             start.restore()
-            with recorder.recording(), transforms.closed_on_error():
+            with recorder.recording(), compiling.levels_closed_on_error():
                 results = _in_order(run(copies))
         except Exception as error:  # the compiled graph runs all the same, and raises what it raises
             return Rehearsal(Tape(gap=f"uncompiled, it raised {first_line(error)}"), now, places)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import io
-import math
 import operator
 import pkgutil
 from collections.abc import Sequence
@@ -13,16 +12,19 @@ from typing import Any
 import torch
 from torch import fx
 
-from compmode import checkers
 from compmode.adapters.torch_tensors import TorchAdapter
 from compmode.capture.call import Bundle, source_of
+from compmode.compat import compiling
 from compmode.compat.schemas import HigherOrderOperator, OpOverload, OpOverloadPacket
 from compmode.graphs.cutting import Subgraph
 from compmode.graphs.probing import Setup
+from compmode.judge.checkers import PCC, ULP, AllClose, Exact
 from compmode.repro import runtime, script
 from compmode.repro.case import NoReproducer, describe_type
-from compmode.verification import nests, storages
+from compmode.verification import storages
+from compmode.verification.value_checkers import AllCloseValueChecker, AutomaticValueChecker, FullValueChecker
 
+_PUBLIC_CHECKERS = (PCC, ULP, AllClose, Exact, AllCloseValueChecker, AutomaticValueChecker, FullValueChecker)
 _HEAD = """\
 import importlib
 import operator
@@ -38,10 +40,6 @@ import compmode
 
 DATA = Path(__file__).with_suffix("")
 """
-
-
-def fresh(inputs: Sequence[torch.Tensor]) -> list[Any]:
-    return list(nests.copied(list(inputs)))
 
 
 def bundle(subgraph: Subgraph, setup: Setup, message: str, backend: str | None) -> Bundle:
@@ -125,7 +123,7 @@ def _test(setup: Setup, backend: str | None) -> list[str]:
 
 def _checker(checker: Any) -> str:
     kind = type(checker)
-    if getattr(checkers, kind.__name__, None) is not kind:
+    if kind not in _PUBLIC_CHECKERS:
         raise NoReproducer("a checker of your own cannot be saved: use subgraph()")
     numbers = (
         f"{name}={_literal(float(getattr(checker, name)))}" for name in inspect.signature(kind).parameters
@@ -142,7 +140,7 @@ def _backend(given: Any) -> str:
             raise NoReproducer(f"the backend {given!r} cannot be imported: {error}") from None
         return f"find{(module, name, getattr(pkgutil.resolve_name(module), '__file__', None) or '')!r}"
     if isinstance(given, str):
-        registered = source_of(torch._dynamo.lookup_backend(given))
+        registered = source_of(compiling.registered_backend(given))
         is_users = registered is not None and not registered.module.startswith("torch.")
         return f"find{tuple(registered)!r}" if registered and is_users else repr(given)
     source = source_of(given)
@@ -155,23 +153,18 @@ def _backend(given: Any) -> str:
 
 
 def _literal(value: Any) -> str:
+    return script.literal(value, _leaf)
+
+
+def _leaf(value: Any) -> str:
     if isinstance(value, fx.Node):
         return f"nodes[{value.name!r}]"
-    if isinstance(value, complex) or (isinstance(value, float) and not math.isfinite(value)):
-        return f"{type(value).__name__}({str(value)!r})"
-    if value is None or value is ... or type(value) in (bool, int, float, str):
+    if value is None or value is ... or type(value) in (bool, int, str):
         return repr(value)
     if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
         return str(value)
-    if isinstance(value, torch.device):
-        return f"torch.device({str(value)!r})"
     if isinstance(value, slice):
         return f"slice{_literal((value.start, value.stop, value.step))}"
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list | tuple):
-        items = ", ".join(map(_literal, value))
-        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
     return _function_name(value)
 
 
@@ -182,9 +175,7 @@ def _function_name(target: Any) -> str:
     homes = {"torch": torch, "torch.nn.functional": torch.nn.functional, "operator": operator}
     if isinstance(target, HigherOrderOperator):
         homes = {"torch.ops.higher_order": torch.ops.higher_order}
-    parts = ("_nn", "_linalg", "_fft", "_special", "_functorch", "_autograd")
-    homes |= {f"torch._C.{part}": getattr(torch._C, part) for part in parts} | {"torch._C": torch._C}
-    for path, home in homes.items():
+    for path, home in (homes | compiling.NATIVE_MODULES).items():
         if name.isidentifier() and getattr(home, name, None) is target:
             return f"{path}.{name}"
     source = source_of(target)

@@ -10,33 +10,27 @@ import onnx
 from compmode.capture.call import Call
 from compmode.checks.captured import Variant
 from compmode.compat import dispatch
-from compmode.config.options import Options
 from compmode.core import formats
 from compmode.judge import drift
+from compmode.judge.case import Right, Unchecked, Verdict
 from compmode.onnx import arrays, choices, ops
 from compmode.onnx.goldens import Golden
-from compmode.onnx.groups import quiet_session
 from compmode.onnx.model import Model
 from compmode.onnx.references import References
 from compmode.onnx.runtime import Runtime
+from compmode.onnx.stepping import quiet_verdict
 
 
-def appeal(
-    runtime: Runtime,
-    proto: onnx.ModelProto,
-    feeds: Mapping[str, Any],
-    actual: list[Any],
-    expected: list[Any],
-) -> str:
-    """Why the outputs are right after all, or nothing."""
-    dtypes = [getattr(value, "dtype", None) for value in expected]
-    if arrays.form(actual) != arrays.form(expected) or [
-        str(getattr(v, "dtype", None)) for v in actual
-    ] != list(map(str, dtypes)):
-        return ""
+def recheck(
+    runtime: Runtime, proto: onnx.ModelProto, feeds: Mapping[str, Any], actual: list[Any], expected: list[Any]
+) -> Verdict:
+    """For a conformance case that missed its stored output, which is only one right answer."""
+    given_dtypes, dtypes = ([getattr(value, "dtype", None) for value in side] for side in (actual, expected))
+    if arrays.form(actual) != arrays.form(expected) or list(map(str, given_dtypes)) != list(map(str, dtypes)):
+        return Unchecked("its outputs have other shapes or dtypes")
     model = Model(proto)
     if len(model.nodes) != 1 or not all(name in feeds for name in model.nodes[0].inputs):
-        return ""
+        return Unchecked("it is not a single node")
     node = model.nodes[0]
     given = {name: feeds[name] for name in node.inputs}
     resolve = choices.resolver_for(node, model.opsets.get("", 0), given, dtypes)
@@ -48,16 +42,12 @@ def appeal(
     )
     draws = ops.draws(node, given)
     if not (resolve if draws else is_near):
-        return ""
-    session = quiet_session(Options())
+        return Unchecked("neither rounding nor chance could explain it")
     with References(model, runtime, None) as references, dispatch.on_host():
-        variant = Variant(
-            Golden(references, node, given),
-            exact=ops.is_exact(node, given, dtypes),
-            resolve=resolve,
-            pure=True,
-        )
+        exact = ops.is_exact(node, given, dtypes)
+        variant = Variant(Golden(references, node, given), exact=exact, resolve=resolve, pure=True)
         args = [value if arrays.is_readable(value) else None for value in given.values()]
-        session.execute(Call(node.op, args, {}, lambda: arrays.as_result(actual), [variant], node=node.name))
-    session.close()
-    return "" if not session.run.ok else "another random stream" if draws else "within rounding"
+        call = Call(node.op, args, {}, lambda: arrays.as_result(actual), [variant], node=node.name)
+        verdict = quiet_verdict(call)
+    how = "another random stream" if draws else "within rounding"
+    return Right(overruled=how) if isinstance(verdict, Right) else verdict

@@ -11,10 +11,11 @@ import numpy as np
 import torch
 
 from compmode.adapters.numpy_arrays import to_torch
-from compmode.core import formats, tensors
+from compmode.core import formats, tensors, tree
 from compmode.core.formats import Format
 from compmode.judge import drift, steps
 from compmode.judge.case import Arithmetic, Pair
+from compmode.onnx import ops
 
 # Two results agree if they are this many rounding steps apart overall, and no element is far beyond that.
 _AGREEING_STEPS = 4
@@ -51,16 +52,19 @@ def as_result(outputs: Sequence[Any]) -> Any:
 
 def to_numpy(value: Any) -> Any:
     """The judge hears of this conversion, and makes it stand for the rounding that it cannot see."""
-    if isinstance(value, list):
-        return [to_numpy(item) for item in value]
-    return value.numpy() if isinstance(value, torch.Tensor) else value
+    return tree.mapped(lambda tensor: tensor.numpy(), torch.Tensor, value)
+
+
+def cast(value: Any, dtype: Any) -> Any:
+    """A dtype of None leaves it as it is."""
+    with np.errstate(over="ignore"):
+        return value if dtype is None else value.astype(dtype, copy=False)
 
 
 def cast_like(value: Any, like: Any) -> Any:
     if isinstance(value, list):
         return [cast_like(item, other) for item, other in zip(value, like, strict=True)]
-    with np.errstate(over="ignore"):
-        return value.astype(like.dtype, copy=False) if isinstance(value, np.ndarray) else value
+    return cast(value, like.dtype) if isinstance(value, np.ndarray) else value
 
 
 def form(value: Any) -> Any:
@@ -96,11 +100,8 @@ def agree(first: Any, second: Any, format: Format) -> bool:
 
 def error(actual: Any, golden: Any, format: Format) -> tuple[float, float]:
     """The relative L2 error and the largest one; infinite unless both are float tensors of one shape."""
-    if not all(
-        isinstance(v, np.ndarray) and is_readable(v) and "float" in v.dtype.name for v in (actual, golden)
-    ):
-        return math.inf, math.inf
-    if actual.shape != golden.shape:
+    are_floats = all(ops.is_float(value) and is_readable(value) for value in (actual, golden))
+    if not are_floats or actual.shape != golden.shape:
         return math.inf, math.inf
     pair = _pair(actual, golden, format)
     gaps = (pair.actual.double() - pair.golden.double()).abs().nan_to_num(0.0)

@@ -19,7 +19,6 @@ from compmode.onnx.model import Model
 from compmode.onnx.references import References
 from compmode.onnx.runtime import DEFAULT_TIMEOUT, Runtime, seconds
 from compmode.onnx.stepping import Stepper
-from compmode.records import shown_path
 from compmode.session.run import Run
 from compmode.session.session import Session
 
@@ -81,13 +80,11 @@ def run(
             whole.check(stepper)
         stopped = False
     finally:
-        if stopped and not session.tally.totals:
-            session.tally.add_unchecked(WHOLE, "the comparison was stopped before its end")
+        if stopped and not session.run.mismatches:
+            session.unseen(WHOLE, "the comparison was stopped before its end")
         unmet = session.close()
-        page = session.reporting.close(session.tally, session.summary(), keep=True)
+        session.publish()
         lifetime.ended(session)
-        report = f"\n  report: {shown_path(page)}" if page else ""
-        session.log.summary(session.summary() + report, session.tally.ok)
     if unmet is not None:
         raise unmet
     return session.run

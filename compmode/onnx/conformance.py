@@ -81,11 +81,13 @@ def _outcome(runtime: Runtime, op: str, case: TestCase) -> Outcome:
         expected = _plain(list(wanted))
         problem = _difference("output", actual, expected, case)
         if problem:
-            from compmode.onnx.appeals import appeal  # only a doubtful case needs torch
+            from compmode.judge.case import Right  # only a doubtful case needs torch
+            from compmode.onnx.appeals import recheck
 
-            remark = appeal(runtime, _unexpanded(case), feeds, actual, expected)
-            if not remark:
+            verdict = recheck(runtime, _unexpanded(case), feeds, actual, expected)
+            if not isinstance(verdict, Right):
                 return Outcome(case.name, op, "wrong", problem)
+            remark = verdict.overruled
     return Outcome(case.name, op, "pass", remark)
 
 

@@ -50,11 +50,9 @@ class Golden:
                 outputs = self._on(self.source, given)
             except NoResult as failure:
                 raise NoVerdict(_cannot(self.source, failure)) from None
-        return (
-            (outputs[0] if len(outputs) == 1 else tuple(outputs))
-            if self._by_twin
-            else arrays.as_result(outputs)
-        )
+        if not self._by_twin:
+            return arrays.as_result(outputs)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def in_dtypes(self, dtypes: Sequence[Any]) -> list[Any]:
         """The reference's outputs as a right runtime would give them."""

@@ -12,17 +12,15 @@ import torch
 
 from compmode.capture.call import Bundle, Call, RunFailed
 from compmode.checks.captured import Args, Context, Kwargs, Variant
-from compmode.config.options import Options
 from compmode.core import formats
 from compmode.core.formats import Format
-from compmode.judge.case import NoVerdict
-from compmode.onnx import arrays, cutting, ops, saving
+from compmode.judge.case import NoVerdict, Right, Unchecked
+from compmode.onnx import arrays, cutting, ops
 from compmode.onnx.model import Node, ancestors, boundary, with_last_uses
 from compmode.onnx.references import run_alone
 from compmode.onnx.runtime import NoResult
-from compmode.onnx.stepping import Stepper
+from compmode.onnx.stepping import Stepper, quiet_verdict, reproducer
 from compmode.search import Answer
-from compmode.session.session import Session
 
 WHOLE = "WholeModel"
 _MOST_NAMED = 8
@@ -116,12 +114,10 @@ class Group:
         is_smooth = not any(self.stepper.steps[node].discontinuous for node in ancestors(self.nodes, names))
         if is_smooth and any(ratios[name] > _GROSS for name in names):
             return Answer("mismatch", evidence=call)
-        trial = quiet_session(Options(checker=self.stepper.session.options.checker))
-        trial.execute(call)
-        trial.close()
-        if trial.run.mismatches:
-            return Answer("mismatch", evidence=call)
-        return Answer("pass") if trial.run.ok else Answer("no verdict", reason=trial.run.unchecked[0].reason)
+        verdict = quiet_verdict(call, self.stepper.session.options.checker)
+        if isinstance(verdict, Unchecked):
+            return Answer("no verdict", reason=verdict.reason)
+        return Answer("pass") if isinstance(verdict, Right) else Answer("mismatch", evidence=call)
 
     def _chain(self, outputs: Sequence[str], width: Any) -> list[Any]:
         """The reference's own chain. Each node's inputs go by way of torch, where the judge rounds them."""
@@ -129,7 +125,7 @@ class Group:
         for node, unneeded in with_last_uses(ancestors(self.nodes, outputs), outputs):
             step = stepper.steps[node]
             given = {name: live[name] if name in live else self.values(name) for name in node.inputs}
-            like = {n: _retyped(v, stepper.dtypes.get(n)) for n, v in given.items()}
+            like = {n: arrays.cast(v, stepper.dtypes.get(n)) for n, v in given.items()}
             rounds = not ops.only_moves(node) and not stepper.static.issuperset(node.outputs)
             settings = ops.settings(node, like)
             for name, value in given.items():
@@ -157,19 +153,7 @@ class Group:
             expected = [
                 arrays.cast_like(golden, like) for golden, like in zip(goldens, expected, strict=True)
             ]
-        return saving.bundle(self.piece(), expected, stepper.runtime, stepper.references, stepper.session)
-
-
-def quiet_session(options: Options) -> Session:
-    """A run whose verdict is asked for, but not shown."""
-    session = Session(dataclasses.replace(options, levels=("local",)))
-    session.log.silent, session.explains = True, False
-    return session
-
-
-def _retyped(value: Any, dtype: Any) -> Any:
-    with np.errstate(over="ignore"):
-        return value if dtype is None else value.astype(dtype, copy=False)
+        return reproducer(stepper, self.piece(), expected)
 
 
 def _ratio(actual: Any, alone: Any, golden: Any, format: Format) -> float:

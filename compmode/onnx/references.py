@@ -73,10 +73,8 @@ class References:
                 if failure.how == "hang" or not widened:
                     raise
             for name in widened:
-                with np.errstate(over="ignore"):
-                    own[name] = own[name].astype(
-                        np.float32 if own[name].dtype == np.float64 else like[name].dtype
-                    )
+                is_double = own[name].dtype == np.float64
+                own[name] = arrays.cast(own[name], np.float32 if is_double else like[name].dtype)
 
 
 def run_alone(
@@ -92,12 +90,8 @@ def run_alone(
     try:
         return runtime.run(piece.proto.SerializeToString(), piece.feeds, reuse=reuse)
     except NoResult as failure:
-        if (
-            failure.how != "declined"
-            or reuse
-            or not piece.feeds
-            or not all(name in static for name in node.inputs)
-        ):
+        is_constant = all(name in static for name in node.inputs)
+        if failure.how != "declined" or reuse or not piece.feeds or not is_constant:
             raise
         # Some runtimes can do arithmetic on shapes only as they load a model.
         folded = cutting.cut(model, [node], values, node.outputs, static, may_fold=True)

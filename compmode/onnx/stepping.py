@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+import string
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import onnx
 import torch
+from onnx import helper, numpy_helper
 
-from compmode.capture.call import Call, RunFailed
+from compmode.capture.call import Bundle, Call, RunFailed
 from compmode.checks.captured import Args, Kwargs, Variant
+from compmode.config.options import Options
 from compmode.core import formats
 from compmode.core.formats import Format
-from compmode.judge.case import Arithmetic, NoVerdict
-from compmode.onnx import arrays, choices, cutting, ops, saving
+from compmode.judge.case import Arithmetic, NoVerdict, Unchecked, Verdict
+from compmode.onnx import arrays, choices, cutting, ops
+from compmode.onnx.cutting import Piece
 from compmode.onnx.goldens import Golden
 from compmode.onnx.model import Model, Node, with_last_uses
 from compmode.onnx.references import References, run_alone
@@ -86,14 +92,11 @@ class Stepper:
                 self.values.pop(name, None)
         if self._stood_in:
             listed = ", ".join(sorted(self._stood_in))
-            self.session.tally.notes["stand-in"] = f"onnxruntime stood in for ONNX's reference in: {listed}"
+            self.session.remark("stand-in", f"onnxruntime stood in for ONNX's reference in: {listed}")
 
     def arithmetic(self, format: Format) -> Arithmetic:
-        tf32 = (
-            formats.TF32
-            if format is formats.FLOAT32 and self.runtime.spec.lower().startswith(_USE_TF32)
-            else None
-        )
+        uses_tf32 = format is formats.FLOAT32 and self.runtime.spec.lower().startswith(_USE_TF32)
+        tf32 = formats.TF32 if uses_tf32 else None
         return Arithmetic(format, matmul=tf32, convolution=tf32)
 
     def _step(self, node: Node, given: dict[str, Any]) -> list[Any] | None:
@@ -101,9 +104,8 @@ class Stepper:
         draws = ops.draws(node, given)
         if node.standard_op in ("Shape", "Size") or (not draws and self.static.issuperset(node.inputs)):
             self.static.update(node.outputs)
-        checked = session.tally.checked
         try:
-            result = session.execute(attempt.call())
+            result, verdict = session.submit(attempt.call())
         except RunFailed:
             return attempt.from_golden()
         if attempt.golden.source is not None and attempt.golden.source is self.references.stand_in:
@@ -112,7 +114,7 @@ class Stepper:
         if attempt.outputs is None or not attempt.is_well_formed():
             return attempt.from_golden()
         choice = session.selection.choose(node.op, node.name)
-        vouched = session.tally.checked > checked and choice.known is None and choice.checker is None
+        vouched = not isinstance(verdict, Unchecked) and choice.known is None and choice.checker is None
         dtypes = arrays.format_of([*given.values(), *attempt.outputs])
         format = formats.narrowest((dtypes, ops.inner_format(node)))
         format = formats.narrowest((format, choice.precision or format)) if format.bits else format
@@ -156,9 +158,7 @@ class _Attempt:
             check_dtypes=self._check_dtypes,
             on_cpu=lambda: None,
             node=node.name,
-            bundle=lambda: saving.bundle(
-                self._piece, self.from_golden(), stepper.runtime, stepper.references, stepper.session
-            ),
+            bundle=lambda: reproducer(stepper, self._piece, self.from_golden()),
         )
 
     def from_golden(self) -> list[Any] | None:
@@ -217,5 +217,67 @@ class _Attempt:
         return place, f"the op gives {wanted}", getattr(torch, wanted, goldens[place].dtype)
 
 
+def quiet_verdict(call: Call, checker: Any = None) -> Verdict:
+    """The local verdict, of which no run hears."""
+    session = Session(Options(levels=("local",), checker=checker), quiet=True, explains=False)
+    with contextlib.closing(session):
+        return session.submit(call)[1]
+
+
 def leave_unchecked(session: Session, op: str, node: str, reason: str) -> None:
     session.execute(Call(op, [], {}, lambda: None, no_golden=reason, dispatched=True, node=node))
+
+
+# Only literals are filled in, so no name in a model can become code.
+_TEST = string.Template('''"""Runs the model in the folder of this file's name."""
+
+from pathlib import Path
+
+import compmode.onnx
+
+CASE = Path(__file__).with_suffix("")
+RUNTIME = $runtime
+REFERENCE = $reference
+
+
+def test_model():
+    assert "" not in (RUNTIME, REFERENCE), "put your backend in place of the empty name above"
+    run = compmode.onnx.compare(
+        CASE / "model.onnx", CASE, runtime=RUNTIME, reference=REFERENCE, on_mismatch="raise", report=False,
+        timeout=$timeout, precision=$precision
+    )
+    assert run.ok, run.summary()
+''')
+
+
+def reproducer(stepper: Stepper, piece: Piece, expected: Sequence[Any] | None) -> Bundle:
+    """`expected` is None if no reference can run the model."""
+    model = onnx.ModelProto()
+    model.CopyFrom(piece.proto)
+    files = {}
+    for place, value in enumerate(value for value in model.graph.input if value.name in piece.feeds):
+        files[f"test_data_set_0/input_{place}.pb"] = _serialized(value, piece.feeds[value.name])
+    for place, (value, array) in enumerate(zip(model.graph.output, expected or (), strict=False)):
+        # The checker wants a rank.
+        if hasattr(array, "dtype") and not value.type.tensor_type.HasField("shape"):
+            kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+            value.type.CopyFrom(helper.make_tensor_type_proto(kind, [None] * array.ndim))
+        files[f"test_data_set_0/output_{place}.pb"] = _serialized(value, array)
+    files["model.onnx"] = model.SerializeToString()
+    test = _TEST.substitute(
+        runtime=repr(stepper.runtime.spec),
+        reference=repr(stepper.references.first.spec),
+        timeout=repr(stepper.runtime.timeout),
+        precision=repr(
+            {pattern: format.name for pattern, format in stepper.session.options.precision} or None
+        ),
+    )
+    return Bundle(test, files)
+
+
+def _serialized(declared: onnx.ValueInfoProto, value: Any) -> bytes:
+    if declared.type.HasField("optional_type"):
+        return bytes(numpy_helper.from_optional(value, declared.name).SerializeToString())
+    if isinstance(value, list):
+        return bytes(numpy_helper.from_list(value, declared.name).SerializeToString())
+    return bytes(numpy_helper.from_array(value, declared.name).SerializeToString())

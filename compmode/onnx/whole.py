@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import pickle
 import tempfile
@@ -12,6 +11,7 @@ from typing import Any
 
 from compmode.capture.call import Call, RunFailed
 from compmode.errors import ConfigError
+from compmode.judge.case import Right
 from compmode.onnx.groups import WHOLE, Group
 from compmode.onnx.model import Model, Node, boundary, with_last_uses
 from compmode.onnx.references import run_alone
@@ -27,30 +27,28 @@ _MOST_NODES_KEPT = 8  # the evidence of a larger set is too much to keep for eac
 
 def check(stepper: Stepper) -> None:
     session, model = stepper.session, stepper.model
-    notes = session.tally.notes
     if session.skips_step(WHOLE):
         return
-    if session.selection.choose(WHOLE, "").left_out:
-        leave_unchecked(session, WHOLE, "", "")  # the run counts it among what the options left out
+    if left_out := session.selection.choose(WHOLE, "").left_out:
+        session.leave_out(WHOLE, left_out)
     elif _runs_only_whole(stepper):
-        notes["whole"] = "these nodes fail only alone: the whole model runs, but its outputs were not checked"
-    elif session.tally.totals or len(stepper.steps) < len(model.nodes):
-        why = "a node fails alone" if session.tally.totals else "not every node ran on the runtime"
-        notes["whole"] = f"the whole model was not checked, since {why}"
+        text = "these nodes fail only alone: the whole model runs, but its outputs were not checked"
+        session.remark("whole", text)
+    elif session.run.mismatches or len(stepper.steps) < len(model.nodes):
+        why = "a node fails alone" if session.run.mismatches else "not every node ran on the runtime"
+        session.remark("whole", f"the whole model was not checked, since {why}")
     elif model.nodes:
         _Whole(stepper).check()
 
 
 def _runs_only_whole(stepper: Stepper) -> bool:
     """An optimizer may remove or replace a node that has no kernel."""
-    kinds = {mismatch.kind for mismatch in stepper.session.tally.mismatches}
+    kinds = {mismatch.kind for mismatch in stepper.session.run.mismatches}
     if not kinds or kinds - {"crash", "unsupported"} or stepper.has_hung:
         return False
     try:
-        extra_seconds = _SLOWER_TOGETHER * stepper.runtime.seconds_spent
-        stepper.runtime.run(
-            _as_given(stepper.model), stepper.feeds, optimize=True, extra_seconds=extra_seconds
-        )
+        extra = _SLOWER_TOGETHER * stepper.runtime.seconds_spent
+        stepper.runtime.run(_as_given(stepper.model), stepper.feeds, optimize=True, extra_seconds=extra)
     except NoResult:
         return False
     return True
@@ -94,10 +92,8 @@ class _Whole:
                     self._record(answer.evidence)
         if answer.status == "no verdict":
             leave_unchecked(self._session, WHOLE, "", answer.reason)
-        elif self._session.tally.totals["local"] == 0:
-            self._session.tally.notes.setdefault(
-                "whole", "the whole model, unmodified and optimized, agrees with its nodes"
-            )
+        elif not self._session.run.culprit_count:
+            self._session.remark("whole", "the whole model, unmodified and optimized, agrees with its nodes")
 
     def _unmodified(self) -> Answer:
         stepper, model = self._stepper, self._model
@@ -157,18 +153,15 @@ class _Whole:
             outcome = "no subgraph shows it"
         else:
             return
-        self._session.tally.notes["whole"] = (
-            f"each node is right alone, but the optimized model is not: {outcome}"
-        )
+        self._session.remark("whole", f"each node is right alone, but the optimized model is not: {outcome}")
 
     def _record(self, call: Call) -> bool:
         """Gives the run its say. False if it finds nothing wrong, with no option to thank for that."""
-        tally = self._session.tally
-        counters = (tally.totals, tally.left_out, tally.known_deviated, tally.unchecked)
-        before = [counter.total() for counter in counters]
-        with contextlib.suppress(RunFailed):
-            self._session.execute(call)
-        return before != [counter.total() for counter in counters]
+        try:
+            _, verdict = self._session.submit(call)
+        except RunFailed:
+            return True
+        return not isinstance(verdict, Right) or verdict.known
 
     def _value(self, name: str) -> Any:
         if name in self._files:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import keyword
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -88,7 +88,7 @@ def torch_op(name: str) -> str:
 
 def _test(case: Case) -> list[str]:
     call = ", ".join(
-        [*map(_literal, case.args), *([f"**{_literal(dict(case.kwargs))}"] if case.kwargs else [])]
+        [*map(literal, case.args), *([f"**{literal(dict(case.kwargs))}"] if case.kwargs else [])]
     )
     each = [*_tensors(case), *_verdict(case, call)]
     return ["data = load_file(DATA)", "for _ in range(REPEATS):", *(f"    {line}" for line in each)]
@@ -131,7 +131,7 @@ def _verdict(case: Case, call: str) -> list[str]:
         if expected.path is None:
             found = f"x{expected.argument}"
         else:
-            found = f"part_of(result, {_literal(expected.path)})" if expected.path else "result"
+            found = f"part_of(result, {literal(expected.path)})" if expected.path else "result"
         stored = f"data['golden{place}'], data['allowance{place}']"
         lines.append(f"output = on_host({found}{adapter})")
         if expected.golden.dim() == 3 and "attention" in case.target.name and expected.path == (1,):
@@ -155,9 +155,12 @@ def _devices(case: Case) -> set[str]:
     return {value.type for value in case.kwargs.values() if isinstance(value, torch.device)}
 
 
-def _literal(value: Any) -> str:
-    if isinstance(value, Slot):
-        return f"x{value.place}"
+def _leaf(value: Any) -> str:
+    return f"x{value.place}" if isinstance(value, Slot) else repr(encoding.decode(encoding.encode(value)))
+
+
+def literal(value: Any, leaf: Callable[[Any], str] = _leaf) -> str:
+    """The expression for a value. `leaf` writes what is no container, float, complex number or device."""
     if isinstance(value, float):
         return repr(float(value)) if math.isfinite(value) else f"float({str(value)!r})"
     if isinstance(value, complex):
@@ -165,12 +168,8 @@ def _literal(value: Any) -> str:
     if isinstance(value, torch.device):
         return f"torch.device({str(value)!r})"
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + "}"
+        return "{" + ", ".join(f"{literal(k, leaf)}: {literal(v, leaf)}" for k, v in value.items()) + "}"
     if isinstance(value, list | tuple):
-        items: Sequence[str] = [_literal(item) for item in value]
-        return (
-            f"[{', '.join(items)}]"
-            if isinstance(value, list)
-            else f"({', '.join(items)}{',' * (len(items) == 1)})"
-        )
-    return repr(encoding.decode(encoding.encode(value)))
+        items = ", ".join(literal(item, leaf) for item in value)
+        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+    return leaf(value)

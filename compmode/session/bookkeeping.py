@@ -15,7 +15,7 @@ from compmode.checks.captured import CLEAN, merged
 from compmode.compat import dispatch
 from compmode.config.options import Options
 from compmode.core import ranks
-from compmode.errors import UncheckedError
+from compmode.errors import UncheckedError, Unverified
 from compmode.judge.case import Right, Unchecked, Verdict, Wrong
 from compmode.records import CallRecord, Mismatch, shown_path
 from compmode.reports import summary
@@ -141,7 +141,7 @@ class Bookkeeper:
             self._requirements_missed.setdefault(pattern, text)
         is_new = tally.add_unchecked(op, reason)
         if strict and not mismatches:
-            raise UncheckedError(text) from verdict.cause
+            raise Unverified(op, reason) from verdict.cause
         if is_new:
             self.log.warning(text)
 
@@ -168,9 +168,13 @@ class Bookkeeper:
         arguments = (call.args, call.kwargs)
         self.pass_over(arguments, (call.writes, call.consumes), result)
         if not call.name.startswith("aten."):  # nothing says what else an opaque call writes
-            with self.lock:
-                for tensor in tensors_in(arguments):
-                    self.shadows.export(tensor)
+            self.export(arguments)
+
+    def export(self, nested: Any) -> None:
+        """These tensors may be written unseen from now on, so a change in them is no sign of corruption."""
+        with self.lock:
+            for tensor in tensors_in(nested):
+                self.shadows.export(tensor)
 
     def pass_over(self, arguments: Any, writes: Any, result: Any) -> None:
         """Keeps the shadows truthful around a call that is not checked."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from compmode.adapters.torch_tensors import is_freed
-from compmode.compat import dispatch
+from compmode.compat import dispatch, storage
 from compmode.core.tensors import span
 from compmode.verification import storages
 
@@ -36,10 +36,10 @@ def footprints(
     found = {}
     for label, x in named.items():
         if isinstance(x, torch.Tensor) and storages.has_storage(x) and x.numel():
-            if x._is_zerotensor() or is_freed(x):
+            if storage.is_zero_tensor(x) or is_freed(x):
                 continue
-            storage, size = storages.storage_of(x), x.element_size()
-            key, base = (0, storage.data_ptr()) if x.is_cpu else (storage._cdata, 0)
+            memory, size = storage.of(x), x.element_size()
+            key, base = (0, memory.data_ptr()) if x.is_cpu else (storage.identity(memory), 0)
             shape, strides = (*x.shape, size), (*(step * size for step in x.stride()), 1)
             start = base + int(x.storage_offset()) * size
             found[label] = Footprint(key, start, start + span(shape, strides), shape, strides, optional(x))

@@ -19,7 +19,6 @@ from compmode.errors import MismatchError, UncheckedError, Unverified, Verificat
 from compmode.judge import drift
 from compmode.judge.case import Arithmetic, NoVerdict, Pair
 from compmode.judge.checkers import Comparison, Result
-from compmode.reports.log import Log
 from compmode.session.session import Session
 from compmode.verification import failures
 from compmode.verification.describing import OTHER_DRAWS, taped_call
@@ -85,7 +84,7 @@ class ValueCheck:
             raise Unverified(self.subject, gap)
         if differing:
             self.with_checker(differing, lambda comparison: self._coarsely(comparison, differing, gap))
-            Log().warning(f"verify could only check that half of the significant bits are right: {gap}")
+            warn(f"verify could only check that half of the significant bits are right: {gap}")
         if unknowable:
             raise Unverified(unknowable[0], OTHER_DRAWS)
 
@@ -156,22 +155,23 @@ class ValueCheck:
 
     def _execute(self, call: Call, items: Mapping[str, Item]) -> None:
         __tracebackhide__ = True
-        session = Session(self.options)
-        session.explains, session.log.silent = self.explains, True
         try:
             with dispatch.on_host():
-                session.execute(call, strict=True)
+                Session(self.options, quiet=True, explains=self.explains).submit(call, strict=True)
         except MismatchError as error:
             stats = dataclasses.replace(
                 error.mismatch.stats, output=_label(error.mismatch.stats.output, items)
             )
             raise failures.named(dataclasses.replace(error.mismatch, stats=stats)) from None
-        except UncheckedError as error:
-            raise Unverified(self.subject, session.run.unchecked[0].reason) from error.__cause__
 
 
 def _label(engines: str, items: Mapping[str, Item]) -> str:
     return next((label for label in items if engines == f"output[{label!r}]"), engines)
+
+
+def warn(text: str) -> None:
+    """For a check that belongs to no run, and whose own sessions are quiet."""
+    Session(Options()).note(text, text)
 
 
 def options_for(precision: Any) -> Options:

@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from compmode.compat import compiling, program
+
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 CONTAINERS = (dict, list, set, collections.deque)
 # Their objects, such as loggers, locks and graphs, are no state of a model.
@@ -22,17 +24,10 @@ _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 _MOST_FUNCTIONS_DEEP = 4
 
 
-def original_of(model: Any) -> Any:
-    for _ in range(8):
-        name = "_orig_mod" if isinstance(model, torch.nn.Module) else "_torchdynamo_orig_callable"
-        model = getattr(model, name, model)
-    return model
-
-
 def behind(model: Any, depth: int = _MOST_FUNCTIONS_DEEP) -> list[Any]:
     """The modules and random generators that a callable is, or refers to."""
     if isinstance(model, torch.nn.Module | types.FunctionType):
-        model = original_of(model)
+        model = compiling.original_of(model)
     if isinstance(model, (torch.nn.Module, *GENERATORS)):
         return [model]
     parts: list[Any] = []
@@ -59,10 +54,10 @@ def held(root: Any) -> Iterator[tuple[str, Any]]:
         if value is None or type(value) in (bool, int, float, str) or id(value) in seen:
             continue
         seen.add(id(value))
-        yield path.replace("._orig_mod", "").lstrip("."), value
+        yield compiling.original_path(path), value
         if isinstance(value, torch.nn.Module):
             own = {name: part for name, part in vars(value).items() if name not in _OF_EVERY_MODULE}
-            pending += [(f"{path}.{name}", part) for name, part in (own | value._modules).items()]
+            pending += [(f"{path}.{name}", part) for name, part in {**own, **program.children(value)}.items()]
         elif isinstance(value, dict):
             pending += [(f"{path}[{key!r}]", part) for key, part in value.items()]
         elif isinstance(value, list | tuple | collections.deque):

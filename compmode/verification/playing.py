@@ -13,9 +13,10 @@ from compmode.compat.pytree import tree_leaves
 from compmode.compat.schemas import OpOverload
 from compmode.core import formats, tensors
 from compmode.core.tensors import assign
+from compmode.core.tree import mapped
 from compmode.frontends import goldens
 from compmode.rules import device_only, kinds
-from compmode.verification.tape import Memory, Step, Tape, Window, mapped
+from compmode.verification.tape import Memory, Step, Tape, Window
 
 # The judge rounds a value in the narrow format once it has met data, and takes this for data.
 _ONE = torch.ones((), device="cpu")
@@ -170,7 +171,7 @@ def _computed(step: Step, args: Any, kwargs: Any, width: torch.dtype) -> list[An
     if str(op) in device_only.GOLDENS and "for_cpu" not in str(op):
         result = device_only.GOLDENS[str(op)](*args, **kwargs)
     elif schemas.family(op) in _MADE_OF_OPS:
-        result = op._op_dk(torch._C.DispatchKey.CPU, *args, **kwargs)
+        result = schemas.kernel(op, "CPU")(*args, **kwargs)
     else:
         try:
             result = op(*args, **kwargs)

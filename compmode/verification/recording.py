@@ -12,26 +12,17 @@ import torch
 
 from compmode.adapters.torch_tensors import is_plain
 from compmode.checks import aten_goldens
-from compmode.compat import dispatch, schemas
+from compmode.compat import dispatch, schemas, storage
 from compmode.compat.dispatch import HostMode
 from compmode.compat.pytree import tree_leaves
 from compmode.compat.schemas import OpOverload
 from compmode.core import formats, tensors
+from compmode.core.tree import found_in, mapped
 from compmode.frontends import aten_calls, aten_facts, goldens
 from compmode.judge.survey import Escapes, role
 from compmode.rules import kinds
 from compmode.verification import aliasing, storages
-from compmode.verification.tape import (
-    Memory,
-    Source,
-    Step,
-    Tape,
-    Window,
-    computed_format,
-    found_in,
-    mapped,
-    only_moves,
-)
+from compmode.verification.tape import Memory, Source, Step, Tape, Window, computed_format, only_moves
 
 # Every device gets these right if the result is a whole number that its format holds.
 _EXACT_ON_WHOLE_NUMBERS = frozenset(("add", "sub", "rsub", "mul", "sum", "cumsum", "arange"))
@@ -101,17 +92,16 @@ class Recorder(HostMode):
         return self._window(tensor, memory)
 
     def _memory(self, tensor: torch.Tensor) -> Memory | None:
-        return self._memories.get(storages.storage_of(tensor))
+        return self._memories.get(storage.of(tensor))
 
     def _new(self, tensor: torch.Tensor, external: bool) -> Memory:
-        storage = storages.storage_of(tensor)
-        memory = Memory(tensor.dtype, storage.nbytes(), computed_format(tensor.dtype), external)
-        self._memories[storage] = memory
+        memory = Memory(tensor.dtype, storage.of(tensor).nbytes(), computed_format(tensor.dtype), external)
+        self._memories[storage.of(tensor)] = memory
         return memory
 
     @staticmethod
     def _window(tensor: torch.Tensor, memory: Memory) -> Window:
-        memory.nbytes = max(memory.nbytes, storages.storage_of(tensor).nbytes())  # it may have been resized
+        memory.nbytes = max(memory.nbytes, storage.of(tensor).nbytes())  # it may have been resized
         offset = int(tensor.storage_offset())
         return Window(memory, tensor.dtype, tuple(tensor.shape), tensor.stride(), offset, tensor.is_conj())
 
@@ -137,7 +127,7 @@ class Recorder(HostMode):
             return dispatch.run(func, args, kwargs)
         if schemas.is_composite(func, operands[0].device.type if operands else "cpu"):
             with self:  # it arrives whole in inference mode
-                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+                return schemas.kernel(func, "CompositeImplicitAutograd")(*args, **kwargs)
         if schemas.family(func) == "lift_fresh":  # a literal, which no later run will find
             self._add_source(self._window(args[0], self._new(args[0], external=False)), args[0].clone())
         if aten_facts.of(func).computes_nothing or schemas.family(func) in _FLAGS:
@@ -234,12 +224,8 @@ class _InSteps(Escapes):
                 with dispatch.unwatched():
                     self._on_idle_dropout(result)
             return result
-        was_enabled = torch._C._get_mkldnn_enabled()
-        torch._C._set_mkldnn_enabled(False)
-        try:
+        with dispatch.no_mkldnn():
             return func(*args, **(kwargs or {}))
-        finally:
-            torch._C._set_mkldnn_enabled(was_enabled)
 
 
 @contextlib.contextmanager

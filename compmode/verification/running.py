@@ -11,13 +11,12 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from compmode.adapters.torch_tensors import TorchAdapter
+from compmode.compat import compiling, dispatch
+from compmode.compat.generators import RngSnapshot
 from compmode.verification import aliasing, gradients, keeping, nests, states, storages
 from compmode.verification.recording import Recorder
 from compmode.verification.states import Inputs as Inputs
 from compmode.verification.tape import Window
-
-# A backward belongs outside autocast. Inside, eager PyTorch narrows it too, hiding a compiler's error.
-_no_autocast = torch._C._DisableAutocast
 
 
 @dataclass(frozen=True)
@@ -47,13 +46,13 @@ class Reference:
     """Making one runs the model, once."""
 
     def __init__(self, model: Callable[..., Any], inputs: Inputs, with_backward: bool) -> None:
-        self._original, self.module = keeping.original_of(model), keeping.module_of(model)
+        self._original, self.module = compiling.original_of(model), keeping.module_of(model)
         self._model, self.holders = model, states.modules_behind(model)
         self.recorder = Recorder()
         self.fresh_inputs = inputs.copy()
         self._with_backward = with_backward
         held = (*inputs.tensors().values(), *keeping.named_tensors(self.module, "parameter").values())
-        self._start = keeping.Attributes(model), keeping.Generators(x.device for x in held)
+        self._start = keeping.Attributes(model), RngSnapshot(x.device for x in held)
         given, held_states = states.of_inputs(inputs), list(map(states.of_module, self.holders))
         wanted = _needing_gradients(inputs, self.module)
         with self.recorder.recording():
@@ -69,7 +68,8 @@ class Reference:
         self._others = {f"weight {n} of the model": (x, get_gradient_edge(x)) for n, x in enumerate(others)}
         self._wanted = wanted | self._others if with_backward else {}
         edges = [edge for _, edge in self._wanted.values()]
-        with self.recorder.recording(), _no_autocast():
+        # Inside autocast, eager PyTorch would narrow the backward too, and hide a compiler's error.
+        with self.recorder.recording(), dispatch.no_autocast():
             found = gradients.backward(roots, list(self._given.values()), edges, keep_graph=True)
         self.outcome = Outcome(returned, {label: self._taken(label, x) for label, x in outputs.items()})
         self.outcome.gradients = {
@@ -106,7 +106,7 @@ class Reference:
 
     def is_source_of(self, model: Callable[..., Any]) -> bool:
         """Whether the model is this very one, under `torch.compile` or not."""
-        return keeping.original_of(model) is self._original
+        return compiling.original_of(model) is self._original
 
     def _taken(self, label: str, value: Any) -> Taken:
         if isinstance(value, float):
@@ -125,7 +125,7 @@ class Reference:
         finally:
             self._set(left, end)
 
-    def _set(self, contents: list[torch.Tensor], rest: tuple[keeping.Attributes, keeping.Generators]) -> None:
+    def _set(self, contents: list[torch.Tensor], rest: tuple[keeping.Attributes, RngSnapshot]) -> None:
         for (_, live, _), values in zip(self.recorder.found, contents, strict=True):
             if not states.same(live, values):
                 TorchAdapter().write(live, values)
@@ -192,7 +192,7 @@ class Reference:
             [x for label, (x, _) in own.items() if not label.startswith("parameter ")]
         )
         strangers = [x for x in gradients.leaves_under(roots) if id(x) not in known | set(map(id, inputs))]
-        with _no_autocast():
+        with dispatch.no_autocast():
             found = gradients.backward(roots, given, [edge for _, edge in wanted.values()], keep_graph=False)
         for label, gradient in zip(wanted, found, strict=True):
             outcome.gradients[label] = None if gradient is None else _taken(label, gradient)

@@ -7,22 +7,19 @@ from collections.abc import Iterable
 import torch
 
 from compmode.adapters.torch_tensors import is_plain
+from compmode.compat import storage
+from compmode.compat.compiling import is_wrapped
 
 
 def has_storage(tensor: torch.Tensor) -> bool:
     unusual = tensor.is_nested or tensor.is_quantized or tensor.is_meta or tensor.is_neg()
-    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    return is_plain(tensor) and tensor.layout == torch.strided and not (unusual or is_wrapped)
-
-
-def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
-    return torch._C.TensorBase.untyped_storage(tensor)  # the method itself tells a run of an export
+    return is_plain(tensor) and tensor.layout == torch.strided and not (unusual or is_wrapped(tensor))
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:
     """All of the tensor's storage, flat. Autograd does not see a write through it."""
     values = tensor.data.conj() if tensor.is_conj() else tensor.data
-    return values.as_strided((storage_of(tensor).nbytes() // tensor.element_size(),), (1,), 0)
+    return values.as_strided((storage.of(tensor).nbytes() // tensor.element_size(),), (1,), 0)
 
 
 def copies(originals: Iterable[torch.Tensor]) -> dict[int, torch.Tensor]:
@@ -33,7 +30,7 @@ def copies(originals: Iterable[torch.Tensor]) -> dict[int, torch.Tensor]:
         if not has_storage(tensor) or tensor.is_conj():
             made[id(tensor)] = tensor.detach().clone()
             continue
-        key = (storage_of(tensor)._cdata, tensor.dtype)
+        key = (storage.identity(storage.of(tensor)), tensor.dtype)
         if key not in storages:
             storages[key] = whole(tensor).clone()
         made[id(tensor)] = (

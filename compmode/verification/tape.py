@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from compmode.compat.schemas import OpOverload
 from compmode.core import formats, tensors
 from compmode.core.formats import Format
+from compmode.core.tree import found_in
 from compmode.judge.survey import role
 
 
@@ -97,21 +97,3 @@ def only_moves(op: OpOverload, args: Any, kwargs: Any) -> bool:
     """A fill moves nothing if it brings a constant of its own, which the dtype may round."""
     constants = found_in(float, (args, kwargs))
     return role(op, args, kwargs) == "moves" and all(x in (0.0, 1.0) for x in constants)
-
-
-def mapped(change: Callable[[Any], Any], kind: type, value: Any) -> Any:
-    """For an op's arguments, in which it is several times faster than a pytree."""
-    if isinstance(value, kind):
-        return change(value)
-    if isinstance(value, list | tuple):
-        items = [mapped(change, kind, item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    if isinstance(value, dict):
-        return {name: mapped(change, kind, item) for name, item in value.items()}
-    return value
-
-
-def found_in(kind: type, value: Any) -> list[Any]:
-    found: list[Any] = []
-    mapped(found.append, kind, value)
-    return found

@@ -9,13 +9,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from loguru import logger
 
+from compmode.compat import compiling
 from compmode.core import formats, tensors
 from compmode.core.formats import Format
 from compmode.errors import ConfigError, UncheckedError, VerificationError
-from compmode.printing import one_line
-from compmode.verification import comparing, compiling, keeping, nests, states, storages, watching
+from compmode.verification import comparing, keeping, nests, states, storages, watching
 from compmode.verification.comparing import Item, ValueCheck
 from compmode.verification.config import VerifyConfig, validated_checker
 from compmode.verification.recording import apart_from_any_run
@@ -61,7 +60,7 @@ def verify(
             reference = Reference(framework_model, as_inputs(inputs, kwargs), with_backward)
         compiled = _Compiled(reference, compiled_model)
         if not config.enabled:
-            logger.warning("verify ran both models and checked nothing, since enabled is false")
+            comparing.warn("verify ran both models and checked nothing, since enabled is false")
         else:
             items = comparing.matched(reference, compiled.outcome, config)
             check = ValueCheck(reference, compiled.outcome, comparing.options_for(config.precision))
@@ -102,7 +101,7 @@ class _Compiled:
         own, theirs = (keeping.named_tensors(m, "parameter") for m in (self._module, self._reference.module))
         alike = [x for label, x in own.items() if label in theirs and x.dtype == theirs[label].dtype]
         shared = [live for _, live, _ in self._reference.recorder.found]
-        with watcher.watching():
+        with watcher:
             return self._reference.run_beside(
                 self._model, self._module, pair, lambda inputs: watcher.given((*inputs, *alike, *shared))
             )
@@ -144,9 +143,8 @@ class _Compiled:
         shown = {self._watcher.history_of(taken.live) for taken in self.outcome.outputs.values()}
         in_backward = unseen if forward_failed or unseen & shown else set()
         weights = keeping.named_tensors(self._module, "parameter").values()
-        if not any(
-            map(watcher.has_read, weights)
-        ):  # it works out of sight, so they are all there is to go by
+        # If it works out of sight, they are all there is to go by.
+        if not any(map(watcher.has_read, weights)):
             by_weights = {computed_format(weight.dtype) for weight in weights}
             unseen, in_backward = unseen | by_weights, in_backward | by_weights
         in_forward = formats.narrowest(watcher.history_of(taken.live) for taken in again.outputs.values())
@@ -181,7 +179,7 @@ def _require_complete(
         raise UncheckedError(f"not every gradient was checked: {compiled.unmatched}")
     for label, item in items.items():
         if item.expected.numel() and bool(item.expected.isnan().all()):
-            logger.warning("{} is all NaN in the framework model, so its match says little", one_line(label))
+            comparing.warn(f"{label} is all NaN in the framework model, so its match says little")
     # A plain attribute may be a note for debugging, which no compiled model needs to keep.
     unseen = sorted(reference.altered & own.state.keys() - compiled.state.keys())
     needed = [label for label in unseen if not label.startswith("attribute ")]
@@ -192,8 +190,8 @@ def _require_complete(
             f"as a module that names its buffers alike, or call eval() on the framework model"
         )
     if unseen:
-        logger.warning(
-            "{} changes, and was not checked: the compiled model shows none of that name", one_line(unseen[0])
+        comparing.warn(
+            f"{unseen[0]} changes, and was not checked: the compiled model shows none of that name"
         )
 
 

@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from compmode.compat import dispatch
+from compmode.compat import dispatch, storage
+from compmode.compat.dispatch import HostMode
 from compmode.compat.schemas import OpOverload
 from compmode.core import formats
 from compmode.core.formats import Format
+from compmode.core.tree import found_in
 from compmode.frontends import aten_calls, aten_facts
 from compmode.verification import storages
-from compmode.verification.tape import computed_format, found_in, only_moves
+from compmode.verification.tape import computed_format, only_moves
 
 
-class Watcher(TorchDispatchMode):
+class Watcher(HostMode):
     """Follows the narrowest format through the ops that it sees. In compiled code those may be few."""
 
-    supports_higher_order_operators = True
+    supports_higher_order_operators = is_compiled_under = True
 
     def __init__(self) -> None:
-        TorchDispatchMode.__init__(self)
+        super().__init__()
         self.formats: set[Format] = set()
         self._histories: weakref.WeakKeyDictionary[torch.UntypedStorage, Format] = weakref.WeakKeyDictionary()
         self._read: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
@@ -34,29 +34,21 @@ class Watcher(TorchDispatchMode):
 
     def given(self, tensors: Iterable[torch.Tensor]) -> None:
         """The reference has these very values, so their dtypes have rounded nothing."""
-        self._exact.update(map(storages.storage_of, filter(storages.has_storage, tensors)))
+        self._exact.update(map(storage.of, filter(storages.has_storage, tensors)))
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # or Dynamo would run the model uncompiled, and go on doing so
-
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        torch._C._push_on_torch_dispatch_stack(self)  # `with` would also set process-wide flags
-        try:
-            yield
-        finally:
-            torch._C._pop_torch_dispatch_stack(None)
 
     def history_of(self, tensor: Any) -> Format:
         if isinstance(tensor, float):
             return self._numbers.get(tensor) or formats.narrowest(self._numbers.values() or self.formats)
         if not isinstance(tensor, torch.Tensor) or not storages.has_storage(tensor):
             return formats.EXACT
-        return self._histories.get(storages.storage_of(tensor), computed_format(tensor.dtype))
+        return self._histories.get(storage.of(tensor), computed_format(tensor.dtype))
 
     def has_read(self, tensor: torch.Tensor) -> bool:
-        return storages.has_storage(tensor) and storages.storage_of(tensor) in self._read
+        return storages.has_storage(tensor) and storage.of(tensor) in self._read
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -66,7 +58,7 @@ class Watcher(TorchDispatchMode):
         reads = [x for x in found_in(torch.Tensor, (args, kwargs)) if storages.has_storage(x)]
         changed = found_in(torch.Tensor, (result, aten_calls.written_arguments(func, args, kwargs)))
         changed = list(filter(storages.has_storage, changed))
-        inexact = [x for x in reads if storages.storage_of(x) not in self._exact]
+        inexact = [x for x in reads if storage.of(x) not in self._exact]
         computes = not aten_facts.of(func).computes_nothing
         if isinstance(result, float):
             self._numbers[result] = formats.narrowest(map(self.history_of, reads))
@@ -81,10 +73,10 @@ class Watcher(TorchDispatchMode):
             and only_moves(func, args, kwargs)
         )
         past = formats.narrowest(map(self.history_of, (*inexact, *changed)))
-        for storage in map(storages.storage_of, changed):
-            self._histories[storage] = past
-            (self._exact.add if moves else self._exact.discard)(storage)
+        for memory in map(storage.of, changed):
+            self._histories[memory] = past
+            (self._exact.add if moves else self._exact.discard)(memory)
         if computes:
             self.formats.update(computed_format(x.dtype) for x in (*inexact, *(() if moves else changed)))
-            self._read.update(map(storages.storage_of, reads))
+            self._read.update(map(storage.of, reads))
         return result

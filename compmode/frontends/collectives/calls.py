@@ -21,7 +21,7 @@ from compmode.frontends.collectives.exchange import Exchange
 from compmode.frontends.collectives.forms import Collective, flat
 from compmode.frontends.collectives.goldens import Share
 from compmode.frontends.collectives.launching import Launch
-from compmode.judge.case import Arithmetic
+from compmode.judge.case import Arithmetic, Unchecked
 from compmode.repro.case import NoReproducer
 from compmode.session.session import Session
 
@@ -76,9 +76,9 @@ def check(session: Session, request: Request, device: torch.device | None) -> An
                 return run()
             if device is None:
                 return _left_to_the_backend(session, given, run())
-            found = "its arguments cannot be read" if named is None else forms.read(op, named)
-            if isinstance(found, str):
-                call = Call(name, given, {}, run, (), found, dispatched=True)
+            found = forms.read(op, named)
+            if isinstance(found, Unchecked):
+                call = Call(name, given, {}, run, (), found.reason, dispatched=True)
                 return _left_to_the_backend(session, given, session.execute(call))
             assert line is not None
             exchange = Exchange(found, line, session.options.collective_timeout)
@@ -104,10 +104,9 @@ def _checked(session: Session, call: Call, collective: Collective, exchange: Exc
 
 
 def _left_to_the_backend(session: Session, given: Sequence[torch.Tensor], result: Any) -> Any:
-    """It may write these at any time, and unseen, so a change in them is no sign of corruption."""
-    with session.lock, dispatch.on_host():
-        for tensor in (*given, *flat(result)):
-            session.shadows.export(tensor)
+    """It may write these at any time."""
+    with dispatch.on_host():
+        session.export(flat((given, result)))
     return result
 
 

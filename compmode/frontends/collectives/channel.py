@@ -20,8 +20,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
 
+from compmode.compat import distributed
 from compmode.core import ranks
 from compmode.judge.case import NoVerdict
 from compmode.printing import first_line
@@ -52,15 +52,14 @@ def of(group: Any, device: torch.device) -> Channel:
 
 
 def _store_of(group: Any) -> Any:
-    c10d = dist.distributed_c10d
-    if group in c10d._world.pg_map:
-        return c10d._get_process_group_store(group)
+    if (store := distributed.store_of(group)) is not None:
+        return store
     if (group.rank(), group.size()) != (dist.get_rank(), dist.get_world_size()):
         raise LookupError("torch.distributed does not know the group")
     # A wrapper round the whole world, which only its order of first use tells from another.
     _wrappers[type(group).__name__] += 1
     name = f"{type(group).__name__}/{_wrappers[type(group).__name__]}"
-    return PrefixStore(name, c10d._get_default_store())
+    return dist.PrefixStore(name, distributed.default_store())
 
 
 class Channel:
@@ -77,21 +76,15 @@ class Channel:
         self._store: Any = None
         ranks.place()  # so that it is still known once the group is destroyed
         try:
-            self._store = PrefixStore(f"compmode/{device.type}", _store_of(group))
+            self._store = dist.PrefixStore(f"compmode/{device.type}", _store_of(group))
             if not ranks.known.job:
-                job = dist.distributed_c10d._get_default_store().compare_set(
-                    "compmode/job", "", uuid.uuid4().hex
-                )
+                job = distributed.default_store().compare_set("compmode/job", "", uuid.uuid4().hex)
                 ranks.known.job = job.decode()
         except Exception as error:
             self._store, self.broken = None, f"its group's store cannot be used: {first_line(error)}"
 
     def _backend_count(self) -> int | None:
-        try:
-            group: Any = self._group()
-            return int(group._get_backend(self._device)._get_sequence_number_for_group())
-        except (RuntimeError, AttributeError):
-            return None
+        return distributed.call_count(self._group(), self._device)
 
     def number(self) -> int:
         """Of the next collective. The backend's count is best: it holds the calls made outside any run."""
@@ -189,7 +182,7 @@ class Channel:
         # The store may outlive a group, and hold the addresses of an earlier one of the same name.
         generation = (self._store.add("connections", 1) - 1) // self.size
         timeout = datetime.timedelta(seconds=max(limit, _LEAST_TRANSFER_SECONDS))
-        store = PrefixStore(f"gloo/{generation}", self._store)
+        store = dist.PrefixStore(f"gloo/{generation}", self._store)
         return dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
 
     def _transfer(self, outgoing: Mapping[int, torch.Tensor], incoming: Mapping[int, torch.Tensor]) -> None:

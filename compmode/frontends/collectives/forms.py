@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
 
+from compmode.compat import distributed, schemas
 from compmode.compat.schemas import OpOverload
+from compmode.core import tree
+from compmode.judge.case import Unchecked
 
 
 class Form(NamedTuple):
@@ -61,6 +64,7 @@ _COMPUTES_NOTHING = (
     "mesh_get_process_group",
 )
 _POINT_TO_POINT = ("send", "recv_", "recv_any_source_", "isend", "irecv", "batch_p2p_ops")
+flat = functools.partial(tree.found_in, torch.Tensor)
 _REDUCTIONS = {op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 
 
@@ -81,7 +85,7 @@ class Collective:
 
 
 def _name(op: OpOverload) -> str:
-    return str(op._schema.name).partition("::")[2]
+    return schemas.family(op).partition("::")[2]
 
 
 def computes_nothing(op: OpOverload) -> bool:
@@ -93,40 +97,33 @@ def is_point_to_point(op: OpOverload) -> bool:
     return _name(op) in (*_POINT_TO_POINT, "monitored_barrier_")
 
 
-def flat(nested: Any) -> list[torch.Tensor]:
-    if isinstance(nested, list | tuple):
-        return [tensor for part in nested for tensor in flat(part)]
-    return [nested] if isinstance(nested, torch.Tensor) else []
-
-
 def group_of(named: Mapping[str, Any]) -> Any:
     group = named.get("process_group", named.get("group_name"))
     if isinstance(group, torch.ScriptObject):
         return dist.ProcessGroup.unbox(group)
-    return (
-        torch._C._distributed_c10d._resolve_process_group(cast(Any, group))
-        if isinstance(group, str)
-        else group
-    )
+    return distributed.group_named(group) if isinstance(group, str) else group
 
 
-def read(op: OpOverload, named: Mapping[str, Any]) -> Collective | str:
-    """The description, or why there is none."""
+def read(op: OpOverload, named: Mapping[str, Any] | None) -> Collective | Unchecked:
+    if named is None:
+        return Unchecked("its arguments cannot be read")
     form = _FORMS.get(op.namespace, {}).get(_name(op))
     if form is None:
-        return "point-to-point transfers are not checked" if is_point_to_point(op) else "it has no golden"
+        why = "point-to-point transfers are not checked" if is_point_to_point(op) else "it has no golden"
+        return Unchecked(why)
     group = group_of(named)
     if not isinstance(group, dist.ProcessGroup):
-        return "its process group cannot be found"
-    if _is_held_back(group):
-        return "the backend holds it back until its coalescing block ends"
+        return Unchecked("its process group cannot be found")
+    if distributed.is_coalescing(group):
+        return Unchecked("the backend holds it back until its coalescing block ends")
     inputs, outputs = flat(named[form.inputs]), flat(named[form.outputs]) if form.outputs else None
+    is_list_form = op.namespace == "c10d" and form.inputs.endswith("tensors")
     if (
-        op.namespace == "c10d"
-        and form.inputs.endswith("tensors")
-        and _is_for_several_devices(op, named[form.inputs])
+        is_list_form
+        and len(named[form.inputs]) > 1
+        and _name(op) not in ("allreduce_coalesced_", "alltoall_")
     ):
-        return "it takes one tensor for each of several devices"
+        return Unchecked("it takes one tensor for each of several devices")
     root, scratch = named.get("root_rank", named.get("src")), []
     if form.kind == "broadcast" and group.rank() != root:
         inputs = inputs if outputs is None else []
@@ -141,7 +138,7 @@ def read(op: OpOverload, named: Mapping[str, Any]) -> Collective | str:
         scratch,
         reduction,
         root,
-        _factor() if reduction == "premul_sum" else None,
+        distributed.premul_factor() if reduction == "premul_sum" else None,
         [int(rows) for rows in named.get("input_split_sizes", ())],
         blocks=not named.get("async_op", True),
     )
@@ -151,30 +148,3 @@ def _reduction(op: Any) -> str:
     if isinstance(op, str):
         return op.lower()
     return _REDUCTIONS[cast(Any, op).op() if isinstance(op, torch.ScriptObject) else op.op.value]
-
-
-def _is_for_several_devices(op: OpOverload, inputs: Sequence[Any]) -> bool:
-    return len(inputs) > 1 and _name(op) not in ("allreduce_coalesced_", "alltoall_")
-
-
-def _callers() -> Iterator[Any]:
-    """The frames of torch.distributed's own functions, innermost first."""
-    frame: Any = sys._getframe()
-    while frame is not None:
-        if frame.f_globals is vars(dist.distributed_c10d):
-            yield frame
-        frame = frame.f_back
-
-
-def _factor() -> float | None:
-    """The dispatcher's ReduceOp does not show its factor, but the one that the caller passed does."""
-    op = next((frame.f_locals.get("op") for frame in _callers()), None)
-    factor = cast(Any, op).__getstate__()[1] if isinstance(op, dist.ReduceOp) else None
-    return None if factor is None else float(factor)
-
-
-def _is_held_back(group: Any) -> bool:
-    """Between a backend's start and end of coalescing, a call only joins a batch."""
-    if group in dist.distributed_c10d._world.pg_coalesce_state:
-        return True
-    return any(f.f_code.co_name == "_coalescing_manager" and f.f_locals.get("device") for f in _callers())

@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from compmode.checks.captured import Args, Kwargs
-from compmode.compat import dispatch
+from compmode.compat import dispatch, distributed
 from compmode.compat.schemas import OpOverload
 from compmode.frontends.collectives.forms import flat
 
@@ -22,11 +21,11 @@ def _works_in(result: Any) -> list[Any]:
     return [] if work is None else [work]
 
 
-class _KeepingWorks(TorchDispatchMode):
+class _KeepingWorks(dispatch.HostMode):
     """A functional collective hides the handle of the c10d op inside it."""
 
     def __init__(self) -> None:
-        TorchDispatchMode.__init__(self)
+        super().__init__()
         self.works: list[Any] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -56,13 +55,8 @@ class Launch:
     @staticmethod
     def of_functional(op: OpOverload, args: Args, kwargs: Kwargs, buffers: Sequence[torch.Tensor]) -> Launch:
         __tracebackhide__ = True
-        keeper = _KeepingWorks()
-        key = getattr(torch._C.DispatchKey, torch._C._dispatch_key_for_device(buffers[0].device.type))
-        torch._C._push_on_torch_dispatch_stack(keeper)
-        try:
-            result = op.redispatch(dispatch.key_set(key), *args, **kwargs)
-        finally:
-            torch._C._pop_torch_dispatch_stack(None)
+        with _KeepingWorks() as keeper:
+            result = op.redispatch(dispatch.keys_of_device(buffers[0].device), *args, **kwargs)
         return _Functional(result, keeper.works, buffers)
 
     def is_over(self) -> bool:
@@ -88,7 +82,7 @@ class Launch:
             return self.result
         future: torch.futures.Future[Any] = torch.futures.Future()
         future.set_result(list(outputs))
-        work = torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
+        work = distributed.work_of_future(future)
         if isinstance(self.result, tuple):
             return (*self.result[:-1], work.boxed())
         return work.boxed() if isinstance(self.result, torch.ScriptObject) else work

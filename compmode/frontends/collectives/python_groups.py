@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C._distributed_c10d import ProcessGroup
 
-from compmode.compat import dispatch, schemas
-from compmode.compat.patching import patch
+from compmode.compat import dispatch, distributed, schemas
 from compmode.frontends.collectives import calls, forms
 from compmode.frontends.collectives.launching import Launch
 from compmode.session import state
@@ -47,16 +44,7 @@ _OPTIONS = {"reduce_op": "reduceOp", "root_rank": "rootRank", "async_op": "async
 
 
 def watch(undo: contextlib.ExitStack) -> None:
-    def wrap_class(group_class: Any, /, **_: Any) -> None:
-        for method in _OPS:
-            if inspect.isfunction(vars(group_class).get(method)):
-                patch(undo, group_class, method, functools.partial(_wrapped, method))
-        for subclass in group_class.__subclasses__():
-            wrap_class(subclass)
-
-    wrap_class(ProcessGroup)
-    ProcessGroup.__init_subclass__ = classmethod(wrap_class)  # type: ignore[assignment, method-assign]
-    undo.callback(delattr, ProcessGroup, "__init_subclass__")
+    distributed.patch_python_groups(undo, _OPS, _wrapped)
 
 
 def _wrapped(method: str, original: Callable[..., Any]) -> Callable[..., Any]:

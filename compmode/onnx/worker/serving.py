@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import pickle
 import re
-import signal
-import sys
 import threading
 import time
 import warnings
@@ -16,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from compmode.compat import native
 from compmode.onnx.worker import runtimes
 from compmode.onnx.worker.runtimes import Prepare, Runner
 
-_PR_SET_PDEATHSIG = 1
 _DECLINES = re.compile(r"not.?implemented|unimplemented|not supported|unsupported", re.IGNORECASE)
 _LONGEST_MESSAGE = 400
 
@@ -48,8 +45,7 @@ def main(descriptor: int, parent: int) -> None:
 
 def _end_with(parent: int) -> None:
     """A native call that hangs may hold the GIL, so where it can, the kernel does the killing."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    native.die_with_parent()
 
     def watch() -> None:
         while os.getppid() == parent:
