@@ -23,9 +23,8 @@ if TYPE_CHECKING:
     from compmode.frontends.decorators import check, get_golden, operation, register_golden
     from compmode.frontends.guard import fast_dispatch
     from compmode.frontends.instrumenting import instrument
-    from compmode.graphs.checked import checked_backend
-    from compmode.graphs.findings import Minimized
-    from compmode.graphs.minimizing import minimize
+    from compmode.graphs.checking import checked_backend
+    from compmode.graphs.minimizing import Minimized, minimize
     from compmode.session.run import Run
     from compmode.verification.config import VerifyConfig
     from compmode.verification.verifying import verify
@@ -69,8 +68,8 @@ _HOMES = {
     "VerifyConfig": "verification.config",
     "verify": "verification.verifying",
     "minimize": "graphs.minimizing",
-    "Minimized": "graphs.findings",
-    "checked_backend": "graphs.checked",
+    "Minimized": "graphs.minimizing",
+    "checked_backend": "graphs.checking",
     "blame": "frontends.blaming",
     "comparison_mode": "frontends.context",
     "fast_dispatch": "frontends.guard",

@@ -1,7 +1,7 @@
 """Checkers to use in place of the rounding-aware default, and the protocol for your own."""
 
 from compmode.judge.checkers import PCC, ULP, AllClose, Checker, Comparison, Exact, Result
-from compmode.verification.value_checkers import (
+from compmode.verification.config import (
     AllCloseValueChecker,
     AutomaticValueChecker,
     FullValueChecker,

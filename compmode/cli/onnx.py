@@ -13,8 +13,7 @@ from typing import Any
 from compmode.cli import run, targets
 from compmode.config import sources, values
 from compmode.errors import ConfigError, MismatchError, UncheckedError
-from compmode.onnx import outcomes
-from compmode.onnx.installed import require_onnx
+from compmode.onnx import outcomes, require_onnx
 from compmode.onnx.outcomes import Outcome
 from compmode.onnx.runtime import DEFAULT_TIMEOUT, Runtime, seconds
 from compmode.printing import one_line
@@ -105,11 +104,11 @@ def _compare(arguments: argparse.Namespace) -> int:
     shapes = dict(map(_shape, arguments.shape))
     ranges = dict(map(_range, arguments.range))
     require_onnx()
-    from compmode.onnx import generating
+    from compmode.onnx.inputs import completed
     from compmode.onnx.model import Model
 
     model = Model(arguments.model)
-    feeds = generating.completed(model, arguments.inputs or None, arguments.seed, shapes, ranges)
+    feeds = completed(model, arguments.inputs or None, arguments.seed, shapes, ranges)
     # These import torch, which takes seconds, so bad input is refused first.
     from compmode.onnx import comparing
     from compmode.session.session import Session

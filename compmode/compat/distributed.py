@@ -19,6 +19,7 @@ from compmode.compat.patching import patch
 
 _C10D = "torch.distributed.distributed_c10d"
 
+PrefixStore = private("torch.distributed:PrefixStore")
 default_store = private(f"{_C10D}:_get_default_store")
 group_named = private("torch._C._distributed_c10d._resolve_process_group")
 work_of_future = private("torch._C._distributed_c10d._create_work_from_future")

@@ -12,6 +12,7 @@ from torch import fx
 
 from compmode.compat import compiling
 from compmode.compat.pytree import tree_map_only
+from compmode.config.options import Options
 from compmode.errors import ConfigError, unknown
 
 
@@ -76,3 +77,14 @@ class Ambient:
                 torch.autocast(device, dtype, enabled=dtype is not None, cache_enabled=False)
             )
         return entered
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that a probe needs besides the graph."""
+
+    backend: Backend
+    ambient: Ambient
+    options: Options
+    with_backward: bool
+    checker: Any = None

@@ -14,8 +14,8 @@ from torch import fx
 from compmode.adapters.torch_tensors import TorchAdapter
 from compmode.compat import compiling
 from compmode.errors import ConfigError
-from compmode.verification import keeping, nests, storages
-from compmode.verification.running import Inputs
+from compmode.verification import object_graph, snapshots, storages
+from compmode.verification.snapshots import Inputs
 
 Captured = tuple[fx.GraphModule, list[Any]]
 _HOLDING = ("get_attr", "call_module")
@@ -51,7 +51,7 @@ def _of_exported(program: torch.export.ExportedProgram, inputs: Inputs) -> Captu
         values = compiling.flat_inputs(program, inputs.args, inputs.kwargs)
     except (ValueError, RuntimeError, KeyError) as error:
         raise ConfigError(f"the inputs do not fit the exported program: {error}") from None
-    return _own_copy(program.graph_module), list(nests.copied(values))
+    return _own_copy(program.graph_module), list(object_graph.copied(values))
 
 
 def lifted(model: fx.GraphModule) -> Captured:
@@ -113,7 +113,7 @@ def _keeping_graphs(graph: fx.GraphModule, examples: list[Any]) -> Callable[...,
     copied, held = lifted(graph)
 
     def run(*args: Any) -> Any:
-        _thread.graphs.append((copied, nests.copied([*args, *held])))
+        _thread.graphs.append((copied, object_graph.copied([*args, *held])))
         _thread.written += _with_values([x for x in (*args, *held) if isinstance(x, torch.Tensor)])
         return graph(*args)
 
@@ -126,9 +126,9 @@ def _with_values(tensors: Iterable[torch.Tensor]) -> list[tuple[torch.Tensor, to
 
 def _through_dynamo(model: Callable[..., Any], inputs: Inputs) -> Captured:
     """A backend expects the graphs that `torch.compile` would give it. Graph breaks make several."""
-    module = keeping.module_of(model)
-    attributes, _thread.graphs = keeping.Attributes(module), []
-    _thread.written = _with_values(keeping.named_tensors(module, "buffer").values())
+    module = snapshots.module_of(model)
+    attributes, _thread.graphs = snapshots.ModelSnapshot(module), []
+    _thread.written = _with_values(snapshots.named_tensors(module, "buffer").values())
     try:
         with compiling.compiled_apart(model, _keeping_graphs) as compiled:
             compiled(*inputs.args, **inputs.kwargs)

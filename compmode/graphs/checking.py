@@ -1,35 +1,36 @@
-"""Runs one compiled graph, and its backward, as calls of the engine."""
+"""`checked_backend`: each compiled graph, and its backward, is one call of the current run."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
 
 from compmode.capture.call import Call
-from compmode.compat import dispatch
+from compmode.checks.captured import Args
+from compmode.compat import compiling, dispatch, program
 from compmode.compat.generators import RngSnapshot
 from compmode.config import sources
 from compmode.config.options import Options
 from compmode.frontends import guard
-from compmode.graphs import capturing, findings, rehearsing
-from compmode.graphs.backends import Ambient, Backend
-from compmode.graphs.differentiating import AsOneOp, Inside, zeros_for_none
-from compmode.graphs.findings import Minimized
-from compmode.graphs.probing import Setup
-from compmode.graphs.rehearsing import Rehearsal
+from compmode.graphs import capturing, eager_trace, minimizing
+from compmode.graphs.backends import Ambient, Backend, Setup
+from compmode.graphs.eager_trace import EagerTrace, differentiated, gradients, tracked, zeros_for_none
+from compmode.graphs.minimizing import Minimized
 from compmode.judge.case import Unchecked
 from compmode.printing import first_line
 from compmode.session import state
 from compmode.session.session import Session
-from compmode.verification import comparing, nests
+from compmode.verification import comparing, object_graph
 from compmode.verification.recording import apart_from_any_run
-from compmode.verification.running import Inputs
+from compmode.verification.snapshots import Inputs
 
 _MOST_RUNS = 200
 _numbers = itertools.count()
@@ -74,28 +75,26 @@ class CheckedGraph:
             session.note(self._name, f"{self._name} cannot fall back: its weights are not passed in")
         devices = (x.device for x in args if isinstance(x, torch.Tensor))
         forward = _Forward(args, Ambient(args), RngSnapshot(devices), [])
-        rehearsal = rehearsing.forward(self._graph, args, forward.ambient, forward.generators)
+        trace = eager_trace.forward(self._graph, args, forward.ambient, forward.generators)
         if self._holds_weights:
-            rehearsal.tape.gap = "it calls modules, whose weights Dynamo was told not to pass in"
+            trace.tape.gap = "it calls modules, whose weights Dynamo was told not to pass in"
         tracks = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in args)
-        if tracks or rehearsal.writes:
-            forward = dataclasses.replace(forward, args=_as_they_are_now(args, rehearsal.writes))
-        if not tracks or rehearsal.tape.gap:
-            return self._checked_forward(session, rehearsal, forward, args)
+        if tracks or trace.writes:
+            forward = dataclasses.replace(forward, args=_as_they_are_now(args, trace.writes))
+        if not tracks or trace.tape.gap:
+            return self._checked_forward(session, trace, forward, args)
         # Autograd cannot see a write inside a function, so each written tensor is one more output.
-        rewritten = [
-            p for p in rehearsal.writes if p < given and not (args[p].requires_grad and args[p].is_leaf)
-        ]
-        run = functools.partial(self._checked_forward, session, rehearsal, forward)
+        rewritten = [p for p in trace.writes if p < given and not (args[p].requires_grad and args[p].is_leaf)]
+        run = functools.partial(self._checked_forward, session, trace, forward)
         check = functools.partial(self._checked_backward, forward, rewritten)
         inside = Inside(run, check, rewritten, given)
-        tracked = list(AsOneOp.apply(inside, *args))  # type: ignore[no-untyped-call]
+        linked = list(AsOneOp.apply(inside, *args))  # type: ignore[no-untyped-call]
         with apart_from_any_run():
             for place in reversed(rewritten):
-                if (written := tracked.pop()).requires_grad:
+                if (written := linked.pop()).requires_grad:
                     args[place].copy_(written)
-            outputs = [tracked.pop(0) if isinstance(x, torch.Tensor) else x for x in inside.results]
-            return rehearsal.with_aliases(args, outputs)
+            outputs = [linked.pop(0) if isinstance(x, torch.Tensor) else x for x in inside.results]
+            return trace.with_aliases(args, outputs)
 
     def _uncompiled(self, session: Session, args: Sequence[Any]) -> Any:
         """Autograd records it op by op, so the backend's backward does not run either."""
@@ -107,16 +106,16 @@ class CheckedGraph:
         return session.execute(Call(self._name, args, {}, run, on_cpu=run))
 
     def _checked_forward(
-        self, session: Session, rehearsal: Rehearsal, forward: _Forward, args: Sequence[Any]
+        self, session: Session, trace: EagerTrace, forward: _Forward, args: Sequence[Any]
     ) -> Any:
         __tracebackhide__ = True
 
         def run() -> Any:
             result = self._compiled(*args)
-            forward.drew_alike.append(forward.generators.now().drew_as(rehearsal.generators))
+            forward.drew_alike.append(forward.generators.now().drew_as(trace.generators))
             return result
 
-        call = rehearsal.call(self._name, args, self._argument_names, run, forward.drew_alike)
+        call = trace.call(self._name, args, self._argument_names, run, forward.drew_alike)
         return self._execute(session, call, forward, with_backward=False)
 
     def _checked_backward(
@@ -135,13 +134,13 @@ class CheckedGraph:
         if _falls_back(session, name := f"{self._name}.backward"):
             session.note(name, f"{name} cannot fall back without its forward: give fallback={self._name!r}")
         args = (*forward.args, *given)
-        rehearsal = rehearsing.backward(
+        trace = eager_trace.backward(
             self._graph, forward.args, given, rewritten, wanted, forward.ambient, forward.generators
         )
         names = [*self._argument_names, *(f"gradient of output {place}" for place in range(len(given)))]
         labels = [self._argument_names[place] for place in wanted]
-        rehearsal = dataclasses.replace(rehearsal, labels=labels)
-        call = rehearsal.call(
+        trace = dataclasses.replace(trace, labels=labels)
+        call = trace.call(
             name,
             args,
             names,
@@ -159,13 +158,13 @@ class CheckedGraph:
 
     def _execute(self, session: Session, call: Call, forward: _Forward, with_backward: bool) -> Any:
         __tracebackhide__ = True
-        choice = session.options_here(call.name)
-        options = comparing.options_for(choice.precision and choice.precision.name)
-        setup = Setup(self._backend, forward.ambient, options, with_backward, choice.checker)
+        op_options = session.options_here(call.name)
+        options = comparing.options_for(op_options.precision and op_options.precision.name)
+        setup = Setup(self._backend, forward.ambient, options, with_backward, op_options.checker)
         call = dataclasses.replace(
             call,
             diagnose=lambda: self._narrowed(forward, setup),
-            bundle=lambda: findings.first_bundle(self._minimized(forward, setup)),
+            bundle=lambda: minimizing.first_bundle(self._minimized(forward, setup)),
         )
         result, verdict = session.submit(call)
         if isinstance(verdict, Unchecked) and session not in state.live:  # no summary will say so
@@ -178,7 +177,7 @@ class CheckedGraph:
             with forward.generators.now():
                 with setup.ambient.again():
                     graph, values = capturing.capture(self._graph, Inputs(forward.args, {}))
-                self._found[setup.with_backward] = findings.narrow(graph, values, setup, "auto", _MOST_RUNS)
+                self._found[setup.with_backward] = minimizing.narrow(graph, values, setup, "auto", _MOST_RUNS)
         return self._found[setup.with_backward]
 
     def _narrowed(self, forward: _Forward, setup: Setup) -> str:
@@ -194,7 +193,7 @@ def _as_they_are_now(args: Sequence[Any], writes: Sequence[int]) -> list[Any]:
     """The caller may overwrite an input before the backward, but would not do so to a weight."""
     weights = {id(x) for p, x in enumerate(args) if isinstance(x, torch.nn.Parameter) and p not in writes}
     with apart_from_any_run():
-        copies = iter(nests.copied([x for x in args if id(x) not in weights]))
+        copies = iter(object_graph.copied([x for x in args if id(x) not in weights]))
     return [x if id(x) in weights else next(copies) for x in args]
 
 
@@ -210,3 +209,75 @@ def _session() -> Session | None:
         own = Options("raise", ("local",), precision=options.precision, checker=options.checker)
         return Session(own, quiet=True)
     return session
+
+
+@dataclass
+class Inside:
+    run: Callable[[Args], Any]
+    check: Callable[..., Any]  # given the outputs' gradients, the places that want one, and the backward
+    rewritten: Sequence[int]  # the places of the arguments that the graph writes
+    given: int  # the arguments from here on are held by the compiled graph, and nothing can stand for them
+    results: Sequence[Any] = ()
+
+
+class AsOneOp(torch.autograd.Function):
+    """Keeps a compiled graph's own autograd graph inside one node, so that its backward is one call too."""
+
+    @staticmethod
+    def forward(ctx: Any, inside: Inside, *args: Any) -> Any:
+        __tracebackhide__ = True
+        with apart_from_any_run():
+            leaves, fed = tracked(args[: inside.given], inside.rewritten)
+        with torch.enable_grad():
+            inside.results = inside.run([*fed, *args[inside.given :]]) or ()
+        ctx.check, ctx.leaves = inside.check, [*leaves, *args[inside.given :]]
+        ctx.outputs = differentiated(inside.results, fed, inside.rewritten)
+        ctx.set_materialize_grads(False)
+        detached = [x.detach() for x in ctx.outputs]
+        constant = (x for x, own in zip(detached, ctx.outputs, strict=True) if not own.requires_grad)
+        ctx.mark_non_differentiable(*constant)
+        return tuple(detached)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *given: torch.Tensor | None) -> Any:
+        __tracebackhide__ = True
+        wanted = [place for place, needed in enumerate(ctx.needs_input_grad[1:]) if needed]
+        keep_graph = program.backward_keeps_graph()
+        run = functools.partial(gradients, ctx.outputs, given, [ctx.leaves[p] for p in wanted], keep_graph)
+        found = dict(zip(wanted, ctx.check(given, wanted, run), strict=True))
+        return None, *(found.get(place) for place in range(len(ctx.leaves)))
+
+
+class CheckedBackend:
+    compmode_checks_its_graphs = True  # the guard lets such a region run
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.__name__ = f"checked_{backend.name}"
+
+    def __eq__(self, other: object) -> bool:
+        """Dynamo compiles again for a backend that is not equal to the last."""
+        return isinstance(other, CheckedBackend) and self.backend == other.backend
+
+    def __hash__(self) -> int:
+        return hash(self.__name__)
+
+    def __call__(self, graph: fx.GraphModule, examples: Sequence[Any], **settings: Any) -> Callable[..., Any]:
+        backend = Backend(self.backend.given, {**self.backend.settings, **settings})
+        return CheckedGraph(graph, examples, backend).run
+
+
+def checked_backend(
+    backend: Any = "inductor", *, mode: str | None = None, options: Mapping[str, Any] | None = None
+) -> CheckedBackend:
+    """A backend for `torch.compile` that checks each graph of `backend`, forward and backward.
+
+    In comparison mode a graph is one op of the run. Outside it, a mismatch raises `MismatchError`. Either
+    way, a graph that fails is minimized. `mode` and `options` are those of `torch.compile`.
+    """
+    # The global hooks that it warns of are a run's own, and firing once more does them no harm.
+    warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
+    compiling.lift_limit_for(guard.checks_its_graphs)
+    settings = {name: value for name, value in (("mode", mode), ("options", options)) if value}
+    return CheckedBackend(Backend(Backend.of(backend).given, settings))

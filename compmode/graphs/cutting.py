@@ -19,7 +19,7 @@ from compmode.compat.pytree import tree_leaves
 from compmode.compat.schemas import OpOverload
 from compmode.core.tree import mapped
 from compmode.graphs.capturing import returned
-from compmode.verification import nests, storages
+from compmode.verification import object_graph, storages
 
 _PLAIN = (bool, int, float, complex, str, slice, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
@@ -75,7 +75,7 @@ def _versions(value: Any) -> list[int]:
 
 def _kept(value: Any) -> Any:
     with compiling.outside_transforms():
-        return nests.copied(value) if _tensors(value) and not _is_wrapped(value) else value
+        return object_graph.copied(value) if _tensors(value) and not _is_wrapped(value) else value
 
 
 class Cutter:

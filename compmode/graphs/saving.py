@@ -16,13 +16,13 @@ from compmode.adapters.torch_tensors import TorchAdapter
 from compmode.capture.call import Bundle, source_of
 from compmode.compat import compiling
 from compmode.compat.schemas import HigherOrderOperator, OpOverload, OpOverloadPacket
+from compmode.graphs.backends import Setup
 from compmode.graphs.cutting import Subgraph
-from compmode.graphs.probing import Setup
 from compmode.judge.checkers import PCC, ULP, AllClose, Exact
 from compmode.repro import runtime, script
 from compmode.repro.case import NoReproducer, describe_type
 from compmode.verification import storages
-from compmode.verification.value_checkers import AllCloseValueChecker, AutomaticValueChecker, FullValueChecker
+from compmode.verification.config import AllCloseValueChecker, AutomaticValueChecker, FullValueChecker
 
 _PUBLIC_CHECKERS = (PCC, ULP, AllClose, Exact, AllCloseValueChecker, AutomaticValueChecker, FullValueChecker)
 _HEAD = """\

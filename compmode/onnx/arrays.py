@@ -17,8 +17,8 @@ from compmode.judge import drift, steps
 from compmode.judge.case import Arithmetic, Pair
 from compmode.onnx import ops
 
-# Two results agree if they are this many rounding steps apart overall, and no element is far beyond that.
-_AGREEING_STEPS = 4
+# Two results agree if they are this many ULPs apart overall, and no element is far beyond that.
+_AGREEING_ULPS = 4
 _WORST_ELEMENT = 4.0
 
 
@@ -82,7 +82,7 @@ def format_of(values: Sequence[Any]) -> Format:
 
 
 def agree(first: Any, second: Any, format: Format) -> bool:
-    """Whether two results are the same but for a few rounding steps. Integers must be equal."""
+    """Whether two results are the same but for a few ULPs. Integers must be equal."""
     if form(first) != form(second):
         return False
     if isinstance(first, dict):
@@ -94,7 +94,7 @@ def agree(first: Any, second: Any, format: Format) -> bool:
         return True
     if tensors.is_inexact(pair.actual.dtype) != tensors.is_inexact(pair.golden.dtype):
         return False
-    bound = _AGREEING_STEPS * steps.library_steps(format) * format.eps
+    bound = _AGREEING_ULPS * steps.library_steps(format) * format.eps
     return drift.measure(pair) <= bound and drift.within(pair, bound, _WORST_ELEMENT)
 
 

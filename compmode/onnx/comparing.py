@@ -12,13 +12,13 @@ import onnx
 from compmode.compat import dispatch
 from compmode.config import sources
 from compmode.frontends import lifetime
-from compmode.onnx import generating, whole
-from compmode.onnx.groups import WHOLE
-from compmode.onnx.inputs import File
+from compmode.onnx import whole
+from compmode.onnx.inputs import File, completed
 from compmode.onnx.model import Model
+from compmode.onnx.nodewise import Nodewise
 from compmode.onnx.references import References
 from compmode.onnx.runtime import DEFAULT_TIMEOUT, Runtime, seconds
-from compmode.onnx.stepping import Stepper
+from compmode.onnx.whole import WHOLE
 from compmode.session.run import Run
 from compmode.session.session import Session
 
@@ -45,7 +45,7 @@ def compare(
     __tracebackhide__ = True
     settings = sources.resolve(options)
     loaded = Model(model)
-    feeds = generating.completed(loaded, inputs, seed, shapes or {}, ranges or {})
+    feeds = completed(loaded, inputs, seed, shapes or {}, ranges or {})
     with started(loaded, runtime, reference, seconds(timeout, "timeout")) as (under_test, references):
         return run(Session(settings.options), loaded, feeds, under_test, references)
 
@@ -75,9 +75,9 @@ def run(
     stopped = True
     try:
         with dispatch.on_host():
-            stepper = Stepper(session, model, feeds, runtime, references)
-            stepper.run(progress)
-            whole.check(stepper)
+            nodewise = Nodewise(session, model, feeds, runtime, references)
+            nodewise.run(progress)
+            whole.check(nodewise)
         stopped = False
     finally:
         if stopped and not session.run.mismatches:

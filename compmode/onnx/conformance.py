@@ -82,7 +82,7 @@ def _outcome(runtime: Runtime, op: str, case: TestCase) -> Outcome:
         problem = _difference("output", actual, expected, case)
         if problem:
             from compmode.judge.case import Right  # only a doubtful case needs torch
-            from compmode.onnx.appeals import recheck
+            from compmode.onnx.nodewise import recheck
 
             verdict = recheck(runtime, _unexpanded(case), feeds, actual, expected)
             if not isinstance(verdict, Right):

@@ -11,8 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper, shape_inference
 
-from compmode.onnx import protos
-from compmode.onnx.model import Model, Node, boundary
+from compmode.onnx.model import Model, Node, boundary, nested
 
 # Shape inference reads the values of shapes, axes and scales, and none of those is large.
 _LARGEST_READ = 256
@@ -55,7 +54,7 @@ def cut(
     graph = proto.graph
     graph.name = nodes[-1].name
     graph.node.extend(node.proto for node in nodes)
-    domains = {node.domain for node in protos.nested(graph.node)}
+    domains = {node.domain for node in nested(graph.node)}
     if any(function.domain in domains for function in model.proto.functions):
         proto.functions.extend(model.proto.functions)
     proto.opset_import.extend(

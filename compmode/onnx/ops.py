@@ -1,17 +1,26 @@
-"""What is special about particular ONNX ops."""
+"""What is special about particular ONNX ops: which only move data, jump, or have several right answers."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx
+import torch
 
+from compmode.checks.captured import Args, Kwargs
 from compmode.core import formats
 from compmode.core.formats import Format
-from compmode.onnx import protos
-from compmode.onnx.model import Model, Node
+from compmode.onnx import ops
+from compmode.onnx.model import Model, Node, nested, subgraphs
+from compmode.rules import random_draws, ties
+from compmode.rules.rule import Outputs, Resolved, Rule
+
+# The inputs that are settings and not data, which rounding does not move.
+_SETTINGS = {"Dropout": (1,), "Range": (0, 1, 2), "Resize": (1, 2), "Upsample": (1,), "OneHot": (0, 1)}
+Resolver = Callable[[Args, Kwargs, Outputs, Outputs], Resolved]
 
 
 def _names(text: str) -> frozenset[str]:
@@ -25,11 +34,11 @@ _MOVES = _names(
     SequenceConstruct SequenceErase SequenceInsert Shape Size Slice SpaceToDepth Split SplitToSequence Squeeze
     TensorScatter Tile Transpose Trilu Unsqueeze Where"""
 )
-_EXACT_STEPS = _names(
+_EXACTLY_DISCONTINUOUS = _names(
     """ArgMax ArgMin Ceil Equal Floor Greater GreaterOrEqual Hardmax IsInf IsNaN Less LessOrEqual NonZero
     OneHot Round Sign TopK Unique"""
 )
-_OTHER_STEPS = _names(
+_DISCONTINUOUS = _names(
     """DynamicQuantizeLinear Mod NonMaxSuppression QLinearConv QLinearMatMul QuantizeLinear Shrink
     ThresholdedRelu"""
 )
@@ -43,8 +52,6 @@ SLOW = _names(
     """AveragePool Col2Im ConvTranspose DeformConv GridSample LpPool MaxPool MaxUnpool NonMaxSuppression
     RoiAlign ScatterElements"""
 )
-# The inputs that are settings and not data, which rounding does not move.
-_SETTINGS = {"Dropout": (1,), "Range": (0, 1, 2), "Resize": (1, 2), "Upsample": (1,), "OneHot": (0, 1)}
 
 
 def is_float(value: Any) -> bool:
@@ -62,25 +69,27 @@ def is_exact(node: Node, values: Mapping[str, Any], dtypes: list[Any]) -> bool:
     if node.standard_op in CASTS:  # only a narrowing cast rounds
         source, target = formats.of_dtype(values[node.proto.input[0]].dtype), formats.of_dtype(dtypes[0])
         return not target.bits or 0 < source.bits <= target.bits
-    return only_moves(node) or node.standard_op in _EXACT_STEPS
+    return only_moves(node) or node.standard_op in _EXACTLY_DISCONTINUOUS
 
 
 def discontinuous(node: Node) -> bool:
-    """Whether a rounding error in its input can move its output by a whole step."""
+    """Whether a rounding error in its input can move its output by a jump."""
     if node.standard_op in CASTS:
         return not _format_of(node.attribute("to", 0)).bits or _format_of(node.attribute("to")).storage_only
-    return node.proto.domain != "" or is_control_flow(node) or node.op in _EXACT_STEPS | _OTHER_STEPS
+    return (
+        node.proto.domain != "" or is_control_flow(node) or node.op in _EXACTLY_DISCONTINUOUS | _DISCONTINUOUS
+    )
 
 
 def is_control_flow(node: Node) -> bool:
-    return any(protos.subgraphs(node.proto))
+    return any(subgraphs(node.proto))
 
 
 def draws(node: Node, values: Mapping[str, Any]) -> bool:
     if node.standard_op == "Dropout":
         training = (*node.proto.input, "", "")[2]
         return bool(training and values[training])
-    return any(inner.op_type in RANDOM and not inner.domain for inner in protos.nested([node.proto]))
+    return any(inner.op_type in RANDOM and not inner.domain for inner in nested([node.proto]))
 
 
 def settings(node: Node, values: Mapping[str, Any]) -> set[str]:
@@ -113,9 +122,7 @@ def widenable(model: Model, node: Node, values: Mapping[str, Any]) -> set[str]:
 
 def inner_format(node: Node) -> Format:
     """The narrowest format that its body casts to, which its inputs and outputs need not show."""
-    casts = (
-        inner for inner in protos.nested([node.proto]) if inner.op_type == "Cast" and inner is not node.proto
-    )
+    casts = (inner for inner in nested([node.proto]) if inner.op_type == "Cast" and inner is not node.proto)
     found = (
         _format_of(attribute.i) for cast in casts for attribute in cast.attribute if attribute.name == "to"
     )
@@ -125,3 +132,58 @@ def inner_format(node: Node) -> Format:
 def _format_of(element_type: Any) -> Format:
     known = element_type in onnx.helper.get_all_tensor_dtypes()
     return formats.of_dtype(onnx.helper.tensor_dtype_to_np_dtype(element_type)) if known else formats.EXACT
+
+
+def resolver_for(node: Node, opset: int, values: Mapping[str, Any], dtypes: list[Any]) -> Resolver | None:
+    op = node.standard_op
+    if op in ("RandomUniform", "RandomUniformLike"):
+        bounds = {"from": node.attribute("low", 0.0), "to": node.attribute("high", 1.0)}
+        return _by_rule(random_draws.RULES["uniform"], lambda _: bounds)
+    if op in ("RandomNormal", "RandomNormalLike"):
+        moments = {"mean": node.attribute("mean", 0.0), "std": node.attribute("scale", 1.0)}
+        return _by_rule(random_draws.RULES["normal"], lambda _: moments)
+    if op == "Bernoulli":
+        return _by_rule(random_draws.RULES["bernoulli"], lambda args: {"self": args[0]})
+    if op == "Multinomial":
+        rule = random_draws.RULES["multinomial"]
+        return _by_rule(rule, lambda args: {"self": args[0].softmax(-1), "replacement": True})
+    if op == "Dropout" and ops.draws(node, values):
+        return _dropout(node, values)
+    if op == "Dropout" and opset < 12 and len(node.outputs) > 1:  # its mask was undefined in inference
+        return lambda args, kwargs, actual, golden: {1: actual[1]}
+    if op == "TopK" and not node.attribute("sorted", 1):
+        axis = node.attribute("axis", -1)
+        return _by_rule(ties.RULES["topk"], lambda args: {"self": args[0], "dim": axis, "sorted": False})
+    if op in ops.CASTS and ops.is_float(values[node.proto.input[0]]) and "int" in str(dtypes[0]):
+        return _cast_to_integers(dtypes[0])
+    return None
+
+
+def _by_rule(rule: Rule, named: Callable[[Args], Mapping[str, Any]]) -> Resolver:
+    resolve = rule.resolve
+    assert resolve is not None
+    return lambda args, _, actual, golden: resolve(dict(named(args)), actual, golden)
+
+
+def _dropout(node: Node, values: Mapping[str, Any]) -> Resolver:
+    ratio = values[node.proto.input[1]].item() if node.proto.input[1] else 0.5
+
+    def resolve(args: Args, kwargs: Kwargs, actual: Outputs, golden: Outputs) -> Resolved:
+        has_mask = len(actual) > 1
+        kept = actual[1] if has_mask else actual[0] != 0
+        visible = kept if has_mask else kept[args[0].abs() > formats.of_dtype(actual[0].dtype).tiny]
+        random_draws.check_cells(random_draws.coin(1 - ratio, visible), 0, formats.FLOAT32.eps)
+        return {0: args[0] * kept / (1 - ratio), **({1: kept} if has_mask else {})}
+
+    return resolve
+
+
+def _cast_to_integers(dtype: Any) -> Resolver:
+    limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
+
+    def resolve(args: Args, kwargs: Kwargs, actual: Outputs, golden: Outputs) -> Resolved:
+        source = args[0].double().trunc()
+        defined = (source >= float(limits.min)) & (source < float(limits.max + 1))
+        return {} if bool(defined.all()) else {0: torch.where(defined, golden[0].long(), actual[0].long())}
+
+    return resolve

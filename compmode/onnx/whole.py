@@ -3,52 +3,66 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import pickle
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from compmode.capture.call import Call, RunFailed
+import numpy as np
+import torch
+
+from compmode.capture.call import Bundle, Call, RunFailed
+from compmode.checks.captured import Args, Context, Kwargs, Variant
+from compmode.core import formats
+from compmode.core.formats import Format
 from compmode.errors import ConfigError
-from compmode.judge.case import Right
-from compmode.onnx.groups import WHOLE, Group
-from compmode.onnx.model import Model, Node, boundary, with_last_uses
+from compmode.judge.case import NoVerdict, Right, Unchecked
+from compmode.onnx import arrays, cutting, ops
+from compmode.onnx.model import Model, Node, ancestors, boundary, with_last_uses
+from compmode.onnx.nodewise import Nodewise, Values, leave_unchecked, quiet_verdict, reproducer
 from compmode.onnx.references import run_alone
 from compmode.onnx.runtime import NoResult
-from compmode.onnx.stepping import Stepper, Values, leave_unchecked
 from compmode.reports.summary import count
 from compmode.search import Answer, Graph, Progress, search
 
 _MOST_RUNS = 300
 _SLOWER_TOGETHER = 4  # than one by one, since compiling takes time
 _MOST_NODES_KEPT = 8  # the evidence of a larger set is too much to keep for each run
+WHOLE = "WholeModel"
+_MOST_NAMED = 8
+# The nodes run one by one are a sample of healthy rounding. An error about as large as theirs passes. One
+# this many times larger steers the search without the judge; what the search finds is then judged in full.
+_AS_GOOD = 1.5
+_GROSS = 64.0
+_FAIR_SAMPLE = 16
 
 
-def check(stepper: Stepper) -> None:
-    session, model = stepper.session, stepper.model
+def check(nodewise: Nodewise) -> None:
+    session, model = nodewise.session, nodewise.model
     if session.skips_step(WHOLE):
         return
     if left_out := session.selection.choose(WHOLE, "").left_out:
         session.leave_out(WHOLE, left_out)
-    elif _runs_only_whole(stepper):
+    elif _runs_only_whole(nodewise):
         text = "these nodes fail only alone: the whole model runs, but its outputs were not checked"
         session.remark("whole", text)
-    elif session.run.mismatches or len(stepper.steps) < len(model.nodes):
+    elif session.run.mismatches or len(nodewise.node_runs) < len(model.nodes):
         why = "a node fails alone" if session.run.mismatches else "not every node ran on the runtime"
         session.remark("whole", f"the whole model was not checked, since {why}")
     elif model.nodes:
-        _Whole(stepper).check()
+        _Whole(nodewise).check()
 
 
-def _runs_only_whole(stepper: Stepper) -> bool:
+def _runs_only_whole(nodewise: Nodewise) -> bool:
     """An optimizer may remove or replace a node that has no kernel."""
-    kinds = {mismatch.kind for mismatch in stepper.session.run.mismatches}
-    if not kinds or kinds - {"crash", "unsupported"} or stepper.has_hung:
+    kinds = {mismatch.kind for mismatch in nodewise.session.run.mismatches}
+    if not kinds or kinds - {"crash", "unsupported"} or nodewise.has_hung:
         return False
     try:
-        extra = _SLOWER_TOGETHER * stepper.runtime.seconds_spent
-        stepper.runtime.run(_as_given(stepper.model), stepper.feeds, optimize=True, extra_seconds=extra)
+        extra = _SLOWER_TOGETHER * nodewise.runtime.seconds_spent
+        nodewise.runtime.run(_as_given(nodewise.model), nodewise.feeds, optimize=True, extra_seconds=extra)
     except NoResult:
         return False
     return True
@@ -66,14 +80,14 @@ def _as_given(model: Model) -> bytes | str:
 
 
 class _Whole:
-    def __init__(self, stepper: Stepper) -> None:
-        self._stepper = stepper
-        self._session = stepper.session
-        self._model = stepper.model
-        self._extra_seconds = _SLOWER_TOGETHER * stepper.runtime.seconds_spent
+    def __init__(self, nodewise: Nodewise) -> None:
+        self._nodewise = nodewise
+        self._session = nodewise.session
+        self._model = nodewise.model
+        self._extra_seconds = _SLOWER_TOGETHER * nodewise.runtime.seconds_spent
         self._folder = Path()
         self._files: dict[str, Path] = {}
-        self._steady = [node for node in self._model.nodes if not stepper.steps[node].draws]
+        self._steady = [node for node in self._model.nodes if not nodewise.node_runs[node].draws]
 
     def check(self) -> None:
         answer = self._unmodified()
@@ -96,27 +110,27 @@ class _Whole:
             self._session.remark("whole", "the whole model, unmodified and optimized, agrees with its nodes")
 
     def _unmodified(self) -> Answer:
-        stepper, model = self._stepper, self._model
+        nodewise, model = self._nodewise, self._model
         drawn: set[str] = set()
         for node in model.nodes:
-            if stepper.steps[node].draws or drawn.intersection(node.inputs):
+            if nodewise.node_runs[node].draws or drawn.intersection(node.inputs):
                 drawn.update(node.outputs)
         resolved = [name for name in dict.fromkeys(model.outputs) if name not in drawn]
-        group = Group(stepper, model.nodes, self._value, resolved, is_whole=True)
-        return self._run(group, _as_given(model), stepper.feeds, model.outputs)
+        group = Group(nodewise, model.nodes, self._value, resolved, is_whole=True)
+        return self._run(group, _as_given(model), nodewise.feeds, model.outputs)
 
     def _probe(self, nodes: Sequence[Node]) -> Answer:
         inside = set(nodes)
         wanted = {*self._model.outputs, *boundary([node for node in self._model.nodes if node not in inside])}
         used = {name for node in nodes for name in node.inputs}
         outputs = [name for node in nodes for name in node.outputs if name in wanted or name not in used]
-        group = Group(self._stepper, nodes, self._value, outputs)
+        group = Group(self._nodewise, nodes, self._value, outputs)
         piece = group.piece()
         return self._run(group, piece.proto.SerializeToString(), piece.feeds, outputs)
 
     def _run(self, group: Group, model: bytes | str, feeds: Any, outputs: Sequence[str]) -> Answer:
         try:
-            results = self._stepper.runtime.run(
+            results = self._nodewise.runtime.run(
                 model, feeds, optimize=True, extra_seconds=self._extra_seconds
             )
             if len(results) != len(outputs):
@@ -166,19 +180,161 @@ class _Whole:
     def _value(self, name: str) -> Any:
         if name in self._files:
             return pickle.loads(self._files[name].read_bytes())
-        if name in self._stepper.feeds:
-            return self._stepper.feeds[name]
-        return self._model.constant(name) if name in self._model.constants else self._stepper.values[name]
+        if name in self._nodewise.feeds:
+            return self._nodewise.feeds[name]
+        return self._model.constant(name) if name in self._model.constants else self._nodewise.values[name]
 
     def _save_values(self) -> None:
         """Any value may be at the edge of a cut. They go to disk, so that memory follows the live ones."""
         if self._files:
             return
-        stepper, live = self._stepper, Values(self._model, self._stepper.feeds)
+        nodewise, live = self._nodewise, Values(self._model, self._nodewise.feeds)
         for node, unneeded in with_last_uses(self._model.nodes, ()):
-            results = run_alone(stepper.runtime, self._model, node, live, stepper.static)
+            results = run_alone(nodewise.runtime, self._model, node, live, nodewise.static)
             for name, value in zip(node.outputs, results, strict=True):
                 live[name], self._files[name] = value, self._folder / str(len(self._files))
                 self._files[name].write_bytes(pickle.dumps(value, protocol=5))
             for name in unneeded:
                 live.pop(name, None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """Judges what a runtime gave for several nodes that it ran together."""
+
+    nodewise: Nodewise
+    nodes: Sequence[Node]
+    values: Callable[[str], Any]  # of the nodes run one by one: at least the group's inputs and outputs
+    outputs: Sequence[str]
+    is_whole: bool = False
+
+    @property
+    def op(self) -> str:
+        if self.is_whole:
+            return WHOLE
+        return "+".join(node.op for node in self.nodes) if len(self.nodes) <= _MOST_NAMED else "Subgraph"
+
+    @property
+    def name(self) -> str:
+        names = [node.name for node in self.nodes]
+        if len(names) > _MOST_NAMED:
+            names = [*names[:2], f"{len(names) - 3} more", names[-1]]
+        return "" if self.is_whole else ", ".join(names)
+
+    def piece(self) -> cutting.Piece:
+        given = {name: self.values(name) for name in boundary(self.nodes)}
+        return cutting.cut(self.nodewise.model, self.nodes, given, self.outputs, self.nodewise.static)
+
+    def crashed(self, failure: NoResult) -> Answer:
+        return self._failed(
+            "crash", failure.how, RunFailed(f"{self.nodewise.runtime.name}: {failure}", failure.kind)
+        )
+
+    def judged(self, actual: Mapping[str, Any]) -> Answer:
+        """The evidence of a failure is the call that shows it."""
+        doubtful: dict[Format, list[str]] = {}
+        for name in self.outputs:
+            alone, format = self.values(name), self._format_of(name)
+            dtypes = [getattr(value, "dtype", None) for value in (actual[name], alone)]
+            if str(dtypes[0]) != str(dtypes[1]):
+                detail = f"the output {name!r} is {dtypes[0]}, and should be {dtypes[1]}"
+                return self._failed("mismatch", "", RunFailed(detail, "structure"))
+            if not arrays.agree(actual[name], alone, format):
+                doubtful.setdefault(format, []).append(name)
+        answers = (self._tried(names, format, actual) for format, names in doubtful.items())
+        return next((answer for answer in answers if answer.status != "pass"), Answer("pass"))
+
+    def _failed(self, status: Any, signature: str, failure: RunFailed) -> Answer:
+        def fail() -> None:
+            raise failure
+
+        call = Call(self.op, [], {}, fail, [Variant(lambda *_: None)], node=self.name, bundle=self._bundle)
+        return Answer(status, signature, evidence=call)
+
+    def _format_of(self, output: str) -> Format:
+        """The narrowest in its history, so that a float32 branch beside a float16 one stays strict."""
+        history = (self.nodewise.node_runs[node].format for node in ancestors(self.nodes, [output]))
+        return self.nodewise.arithmetic(formats.narrowest(history)).narrowest
+
+    def _tried(self, names: list[str], format: Format, actual: Mapping[str, Any]) -> Answer:
+        try:
+            goldens = dict(zip(names, self._chain(names, np.float64), strict=True))
+        except NoVerdict as reason:
+            return Answer("no verdict", reason=str(reason))
+        ratios = {name: _ratio(actual[name], self.values(name), goldens[name], format) for name in names}
+        names = [name for name in names if not ratios[name] <= _AS_GOOD]
+        if not names:
+            return Answer("pass")
+
+        def golden(args: Args, kwargs: Kwargs, context: Context) -> Any:
+            width = np.float64 if context.width == torch.float64 else np.float32
+            return arrays.comparable(dict(zip(names, self._chain(names, width), strict=True)))
+
+        call = Call(
+            self.op,
+            [],
+            {},
+            lambda: arrays.comparable({name: actual[name] for name in names}),
+            [Variant(golden, pure=True)],
+            backend=lambda implied: self.nodewise.arithmetic(formats.narrowest((implied, format))),
+            node=self.name,
+            bundle=self._bundle,
+        )
+        is_smooth = not any(
+            self.nodewise.node_runs[node].discontinuous for node in ancestors(self.nodes, names)
+        )
+        if is_smooth and any(ratios[name] > _GROSS for name in names):
+            return Answer("mismatch", evidence=call)
+        verdict = quiet_verdict(call, self.nodewise.session.options.checker)
+        if isinstance(verdict, Unchecked):
+            return Answer("no verdict", reason=verdict.reason)
+        return Answer("pass") if isinstance(verdict, Right) else Answer("mismatch", evidence=call)
+
+    def _chain(self, outputs: Sequence[str], width: Any) -> list[Any]:
+        """The reference's own chain. Each node's inputs go by way of torch, where the judge rounds them."""
+        nodewise, live = self.nodewise, dict[str, Any]()
+        for node, unneeded in with_last_uses(ancestors(self.nodes, outputs), outputs):
+            ran = nodewise.node_runs[node]
+            given = {name: live[name] if name in live else self.values(name) for name in node.inputs}
+            like = {n: arrays.cast(v, nodewise.dtypes.get(n)) for n, v in given.items()}
+            rounds = not ops.only_moves(node) and not nodewise.static.issuperset(node.outputs)
+            settings = ops.settings(node, like)
+            for name, value in given.items():
+                if ops.is_float(value) and not nodewise.static.issuperset(node.outputs):
+                    given[name] = value.astype(width)
+                    if rounds and name not in settings:
+                        given[name] = arrays.to_numpy(torch.from_numpy(given[name]))
+            try:
+                if ran.source is None:  # nothing vouched for it, so only the optimizer is checked here
+                    own = {name: arrays.cast_like(given[name], like[name]) for name in given}
+                    results = run_alone(nodewise.runtime, nodewise.model, node, own, nodewise.static)
+                else:
+                    results = nodewise.references.evaluate(ran.source, node, given, like)
+            except NoResult as failure:
+                raise NoVerdict(f"the reference's chain failed at {node.name}: {failure}") from None
+            live.update(zip(node.outputs, results, strict=True))
+            for name in unneeded:
+                live.pop(name, None)
+        return [live[name] if name in live else self.values(name) for name in outputs]
+
+    def _bundle(self) -> Bundle:
+        nodewise, expected = self.nodewise, [self.values(name) for name in self.outputs]
+        if not any(nodewise.node_runs[node].draws for node in self.nodes):
+            goldens = self._chain(self.outputs, np.float64)
+            expected = [
+                arrays.cast_like(golden, like) for golden, like in zip(goldens, expected, strict=True)
+            ]
+        return reproducer(nodewise, self.piece(), expected)
+
+
+def _ratio(actual: Any, alone: Any, golden: Any, format: Format) -> float:
+    """The error as a multiple of that of the nodes run one by one. NaN where that is no measure."""
+    (overall, worst), (usual, usual_worst) = (
+        arrays.error(value, golden, format) for value in (actual, alone)
+    )
+    if not math.isfinite(usual + usual_worst) or not format.bits:
+        return math.nan
+    ratio = overall / max(usual, format.eps / 2)
+    if ratio <= _AS_GOOD:
+        return ratio if worst <= 2 * _AS_GOOD * usual_worst else math.nan
+    return ratio if alone.size >= _FAIR_SAMPLE else math.nan

@@ -21,8 +21,7 @@ fusion whose error is hidden in every set that was run, and one that overlaps tw
 """
 
 from compmode.search.graph import Graph
+from compmode.search.ledger import Answer, Failure, Probe, Progress, Result
 from compmode.search.methods import METHODS, search
-from compmode.search.progress import Progress
-from compmode.search.results import Answer, Failure, Probe, Result
 
 __all__ = ["METHODS", "Answer", "Failure", "Graph", "Probe", "Progress", "Result", "search"]

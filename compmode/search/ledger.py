@@ -1,16 +1,55 @@
-"""Every run of one search, and the failures that they have established."""
+"""What a probe answers, every run of one search, and the failures that they have established."""
 
 from __future__ import annotations
 
+import sys
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from compmode.search.graph import Graph
-from compmode.search.results import Answer, Failure, Probe, Result
 
-PASS = Answer("pass")
 _RERUNS = 2
 _RERUNS_IN_DOUBT = 8
+_QUIET_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What came of one run. Two answers are equal if they are the same failure."""
+
+    status: Literal["pass", "mismatch", "crash", "no verdict"]
+    # Tells crashes apart, so it must not hold what varies with the subgraph, such as names or addresses.
+    signature: str = ""
+    reason: str = field(default="", compare=False)  # for the user
+    evidence: Any = field(default=None, compare=False, repr=False)  # the front end's own, such as a Mismatch
+
+
+Probe = Callable[[Sequence[str]], Answer]  # given node names in the graph's order, never none
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: Literal["mismatch", "crash", "flaky"]
+    nodes: tuple[str, ...]
+    answer: Answer  # of a run of just these nodes that failed
+    minimal: bool
+
+
+@dataclass(frozen=True)
+class Result:
+    failures: list[Failure]  # in the order of their last nodes
+    unchecked: dict[str, str]  # node -> why it has no verdict
+    left_out: list[str]  # by the caller's `start`, `end` and `skip`
+    runs: int
+
+    def nodes_of(self, kind: str) -> list[list[str]]:
+        return [list(failure.nodes) for failure in self.failures if failure.kind == kind]
+
+
+PASS = Answer("pass")
 
 
 class OutOfRuns(Exception):
@@ -114,3 +153,23 @@ class Ledger:
         }
         left_out = self.graph.ordered(set(self.graph.nodes) - set(chosen))
         return Result(failures, unchecked, left_out, self.runs)
+
+
+class Progress:
+    """Tells the user, on stderr, that a long search is alive. A short search writes nothing."""
+
+    def __init__(self, title: str) -> None:
+        self._title = title
+        self._started = self._last_shown = time.monotonic()
+
+    def __call__(self, run: int, size: int, found: int) -> None:
+        """Before each run: its number, its count of nodes, and the count of failures so far."""
+        now = time.monotonic()
+        if now - self._last_shown >= _QUIET_SECONDS:
+            self._last_shown = now
+            print(
+                f"compmode: {self._title}: run {run}, of {size} node{'s' * (size != 1)}; "
+                f"{found} found in {now - self._started:.0f} s",
+                file=sys.stderr,
+                flush=True,
+            )

@@ -1,11 +1,11 @@
-"""Puts the ATen ops of a plain run on a tape."""
+"""Two dispatch modes: one puts a plain run on a tape, and one sees which dtypes a compiled model uses."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,12 +17,13 @@ from compmode.compat.dispatch import HostMode
 from compmode.compat.pytree import tree_leaves
 from compmode.compat.schemas import OpOverload
 from compmode.core import formats, tensors
+from compmode.core.formats import Format
 from compmode.core.tree import found_in, mapped
 from compmode.frontends import aten_calls, aten_facts, goldens
 from compmode.judge.survey import Escapes, role
 from compmode.rules import kinds
-from compmode.verification import aliasing, storages
-from compmode.verification.tape import Memory, Source, Step, Tape, Window, computed_format, only_moves
+from compmode.verification import storages
+from compmode.verification.tape import Entry, Memory, Source, Tape, Window, computed_format, only_moves
 
 # Every device gets these right if the result is a whole number that its format holds.
 _EXACT_ON_WHOLE_NUMBERS = frozenset(("add", "sub", "rsub", "mul", "sum", "cumsum", "arange"))
@@ -54,7 +55,7 @@ class Recorder(HostMode):
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        with _InSteps(self._escaping, self._passed_through), self:
+        with _Unfused(self._escaping, self._passed_through), self:
             yield
 
     def _escaping(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -66,8 +67,8 @@ class Recorder(HostMode):
         if storages.has_storage(tensor):
             self.window(tensor).memory.through_dropout = True
 
-    def footprints(self, named: Mapping[str, Any]) -> dict[str, aliasing.Footprint]:
-        return aliasing.footprints(named, lambda x: bool((its := self._memory(x)) and its.through_dropout))
+    def footprints(self, named: Mapping[str, Any]) -> dict[str, storages.Footprint]:
+        return storages.footprints(named, lambda x: bool((its := self._memory(x)) and its.through_dropout))
 
     def _note_format(self, tensor: torch.Tensor) -> None:
         memory = self.memory_of(tensor)
@@ -191,8 +192,8 @@ class Recorder(HostMode):
         recorded = (
             mapped(lambda part: part.detach().to("cpu", copy=True), torch.Tensor, made) if keeps else []
         )
-        self.tape.steps.append(
-            Step(op, before[0], before[1], reads, writes, results, recorded, draws, narrows, exact)
+        self.tape.entries.append(
+            Entry(op, before[0], before[1], reads, writes, results, recorded, draws, narrows, exact)
         )
         return result
 
@@ -206,7 +207,7 @@ class Recorder(HostMode):
             self._note_gap(reason and f"it calls {op}: {reason}")
 
 
-class _InSteps(Escapes):
+class _Unfused(Escapes):
     """Any function mode switches off the fused transformer layer. The fused LSTM has no wide kernel."""
 
     def __init__(
@@ -260,3 +261,66 @@ def _stays_whole(op: OpOverload, args: Any, made: list[Any], changed: list[Windo
 def _shape_depends_on_values(op: OpOverload, reads: list[Window]) -> bool:
     by_position = schemas.family(op) == "index" and all(window.dtype != torch.bool for window in reads)
     return torch.Tag.dynamic_output_shape in op.tags and not by_position
+
+
+class Watcher(HostMode):
+    """Follows the narrowest format through the ops that it sees. In compiled code those may be few."""
+
+    supports_higher_order_operators = is_compiled_under = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.formats: set[Format] = set()
+        self._histories: weakref.WeakKeyDictionary[torch.UntypedStorage, Format] = weakref.WeakKeyDictionary()
+        self._read: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._exact: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._numbers: dict[float, Format] = {}
+
+    def given(self, tensors: Iterable[torch.Tensor]) -> None:
+        """The reference has these very values, so their dtypes have rounded nothing."""
+        self._exact.update(map(storage.of, filter(storages.has_storage, tensors)))
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or Dynamo would run the model uncompiled, and go on doing so
+
+    def history_of(self, tensor: Any) -> Format:
+        if isinstance(tensor, float):
+            return self._numbers.get(tensor) or formats.narrowest(self._numbers.values() or self.formats)
+        if not isinstance(tensor, torch.Tensor) or not storages.has_storage(tensor):
+            return formats.EXACT
+        return self._histories.get(storage.of(tensor), computed_format(tensor.dtype))
+
+    def has_read(self, tensor: torch.Tensor) -> bool:
+        return storages.has_storage(tensor) and storage.of(tensor) in self._read
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(func, OpOverload):
+            return func(*args, **kwargs)
+        result = dispatch.run(func, args, kwargs)
+        reads = [x for x in found_in(torch.Tensor, (args, kwargs)) if storages.has_storage(x)]
+        changed = found_in(torch.Tensor, (result, aten_calls.written_arguments(func, args, kwargs)))
+        changed = list(filter(storages.has_storage, changed))
+        inexact = [x for x in reads if storage.of(x) not in self._exact]
+        computes = not aten_facts.of(func).computes_nothing
+        if isinstance(result, float):
+            self._numbers[result] = formats.narrowest(map(self.history_of, reads))
+        if func.is_view and len(inexact) < len(reads):
+            return result
+        given = {x.dtype for x in reads if x.is_floating_point()}
+        moves = (
+            computes
+            and len(given) == 1
+            and all(x.dtype in given for x in changed)
+            and all(self.history_of(x) is formats.EXACT for x in inexact)
+            and only_moves(func, args, kwargs)
+        )
+        past = formats.narrowest(map(self.history_of, (*inexact, *changed)))
+        for memory in map(storage.of, changed):
+            self._histories[memory] = past
+            (self._exact.add if moves else self._exact.discard)(memory)
+        if computes:
+            self.formats.update(computed_format(x.dtype) for x in (*inexact, *(() if moves else changed)))
+            self._read.update(map(storage.of, reads))
+        return result

@@ -1,14 +1,22 @@
-"""Copies that keep what `clone` loses: strides, offsets, and which tensors share memory."""
+"""What `clone` and equal values both hide: strides, offsets, and which tensors share memory.
+
+Copies here keep all that, and footprints compare it between two runs.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from compmode.adapters.torch_tensors import is_plain
-from compmode.compat import storage
+from compmode.adapters.torch_tensors import is_freed, is_plain
+from compmode.compat import dispatch, storage
 from compmode.compat.compiling import is_wrapped
+from compmode.core.tensors import span
+from compmode.verification import storages
 
 
 def has_storage(tensor: torch.Tensor) -> bool:
@@ -24,18 +32,16 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
 
 def copies(originals: Iterable[torch.Tensor]) -> dict[int, torch.Tensor]:
     """Detached copies, by the id of the original."""
-    storages: dict[tuple[int, torch.dtype], torch.Tensor] = {}
+    wholes: dict[tuple[int, torch.dtype], torch.Tensor] = {}
     made = {}
     for tensor in originals:
         if not has_storage(tensor) or tensor.is_conj():
             made[id(tensor)] = tensor.detach().clone()
             continue
         key = (storage.identity(storage.of(tensor)), tensor.dtype)
-        if key not in storages:
-            storages[key] = whole(tensor).clone()
-        made[id(tensor)] = (
-            storages[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).data
-        )
+        if key not in wholes:
+            wholes[key] = whole(tensor).clone()
+        made[id(tensor)] = wholes[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).data
     return made
 
 
@@ -45,3 +51,87 @@ def tracked_like(copy: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
         return copy
     with torch.enable_grad():
         return copy.requires_grad_() if original.is_leaf else copy.requires_grad_().clone()
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The bytes that a tensor covers, as a view whose last dimension runs over one element."""
+
+    storage: int  # 0 on the CPU, where several storages can stand for one block of memory
+    start: int
+    stop: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    optional: bool  # a compiler may give a copy where eager PyTorch gives an alias
+
+    def meets(self, other: Footprint) -> bool:
+        return self.storage == other.storage and self.start < other.stop and other.start < self.stop
+
+
+def footprints(
+    named: Mapping[str, Any], optional: Callable[[torch.Tensor], bool] = lambda _: False
+) -> dict[str, Footprint]:
+    found = {}
+    for label, x in named.items():
+        if isinstance(x, torch.Tensor) and storages.has_storage(x) and x.numel():
+            if storage.is_zero_tensor(x) or is_freed(x):
+                continue
+            memory, size = storage.of(x), x.element_size()
+            key, base = (0, memory.data_ptr()) if x.is_cpu else (storage.identity(memory), 0)
+            shape, strides = (*x.shape, size), (*(step * size for step in x.stride()), 1)
+            start = base + int(x.storage_offset()) * size
+            found[label] = Footprint(key, start, start + span(shape, strides), shape, strides, optional(x))
+    return found
+
+
+def alias_difference(
+    expected: Mapping[str, Footprint],
+    actual: Mapping[str, Footprint],
+    results: Collection[str],
+    may_copy: bool = False,
+) -> tuple[str, str] | None:
+    """The first of the `results` whose aliases differ, and how. The runs were given the others.
+
+    With `may_copy`, only memory that the first run does not share counts.
+    """
+    labels = [label for label in expected if label in actual]
+    given, made = ([label for label in labels if (label in results) is side] for side in (False, True))
+
+    def differs(first: str, second: str) -> str:
+        own, other = (expected[first], expected[second]), (actual[first], actual[second])
+        if not (own[0].meets(own[1]) or other[0].meets(other[1])) or _layout(*own) == _layout(*other):
+            return ""
+        wanted, found = _shared(*own), _shared(*other)
+        if not wanted.any():
+            return f"shares memory with {first}, and uncompiled it does not" if found.any() else ""
+        if not found.any():
+            is_excused = may_copy or own[1].optional
+            return "" if is_excused else f"shares no memory with {first}, and uncompiled it does"
+        return "" if torch.equal(wanted, found) else f"shares other elements with {first} than uncompiled"
+
+    with dispatch.on_host():
+        for place, second in enumerate(made):
+            for first in itertools.chain(given, made[:place]):
+                how = differs(first, second)
+                # Copies of the inputs do not always overlap as the originals do.
+                if how and not (first in given and any(differs(first, other) for other in given)):
+                    return second, f"{second} {how}"
+    return None
+
+
+def _layout(first: Footprint, second: Footprint) -> object:
+    offset = first.meets(second) and (second.start - first.start,)
+    return offset, first.shape, first.strides, second.shape, second.strides
+
+
+def _shared(first: Footprint, second: Footprint) -> torch.Tensor:
+    """For each element of either, whether the other covers it. Slices of one buffer need not overlap."""
+    if not first.meets(second):
+        return torch.zeros((), dtype=torch.bool)
+    start = min(first.start, second.start)
+    masks = []
+    for one, other in ((first, second), (second, first)):
+        covered = torch.zeros(max(first.stop, second.stop) - start, dtype=torch.bool)
+        covered.as_strided(one.shape, one.strides, one.start - start).fill_(True)
+        masks.append(covered.as_strided(other.shape, other.strides, other.start - start).any(-1).flatten())
+    return torch.cat(masks)

@@ -14,11 +14,12 @@ from compmode.compat import compiling
 from compmode.core import formats, tensors
 from compmode.core.formats import Format
 from compmode.errors import ConfigError, UncheckedError, VerificationError
-from compmode.verification import comparing, keeping, nests, states, storages, watching
+from compmode.verification import comparing, object_graph, recording, snapshots, storages
 from compmode.verification.comparing import Item, ValueCheck
 from compmode.verification.config import VerifyConfig, validated_checker
 from compmode.verification.recording import apart_from_any_run
-from compmode.verification.running import Inputs, Outcome, Reference
+from compmode.verification.running import Outcome, Reference
+from compmode.verification.snapshots import Inputs
 from compmode.verification.tape import computed_format
 
 Model = Callable[..., Any]
@@ -79,7 +80,7 @@ def verify(
 def as_inputs(inputs: Any, kwargs: Mapping[str, Any] | None) -> Inputs:
     if isinstance(inputs, Mapping):
         return Inputs((), {**inputs, **(kwargs or {})})
-    if not isinstance(inputs, list | tuple) and not nests.is_tensor(inputs):
+    if not isinstance(inputs, list | tuple) and not object_graph.is_tensor(inputs):
         raise ConfigError(
             f"inputs must be a list or tuple of arguments, a dict of keyword arguments or one tensor, "
             f"got a {type(inputs).__name__}"
@@ -91,14 +92,16 @@ class _Compiled:
     """One watched run of the compiled model."""
 
     def __init__(self, reference: Reference, model: Model) -> None:
-        self._reference, self._model, self._module = reference, model, keeping.module_of(model)
-        self._watcher = watching.Watcher()
+        self._reference, self._model, self._module = reference, model, snapshots.module_of(model)
+        self._watcher = recording.Watcher()
         with compiling.compiled():
             self.outcome = self._run(self._watcher)
 
-    def _run(self, watcher: watching.Watcher) -> Outcome:
+    def _run(self, watcher: recording.Watcher) -> Outcome:
         pair = functools.partial(comparing.pairing, self._reference.outcome.outputs)
-        own, theirs = (keeping.named_tensors(m, "parameter") for m in (self._module, self._reference.module))
+        own, theirs = (
+            snapshots.named_tensors(m, "parameter") for m in (self._module, self._reference.module)
+        )
         alike = [x for label, x in own.items() if label in theirs and x.dtype == theirs[label].dtype]
         shared = [live for _, live, _ in self._reference.recorder.found]
         with watcher:
@@ -125,9 +128,11 @@ class _Compiled:
 
     def _unseen_formats(self, forward_failed: bool) -> dict[int, Format]:
         """Runs the source of any compiled region, since a fused kernel hides its casts."""
-        watcher, attributes = watching.Watcher(), keeping.Attributes(self._model)
+        watcher, attributes = recording.Watcher(), snapshots.ModelSnapshot(self._model)
         held = (
-            x for module in states.modules_behind(self._model) for x in states.module_tensors(module).values()
+            x
+            for module in snapshots.modules_behind(self._model)
+            for x in snapshots.module_tensors(module).values()
         )
         buffers = [(x, x.detach().clone()) for x in held if storages.has_storage(x)]
         try:
@@ -136,13 +141,13 @@ class _Compiled:
         finally:
             attributes.restore()
             for buffer, values in buffers:
-                if not states.same(buffer, values):
+                if not snapshots.same(buffer, values):
                     buffer.data.copy_(values)
         unseen = self._watcher.formats - watcher.formats  # the compiler's own doing
         # Only if its forward shows that too may its backward follow.
         shown = {self._watcher.history_of(taken.live) for taken in self.outcome.outputs.values()}
         in_backward = unseen if forward_failed or unseen & shown else set()
-        weights = keeping.named_tensors(self._module, "parameter").values()
+        weights = snapshots.named_tensors(self._module, "parameter").values()
         # If it works out of sight, they are all there is to go by.
         if not any(map(watcher.has_read, weights)):
             by_weights = {computed_format(weight.dtype) for weight in weights}
@@ -156,10 +161,10 @@ class _Compiled:
             return formats.narrowest((own, *in_backward))
 
         return {
-            id(taken.live): history(part, twin.live)
+            id(taken.live): history(part, rerun.live)
             for part in ("outputs", "details", "state", "gradients")
             for label, taken in getattr(self.outcome, part).items()
-            if taken and (twin := getattr(again, part).get(label))
+            if taken and (rerun := getattr(again, part).get(label))
         }
 
 
@@ -198,4 +203,4 @@ def _require_complete(
 def _listed(outputs: Any) -> Any:
     if isinstance(outputs, list | tuple) and not hasattr(outputs, "_fields"):
         return list(outputs)
-    return [outputs] if nests.is_tensor(outputs) else outputs
+    return [outputs] if object_graph.is_tensor(outputs) else outputs

@@ -8,8 +8,7 @@ import torch
 
 import compmode
 from compmode.frontends.collectives import calls
-from compmode.frontends.collectives.forms import Collective
-from compmode.frontends.collectives.goldens import Share
+from compmode.frontends.collectives.semantics import Collective, Share
 from compmode.session import state
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)

@@ -8,7 +8,7 @@ import torch
 from onnx import numpy_helper
 
 import compmode
-from compmode.onnx.generating import completed
+from compmode.onnx.inputs import completed
 from compmode.onnx.model import Model
 from tests.onnx.making import chain, model, normal
 

@@ -10,7 +10,7 @@ from onnx import numpy_helper
 
 import compmode
 from compmode.cli import main
-from compmode.onnx import references, stepping
+from compmode.onnx import nodewise, references
 from tests.onnx import making
 from tests.onnx.making import chain, model, normal
 
@@ -120,14 +120,14 @@ def test_values_are_freed_after_their_last_use(compare, monkeypatch):
     long = model(
         f"g (float[64] v0) => (float[64] v12) {{ {steps} }}", **{f"w{n}": normal(64) for n in range(12)}
     )
-    seen, live, step = [], [], stepping.Stepper._step
+    seen, live, step = [], [], nodewise.Nodewise._check_node
 
     def counting(self, node, given):
         seen.extend(map(weakref.ref, given.values()))
         live.append((sum(ref() is not None for ref in seen), len(self.session.shadows)))
         return step(self, node, given)
 
-    monkeypatch.setattr(stepping.Stepper, "_step", counting)
+    monkeypatch.setattr(nodewise.Nodewise, "_check_node", counting)
     assert compare(long).ok
     assert len(live) == 12
     assert max(map(max, live)) <= 3

@@ -11,7 +11,7 @@ import compmode
 from compmode.core.formats import FLOAT32
 from compmode.onnx import arrays
 from compmode.onnx.model import Model
-from compmode.onnx.twins import TWINS
+from compmode.onnx.torch_goldens import TORCH_GOLDENS
 from tests.onnx import making
 from tests.onnx.making import model, normal
 
@@ -142,7 +142,7 @@ ODD_VALUES = {
     "uniform": one("y = RandomUniform<shape = [999], low = 2.0, high = 5.0>()"),
     "multinomial": one("y = Multinomial<sample_size = 99>(x)", x=ROWS),
 }
-TWINNED = {
+WITH_TORCH_GOLDEN = {
     "conv": one(
         'y = Conv<group = 2, auto_pad = "SAME_LOWER", strides = [2, 1]>(x, w)', x=IMAGE, w=normal(6, 2, 4, 2)
     ),
@@ -176,7 +176,7 @@ TWINNED = {
     "window": one("y = BlackmanWindow(n)", n=np.array(33)),
     "spectrum": one("y = DFT(x)", x=normal(2, 16, 1)),
 }
-HEALTHY = WHERE_THE_REFERENCE_ERRS | ODD_VALUES | TWINNED
+HEALTHY = WHERE_THE_REFERENCE_ERRS | ODD_VALUES | WITH_TORCH_GOLDEN
 
 
 @pytest.mark.parametrize("name", HEALTHY)
@@ -185,14 +185,14 @@ def test_onnxruntime_passes(compare, name):
     assert run.ok, run.mismatches[0] if run.mismatches else run.summary()
 
 
-@pytest.mark.parametrize("name", TWINNED)
-def test_a_twin_gives_what_onnxruntime_gives(name):
-    proto, inputs = TWINNED[name]
+@pytest.mark.parametrize("name", WITH_TORCH_GOLDEN)
+def test_a_torch_golden_gives_what_onnxruntime_gives(name):
+    proto, inputs = WITH_TORCH_GOLDEN[name]
     (node,) = Model(proto).nodes
     given = [torch.from_numpy(inputs[name]) if name else None for name in node.proto.input]
-    twinned = TWINS[node.op](node, *given)
+    in_torch = TORCH_GOLDENS[node.op](node, *given)
     (expected,) = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, inputs)
-    np.testing.assert_allclose(twinned[0] if isinstance(twinned, tuple) else twinned, expected, atol=2e-4)
+    np.testing.assert_allclose(in_torch[0] if isinstance(in_torch, tuple) else in_torch, expected, atol=2e-4)
 
 
 @pytest.fixture(scope="module")

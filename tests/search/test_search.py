@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from compmode import ConfigError
-from compmode.search import METHODS, Answer, Graph, Progress, progress, search
+from compmode.search import METHODS, Answer, Graph, Progress, ledger, search
 
 PASS, MISMATCH = Answer("pass"), Answer("mismatch")
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
@@ -200,6 +200,6 @@ def test_max_runs_keeps_the_failure_and_says_what_is_left():
 def test_only_a_long_search_shows_progress(monkeypatch, capsys):
     search(chain(8), planted(), progress=Progress("minimize"))
     assert capsys.readouterr().err == ""
-    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0.0)
+    monkeypatch.setattr(ledger, "_QUIET_SECONDS", 0.0)
     search(chain(8), planted(), progress=Progress("minimize"))
     assert "minimize: run 1, of 8 nodes" in capsys.readouterr().err

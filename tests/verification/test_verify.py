@@ -9,7 +9,7 @@ from torch import nn
 import compmode
 from compmode import VerifyConfig, verify
 from compmode.judge.case import NoVerdict
-from compmode.verification import playing
+from compmode.verification import tape
 from tests import models
 from tests.optional import needs
 
@@ -366,6 +366,6 @@ def test_the_wording_of_a_reason_decides_nothing(monkeypatch):
     def refuse(*_):
         raise NoVerdict("")
 
-    monkeypatch.setattr(playing.Player, "play", refuse)
+    monkeypatch.setattr(tape.Player, "play", refuse)
     with pytest.raises(compmode.MismatchError, match="plain bound"):
         verify([torch.randn(8)], torch.sin, torch.cos)

@@ -1,4 +1,18 @@
-"""Checks torch.distributed's collectives against a golden of all the ranks' inputs."""
+"""Checks torch.distributed's collectives against a golden of all the ranks' inputs.
+
+`semantics` reads each of PyTorch's forms into one `Collective`, and says what it should give. `calls` submits
+that as one call. Meanwhile an `exchange` launches the real collective, and swaps the ranks' inputs over a
+`channel` of our own. A group written in Python bypasses the dispatcher, so `python_groups` wraps its methods.
+
+Invariants:
+
+- The real collective is launched once, whatever the other ranks do and whatever goes wrong in checking.
+- No rank waits for another past `collective_timeout`. If one is absent or late, all say so: it is unchecked.
+- A rank that wants no verdict still gives its inputs.
+- Nothing that comes from another rank is unpickled, and the user's groups keep their names and order.
+
+Start at `calls.check`.
+"""
 
 from __future__ import annotations
 

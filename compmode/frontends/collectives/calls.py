@@ -16,11 +16,9 @@ from compmode.checks.captured import Args, Context, Kwargs, Variant
 from compmode.compat import dispatch, program, schemas
 from compmode.compat.schemas import OpOverload
 from compmode.core import tensors
-from compmode.frontends.collectives import channel, forms, goldens
-from compmode.frontends.collectives.exchange import Exchange
-from compmode.frontends.collectives.forms import Collective, flat
-from compmode.frontends.collectives.goldens import Share
-from compmode.frontends.collectives.launching import Launch
+from compmode.frontends.collectives import channel, semantics
+from compmode.frontends.collectives.exchange import Exchange, Launch
+from compmode.frontends.collectives.semantics import Collective, Share, flat
 from compmode.judge.case import Arithmetic, Unchecked
 from compmode.repro.case import NoReproducer
 from compmode.session.session import Session
@@ -66,17 +64,17 @@ def check(session: Session, request: Request, device: torch.device | None) -> An
     name, op, named, given, run, start = request
     if _thread.busy or not given or given[0].is_meta:
         return _left_to_the_backend(session, given, run())
-    group = forms.group_of(named or {})
+    group = semantics.group_of(named or {})
     line = channel.of(group, given[0].device) if isinstance(group, dist.ProcessGroup) else None
     _thread.busy = True
     try:
-        with line.counting(forms.is_point_to_point(op)) if line else contextlib.nullcontext():
-            if forms.computes_nothing(op):
+        with line.counting(semantics.is_point_to_point(op)) if line else contextlib.nullcontext():
+            if semantics.computes_nothing(op):
                 session.location.note_forward()
                 return run()
             if device is None:
                 return _left_to_the_backend(session, given, run())
-            found = forms.read(op, named)
+            found = semantics.read(op, named)
             if isinstance(found, Unchecked):
                 call = Call(name, given, {}, run, (), found.reason, dispatched=True)
                 return _left_to_the_backend(session, given, session.execute(call))
@@ -126,7 +124,7 @@ def describe(
         return result
 
     in_place = any(output is tensor for output in outputs or () for tensor in collective.inputs)
-    exact = goldens.is_exact(collective.reduction)
+    exact = semantics.is_exact(collective.reduction)
     golden = _Golden(collective, exchange.shares)
     return Call(
         name,
@@ -168,7 +166,7 @@ class _Golden:
         rank = own.group.rank()
         shares[rank] = Share(inputs, own.factor, own.splits)
         ordered = [shares[place] for place in sorted(shares)]
-        results = goldens.expected(own.kind, ordered, rank, own.root or 0, reduction or "")
+        results = semantics.expected(own.kind, ordered, rank, own.root or 0, reduction or "")
         if own.outputs is not None:  # a buffer may be flat, stacked or joined
             results = [result.reshape(out.shape) for result, out in zip(results, own.outputs, strict=True)]
         if reduction in ("max", "min"):

@@ -59,7 +59,7 @@ def _store_of(group: Any) -> Any:
     # A wrapper round the whole world, which only its order of first use tells from another.
     _wrappers[type(group).__name__] += 1
     name = f"{type(group).__name__}/{_wrappers[type(group).__name__]}"
-    return dist.PrefixStore(name, distributed.default_store())
+    return distributed.PrefixStore(name, distributed.default_store())
 
 
 class Channel:
@@ -76,7 +76,7 @@ class Channel:
         self._store: Any = None
         ranks.place()  # so that it is still known once the group is destroyed
         try:
-            self._store = dist.PrefixStore(f"compmode/{device.type}", _store_of(group))
+            self._store = distributed.PrefixStore(f"compmode/{device.type}", _store_of(group))
             if not ranks.known.job:
                 job = distributed.default_store().compare_set("compmode/job", "", uuid.uuid4().hex)
                 ranks.known.job = job.decode()
@@ -157,7 +157,7 @@ class Channel:
         if len(self._abandoned) > _MOST_REMEMBERED:
             self._store.delete_key(self._abandoned.popleft())
 
-    def swap(self, key: str, parcel: torch.Tensor, wanted: bool, limit: float) -> dict[int, torch.Tensor]:
+    def swap(self, key: str, payload: torch.Tensor, wanted: bool, limit: float) -> dict[int, torch.Tensor]:
         """After a meeting. Gives the bytes to each rank that wants them; returns the others' if wanted."""
         others = [rank for rank in range(self.size) if rank != self.rank]
         if not others:
@@ -165,9 +165,9 @@ class Channel:
         try:
             self._gloo = self._gloo or self._connect(limit)
             notes = {rank: torch.empty(2, dtype=torch.int64, device="cpu") for rank in others}
-            self._transfer(dict.fromkeys(others, torch.tensor([wanted, len(parcel)], device="cpu")), notes)
-            parcels = {rank: parcel.new_empty(int(notes[rank][1])) for rank in others if wanted}
-            self._transfer({rank: parcel for rank in others if notes[rank][0]}, parcels)
+            self._transfer(dict.fromkeys(others, torch.tensor([wanted, len(payload)], device="cpu")), notes)
+            payloads = {rank: payload.new_empty(int(notes[rank][1])) for rank in others if wanted}
+            self._transfer({rank: payload for rank in others if notes[rank][0]}, payloads)
             if self.rank == 0:
                 self._store.delete_key(key)
         except BaseException as error:
@@ -176,13 +176,13 @@ class Channel:
             if isinstance(error, Exception):
                 raise NoVerdict(self.broken) from error
             raise
-        return parcels
+        return payloads
 
     def _connect(self, limit: float) -> Any:
         # The store may outlive a group, and hold the addresses of an earlier one of the same name.
         generation = (self._store.add("connections", 1) - 1) // self.size
         timeout = datetime.timedelta(seconds=max(limit, _LEAST_TRANSFER_SECONDS))
-        store = dist.PrefixStore(f"gloo/{generation}", self._store)
+        store = distributed.PrefixStore(f"gloo/{generation}", self._store)
         return dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
 
     def _transfer(self, outgoing: Mapping[int, torch.Tensor], incoming: Mapping[int, torch.Tensor]) -> None:

@@ -1,20 +1,30 @@
-"""One rank's part in the check of one collective."""
+"""One rank's part in the check of one collective: it launches the real one, and swaps inputs with the others.
+
+The wire format is the length of a JSON label, the label, and the tensors' bytes. Nothing is pickled.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+import json
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from compmode.compat import dispatch
-from compmode.frontends.collectives import parcels
+from compmode.adapters import registry
+from compmode.capture import values
+from compmode.checks.captured import Args, Kwargs
+from compmode.compat import dispatch, distributed
+from compmode.compat.schemas import OpOverload
 from compmode.frontends.collectives.channel import Channel
-from compmode.frontends.collectives.forms import Collective
-from compmode.frontends.collectives.goldens import Share
-from compmode.frontends.collectives.launching import Launch
+from compmode.frontends.collectives.semantics import Collective, Share, flat
 from compmode.judge.case import NoVerdict
 from compmode.printing import first_line
+
+_LENGTH_BYTES = 8
 
 
 class Exchange:
@@ -25,9 +35,9 @@ class Exchange:
         self.is_over = False  # if not, the backend may still be writing the buffers
         self._collective, self._channel, self._limit = collective, channel, limit
         self._key = f"{channel.number()}/{collective.kind}"
-        self._has_lock = self._arrived = self._owes_parcel = False
+        self._has_lock = self._arrived = self._owes_payload = False
         self._problem = ""
-        self._parcel: torch.Tensor | None = None
+        self._payload: torch.Tensor | None = None
         self._shares: dict[int, Share] | None = None
 
     def run(self, start: Callable[[], Launch]) -> Launch:
@@ -46,7 +56,7 @@ class Exchange:
         can_tell = self.launch.works and not self._collective.kind.startswith("reduce_scatter")
         is_over = (lambda: True) if self._collective.blocks else self.launch.is_over if can_tell else None
         self._guarded(self._meet, is_over, self._limit)
-        if self._owes_parcel and not self._collective.blocks:
+        if self._owes_payload and not self._collective.blocks:
             self._guarded(self._wait)
         return self.launch
 
@@ -56,7 +66,7 @@ class Exchange:
             received = self._swap(wanted=not self._problem)
             if self._problem:
                 raise NoVerdict(self._problem)
-            self._shares = {r: parcels.unpack(parcel, r, self._collective) for r, parcel in received.items()}
+            self._shares = {r: unpack(payload, r, self._collective) for r, payload in received.items()}
         return self._shares
 
     def close(self) -> None:
@@ -77,7 +87,7 @@ class Exchange:
     def _fail(self, problem: str) -> None:
         self._problem = self._problem or problem
         with dispatch.on_host():
-            self._parcel = parcels.complaint(problem)
+            self._payload = complaint(problem)
 
     def _arrive(self) -> None:
         channel = self._channel
@@ -86,7 +96,7 @@ class Exchange:
             if channel.broken or not self._has_lock:
                 self._problem = channel.broken or "another thread was in a collective of the same group"
                 return
-            self._parcel = parcels.pack(self._collective)
+            self._payload = pack(self._collective)
             channel.arrive(self._key)
             self._arrived = True
         finally:
@@ -97,7 +107,7 @@ class Exchange:
         if self._arrived:
             call = (self._collective.kind, *(tensor.shape for tensor in self._collective.inputs))
             missed = self._channel.meet(self._key, call, is_over, limit)
-            self._owes_parcel, self._problem = not missed, self._problem or missed
+            self._owes_payload, self._problem = not missed, self._problem or missed
 
     def _wait(self) -> None:
         assert self.launch is not None
@@ -109,9 +119,149 @@ class Exchange:
             self.is_over = True
 
     def _swap(self, wanted: bool) -> dict[int, torch.Tensor]:
-        if not self._owes_parcel:
+        if not self._owes_payload:
             return {}
-        self._owes_parcel = False
-        assert self._parcel is not None
-        parcel, self._parcel = self._parcel, None
-        return self._channel.swap(self._key, parcel, wanted, self._limit)
+        self._owes_payload = False
+        assert self._payload is not None
+        payload, self._payload = self._payload, None
+        return self._channel.swap(self._key, payload, wanted, self._limit)
+
+
+def _works_in(result: Any) -> list[Any]:
+    boxed = result[-1] if isinstance(result, tuple) else result
+    # A backend may give no handle for a call that is complete in the order of its stream.
+    work = dist.Work.unbox(boxed) if isinstance(boxed, torch.ScriptObject) else None
+    return [] if work is None else [work]
+
+
+class _KeepingWorks(dispatch.HostMode):
+    """A functional collective hides the handle of the c10d op inside it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.works: list[Any] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func.namespace == "c10d":
+            self.works += _works_in(result)
+        return result
+
+
+class Launch:
+    def __init__(self, result: Any, works: Sequence[Any], buffers: Sequence[torch.Tensor]) -> None:
+        self.result, self.works, self._buffers = result, works, buffers
+        self._inference = torch.is_inference_mode_enabled()
+
+    @staticmethod
+    def of_c10d(run: Callable[[], Any], buffers: Sequence[torch.Tensor]) -> Launch:
+        __tracebackhide__ = True
+        result = run()
+        return Launch(result, _works_in(result), buffers)
+
+    @staticmethod
+    def of_method(run: Callable[[], Any], buffers: Sequence[torch.Tensor]) -> Launch:
+        __tracebackhide__ = True
+        work = run()
+        return Launch(work, [] if work is None else [work], buffers)
+
+    @staticmethod
+    def of_functional(op: OpOverload, args: Args, kwargs: Kwargs, buffers: Sequence[torch.Tensor]) -> Launch:
+        __tracebackhide__ = True
+        with _KeepingWorks() as keeper:
+            result = op.redispatch(dispatch.keys_of_device(buffers[0].device), *args, **kwargs)
+        return _Functional(result, keeper.works, buffers)
+
+    def is_over(self) -> bool:
+        return all(getattr(work, "is_completed", bool)() for work in self.works)
+
+    def wait(self) -> None:
+        """If it failed, the caller's own wait still raises."""
+        with torch.inference_mode(self._inference), torch.no_grad():  # a wait may write the outputs
+            self._wait()
+        for tensor in self._buffers:
+            if not tensor.is_cpu and tensor.numel() and tensor.layout == torch.strided:
+                tensor.as_strided((1,), (1,)).cpu()  # there, a wait only orders the streams
+                break
+
+    def _wait(self) -> None:
+        for work in self.works:
+            work.wait()
+
+    def finished(self, outputs: Sequence[torch.Tensor]) -> Any:
+        """The result, after `wait`. A handle that does work when it is waited for must not do that twice."""
+        is_python = any(type(work) is not dist.Work for work in self.works)
+        if not is_python and (self.is_over() or not all(tensor.is_cpu for tensor in self._buffers)):
+            return self.result
+        future: torch.futures.Future[Any] = torch.futures.Future()
+        future.set_result(list(outputs))
+        work = distributed.work_of_future(future)
+        if isinstance(self.result, tuple):
+            return (*self.result[:-1], work.boxed())
+        return work.boxed() if isinstance(self.result, torch.ScriptObject) else work
+
+
+class _Functional(Launch):
+    def _wait(self) -> None:
+        super()._wait()
+        for tensor in flat(self.result):
+            torch.ops._c10d_functional.wait_tensor(tensor)
+
+    def finished(self, outputs: Sequence[torch.Tensor]) -> Any:
+        return self.result
+
+
+def _meaning(collective: Collective) -> list[Any]:
+    return [collective.kind, collective.reduction, collective.root]
+
+
+def pack(collective: Collective) -> torch.Tensor:
+    """A copy, so it must be made before the collective starts."""
+    try:
+        hosts = [_host(tensor) for tensor in collective.inputs]
+    except NoVerdict as reason:
+        return complaint(str(reason))
+    label = {
+        "meaning": _meaning(collective),
+        "factor": collective.factor,
+        "splits": collective.splits,
+        "tensors": [(str(host.dtype).removeprefix("torch."), host.shape) for host in hosts],
+    }
+    dense = (host.contiguous().as_strided((host.numel(),), (1,)) for host in hosts if host.numel())
+    return torch.cat([_labelled(label), *(tensor.view(torch.uint8) for tensor in dense)])
+
+
+def complaint(text: str) -> torch.Tensor:
+    """In place of the inputs."""
+    return _labelled({"problem": text})
+
+
+def unpack(payload: torch.Tensor, rank: int, own: Collective) -> Share:
+    start = _LENGTH_BYTES + int.from_bytes(bytes(payload[:_LENGTH_BYTES].tolist()), "little")
+    label = json.loads(bytes(payload[_LENGTH_BYTES:start].tolist()))
+    if "problem" in label:
+        raise NoVerdict(f"on rank {rank} of its group, {label['problem']}")
+    if label["meaning"] != _meaning(own):
+        raise NoVerdict(f"rank {rank} of its group asked for another reduction or root")
+    inputs = []
+    for name, shape in label["tensors"]:
+        dtype = getattr(torch, name)
+        stop = start + math.prod(shape) * dtype.itemsize
+        # The copy is for its alignment.
+        data = payload[start:stop].clone().view(dtype) if stop > start else payload.new_empty(0, dtype=dtype)
+        inputs.append(data.reshape(shape))
+        start = stop
+    if inputs and not {t.dtype for t in inputs} <= {t.dtype for t in (*own.inputs, *(own.outputs or ()))}:
+        raise NoVerdict(f"rank {rank} of its group gave it another dtype")
+    return Share(inputs, label["factor"], label["splits"])
+
+
+def _host(tensor: torch.Tensor) -> torch.Tensor:
+    adapter = registry.adapter_for(tensor)
+    assert adapter is not None
+    return values.read("an input", tensor, adapter).host
+
+
+def _labelled(label: dict[str, Any]) -> torch.Tensor:
+    text = json.dumps(label).encode()
+    return torch.frombuffer(bytearray(len(text).to_bytes(_LENGTH_BYTES, "little") + text), dtype=torch.uint8)

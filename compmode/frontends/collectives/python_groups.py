@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from compmode.compat import dispatch, distributed, schemas
-from compmode.frontends.collectives import calls, forms
-from compmode.frontends.collectives.launching import Launch
+from compmode.frontends.collectives import calls, semantics
+from compmode.frontends.collectives.exchange import Launch
 from compmode.session import state
 
 # Each method takes the leading arguments of this c10d op, and then its options in one object.
@@ -56,7 +56,7 @@ def _wrapped(method: str, original: Callable[..., Any]) -> Callable[..., Any]:
         if session is None:
             return run()
         given = [*args, *kwargs.values()]
-        tensors, chosen = forms.flat(given), session.options.devices
+        tensors, chosen = semantics.flat(given), session.options.devices
         device = tensors[0].device if tensors and not dispatch.thread.inside_op else None
         is_chosen = device and (device.type in chosen or ("auto" in chosen and device.type != "cpu"))
         request = calls.Request(
@@ -74,7 +74,7 @@ def _wrapped(method: str, original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _named(op: Any, group: Any, given: list[Any]) -> dict[str, Any] | None:
     """As the c10d op would have been given them. None for a short form, such as `allreduce(tensor)`."""
-    if forms.is_point_to_point(op):
+    if semantics.is_point_to_point(op):
         return {"process_group": group}
     names = [name for name in schemas.bind(op, (), {}) if name != "process_group"]
     *leading, options = given or [None]

@@ -13,7 +13,7 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 from onnx.reference.ops.op_dequantize_linear import DequantizeLinear_19
 
-from compmode.onnx import protos
+from compmode.onnx.model import nested
 
 _USUAL_ACTIVATIONS = {"GRU": [b"Sigmoid", b"Tanh"], "LSTM": [b"Sigmoid", b"Tanh", b"Tanh"]}
 
@@ -28,7 +28,7 @@ def evaluator(model: onnx.ModelProto) -> Any:
     corrected += [Softmax, LogSoftmax, Hardmax, Unsqueeze] if version < 13 else []
     corrected += [BatchNormalization] if 7 <= version < 14 else []
     corrected += [DequantizeLinear] if version < 19 else []
-    for node in protos.nested(model.graph.node):
+    for node in nested(model.graph.node):
         _refuse_what_it_ignores(node)
         _spell_out(node, version)
     return ReferenceEvaluator(model, new_ops=corrected)

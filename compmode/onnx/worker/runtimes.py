@@ -18,7 +18,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper, parser, shape_inference
 
 from compmode.compat import native
-from compmode.onnx import loading, protos
+from compmode.onnx.model import embed_data, load_model, tensors_in
 
 Feeds = dict[str, Any]
 Runner = Callable[[Feeds], Sequence[Any]]  # gives the graph's outputs, in order
@@ -40,8 +40,8 @@ def opened(spec: str | bytes) -> Prepare:
 def _parsed(model: bytes | str) -> onnx.ModelProto:
     if isinstance(model, bytes):
         return onnx.load_model_from_string(model)
-    proto, path = loading.load(model)
-    loading.embed_data((*proto.graph.initializer, *protos.tensors_in(proto.graph.node)), path)
+    proto, path = load_model(model)
+    embed_data((*proto.graph.initializer, *tensors_in(proto.graph.node)), path)
     return proto
 
 

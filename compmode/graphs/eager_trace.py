@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,20 +18,19 @@ from compmode.core import formats, tensors
 from compmode.core.formats import Format
 from compmode.frontends import goldens
 from compmode.graphs.backends import Ambient
-from compmode.graphs.differentiating import differentiated, gradients, tracked, zeros_for_none
 from compmode.judge import metrics
 from compmode.judge.case import Finding, NoVerdict
 from compmode.printing import first_line
 from compmode.records import Stats
 from compmode.rules.rule import Outputs, Resolved
-from compmode.verification import aliasing, storages
-from compmode.verification.describing import OTHER_DRAWS, taped_call
+from compmode.verification import storages
 from compmode.verification.recording import Recorder, apart_from_any_run
-from compmode.verification.tape import Source, Tape, Window, computed_format
+from compmode.verification.running import gradients_of
+from compmode.verification.tape import OTHER_DRAWS, Source, Tape, Window, computed_format, taped_call
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class EagerTrace:
     tape: Tape
     generators: RngSnapshot  # as it left them
     places: Sequence[int]  # of the arguments that are the tape's first sources
@@ -39,7 +38,7 @@ class Rehearsal:
     windows: Sequence[Window | None] = ()  # of the results
     writes: Sequence[int] = ()  # the places of the arguments that it wrote
     labels: Sequence[str] | None = None  # if the compiled run gives its results by name
-    footprints: Mapping[str, aliasing.Footprint] = dataclasses.field(default_factory=dict)  # see `_labelled`
+    footprints: Mapping[str, storages.Footprint] = dataclasses.field(default_factory=dict)  # see `_labelled`
 
     def call(
         self, name: str, args: Args, names: Sequence[str], run: Callable[[], Any], drew_alike: list[bool]
@@ -50,17 +49,17 @@ class Rehearsal:
             return Call(name, args, {}, run, no_golden=self.tape.gap, writes=written)
         own = zip(self.tape.sources, self.places, strict=False)
         sources = [Source(source.window, args[place], source.is_mask) for source, place in own]
-        tape = Tape([*sources, *self.tape.sources[len(sources) :]], self.tape.steps)
+        tape = Tape([*sources, *self.tape.sources[len(sources) :]], self.tape.entries)
         updated = [self.places.index(place) for place in self.writes]
         wanted = [*filter(None, self.windows), *(sources[place].window for place in updated)]
         computed = {id(args[self.places[place]]): sources[place].window.memory.format for place in updated}
         narrowest = formats.narrowest(window.memory.format for window in wanted)
 
-        returned: dict[str, aliasing.Footprint] = {}
+        returned: dict[str, storages.Footprint] = {}
 
         def noting_formats() -> Any:
             result = run()
-            returned.update(aliasing.footprints(_labelled(args, _in_order(result))))
+            returned.update(storages.footprints(_labelled(args, _in_order(result))))
             for value, window in zip(_in_order(result), self.windows, strict=False):
                 computed.update({id(value): window.memory.format} if window else {})
             return result
@@ -86,7 +85,7 @@ class Rehearsal:
             sides = [
                 {shown.get(key, key): x for key, x in side.items()} for side in (self.footprints, returned)
             ]
-            found = aliasing.difference(sides[0], sides[1], returned.keys() - shown.keys())
+            found = storages.alias_difference(sides[0], sides[1], returned.keys() - shown.keys())
             return found and Finding("structure", "wrong aliasing", Stats(), found[1], "alias")
 
         call = taped_call(name, tape, wanted, arrange, noting_formats, computed_in)
@@ -128,7 +127,7 @@ class Rehearsal:
             and values is not None
             and tensors.same_bits(values, own)
         }
-        if not same or any(goldens.for_overload(step.op) for step in self.tape.steps):
+        if not same or any(goldens.for_overload(entry.op) for entry in self.tape.entries):
             raise NoVerdict("it differs from the uncompiled run")
         return same
 
@@ -150,8 +149,8 @@ def _labelled(args: Args, results: Sequence[Any]) -> dict[str, Any]:
     return {f"{p}": x for p, x in enumerate(args)} | {f"output[{p}]": x for p, x in enumerate(results)}
 
 
-def forward(graph: fx.GraphModule, args: Args, ambient: Ambient, start: RngSnapshot) -> Rehearsal:
-    return _rehearse(args, ambient, start, lambda copies: graph(*copies))
+def forward(graph: fx.GraphModule, args: Args, ambient: Ambient, start: RngSnapshot) -> EagerTrace:
+    return _trace(args, ambient, start, lambda copies: graph(*copies))
 
 
 def backward(
@@ -162,7 +161,7 @@ def backward(
     wanted: Sequence[int],
     ambient: Ambient,
     start: RngSnapshot,
-) -> Rehearsal:
+) -> EagerTrace:
     def run(copies: list[Any]) -> Any:
         flagged = [
             x.requires_grad_() if place in wanted else x for place, x in enumerate(copies[: len(args)])
@@ -175,15 +174,15 @@ def backward(
 
     in_backward = Ambient(args)  # eager's backward runs under its caller's autocast, not the forward's
     # What the forward writes, it wrote when it ran. Autograd copies a gradient that is shared.
-    return dataclasses.replace(_rehearse((*args, *given), ambient, start, run), writes=(), footprints={})
+    return dataclasses.replace(_trace((*args, *given), ambient, start, run), writes=(), footprints={})
 
 
-def _rehearse(args: Args, ambient: Ambient, start: RngSnapshot, run: Callable[[list[Any]], Any]) -> Rehearsal:
+def _trace(args: Args, ambient: Ambient, start: RngSnapshot, run: Callable[[list[Any]], Any]) -> EagerTrace:
     now = start.now()
     places = [place for place, x in enumerate(args) if isinstance(x, torch.Tensor)]
     with apart_from_any_run(), ambient.again():
         if not all(storages.has_storage(args[place]) for place in places):
-            return Rehearsal(
+            return EagerTrace(
                 Tape(gap="it takes a tensor that is sparse, nested or of a subclass"), now, places
             )
         made = storages.copies(args[place] for place in places)
@@ -194,12 +193,12 @@ def _rehearse(args: Args, ambient: Ambient, start: RngSnapshot, run: Callable[[l
             with recorder.recording(), compiling.levels_closed_on_error():
                 results = _in_order(run(copies))
         except Exception as error:  # the compiled graph runs all the same, and raises what it raises
-            return Rehearsal(Tape(gap=f"uncompiled, it raised {first_line(error)}"), now, places)
+            return EagerTrace(Tape(gap=f"uncompiled, it raised {first_line(error)}"), now, places)
         finally:
             end = start.now()
             now.restore()
         if not all(storages.has_storage(x) for x in results if isinstance(x, torch.Tensor)):
-            return Rehearsal(
+            return EagerTrace(
                 Tape(gap="it gives a tensor that is sparse, nested or of a subclass"), now, places
             )
         windows = [recorder.window(x) if isinstance(x, torch.Tensor) else None for x in results]
@@ -207,4 +206,45 @@ def _rehearse(args: Args, ambient: Ambient, start: RngSnapshot, run: Callable[[l
         results = [x.detach() if isinstance(x, torch.Tensor) else x for x in results]
     sources = zip(places, recorder.tape.sources, strict=False)
     writes = [place for place, source in sources if source.window.memory.written]
-    return Rehearsal(recorder.tape, end, places, results, windows, writes, footprints=footprints)
+    return EagerTrace(recorder.tape, end, places, results, windows, writes, footprints=footprints)
+
+
+class _Writable(torch.autograd.Function):
+    """The same memory, as a tensor that is no leaf."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: torch.Tensor) -> torch.Tensor:
+        return leaf.data
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient
+
+
+def tracked(args: Args, rewritten: Sequence[int]) -> tuple[list[Any], list[Any]]:
+    """Leaves that stand for the arguments, and what to feed a graph, which cannot write to a leaf."""
+    leaves = [x.detach().requires_grad_() if getattr(x, "requires_grad", False) else x for x in args]
+    fed = list(leaves)
+    with torch.enable_grad():
+        for place in rewritten:
+            fed[place] = _Writable.apply(leaves[place])  # type: ignore[no-untyped-call]
+    return leaves, fed
+
+
+def differentiated(result: Any, fed: Args, rewritten: Sequence[int]) -> list[torch.Tensor]:
+    return [*(x for x in result or () if isinstance(x, torch.Tensor)), *(fed[place] for place in rewritten)]
+
+
+def gradients(
+    outputs: Sequence[torch.Tensor],
+    given: Sequence[torch.Tensor | None],
+    leaves: Sequence[torch.Tensor],
+    keep_graph: bool,
+) -> Sequence[torch.Tensor | None]:
+    used = {place: its for place, its in enumerate(given) if its is not None and outputs[place].requires_grad}
+    return gradients_of([outputs[place] for place in used], list(used.values()), leaves, keep_graph)
+
+
+def zeros_for_none(found: Iterable[torch.Tensor | None], inputs: Args) -> list[torch.Tensor]:
+    """A compiler may give either for an input that has no effect."""
+    return [torch.zeros_like(x) if its is None else its for its, x in zip(found, inputs, strict=True)]

@@ -1,4 +1,4 @@
-"""Runs a model one node at a time, each as one call of the engine."""
+"""Runs a model one node at a time, each as one call, with a reproducer in the layout of ONNX's own tests."""
 
 from __future__ import annotations
 
@@ -15,24 +15,45 @@ from onnx import helper, numpy_helper
 
 from compmode.capture.call import Bundle, Call, RunFailed
 from compmode.checks.captured import Args, Kwargs, Variant
+from compmode.compat import dispatch
 from compmode.config.options import Options
 from compmode.core import formats
 from compmode.core.formats import Format
-from compmode.judge.case import Arithmetic, NoVerdict, Unchecked, Verdict
-from compmode.onnx import arrays, choices, cutting, ops
+from compmode.judge import drift
+from compmode.judge.case import Arithmetic, NoVerdict, Right, Unchecked, Verdict
+from compmode.onnx import arrays, cutting, ops
 from compmode.onnx.cutting import Piece
-from compmode.onnx.goldens import Golden
 from compmode.onnx.model import Model, Node, with_last_uses
-from compmode.onnx.references import References, run_alone
+from compmode.onnx.references import Golden, References, run_alone
 from compmode.onnx.runtime import NoResult, Runtime
 from compmode.rules.rule import Outputs
 from compmode.session.session import Session
 
 _USE_TF32 = ("onnxruntime:cuda", "onnxruntime:tensorrt", "onnxruntime:nvtensorrt")
+# Only literals are filled in, so no name in a model can become code.
+_TEST = string.Template('''"""Runs the model in the folder of this file's name."""
+
+from pathlib import Path
+
+import compmode.onnx
+
+CASE = Path(__file__).with_suffix("")
+RUNTIME = $runtime
+REFERENCE = $reference
+
+
+def test_model():
+    assert "" not in (RUNTIME, REFERENCE), "put your backend in place of the empty name above"
+    run = compmode.onnx.compare(
+        CASE / "model.onnx", CASE, runtime=RUNTIME, reference=REFERENCE, on_mismatch="raise", report=False,
+        timeout=$timeout, precision=$precision
+    )
+    assert run.ok, run.summary()
+''')
 
 
 @dataclass(frozen=True)
-class Step:
+class NodeRun:
     """What the check of the whole model needs to know of a node that has run."""
 
     source: Runtime | None  # the reference that it passed against
@@ -53,7 +74,7 @@ class Values(dict[str, Any]):
         return self[name]
 
 
-class Stepper:
+class Nodewise:
     def __init__(
         self,
         session: Session,
@@ -69,7 +90,7 @@ class Stepper:
         self.references = references
         self.values = Values(model, feeds)
         self.static = model.constants.keys() - feeds.keys()  # known once the inputs' shapes are
-        self.steps: dict[Node, Step] = {}  # of the nodes whose outputs are the runtime's own
+        self.node_runs: dict[Node, NodeRun] = {}  # of the nodes whose outputs are the runtime's own
         self.dtypes: dict[str, Any] = {}  # of the float tensors that nodes gave
         self.has_hung = False
         self._stood_in: set[str] = set()
@@ -82,7 +103,7 @@ class Stepper:
                 outputs = None
                 leave_unchecked(self.session, node.op, node.name, "nothing could compute its input")
             else:
-                outputs = self._step(node, {name: self.values[name] for name in node.inputs})
+                outputs = self._check_node(node, {name: self.values[name] for name in node.inputs})
             if outputs is None:
                 lost.update(node.outputs)
             else:
@@ -99,7 +120,7 @@ class Stepper:
         tf32 = formats.TF32 if uses_tf32 else None
         return Arithmetic(format, matmul=tf32, convolution=tf32)
 
-    def _step(self, node: Node, given: dict[str, Any]) -> list[Any] | None:
+    def _check_node(self, node: Node, given: dict[str, Any]) -> list[Any] | None:
         session, attempt = self.session, _Attempt(self, node, given)
         draws = ops.draws(node, given)
         if node.standard_op in ("Shape", "Size") or (not draws and self.static.issuperset(node.inputs)):
@@ -113,13 +134,17 @@ class Stepper:
         # It fell back to the reference, or gave what the next node must not get.
         if attempt.outputs is None or not attempt.is_well_formed():
             return attempt.from_golden()
-        choice = session.selection.choose(node.op, node.name)
-        vouched = not isinstance(verdict, Unchecked) and choice.known is None and choice.checker is None
+        op_options = session.selection.choose(node.op, node.name)
+        vouched = (
+            not isinstance(verdict, Unchecked) and op_options.known is None and op_options.checker is None
+        )
         dtypes = arrays.format_of([*given.values(), *attempt.outputs])
         format = formats.narrowest((dtypes, ops.inner_format(node)))
-        format = formats.narrowest((format, choice.precision or format)) if format.bits else format
+        format = formats.narrowest((format, op_options.precision or format)) if format.bits else format
         discontinuous = ops.discontinuous(node) and any(map(ops.is_float, given.values()))
-        self.steps[node] = Step(attempt.golden.source if vouched else None, format, draws, discontinuous)
+        self.node_runs[node] = NodeRun(
+            attempt.golden.source if vouched else None, format, draws, discontinuous
+        )
         # These are the runtime's own arrays, which the shadows follow, unless they were repaired.
         results = [result] if len(node.outputs) == 1 else result
         return [
@@ -130,18 +155,18 @@ class Stepper:
 class _Attempt:
     """One node on the runtime."""
 
-    def __init__(self, stepper: Stepper, node: Node, given: dict[str, Any]) -> None:
-        self._stepper = stepper
+    def __init__(self, nodewise: Nodewise, node: Node, given: dict[str, Any]) -> None:
+        self._nodewise = nodewise
         self._node = node
         self._given = given
-        self._piece = cutting.cut(stepper.model, [node], given, node.outputs, stepper.static)
+        self._piece = cutting.cut(nodewise.model, [node], given, node.outputs, nodewise.static)
         self._dtypes = self._piece.dtypes()
-        self.golden = Golden(stepper.references, node, given)
+        self.golden = Golden(nodewise.references, node, given)
         self.outputs: list[Any] | None = None
 
     def call(self) -> Call:
-        node, given, stepper = self._node, self._given, self._stepper
-        resolve = choices.resolver_for(node, stepper.model.opsets.get("", 0), given, self._dtypes)
+        node, given, nodewise = self._node, self._given, self._nodewise
+        resolve = ops.resolver_for(node, nodewise.model.opsets.get("", 0), given, self._dtypes)
         exact, inner = ops.is_exact(node, given, self._dtypes), ops.inner_format(node)
         hidden_draws = resolve is None and ops.draws(node, given)
         return Call(
@@ -154,11 +179,11 @@ class _Attempt:
             argument_names=node.inputs,
             casts=node.standard_op in ops.CASTS,
             discontinuous=ops.discontinuous(node),
-            backend=lambda format: stepper.arithmetic(formats.narrowest((format, inner))),
+            backend=lambda format: nodewise.arithmetic(formats.narrowest((format, inner))),
             check_dtypes=self._check_dtypes,
             on_cpu=lambda: None,
             node=node.name,
-            bundle=lambda: reproducer(stepper, self._piece, self.from_golden()),
+            bundle=lambda: reproducer(nodewise, self._piece, self.from_golden()),
         )
 
     def from_golden(self) -> list[Any] | None:
@@ -177,15 +202,15 @@ class _Attempt:
         return right_form and self._wrong_dtype() is None
 
     def _run(self) -> Any:
-        stepper, node = self._stepper, self._node
+        nodewise, node = self._nodewise, self._node
         try:
             outputs = run_alone(
-                stepper.runtime, stepper.model, node, self._given, stepper.static, piece=self._piece
+                nodewise.runtime, nodewise.model, node, self._given, nodewise.static, piece=self._piece
             )
         except NoResult as failure:
-            stepper.has_hung |= failure.how == "hang"
+            nodewise.has_hung |= failure.how == "hang"
             raise RunFailed(
-                f"{stepper.runtime.name}: {failure}", failure.kind, self._excuse(failure)
+                f"{nodewise.runtime.name}: {failure}", failure.kind, self._excuse(failure)
             ) from None
         if len(outputs) != len(node.outputs):
             raise RunFailed(
@@ -200,7 +225,7 @@ class _Attempt:
             return ""
         if failure.how == "declined" and not self.golden.rejects_inputs:
             return ""
-        name = self._stepper.runtime.name
+        name = self._nodewise.runtime.name
         return f"its inputs may be invalid: it fails on {name} ({failure}), and {self._expected}"
 
     def _wrong_dtype(self) -> int | None:
@@ -228,29 +253,7 @@ def leave_unchecked(session: Session, op: str, node: str, reason: str) -> None:
     session.execute(Call(op, [], {}, lambda: None, no_golden=reason, dispatched=True, node=node))
 
 
-# Only literals are filled in, so no name in a model can become code.
-_TEST = string.Template('''"""Runs the model in the folder of this file's name."""
-
-from pathlib import Path
-
-import compmode.onnx
-
-CASE = Path(__file__).with_suffix("")
-RUNTIME = $runtime
-REFERENCE = $reference
-
-
-def test_model():
-    assert "" not in (RUNTIME, REFERENCE), "put your backend in place of the empty name above"
-    run = compmode.onnx.compare(
-        CASE / "model.onnx", CASE, runtime=RUNTIME, reference=REFERENCE, on_mismatch="raise", report=False,
-        timeout=$timeout, precision=$precision
-    )
-    assert run.ok, run.summary()
-''')
-
-
-def reproducer(stepper: Stepper, piece: Piece, expected: Sequence[Any] | None) -> Bundle:
+def reproducer(nodewise: Nodewise, piece: Piece, expected: Sequence[Any] | None) -> Bundle:
     """`expected` is None if no reference can run the model."""
     model = onnx.ModelProto()
     model.CopyFrom(piece.proto)
@@ -265,11 +268,11 @@ def reproducer(stepper: Stepper, piece: Piece, expected: Sequence[Any] | None) -
         files[f"test_data_set_0/output_{place}.pb"] = _serialized(value, array)
     files["model.onnx"] = model.SerializeToString()
     test = _TEST.substitute(
-        runtime=repr(stepper.runtime.spec),
-        reference=repr(stepper.references.first.spec),
-        timeout=repr(stepper.runtime.timeout),
+        runtime=repr(nodewise.runtime.spec),
+        reference=repr(nodewise.references.first.spec),
+        timeout=repr(nodewise.runtime.timeout),
         precision=repr(
-            {pattern: format.name for pattern, format in stepper.session.options.precision} or None
+            {pattern: format.name for pattern, format in nodewise.session.options.precision} or None
         ),
     )
     return Bundle(test, files)
@@ -281,3 +284,35 @@ def _serialized(declared: onnx.ValueInfoProto, value: Any) -> bytes:
     if isinstance(value, list):
         return bytes(numpy_helper.from_list(value, declared.name).SerializeToString())
     return bytes(numpy_helper.from_array(value, declared.name).SerializeToString())
+
+
+def recheck(
+    runtime: Runtime, proto: onnx.ModelProto, feeds: Mapping[str, Any], actual: list[Any], expected: list[Any]
+) -> Verdict:
+    """For a conformance case that missed its stored output, which is only one right answer."""
+    given_dtypes, dtypes = ([getattr(value, "dtype", None) for value in side] for side in (actual, expected))
+    if arrays.form(actual) != arrays.form(expected) or list(map(str, given_dtypes)) != list(map(str, dtypes)):
+        return Unchecked("its outputs have other shapes or dtypes")
+    model = Model(proto)
+    if len(model.nodes) != 1 or not all(name in feeds for name in model.nodes[0].inputs):
+        return Unchecked("it is not a single node")
+    node = model.nodes[0]
+    given = {name: feeds[name] for name in node.inputs}
+    resolve = ops.resolver_for(node, model.opsets.get("", 0), given, dtypes)
+    format = arrays.format_of([*given.values(), *expected])
+    # The reference is sometimes wrong itself, so it may excuse only an error of rounding's size.
+    is_near = all(
+        arrays.agree(one, other, formats.EXACT) or arrays.error(one, other, format)[0] <= drift.limit(format)
+        for one, other in zip(actual, expected, strict=True)
+    )
+    draws = ops.draws(node, given)
+    if not (resolve if draws else is_near):
+        return Unchecked("neither rounding nor chance could explain it")
+    with References(model, runtime, None) as references, dispatch.on_host():
+        exact = ops.is_exact(node, given, dtypes)
+        variant = Variant(Golden(references, node, given), exact=exact, resolve=resolve, pure=True)
+        args = [value if arrays.is_readable(value) else None for value in given.values()]
+        call = Call(node.op, args, {}, lambda: arrays.as_result(actual), [variant], node=node.name)
+        verdict = quiet_verdict(call)
+    how = "another random stream" if draws else "within rounding"
+    return Right(overruled=how) if isinstance(verdict, Right) else verdict
