@@ -81,7 +81,7 @@ PYTHON = Global(
 )
 
 
-class RngSnapshot:
+class RngSnapshot(contextlib.AbstractContextManager["RngSnapshot"]):
     """The state of every generator that a model on these devices is likely to use. `with` puts it back."""
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
@@ -101,9 +101,6 @@ class RngSnapshot:
         torch.set_rng_state(self._cpu)
         for device, state in self._on_device.items():
             torch.get_device_module(device).set_rng_state(state, device)
-
-    def __enter__(self) -> None:
-        pass
 
     __exit__ = restore
 

@@ -14,10 +14,11 @@ from compmode.adapters import registry
 from compmode.adapters.registry import tensors_in
 from compmode.compat import dispatch
 from compmode.compat.generators import RngSnapshot
-from compmode.core import tensors
+from compmode.core import formats, tensors
 from compmode.errors import ConfigError, UncheckedError
 from compmode.frontends.context import comparison_mode
-from compmode.judge import metrics
+from compmode.judge import drift
+from compmode.judge.case import Arithmetic, Pair
 from compmode.printing import one_line
 from compmode.records import Mismatch
 from compmode.session import state
@@ -99,13 +100,9 @@ def _error(found: list[torch.Tensor], healthy: list[torch.Tensor]) -> float:
     errors = []
     with dispatch.on_host():
         for actual, expected in zip(found, healthy, strict=True):
-            if not tensors.is_inexact(expected.dtype):  # tokens and classes are right or wrong
+            if tensors.is_inexact(expected.dtype):
+                format, golden = formats.of_dtype(expected.dtype), tensors.widened(expected, torch.float64)
+                errors.append(drift.measure(Pair("", actual, golden, format, Arithmetic(format))))
+            else:  # tokens and classes are right or wrong
                 errors.append(float((actual != expected).double().mean()) if actual.numel() else 0.0)
-                continue
-            actual, expected = (tensors.as_real(x).double() for x in (actual, expected))
-            same = (actual == expected) | (actual.isnan() & expected.isnan())
-            gap = (actual - expected).masked_fill(same, 0.0).nan_to_num(math.inf, math.inf, math.inf)
-            errors.append(
-                metrics.relative(tensors.norm(gap), tensors.norm(expected.nan_to_num(0.0, 0.0, 0.0)))
-            )
     return math.hypot(*errors) / math.sqrt(len(errors))

@@ -180,11 +180,13 @@ def backward(
 def _trace(args: Args, ambient: Ambient, start: RngSnapshot, run: Callable[[list[Any]], Any]) -> EagerTrace:
     now = start.now()
     places = [place for place, x in enumerate(args) if isinstance(x, torch.Tensor)]
+
+    def with_gap(reason: str) -> EagerTrace:
+        return EagerTrace(Tape(gap=reason), now, places)
+
     with apart_from_any_run(), ambient.again():
         if not all(storages.has_storage(args[place]) for place in places):
-            return EagerTrace(
-                Tape(gap="it takes a tensor that is sparse, nested or of a subclass"), now, places
-            )
+            return with_gap("it takes a tensor that is sparse, nested or of a subclass")
         made = storages.copies(args[place] for place in places)
         copies: list[Any] = [made.get(id(x), x) for x in args]
         recorder = Recorder([(copies[place], args[place]) for place in places])
@@ -193,14 +195,12 @@ def _trace(args: Args, ambient: Ambient, start: RngSnapshot, run: Callable[[list
             with recorder.recording(), compiling.levels_closed_on_error():
                 results = _in_order(run(copies))
         except Exception as error:  # the compiled graph runs all the same, and raises what it raises
-            return EagerTrace(Tape(gap=f"uncompiled, it raised {first_line(error)}"), now, places)
+            return with_gap(f"uncompiled, it raised {first_line(error)}")
         finally:
             end = start.now()
             now.restore()
         if not all(storages.has_storage(x) for x in results if isinstance(x, torch.Tensor)):
-            return EagerTrace(
-                Tape(gap="it gives a tensor that is sparse, nested or of a subclass"), now, places
-            )
+            return with_gap("it gives a tensor that is sparse, nested or of a subclass")
         windows = [recorder.window(x) if isinstance(x, torch.Tensor) else None for x in results]
         footprints = recorder.footprints(_labelled(copies, results))
         results = [x.detach() if isinstance(x, torch.Tensor) else x for x in results]

@@ -190,11 +190,11 @@ class _Attempt:
         return self._expected if isinstance(self._expected, list) else None
 
     @functools.cached_property
-    def _expected(self) -> list[Any] | str:
+    def _expected(self) -> list[Any] | Unchecked:
         try:
             return self.golden.in_dtypes(self._dtypes)
         except NoVerdict as reason:
-            return str(reason)
+            return Unchecked(str(reason))
 
     def is_well_formed(self) -> bool:
         assert self.outputs is not None
@@ -221,12 +221,12 @@ class _Attempt:
 
     def _excuse(self, failure: NoResult) -> str:
         """An error is the right answer to an index out of range, and so is a hang to an endless loop."""
-        if failure.how in ("panic", "abort") or self.from_golden() is not None:
+        if failure.how in ("panic", "abort") or not isinstance(self._expected, Unchecked):
             return ""
         if failure.how == "declined" and not self.golden.rejects_inputs:
             return ""
         name = self._nodewise.runtime.name
-        return f"its inputs may be invalid: it fails on {name} ({failure}), and {self._expected}"
+        return f"its inputs may be invalid: it fails on {name} ({failure}), and {self._expected.reason}"
 
     def _wrong_dtype(self) -> int | None:
         pairs = enumerate(zip(self.outputs or (), self._dtypes, strict=False))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -24,7 +25,7 @@ _SLOW_ELEMENTS = 100_000
 _ON_THE_CPU = ("onnxruntime", "onnxruntime:cpu", "onnxruntime:cpuexecutionprovider")
 
 
-class References:
+class References(contextlib.AbstractContextManager["References"]):
     def __init__(self, model: Model, under_test: Runtime, chosen: Any) -> None:
         self._model = model
         self._under_test = under_test
@@ -32,9 +33,6 @@ class References:
         has_stand_in = self.first.spec == "reference" and importlib.util.find_spec("onnxruntime") is not None
         self.stand_in = Runtime("onnxruntime", under_test.timeout) if has_stand_in else None
         self._too_slow: set[str] = set()
-
-    def __enter__(self) -> References:
-        return self
 
     def __exit__(self, *_: object) -> None:
         for runtime in filter(None, (self.first, self.stand_in)):

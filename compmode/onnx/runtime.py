@@ -43,7 +43,7 @@ class NoResult(Exception):
         return "unsupported" if self.how == "declined" else "crash"
 
 
-class Runtime:
+class Runtime(contextlib.AbstractContextManager["Runtime"]):
     """The worker starts on first use, and again after it has died."""
 
     def __init__(self, given: Any, timeout: float) -> None:
@@ -55,9 +55,6 @@ class Runtime:
         self._process: subprocess.Popen[bytes] | None = None
         self._resources = contextlib.ExitStack()
         self._owner = os.getpid()
-
-    def __enter__(self) -> Runtime:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.stop()

@@ -181,7 +181,6 @@ class ValueCheck:
     reference: Reference
     compiled: Outcome
     options: Options
-    subject: str = SUBJECT
     explains: bool = True
     in_depth: bool = False
     # The format that the compiled model is known to have computed an item in.
@@ -191,7 +190,7 @@ class ValueCheck:
         """A chosen checker gets the framework's outputs as they are."""
         goldens = {label: item.expected for label, item in items.items()}
         actual = {label: item.actual for label, item in items.items()}
-        call = Call(self.subject, (), {}, lambda: actual, (Variant(lambda *_: goldens),), checker=checker)
+        call = Call(SUBJECT, (), {}, lambda: actual, (Variant(lambda *_: goldens),), checker=checker)
         if items:
             self._execute(dataclasses.replace(call, diagnose=lambda: ""), items)
 
@@ -220,7 +219,7 @@ class ValueCheck:
         except NoVerdict as reason:
             gap = str(reason)
         if differing and not coarse_will_do:
-            raise Unverified(self.subject, gap)
+            raise Unverified(SUBJECT, gap)
         if differing:
             self.with_checker(differing, lambda comparison: self._coarsely(comparison, differing, gap))
             warn(f"verify could only check that half of the significant bits are right: {gap}")
@@ -276,7 +275,7 @@ class ValueCheck:
 
         tape, names = self.reference.recorder.tape, self.reference.names
         call = taped_call(
-            self.subject, tape, windows, arrange, lambda: actual, lambda x: computed[id(x)], narrower
+            SUBJECT, tape, windows, arrange, lambda: actual, lambda x: computed[id(x)], narrower
         )
         return dataclasses.replace(
             call,

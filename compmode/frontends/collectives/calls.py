@@ -125,7 +125,7 @@ def describe(
 
     in_place = any(output is tensor for output in outputs or () for tensor in collective.inputs)
     exact = semantics.is_exact(collective.reduction)
-    golden = _Golden(collective, exchange.shares)
+    golden = functools.partial(_golden, collective, exchange)
     return Call(
         name,
         (list(collective.inputs), [] if in_place else list(outputs or ()), collective.reduction or None),
@@ -149,32 +149,28 @@ def _no_target() -> NoReturn:
     raise NoReproducer("a collective cannot be run without the other ranks")
 
 
-class _Golden:
-    def __init__(self, collective: Collective, others: Callable[[], dict[int, Share]]) -> None:
-        self._collective, self._others = collective, others
-
-    def __call__(self, args: Args, kwargs: Kwargs, context: Context) -> Any:
-        own, (inputs, _, reduction) = self._collective, args
-        # The global level widens even what is only moved.
-        is_wide = any(given.dtype != real.dtype for given, real in zip(inputs, own.inputs, strict=True))
-        shares = {
-            rank: share._replace(inputs=[tensors.widened(t, context.width) for t in share.inputs])
-            if is_wide
-            else share
-            for rank, share in self._others().items()
-        }
-        rank = own.group.rank()
-        shares[rank] = Share(inputs, own.factor, own.splits)
-        ordered = [shares[place] for place in sorted(shares)]
-        results = semantics.expected(own.kind, ordered, rank, own.root or 0, reduction or "")
-        if own.outputs is not None:  # a buffer may be flat, stacked or joined
-            results = [result.reshape(out.shape) for result, out in zip(results, own.outputs, strict=True)]
-        if reduction in ("max", "min"):
-            # Whether a NaN wins depends on the backend, and on the order of the ranks.
-            results = [
-                torch.where(result.isnan(), actual.to(result.dtype), result)
-                if actual is not None and actual.shape == result.shape
-                else result
-                for result, actual in zip(results, context.actual, strict=True)
-            ]
-        return results
+def _golden(own: Collective, exchange: Exchange, args: Args, kwargs: Kwargs, context: Context) -> Any:
+    inputs, _, reduction = args
+    # The global level widens even what is only moved.
+    is_wide = any(given.dtype != real.dtype for given, real in zip(inputs, own.inputs, strict=True))
+    shares = {
+        rank: share._replace(inputs=[tensors.widened(t, context.width) for t in share.inputs])
+        if is_wide
+        else share
+        for rank, share in exchange.shares().items()
+    }
+    rank = own.group.rank()
+    shares[rank] = Share(inputs, own.factor, own.splits)
+    ordered = [shares[place] for place in sorted(shares)]
+    results = semantics.expected(own.kind, ordered, rank, own.root or 0, reduction or "")
+    if own.outputs is not None:  # a buffer may be flat, stacked or joined
+        results = [result.reshape(out.shape) for result, out in zip(results, own.outputs, strict=True)]
+    if reduction in ("max", "min"):
+        # Whether a NaN wins depends on the backend, and on the order of the ranks.
+        results = [
+            torch.where(result.isnan(), actual.to(result.dtype), result)
+            if actual is not None and actual.shape == result.shape
+            else result
+            for result, actual in zip(results, context.actual, strict=True)
+        ]
+    return results
