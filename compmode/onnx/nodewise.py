@@ -6,7 +6,7 @@ import contextlib
 import functools
 import string
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx
@@ -242,9 +242,9 @@ class _Attempt:
         return place, f"the op gives {wanted}", getattr(torch, wanted, goldens[place].dtype)
 
 
-def quiet_verdict(call: Call, checker: Any = None) -> Verdict:
+def quiet_verdict(call: Call, options: Options) -> Verdict:
     """The local verdict, of which no run hears."""
-    session = Session(Options(levels=("local",), checker=checker), quiet=True, explains=False)
+    session = Session(replace(options, levels=("local",)), quiet=True, explains=False)
     with contextlib.closing(session):
         return session.submit(call)[1]
 
@@ -313,6 +313,6 @@ def recheck(
         variant = Variant(Golden(references, node, given), exact=exact, resolve=resolve, pure=True)
         args = [value if arrays.is_readable(value) else None for value in given.values()]
         call = Call(node.op, args, {}, lambda: arrays.as_result(actual), [variant], node=node.name)
-        verdict = quiet_verdict(call)
+        verdict = quiet_verdict(call, Options())
     how = "another random stream" if draws else "within rounding"
     return Right(overruled=how) if isinstance(verdict, Right) else verdict

@@ -15,6 +15,7 @@ import torch
 
 from compmode.capture.call import Bundle, Call, RunFailed
 from compmode.checks.captured import Args, Context, Kwargs, Variant
+from compmode.config.options import Options
 from compmode.core import formats
 from compmode.core.formats import Format
 from compmode.errors import ConfigError
@@ -285,7 +286,7 @@ class Group:
         )
         if is_smooth and any(ratios[name] > _GROSS for name in names):
             return Answer("mismatch", evidence=call)
-        verdict = quiet_verdict(call, self.nodewise.session.options.checker)
+        verdict = quiet_verdict(call, Options(checker=self.nodewise.session.options.checker))
         if isinstance(verdict, Unchecked):
             return Answer("no verdict", reason=verdict.reason)
         return Answer("pass") if isinstance(verdict, Right) else Answer("mismatch", evidence=call)
