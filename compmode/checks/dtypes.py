@@ -13,11 +13,11 @@ from compmode.compat import schemas
 from compmode.compat.pytree import tree_leaves, tree_map_only
 from compmode.compat.schemas import OpOverload
 from compmode.core import formats, tensors
+from compmode.core.tensors import dtype_name
 from compmode.judge.case import NoVerdict
-from compmode.judge.metrics import dtype_name
-from compmode.judge.survey import survey
+from compmode.judge.golden_profile import profile_golden
+from compmode.ops.ambiguity import Outputs
 from compmode.printing import first_line
-from compmode.rules.rule import Outputs
 
 T = TypeVar("T")
 
@@ -49,6 +49,9 @@ def check_aten(op: OpOverload, args: Args, kwargs: Kwargs, actual: Outputs, gold
     if not floats or (len(given) == 1 and given == {formats.of_dtype(output.dtype) for _, output in floats}):
         return None
     key = (op, torch.get_default_dtype(), *map(_signature, leaves))
+    if op.namespace != "aten":  # it may name a dtype by a word or a code, and write what it does not declare
+        key += tuple(leaf for leaf in leaves if isinstance(leaf, str | int))
+        args, kwargs = tree_map_only(torch.Tensor, tensors.lazy_copy, (args, kwargs))
     if key not in _pytorch_dtypes:
         devices = ("meta",) if torch.Tag.nondeterministic_seeded in op.tags else ("cpu", "meta")
         _pytorch_dtypes[key] = ask(devices, lambda device: (device, _dtypes_on(device, op, args, kwargs)))
@@ -143,7 +146,7 @@ def _promoted(golden_of: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwar
 
     def lone_result(copy: Callable[[torch.Tensor], torch.Tensor]) -> torch.dtype | None:
         copies = tree_map_only(torch.Tensor, copy, (args, kwargs))
-        found, result = survey(lambda: golden_of(*copies))
+        found, result = profile_golden(lambda: golden_of(*copies))
         lone = len(found.roles) == 1 and found.pointwise and isinstance(result, torch.Tensor)
         return result.dtype if lone else None
 

@@ -14,10 +14,10 @@ from compmode.checks.captured import CapturedCall
 from compmode.compat import dispatch, schemas
 from compmode.compat.schemas import OpOverload
 from compmode.core import tensors
-from compmode.judge import structure
+from compmode.judge import case
 from compmode.judge.case import Finding
-from compmode.rules import random_draws
-from compmode.rules.rule import Violation
+from compmode.ops.ambiguity import Violation
+from compmode.ops.info import op_info
 
 _MOST_KEPT = 256
 
@@ -60,13 +60,13 @@ class Draws:
         family, (args, kwargs) = schemas.family(op), call.arguments.filled([x.host for x in call.inputs])
         value = call.outputs[family == "native_dropout"].value  # of that op, the mask
         try:
-            if not (value and random_draws.cannot_recur(family, schemas.bind(op, args, kwargs), value.host)):
+            if not (value and op_info(op).cannot_recur(args, kwargs, value.host)):
                 return None
         except Violation:  # the test of its distribution says so
             return None
         drawn, after = value.host, _generator_state(device, generator)
         if "self" in schemas.written(op) and after == before and tensors.same_bits(args[0], drawn):
-            return structure.broken_rule(value.label, drawn, "nothing was drawn: the tensor is as it was")
+            return case.broken_rule(value.label, drawn, "nothing was drawn: the tensor is as it was")
         key = op, device, drawn.shape, drawn.dtype
         digest, last = _digest(drawn), self._last.pop(key, None)
         self._last[key] = digest, before, after
@@ -74,6 +74,6 @@ class Draws:
             self._last.popitem(last=False)
         if last is None or last[0] != digest or (before == last[1] and before != last[2]):
             return None
-        return structure.broken_rule(
+        return case.broken_rule(
             value.label, drawn, "it is the same draw as the call before, and the generator was not reseeded"
         )

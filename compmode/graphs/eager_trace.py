@@ -18,11 +18,10 @@ from compmode.core import formats, tensors
 from compmode.core.formats import Format
 from compmode.frontends import goldens
 from compmode.graphs.backends import Ambient
-from compmode.judge import metrics
 from compmode.judge.case import Finding, NoVerdict
+from compmode.ops.ambiguity import Outputs, Resolved
 from compmode.printing import first_line
 from compmode.records import Stats
-from compmode.rules.rule import Outputs, Resolved
 from compmode.verification import storages
 from compmode.verification.recording import Recorder, apart_from_any_run
 from compmode.verification.running import gradients_of
@@ -136,7 +135,7 @@ class EagerTrace:
     ) -> tuple[int, str, torch.dtype] | None:
         for place, (values, window) in enumerate(zip(actual, self.windows, strict=False)):
             if values is not None and window is not None and values.dtype != window.dtype:
-                return place, f"the uncompiled graph gives {metrics.dtype_name(window.dtype)}", window.dtype
+                return place, f"the uncompiled graph gives {tensors.dtype_name(window.dtype)}", window.dtype
         return None
 
 

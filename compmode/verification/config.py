@@ -13,7 +13,7 @@ import torch
 from compmode.config import values
 from compmode.core import formats, tensors
 from compmode.errors import ConfigError, VerificationError
-from compmode.judge import chosen, metrics
+from compmode.judge import checkers
 from compmode.judge.checkers import PCC, AllClose, Checker, Comparison, Result
 from compmode.records import Mismatch, Stats
 from compmode.verification import object_graph
@@ -51,7 +51,7 @@ def validated_checker(config: VerifyConfig) -> Checker | None:
             raise ConfigError(f"{name} must be True or False, got {getattr(config, name)!r}")
     if config.precision is not None:
         formats.named(config.precision)
-    return None if config.value_checker is None else chosen.resolve(values.checker(config.value_checker))
+    return None if config.value_checker is None else checkers.resolve(values.checker(config.value_checker))
 
 
 def as_error(mismatch: Mismatch) -> VerificationError:
@@ -63,7 +63,7 @@ def as_error(mismatch: Mismatch) -> VerificationError:
 def wrong(label: str, actual: torch.Tensor | None, detail: str, kind: str = "structure") -> VerificationError:
     stats = Stats(label)
     if actual is not None:
-        stats = Stats(label, metrics.dtype_name(actual.dtype), tuple(actual.shape), count=actual.numel())
+        stats = Stats(label, tensors.dtype_name(actual.dtype), tuple(actual.shape), count=actual.numel())
     return as_error(Mismatch(SUBJECT, "local", kind, "", 0, 1, False, detail, "", stats, StackSummary()))
 
 
@@ -73,7 +73,7 @@ def wrong_shape(label: str, actual: torch.Tensor, expected: torch.Tensor) -> Ver
 
 def wrong_dtype(label: str, actual: torch.Tensor, expected: torch.Tensor) -> VerificationError:
     return wrong(
-        label, actual, f"dtype mismatch: the framework model's is {metrics.dtype_name(expected.dtype)}"
+        label, actual, f"dtype mismatch: the framework model's is {tensors.dtype_name(expected.dtype)}"
     )
 
 

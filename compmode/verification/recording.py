@@ -19,9 +19,9 @@ from compmode.compat.schemas import OpOverload
 from compmode.core import formats, tensors
 from compmode.core.formats import Format
 from compmode.core.tree import found_in, mapped
-from compmode.frontends import aten_calls, aten_facts, goldens
-from compmode.judge.survey import Escapes, role
-from compmode.rules import kinds
+from compmode.frontends import aten_calls, goldens
+from compmode.judge.golden_profile import Escapes
+from compmode.ops.info import family_named, op_info, role
 from compmode.verification import storages
 from compmode.verification.tape import Entry, Memory, Source, Tape, Window, computed_format, only_moves
 
@@ -131,7 +131,7 @@ class Recorder(HostMode):
                 return schemas.kernel(func, "CompositeImplicitAutograd")(*args, **kwargs)
         if schemas.family(func) == "lift_fresh":  # a literal, which no later run will find
             self._add_source(self._window(args[0], self._new(args[0], external=False)), args[0].clone())
-        if aten_facts.of(func).computes_nothing or schemas.family(func) in _FLAGS:
+        if op_info(func).computes_nothing or schemas.family(func) in _FLAGS:
             mapped(self.window, torch.Tensor, operands if func.is_view else ())
             result = dispatch.run(func, args, kwargs)
             for tensor in found_in(torch.Tensor, result) if "empty" in schemas.family(func) else ():
@@ -246,7 +246,8 @@ def _is_whole(values: torch.Tensor) -> bool:
 
 def _stays_whole(op: OpOverload, args: Any, made: list[Any], changed: list[Window]) -> bool:
     family = schemas.family(op)
-    if family not in _EXACT_ON_WHOLE_NUMBERS | kinds.CASTS | kinds.MOVES or len(changed) != 1:
+    only_copies = family_named(family).kind in ("moves", "casts", "clamps")
+    if not (only_copies or family in _EXACT_ON_WHOLE_NUMBERS) or len(changed) != 1:
         return False
     operands = [x for x in (*found_in(torch.Tensor, args), *made) if isinstance(x, torch.Tensor)]
     if any(x.is_complex() or formats.of_dtype(x.dtype).storage_only for x in operands) or made[0] is None:
@@ -303,7 +304,7 @@ class Watcher(HostMode):
         changed = found_in(torch.Tensor, (result, aten_calls.written_arguments(func, args, kwargs)))
         changed = list(filter(storages.has_storage, changed))
         inexact = [x for x in reads if storage.of(x) not in self._exact]
-        computes = not aten_facts.of(func).computes_nothing
+        computes = not op_info(func).computes_nothing
         if isinstance(result, float):
             self._numbers[result] = formats.narrowest(map(self.history_of, reads))
         if func.is_view and len(inexact) < len(reads):

@@ -1,0 +1,176 @@
+"""Closed forms for how far rounding moves a sum of terms (matmul, convolution, reductions) and attention."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from compmode.compat import schemas
+from compmode.core import formats, tensors
+from compmode.core.formats import Format
+from compmode.judge.case import Arithmetic, AtenCall
+from compmode.ops.ambiguity import Named
+from compmode.ops.attention import Attention
+from compmode.ops.info import op_info
+from compmode.ops.noise import PER_TERM, ROUNDING, accumulator_of, worst_order
+
+# Up to 16 partial sums added in the narrow format.
+_PARTIAL_SUM_ROUNDINGS = 8.0
+
+
+_COEFFICIENTS = ("alpha", "beta")
+
+
+@dataclass(frozen=True)
+class Noise:
+    sigma: torch.Tensor  # independent from element to element
+    bias: torch.Tensor  # a bound on errors that need not cancel
+
+
+def of_sum(
+    call: AtenCall, results: Sequence[torch.Tensor | None], arithmetic: Arithmetic, converts: bool = False
+) -> list[Noise | None]:
+    """The noise on each result. `converts` says that the operands are wider than the arithmetic."""
+    info = op_info(call.op)
+    form = info.sum
+    assert form is not None
+    named = schemas.bind(call.op, call.args, call.kwargs)
+    operands = [value for value in named.values() if tensors.is_float(value) and value.numel()]
+    products = {"matmul": arithmetic.matmul, "convolution": arithmetic.convolution}.get(info.product)
+    format = formats.narrowest((arithmetic.format, products or arithmetic.format))
+    converts = converts or format is not arithmetic.format
+    roundings = 3.0 if converts else 1.0  # of each term: both factors if they are converted, and the product
+    accumulator = format if form.in_place or arithmetic.narrow_accumulator else accumulator_of(format)
+    if arithmetic.narrow_partial_sums:
+        roundings += _PARTIAL_SUM_ROUNDINGS
+
+    moderate = all(_is_moderate(operand) for operand in operands)
+    powers = functools.partial(
+        _powers, call, named, form.skips_nan, torch.float32 if moderate else torch.float64
+    )
+    sizes = powers(1)
+    # With a wide accumulator the roundings of the terms matter; otherwise those of the sums dwarf them.
+    squares = powers(2) if format.bits < formats.FLOAT32.bits else None
+    counts = powers(0) if form.terms is None else None
+    repeats = _repeat_chance(operands, accumulator)
+
+    found: list[Noise | None] = []
+    for place, result in enumerate(results):
+        if result is None or not result.numel() or not tensors.is_float(result):
+            found.append(None)
+            continue
+        total = result.abs().nan_to_num(0.0, 0.0)
+        size = sizes[place].to(total.dtype).nan_to_num(0.0, 0.0)
+        terms = torch.as_tensor(counts[place] if counts else form.terms(named, place, result))  # type: ignore[misc]
+        terms = terms.to(total.dtype).clamp(min=1)
+        sigma = worst_order(terms, accumulator) * size + terms.sqrt() * (PER_TERM * accumulator.eps) * total
+        sigma = sigma * (math.sqrt(2) if accumulator is formats.FLOAT64 else 1.0)  # the golden's own error
+        if squares:
+            spread = (squares[place] / terms if form.averages else squares[place]).sqrt().to(total.dtype)
+            spread = torch.minimum(spread.nan_to_num(0.0), size)
+            sigma = torch.hypot(sigma, spread * (ROUNDING * format.eps * math.sqrt(roundings)))
+            if arithmetic.rounds_sums_every:
+                running = torch.hypot(spread / math.sqrt(2), total / math.sqrt(3))  # its RMS along the way
+                times = (terms / arithmetic.rounds_sums_every).sqrt()
+                sigma = torch.hypot(sigma, running * times * (ROUNDING * arithmetic.format.eps))
+            if not form.averages:  # terms that underflow are rounded on an absolute grid
+                sigma = torch.hypot(sigma, terms.sqrt() * (size > 0) * (ROUNDING * format.eps * format.tiny))
+        # Equal terms round the same way each time, so their errors add up instead of cancelling.
+        bias = size * ((terms - 1) * (repeats * accumulator.eps / 4))
+        if converts:  # tensor cores truncate their operands, which shrinks every term alike
+            bias = bias + total * (format.eps / 2)
+        found.append(Noise(sigma, bias + _swamped(call, named, total, accumulator) if form.swamps else bias))
+    return found
+
+
+def _is_moderate(operand: torch.Tensor) -> bool:
+    """Whether products of squares stay well inside float32's range."""
+    low, high = torch.aminmax(tensors.as_real(operand))
+    return 1e-4 < max(-float(low), float(high)) < 1e6
+
+
+def _powers(
+    call: AtenCall, named: Named, skips_nan: bool, width: torch.dtype, power: int
+) -> Sequence[torch.Tensor]:
+    """The op applied to the operands' magnitudes raised to `power`: a sum of |term| ** power."""
+
+    def raised(name: str, value: Any) -> Any:
+        if tensors.is_float(value):
+            size = tensors.widened(value, width).abs()
+            if skips_nan:
+                size = size.nan_to_num(0.0)
+            return size if power == 1 else size.pow_(power)
+        if name in _COEFFICIENTS:
+            return abs(value) ** power if value else 0
+        return None if name == "dtype" else value
+
+    result = call.op(**{name: raised(name, value) for name, value in named.items()})
+    return result if isinstance(result, tuple) else (result,)
+
+
+def _repeat_chance(operands: Sequence[torch.Tensor], accumulator: formats.Format) -> float:
+    """Roughly the chance that two terms of one sum are equal, and long enough to be rounded when added."""
+    chances, short = [], True
+    for operand in sorted(operands, key=torch.Tensor.numel)[-2:]:
+        real = torch.atleast_1d(operand.real if operand.is_complex() else operand)
+        corner = real[tuple(slice(0, 32 if size > 32 else size) for size in real.shape)]
+        along = [
+            (corner.narrow(dim, 1, size - 1) == corner.narrow(dim, 0, size - 1))
+            & (corner.narrow(dim, 1, size - 1) != 0)
+            for dim, size in enumerate(corner.shape)
+            if size > 1
+        ]
+        chances.append(max((float(equal.float().mean()) for equal in along), default=1.0))
+        short = short and bool(
+            tensors.representable(tensors.widened(corner, torch.float64), formats.BFLOAT16).all()
+        )
+    return 0.0 if short and accumulator.bits >= formats.FLOAT32.bits else math.prod(chances)
+
+
+def _swamped(
+    call: AtenCall, named: Named, total: torch.Tensor, accumulator: formats.Format
+) -> torch.Tensor | float:
+    """The sum of terms too small to move the running total, such as the tail of a peaked softmax."""
+    if not named["self"].is_floating_point():
+        return 0.0
+    values, dims = named["self"], named.get("dim") or None
+    threshold = values.sum(dims, keepdim=True).abs() * (accumulator.eps / 2)
+    lost = call.op(**{**named, "self": values * (values.abs() < threshold)})
+    return torch.as_tensor(lost).abs().nan_to_num(0.0, 0.0).to(total.dtype)
+
+
+def of_attention(
+    attention: Attention, output: torch.Tensor, format: Format
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The sigmas of the output and of the logsumexp, to first order, at the cost of about one jittered run.
+
+    They leave out errors that many elements share, so they can pass a call but not fail one.
+    """
+    query, key, value = attention.query, *map(attention.per_query_head, (attention.key, attention.value))
+    rounding = ROUNDING * format.eps * tensors.library_ulps(format)
+    summing = accumulator_of(format)
+
+    scores = attention.scores()
+    weights = scores.softmax(-1).nan_to_num_(0.0)
+    scores.masked_fill_(scores.abs() > tensors.MASK_SIZE, 0.0)
+    # The variance of each score is the relative variance of its weight.
+    if format is summing:
+        terms = query.abs() @ key.abs().mT * worst_order(query.shape[-1], summing)
+        variance = terms.mul_(attention.score_scale()).square_()
+    else:
+        variance = (query.square() @ key.square().mT).mul_((rounding * attention.score_scale()) ** 2)
+    variance.addcmul_(scores, scores, value=2 * rounding**2)
+    added = weights @ value.abs() * worst_order(key.shape[-2], summing)
+    squares = weights.square_()
+    rounded = squares @ value.square() * (2 * rounding**2)
+    moved = variance.mul_(squares)
+    total = moved.sum(-1, keepdim=True)
+    # A weight that grows pulls the output towards its value: the sum of moved * (value - output) ** 2.
+    pulled = (moved @ value.square() - 2 * output * (moved @ value) + output.square() * total).clamp_(min=0)
+    spread = torch.hypot((pulled + rounded).sqrt(), added)
+    return spread.nan_to_num(0.0, 0.0), (total.squeeze(-1) + rounding**2).sqrt().nan_to_num(0.0, 0.0)

@@ -1,0 +1,80 @@
+"""Watches one plain run of a golden, to learn what kind of function it is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from compmode.compat import schemas
+from compmode.compat.dispatch import HostMode
+from compmode.compat.schemas import OpOverload
+from compmode.judge.case import AtenCall
+from compmode.ops.info import op_info, role
+
+_WAYS_OUT = frozenset(("numpy", "__array__", "tolist", "__dlpack__"))
+
+
+class Escapes(TorchFunctionMode):
+    """Calls `on_escape` for tensors whose values leave torch, after which no op on them can be seen."""
+
+    def __init__(self, on_escape: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        super().__init__()
+        self._on_escape = on_escape
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in _WAYS_OUT and args[0].is_floating_point():
+            args = (self._on_escape(args[0]), *args[1:])
+        return func(*args, **(kwargs or {}))
+
+
+@dataclass
+class GoldenProfile:
+    roles: list[str] = field(default_factory=list)
+    calls: list[AtenCall] = field(default_factory=list)  # those that round
+    escapes: bool = False
+    random: bool = False
+
+    @property
+    def only_moves(self) -> bool:
+        return not self.escapes and not {"rounds", "quantizes"} & set(self.roles)
+
+    @property
+    def smooth(self) -> bool:
+        return not self.escapes and set(self.roles) <= {"moves", "rounds"}
+
+    @property
+    def pointwise(self) -> bool:
+        return all(torch.Tag.pointwise in call.op.tags for call in self.calls)
+
+    def add(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.roles.append(role(op, args, kwargs))
+        self.random = self.random or schemas.draws_random(op, args, kwargs)
+        if self.roles[-1] == "rounds":
+            self.calls.append(AtenCall(op, args, kwargs))
+        if op_info(op).picks_pixels:
+            self.roles.append("selects")
+
+
+class _Watcher(HostMode):
+    def __init__(self, found: GoldenProfile) -> None:
+        super().__init__()
+        self._found = found
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._found.add(func, args, kwargs or {})
+        return func(*args, **(kwargs or {}))
+
+
+def profile_golden(run: Callable[[], Any]) -> tuple[GoldenProfile, Any]:
+    found = GoldenProfile()
+
+    def note_escape(tensor: torch.Tensor) -> torch.Tensor:
+        found.escapes = True
+        return tensor
+
+    with Escapes(note_escape), _Watcher(found):
+        return found, run()
