@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import glob
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +13,12 @@ import torch
 from compmode.adapters import registry
 from compmode.adapters.registry import tensors_in
 from compmode.compat import dispatch
-from compmode.core import tensors
+from compmode.compat.generators import RngSnapshot
+from compmode.core import formats, tensors
 from compmode.errors import ConfigError, UncheckedError
 from compmode.frontends.context import comparison_mode
-from compmode.judge import metrics
+from compmode.judge import drift
+from compmode.judge.case import Arithmetic, Pair
 from compmode.printing import one_line
 from compmode.records import Mismatch
 from compmode.session import state
@@ -68,26 +69,13 @@ def blame(function: Callable[[], Any], /, **options: Any) -> list[Blame]:
 def _rerun(
     function: Callable[[], Any], options: dict[str, Any], spared: tuple[str, str] | None
 ) -> tuple[Run, list[torch.Tensor]]:
-    with _same_random_state(), comparison_mode(**options) as run:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    with RngSnapshot([accelerator] if accelerator else []), comparison_mode(**options) as run:
         session = state.current()
         if spared is not None and session is not None:
             session.spare(*spared)
         result = function()
     return run, _values(result)
-
-
-@contextlib.contextmanager
-def _same_random_state() -> Iterator[None]:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    module = None if accelerator is None else torch.get_device_module(accelerator)
-    if accelerator is None or not hasattr(module, "get_rng_state"):
-        forked = torch.random.fork_rng([])
-    else:
-        forked = torch.random.fork_rng(
-            [getattr(module, "current_device", int)()], device_type=accelerator.type
-        )
-    with forked:
-        yield
 
 
 def _values(result: Any) -> list[torch.Tensor]:
@@ -112,13 +100,9 @@ def _error(found: list[torch.Tensor], healthy: list[torch.Tensor]) -> float:
     errors = []
     with dispatch.on_host():
         for actual, expected in zip(found, healthy, strict=True):
-            if not tensors.is_inexact(expected.dtype):  # tokens and classes are right or wrong
+            if tensors.is_inexact(expected.dtype):
+                format, golden = formats.of_dtype(expected.dtype), tensors.widened(expected, torch.float64)
+                errors.append(drift.measure(Pair("", actual, golden, format, Arithmetic(format))))
+            else:  # tokens and classes are right or wrong
                 errors.append(float((actual != expected).double().mean()) if actual.numel() else 0.0)
-                continue
-            actual, expected = (tensors.as_real(x).double() for x in (actual, expected))
-            same = (actual == expected) | (actual.isnan() & expected.isnan())
-            gap = (actual - expected).masked_fill(same, 0.0).nan_to_num(math.inf, math.inf, math.inf)
-            errors.append(
-                metrics.relative(tensors.norm(gap), tensors.norm(expected.nan_to_num(0.0, 0.0, 0.0)))
-            )
     return math.hypot(*errors) / math.sqrt(len(errors))

@@ -12,10 +12,10 @@ import torch
 from torch import fx
 
 from compmode.adapters.torch_tensors import TorchAdapter
+from compmode.compat import compiling
 from compmode.errors import ConfigError
-from compmode.graphs import recompiling
-from compmode.verification import keeping, nests, storages
-from compmode.verification.running import Inputs
+from compmode.verification import object_graph, snapshots, storages
+from compmode.verification.snapshots import Inputs
 
 Captured = tuple[fx.GraphModule, list[Any]]
 _HOLDING = ("get_attr", "call_module")
@@ -34,7 +34,7 @@ def capture(model: Any, inputs: Inputs) -> Captured:
         raise ConfigError(
             f"minimize takes an fx graph, an exported program or a module, got a {type(model).__name__}"
         )
-    return _through_dynamo(keeping.original_of(model), inputs)
+    return _through_dynamo(compiling.original_of(model), inputs)
 
 
 def _of_graph(model: fx.GraphModule, inputs: Inputs) -> Captured:
@@ -48,10 +48,10 @@ def _of_graph(model: fx.GraphModule, inputs: Inputs) -> Captured:
 
 def _of_exported(program: torch.export.ExportedProgram, inputs: Inputs) -> Captured:
     try:
-        values = program._graph_module_flat_inputs(inputs.args, inputs.kwargs)
+        values = compiling.flat_inputs(program, inputs.args, inputs.kwargs)
     except (ValueError, RuntimeError, KeyError) as error:
         raise ConfigError(f"the inputs do not fit the exported program: {error}") from None
-    return _own_copy(program.graph_module), list(nests.copied(values))
+    return _own_copy(program.graph_module), list(object_graph.copied(values))
 
 
 def lifted(model: fx.GraphModule) -> Captured:
@@ -60,13 +60,13 @@ def lifted(model: fx.GraphModule) -> Captured:
     copies = {node: graph.node_copy(node) for node in model.graph.find_nodes(op="placeholder")}
     copies |= {node: graph.placeholder(node.name) for node in attributes}
     graph.output(graph.graph_copy(model.graph, copies))
-    held = {n.target: fx.graph_module._get_attr(model, n.target) for n in graph.nodes if n.op in _HOLDING}
+    held = {n.target: compiling.attribute_of(model, n.target) for n in graph.nodes if n.op in _HOLDING}
     return fx.GraphModule(copy.deepcopy(held), graph), list(attributes.values())
 
 
 def _held_tensors(model: fx.GraphModule) -> dict[fx.Node, torch.Tensor]:
     held = {
-        node: fx.graph_module._get_attr(model, node.target) for node in model.graph.find_nodes(op="get_attr")
+        node: compiling.attribute_of(model, node.target) for node in model.graph.find_nodes(op="get_attr")
     }
     return {node: value for node, value in held.items() if isinstance(value, torch.Tensor)}
 
@@ -89,7 +89,7 @@ def _append(model: fx.GraphModule, graph: fx.Graph, held: dict[str, Any], prefix
         elif op == "placeholder":
             args, target = (), prefix + node.name
         elif op in _HOLDING:
-            held[prefix + target] = fx.graph_module._get_attr(model, target)
+            held[prefix + target] = compiling.attribute_of(model, target)
             target = prefix + target
         copies[node] = graph.create_node(op, target, args, kwargs, name=node.name)
         copies[node].meta = {key: node.meta[key] for key in ("stack_trace",) if key in node.meta}
@@ -113,7 +113,7 @@ def _keeping_graphs(graph: fx.GraphModule, examples: list[Any]) -> Callable[...,
     copied, held = lifted(graph)
 
     def run(*args: Any) -> Any:
-        _thread.graphs.append((copied, nests.copied([*args, *held])))
+        _thread.graphs.append((copied, object_graph.copied([*args, *held])))
         _thread.written += _with_values([x for x in (*args, *held) if isinstance(x, torch.Tensor)])
         return graph(*args)
 
@@ -126,11 +126,11 @@ def _with_values(tensors: Iterable[torch.Tensor]) -> list[tuple[torch.Tensor, to
 
 def _through_dynamo(model: Callable[..., Any], inputs: Inputs) -> Captured:
     """A backend expects the graphs that `torch.compile` would give it. Graph breaks make several."""
-    module = keeping.module_of(model)
-    attributes, _thread.graphs = keeping.Attributes(module), []
-    _thread.written = _with_values(keeping.named_tensors(module, "buffer").values())
+    module = snapshots.module_of(model)
+    attributes, _thread.graphs = snapshots.ModelSnapshot(module), []
+    _thread.written = _with_values(snapshots.named_tensors(module, "buffer").values())
     try:
-        with recompiling.compiled_apart(model, _keeping_graphs) as compiled:
+        with compiling.compiled_apart(model, _keeping_graphs) as compiled:
             compiled(*inputs.args, **inputs.kwargs)
     finally:
         captured, _thread.graphs = _thread.graphs, []

@@ -12,14 +12,13 @@ import onnx
 from compmode.compat import dispatch
 from compmode.config import sources
 from compmode.frontends import lifetime
-from compmode.onnx import generating, whole
-from compmode.onnx.groups import WHOLE
-from compmode.onnx.inputs import File
+from compmode.onnx import whole
+from compmode.onnx.inputs import File, completed
 from compmode.onnx.model import Model
+from compmode.onnx.nodewise import Nodewise
 from compmode.onnx.references import References
 from compmode.onnx.runtime import DEFAULT_TIMEOUT, Runtime, seconds
-from compmode.onnx.stepping import Stepper
-from compmode.records import shown_path
+from compmode.onnx.whole import WHOLE
 from compmode.session.run import Run
 from compmode.session.session import Session
 
@@ -46,7 +45,7 @@ def compare(
     __tracebackhide__ = True
     settings = sources.resolve(options)
     loaded = Model(model)
-    feeds = generating.completed(loaded, inputs, seed, shapes or {}, ranges or {})
+    feeds = completed(loaded, inputs, seed, shapes or {}, ranges or {})
     with started(loaded, runtime, reference, seconds(timeout, "timeout")) as (under_test, references):
         return run(Session(settings.options), loaded, feeds, under_test, references)
 
@@ -76,18 +75,16 @@ def run(
     stopped = True
     try:
         with dispatch.on_host():
-            stepper = Stepper(session, model, feeds, runtime, references)
-            stepper.run(progress)
-            whole.check(stepper)
+            nodewise = Nodewise(session, model, feeds, runtime, references)
+            nodewise.run(progress)
+            whole.check(nodewise)
         stopped = False
     finally:
-        if stopped and not session.tally.totals:
-            session.tally.add_unchecked(WHOLE, "the comparison was stopped before its end")
+        if stopped and not session.run.mismatches:
+            session.unseen(WHOLE, "the comparison was stopped before its end")
         unmet = session.close()
-        page = session.reporting.close(session.tally, session.summary(), keep=True)
+        session.publish()
         lifetime.ended(session)
-        report = f"\n  report: {shown_path(page)}" if page else ""
-        session.log.summary(session.summary() + report, session.tally.ok)
     if unmet is not None:
         raise unmet
     return session.run

@@ -1,37 +1,29 @@
-"""Puts the ATen ops of a plain run on a tape."""
+"""Two dispatch modes: one puts a plain run on a tape, and one sees which dtypes a compiled model uses."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from compmode.adapters.torch_tensors import is_plain
 from compmode.checks import aten_goldens
-from compmode.compat import dispatch, schemas
+from compmode.compat import dispatch, schemas, storage
 from compmode.compat.dispatch import HostMode
 from compmode.compat.pytree import tree_leaves
 from compmode.compat.schemas import OpOverload
 from compmode.core import formats, tensors
+from compmode.core.formats import Format
+from compmode.core.tree import found_in, mapped
 from compmode.frontends import aten_calls, goldens
 from compmode.judge.golden_profile import Escapes
 from compmode.ops.info import family_named, op_info, role
-from compmode.verification import aliasing, storages
-from compmode.verification.tape import (
-    Memory,
-    Source,
-    Step,
-    Tape,
-    Window,
-    computed_format,
-    found_in,
-    mapped,
-    only_moves,
-)
+from compmode.verification import storages
+from compmode.verification.tape import Entry, Memory, Source, Tape, Window, computed_format, only_moves
 
 # Every device gets these right if the result is a whole number that its format holds.
 _EXACT_ON_WHOLE_NUMBERS = frozenset(("add", "sub", "rsub", "mul", "sum", "cumsum", "arange"))
@@ -63,7 +55,7 @@ class Recorder(HostMode):
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        with _InSteps(self._escaping, self._passed_through), self:
+        with _Unfused(self._escaping, self._passed_through), self:
             yield
 
     def _escaping(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -75,8 +67,8 @@ class Recorder(HostMode):
         if storages.has_storage(tensor):
             self.window(tensor).memory.through_dropout = True
 
-    def footprints(self, named: Mapping[str, Any]) -> dict[str, aliasing.Footprint]:
-        return aliasing.footprints(named, lambda x: bool((its := self._memory(x)) and its.through_dropout))
+    def footprints(self, named: Mapping[str, Any]) -> dict[str, storages.Footprint]:
+        return storages.footprints(named, lambda x: bool((its := self._memory(x)) and its.through_dropout))
 
     def _note_format(self, tensor: torch.Tensor) -> None:
         memory = self.memory_of(tensor)
@@ -101,17 +93,16 @@ class Recorder(HostMode):
         return self._window(tensor, memory)
 
     def _memory(self, tensor: torch.Tensor) -> Memory | None:
-        return self._memories.get(storages.storage_of(tensor))
+        return self._memories.get(storage.of(tensor))
 
     def _new(self, tensor: torch.Tensor, external: bool) -> Memory:
-        storage = storages.storage_of(tensor)
-        memory = Memory(tensor.dtype, storage.nbytes(), computed_format(tensor.dtype), external)
-        self._memories[storage] = memory
+        memory = Memory(tensor.dtype, storage.of(tensor).nbytes(), computed_format(tensor.dtype), external)
+        self._memories[storage.of(tensor)] = memory
         return memory
 
     @staticmethod
     def _window(tensor: torch.Tensor, memory: Memory) -> Window:
-        memory.nbytes = max(memory.nbytes, storages.storage_of(tensor).nbytes())  # it may have been resized
+        memory.nbytes = max(memory.nbytes, storage.of(tensor).nbytes())  # it may have been resized
         offset = int(tensor.storage_offset())
         return Window(memory, tensor.dtype, tuple(tensor.shape), tensor.stride(), offset, tensor.is_conj())
 
@@ -137,7 +128,7 @@ class Recorder(HostMode):
             return dispatch.run(func, args, kwargs)
         if schemas.is_composite(func, operands[0].device.type if operands else "cpu"):
             with self:  # it arrives whole in inference mode
-                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+                return schemas.kernel(func, "CompositeImplicitAutograd")(*args, **kwargs)
         if schemas.family(func) == "lift_fresh":  # a literal, which no later run will find
             self._add_source(self._window(args[0], self._new(args[0], external=False)), args[0].clone())
         if op_info(func).computes_nothing or schemas.family(func) in _FLAGS:
@@ -201,8 +192,8 @@ class Recorder(HostMode):
         recorded = (
             mapped(lambda part: part.detach().to("cpu", copy=True), torch.Tensor, made) if keeps else []
         )
-        self.tape.steps.append(
-            Step(op, before[0], before[1], reads, writes, results, recorded, draws, narrows, exact)
+        self.tape.entries.append(
+            Entry(op, before[0], before[1], reads, writes, results, recorded, draws, narrows, exact)
         )
         return result
 
@@ -216,7 +207,7 @@ class Recorder(HostMode):
             self._note_gap(reason and f"it calls {op}: {reason}")
 
 
-class _InSteps(Escapes):
+class _Unfused(Escapes):
     """Any function mode switches off the fused transformer layer. The fused LSTM has no wide kernel."""
 
     def __init__(
@@ -234,12 +225,8 @@ class _InSteps(Escapes):
                 with dispatch.unwatched():
                     self._on_idle_dropout(result)
             return result
-        was_enabled = torch._C._get_mkldnn_enabled()
-        torch._C._set_mkldnn_enabled(False)
-        try:
+        with dispatch.no_mkldnn():
             return func(*args, **(kwargs or {}))
-        finally:
-            torch._C._set_mkldnn_enabled(was_enabled)
 
 
 @contextlib.contextmanager
@@ -259,10 +246,8 @@ def _is_whole(values: torch.Tensor) -> bool:
 
 def _stays_whole(op: OpOverload, args: Any, made: list[Any], changed: list[Window]) -> bool:
     family = schemas.family(op)
-    if (
-        family not in _EXACT_ON_WHOLE_NUMBERS
-        and family_named(family).kind not in ("moves", "casts", "clamps")
-    ) or len(changed) != 1:
+    only_copies = family_named(family).kind in ("moves", "casts", "clamps")
+    if not (only_copies or family in _EXACT_ON_WHOLE_NUMBERS) or len(changed) != 1:
         return False
     operands = [x for x in (*found_in(torch.Tensor, args), *made) if isinstance(x, torch.Tensor)]
     if any(x.is_complex() or formats.of_dtype(x.dtype).storage_only for x in operands) or made[0] is None:
@@ -277,3 +262,66 @@ def _stays_whole(op: OpOverload, args: Any, made: list[Any], changed: list[Windo
 def _shape_depends_on_values(op: OpOverload, reads: list[Window]) -> bool:
     by_position = schemas.family(op) == "index" and all(window.dtype != torch.bool for window in reads)
     return torch.Tag.dynamic_output_shape in op.tags and not by_position
+
+
+class Watcher(HostMode):
+    """Follows the narrowest format through the ops that it sees. In compiled code those may be few."""
+
+    supports_higher_order_operators = is_compiled_under = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.formats: set[Format] = set()
+        self._histories: weakref.WeakKeyDictionary[torch.UntypedStorage, Format] = weakref.WeakKeyDictionary()
+        self._read: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._exact: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._numbers: dict[float, Format] = {}
+
+    def given(self, tensors: Iterable[torch.Tensor]) -> None:
+        """The reference has these very values, so their dtypes have rounded nothing."""
+        self._exact.update(map(storage.of, filter(storages.has_storage, tensors)))
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or Dynamo would run the model uncompiled, and go on doing so
+
+    def history_of(self, tensor: Any) -> Format:
+        if isinstance(tensor, float):
+            return self._numbers.get(tensor) or formats.narrowest(self._numbers.values() or self.formats)
+        if not isinstance(tensor, torch.Tensor) or not storages.has_storage(tensor):
+            return formats.EXACT
+        return self._histories.get(storage.of(tensor), computed_format(tensor.dtype))
+
+    def has_read(self, tensor: torch.Tensor) -> bool:
+        return storages.has_storage(tensor) and storage.of(tensor) in self._read
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(func, OpOverload):
+            return func(*args, **kwargs)
+        result = dispatch.run(func, args, kwargs)
+        reads = [x for x in found_in(torch.Tensor, (args, kwargs)) if storages.has_storage(x)]
+        changed = found_in(torch.Tensor, (result, aten_calls.written_arguments(func, args, kwargs)))
+        changed = list(filter(storages.has_storage, changed))
+        inexact = [x for x in reads if storage.of(x) not in self._exact]
+        computes = not op_info(func).computes_nothing
+        if isinstance(result, float):
+            self._numbers[result] = formats.narrowest(map(self.history_of, reads))
+        if func.is_view and len(inexact) < len(reads):
+            return result
+        given = {x.dtype for x in reads if x.is_floating_point()}
+        moves = (
+            computes
+            and len(given) == 1
+            and all(x.dtype in given for x in changed)
+            and all(self.history_of(x) is formats.EXACT for x in inexact)
+            and only_moves(func, args, kwargs)
+        )
+        past = formats.narrowest(map(self.history_of, (*inexact, *changed)))
+        for memory in map(storage.of, changed):
+            self._histories[memory] = past
+            (self._exact.add if moves else self._exact.discard)(memory)
+        if computes:
+            self.formats.update(computed_format(x.dtype) for x in (*inexact, *(() if moves else changed)))
+            self._read.update(map(storage.of, reads))
+        return result

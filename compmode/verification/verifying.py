@@ -9,17 +9,17 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from loguru import logger
 
+from compmode.compat import compiling
 from compmode.core import formats, tensors
 from compmode.core.formats import Format
 from compmode.errors import ConfigError, UncheckedError, VerificationError
-from compmode.printing import one_line
-from compmode.verification import comparing, compiling, keeping, nests, states, storages, watching
+from compmode.verification import comparing, object_graph, recording, snapshots, storages
 from compmode.verification.comparing import Item, ValueCheck
 from compmode.verification.config import VerifyConfig, validated_checker
 from compmode.verification.recording import apart_from_any_run
-from compmode.verification.running import Inputs, Outcome, Reference
+from compmode.verification.running import Outcome, Reference
+from compmode.verification.snapshots import Inputs
 from compmode.verification.tape import computed_format
 
 Model = Callable[..., Any]
@@ -61,7 +61,7 @@ def verify(
             reference = Reference(framework_model, as_inputs(inputs, kwargs), with_backward)
         compiled = _Compiled(reference, compiled_model)
         if not config.enabled:
-            logger.warning("verify ran both models and checked nothing, since enabled is false")
+            comparing.warn("verify ran both models and checked nothing, since enabled is false")
         else:
             items = comparing.matched(reference, compiled.outcome, config)
             check = ValueCheck(reference, compiled.outcome, comparing.options_for(config.precision))
@@ -80,7 +80,7 @@ def verify(
 def as_inputs(inputs: Any, kwargs: Mapping[str, Any] | None) -> Inputs:
     if isinstance(inputs, Mapping):
         return Inputs((), {**inputs, **(kwargs or {})})
-    if not isinstance(inputs, list | tuple) and not nests.is_tensor(inputs):
+    if not isinstance(inputs, list | tuple) and not object_graph.is_tensor(inputs):
         raise ConfigError(
             f"inputs must be a list or tuple of arguments, a dict of keyword arguments or one tensor, "
             f"got a {type(inputs).__name__}"
@@ -92,17 +92,19 @@ class _Compiled:
     """One watched run of the compiled model."""
 
     def __init__(self, reference: Reference, model: Model) -> None:
-        self._reference, self._model, self._module = reference, model, keeping.module_of(model)
-        self._watcher = watching.Watcher()
+        self._reference, self._model, self._module = reference, model, snapshots.module_of(model)
+        self._watcher = recording.Watcher()
         with compiling.compiled():
             self.outcome = self._run(self._watcher)
 
-    def _run(self, watcher: watching.Watcher) -> Outcome:
+    def _run(self, watcher: recording.Watcher) -> Outcome:
         pair = functools.partial(comparing.pairing, self._reference.outcome.outputs)
-        own, theirs = (keeping.named_tensors(m, "parameter") for m in (self._module, self._reference.module))
+        own, theirs = (
+            snapshots.named_tensors(m, "parameter") for m in (self._module, self._reference.module)
+        )
         alike = [x for label, x in own.items() if label in theirs and x.dtype == theirs[label].dtype]
         shared = [live for _, live, _ in self._reference.recorder.found]
-        with watcher.watching():
+        with watcher:
             return self._reference.run_beside(
                 self._model, self._module, pair, lambda inputs: watcher.given((*inputs, *alike, *shared))
             )
@@ -126,9 +128,11 @@ class _Compiled:
 
     def _unseen_formats(self, forward_failed: bool) -> dict[int, Format]:
         """Runs the source of any compiled region, since a fused kernel hides its casts."""
-        watcher, attributes = watching.Watcher(), keeping.Attributes(self._model)
+        watcher, attributes = recording.Watcher(), snapshots.ModelSnapshot(self._model)
         held = (
-            x for module in states.modules_behind(self._model) for x in states.module_tensors(module).values()
+            x
+            for module in snapshots.modules_behind(self._model)
+            for x in snapshots.module_tensors(module).values()
         )
         buffers = [(x, x.detach().clone()) for x in held if storages.has_storage(x)]
         try:
@@ -137,16 +141,15 @@ class _Compiled:
         finally:
             attributes.restore()
             for buffer, values in buffers:
-                if not states.same(buffer, values):
+                if not snapshots.same(buffer, values):
                     buffer.data.copy_(values)
         unseen = self._watcher.formats - watcher.formats  # the compiler's own doing
         # Only if its forward shows that too may its backward follow.
         shown = {self._watcher.history_of(taken.live) for taken in self.outcome.outputs.values()}
         in_backward = unseen if forward_failed or unseen & shown else set()
-        weights = keeping.named_tensors(self._module, "parameter").values()
-        if not any(
-            map(watcher.has_read, weights)
-        ):  # it works out of sight, so they are all there is to go by
+        weights = snapshots.named_tensors(self._module, "parameter").values()
+        # If it works out of sight, they are all there is to go by.
+        if not any(map(watcher.has_read, weights)):
             by_weights = {computed_format(weight.dtype) for weight in weights}
             unseen, in_backward = unseen | by_weights, in_backward | by_weights
         in_forward = formats.narrowest(watcher.history_of(taken.live) for taken in again.outputs.values())
@@ -158,10 +161,10 @@ class _Compiled:
             return formats.narrowest((own, *in_backward))
 
         return {
-            id(taken.live): history(part, twin.live)
+            id(taken.live): history(part, rerun.live)
             for part in ("outputs", "details", "state", "gradients")
             for label, taken in getattr(self.outcome, part).items()
-            if taken and (twin := getattr(again, part).get(label))
+            if taken and (rerun := getattr(again, part).get(label))
         }
 
 
@@ -181,7 +184,7 @@ def _require_complete(
         raise UncheckedError(f"not every gradient was checked: {compiled.unmatched}")
     for label, item in items.items():
         if item.expected.numel() and bool(item.expected.isnan().all()):
-            logger.warning("{} is all NaN in the framework model, so its match says little", one_line(label))
+            comparing.warn(f"{label} is all NaN in the framework model, so its match says little")
     # A plain attribute may be a note for debugging, which no compiled model needs to keep.
     unseen = sorted(reference.altered & own.state.keys() - compiled.state.keys())
     needed = [label for label in unseen if not label.startswith("attribute ")]
@@ -192,12 +195,12 @@ def _require_complete(
             f"as a module that names its buffers alike, or call eval() on the framework model"
         )
     if unseen:
-        logger.warning(
-            "{} changes, and was not checked: the compiled model shows none of that name", one_line(unseen[0])
+        comparing.warn(
+            f"{unseen[0]} changes, and was not checked: the compiled model shows none of that name"
         )
 
 
 def _listed(outputs: Any) -> Any:
     if isinstance(outputs, list | tuple) and not hasattr(outputs, "_fields"):
         return list(outputs)
-    return [outputs] if nests.is_tensor(outputs) else outputs
+    return [outputs] if object_graph.is_tensor(outputs) else outputs

@@ -16,12 +16,10 @@ from compmode.checks.captured import Args, Context, Kwargs, Variant
 from compmode.compat import dispatch, program, schemas
 from compmode.compat.schemas import OpOverload
 from compmode.core import tensors
-from compmode.frontends.collectives import channel, forms, goldens
-from compmode.frontends.collectives.exchange import Exchange
-from compmode.frontends.collectives.forms import Collective, flat
-from compmode.frontends.collectives.goldens import Share
-from compmode.frontends.collectives.launching import Launch
-from compmode.judge.case import Arithmetic
+from compmode.frontends.collectives import channel, semantics
+from compmode.frontends.collectives.exchange import Exchange, Launch
+from compmode.frontends.collectives.semantics import Collective, Share, flat
+from compmode.judge.case import Arithmetic, Unchecked
 from compmode.repro.case import NoReproducer
 from compmode.session.session import Session
 
@@ -66,19 +64,19 @@ def check(session: Session, request: Request, device: torch.device | None) -> An
     name, op, named, given, run, start = request
     if _thread.busy or not given or given[0].is_meta:
         return _left_to_the_backend(session, given, run())
-    group = forms.group_of(named or {})
+    group = semantics.group_of(named or {})
     line = channel.of(group, given[0].device) if isinstance(group, dist.ProcessGroup) else None
     _thread.busy = True
     try:
-        with line.counting(forms.is_point_to_point(op)) if line else contextlib.nullcontext():
-            if forms.computes_nothing(op):
+        with line.counting(semantics.is_point_to_point(op)) if line else contextlib.nullcontext():
+            if semantics.computes_nothing(op):
                 session.location.note_forward()
                 return run()
             if device is None:
                 return _left_to_the_backend(session, given, run())
-            found = "its arguments cannot be read" if named is None else forms.read(op, named)
-            if isinstance(found, str):
-                call = Call(name, given, {}, run, (), found, dispatched=True)
+            found = semantics.read(op, named)
+            if isinstance(found, Unchecked):
+                call = Call(name, given, {}, run, (), found.reason, dispatched=True)
                 return _left_to_the_backend(session, given, session.execute(call))
             assert line is not None
             exchange = Exchange(found, line, session.options.collective_timeout)
@@ -104,10 +102,9 @@ def _checked(session: Session, call: Call, collective: Collective, exchange: Exc
 
 
 def _left_to_the_backend(session: Session, given: Sequence[torch.Tensor], result: Any) -> Any:
-    """It may write these at any time, and unseen, so a change in them is no sign of corruption."""
-    with session.lock, dispatch.on_host():
-        for tensor in (*given, *flat(result)):
-            session.shadows.export(tensor)
+    """It may write these at any time."""
+    with dispatch.on_host():
+        session.export(flat((given, result)))
     return result
 
 
@@ -127,8 +124,8 @@ def describe(
         return result
 
     in_place = any(output is tensor for output in outputs or () for tensor in collective.inputs)
-    exact = goldens.is_exact(collective.reduction)
-    golden = _Golden(collective, exchange.shares)
+    exact = semantics.is_exact(collective.reduction)
+    golden = functools.partial(_golden, collective, exchange)
     return Call(
         name,
         (list(collective.inputs), [] if in_place else list(outputs or ()), collective.reduction or None),
@@ -152,32 +149,28 @@ def _no_target() -> NoReturn:
     raise NoReproducer("a collective cannot be run without the other ranks")
 
 
-class _Golden:
-    def __init__(self, collective: Collective, others: Callable[[], dict[int, Share]]) -> None:
-        self._collective, self._others = collective, others
-
-    def __call__(self, args: Args, kwargs: Kwargs, context: Context) -> Any:
-        own, (inputs, _, reduction) = self._collective, args
-        # The global level widens even what is only moved.
-        is_wide = any(given.dtype != real.dtype for given, real in zip(inputs, own.inputs, strict=True))
-        shares = {
-            rank: share._replace(inputs=[tensors.widened(t, context.width) for t in share.inputs])
-            if is_wide
-            else share
-            for rank, share in self._others().items()
-        }
-        rank = own.group.rank()
-        shares[rank] = Share(inputs, own.factor, own.splits)
-        ordered = [shares[place] for place in sorted(shares)]
-        results = goldens.expected(own.kind, ordered, rank, own.root or 0, reduction or "")
-        if own.outputs is not None:  # a buffer may be flat, stacked or joined
-            results = [result.reshape(out.shape) for result, out in zip(results, own.outputs, strict=True)]
-        if reduction in ("max", "min"):
-            # Whether a NaN wins depends on the backend, and on the order of the ranks.
-            results = [
-                torch.where(result.isnan(), actual.to(result.dtype), result)
-                if actual is not None and actual.shape == result.shape
-                else result
-                for result, actual in zip(results, context.actual, strict=True)
-            ]
-        return results
+def _golden(own: Collective, exchange: Exchange, args: Args, kwargs: Kwargs, context: Context) -> Any:
+    inputs, _, reduction = args
+    # The global level widens even what is only moved.
+    is_wide = any(given.dtype != real.dtype for given, real in zip(inputs, own.inputs, strict=True))
+    shares = {
+        rank: share._replace(inputs=[tensors.widened(t, context.width) for t in share.inputs])
+        if is_wide
+        else share
+        for rank, share in exchange.shares().items()
+    }
+    rank = own.group.rank()
+    shares[rank] = Share(inputs, own.factor, own.splits)
+    ordered = [shares[place] for place in sorted(shares)]
+    results = semantics.expected(own.kind, ordered, rank, own.root or 0, reduction or "")
+    if own.outputs is not None:  # a buffer may be flat, stacked or joined
+        results = [result.reshape(out.shape) for result, out in zip(results, own.outputs, strict=True)]
+    if reduction in ("max", "min"):
+        # Whether a NaN wins depends on the backend, and on the order of the ranks.
+        results = [
+            torch.where(result.isnan(), actual.to(result.dtype), result)
+            if actual is not None and actual.shape == result.shape
+            else result
+            for result, actual in zip(results, context.actual, strict=True)
+        ]
+    return results
