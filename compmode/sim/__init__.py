@@ -1,4 +1,9 @@
-"""A simulated accelerator: importing this module adds the torch device "sim"."""
+"""A simulated accelerator: importing this module adds the torch device "sim".
+
+Its storages point into host memory (`memory`), and its ops run the CPU's kernels or a few tiled ones of its own
+(`kernels`). Start at `dispatch`, which runs one op and lets `faults` alter it. The engine knows nothing of
+this package, so what it finds here it would find on a real device.
+"""
 
 # First, so that a start-up hook on torch's import runs before any of this package is half loaded.
 import torch  # noqa: F401

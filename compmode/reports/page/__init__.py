@@ -1,4 +1,7 @@
-"""The offline HTML page."""
+"""The offline HTML page.
+
+One file that fetches nothing: the template, style and scripts beside this module, and the findings as JSON.
+"""
 
 from __future__ import annotations
 
