@@ -130,17 +130,24 @@ def margins(call: Call, inputs: Inputs, shadows: Shadows) -> list[Margin]:
         tensor = view.device
         if view.region is None or view.adapter is None or not isinstance(tensor, torch.Tensor):
             continue
-        count = view.adapter.write_count(tensor)
+        # Nothing would show another thread's write to an inference tensor.
+        is_uncounted = tensor.is_inference() and threading.active_count() > 1
+        count = None if is_uncounted else view.adapter.write_count(tensor)
         # The neighbours may be written unseen, or be the op's own state.
         if count is None or shadows.is_exported(tensor) or (inputs.has_opaque and not call.dispatched):
             continue
         for stretch in _stretches(tensor, view.region):
             value = values.read(f"the storage around {view.label}", stretch, view.adapter)
-            value.host = value.host.clone()
+            value.host = _normalised(value.host)
             margins.append(Margin(value, view, threading.get_ident(), count if call.dispatched else None))
     if margins:
         _note_contests(margins)
     return margins
+
+
+def _normalised(values: torch.Tensor) -> torch.Tensor:
+    """A copy. Unwritten memory may hold booleans other than 0 and 1, which copies need not keep."""
+    return values.view(torch.uint8) != 0 if values.dtype == torch.bool else values.clone()
 
 
 def _stretches(tensor: torch.Tensor, region: Region) -> list[torch.Tensor]:
@@ -170,7 +177,7 @@ def _overrun(inputs: Inputs, margins: Sequence[Margin]) -> Finding | None:
         assert value.adapter is not None
         if view.device.shape != view.host.shape:  # it was resized, as an `out` may be
             continue
-        now = value.adapter.to_host(value.device)
+        now = _normalised(value.adapter.to_host(value.device))
         if not tensors.same_bits(now, value.host):
             now = _outside_writes(inputs, value, now)
             by_another = margin.contested or margin.write_count not in (

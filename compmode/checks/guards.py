@@ -24,6 +24,7 @@ from compmode.ops import sub_ops
 Golden = Callable[[Args, Kwargs], Any]
 Saved = tuple[torch.Tensor, tuple[bytes, Any], tuple[bytes, Any], Any, int]
 
+_COPIES = ("_to_copy", "copy", "clone", "_local_scalar_dense", "_has_compatible_shallow_copy_type")
 _TORCH = TorchAdapter()
 _torch = torch.default_generator
 _goldens_draw = False  # from torch: then they may seed it too, and `torch.manual_seed` seeds every device
@@ -143,13 +144,25 @@ def _downloaded(tensor: torch.Tensor) -> torch.Tensor:
     return _TORCH.to_host(tensor) if _is_on_device(tensor) else tensor
 
 
+def _only_copies(op: OpOverload) -> bool:
+    return op.is_view or schemas.family(op) in _COPIES
+
+
+def _written(op: OpOverload, args: Args, kwargs: Kwargs) -> list[Any]:
+    return [schemas.bind(op, args, kwargs)[name] for name in schemas.written(op)]
+
+
 class _Guard(HostMode):
-    """Downloads the device tensors that a golden reads, such as its `self`'s weights, and refuses more."""
+    """Notices a golden's work on the device. That runs as written, since the golden may keep its results.
+
+    Copies are no work: a golden may download the weights of its `self`, and an op that mixes those with host
+    tensors has them downloaded for it.
+    """
 
     supports_higher_order_operators = True
-    device = ""  # that it tried to work on
-    has_read = False
     is_compiled_under = True
+    worked_on = uploaded_to = ""
+    has_met_device = False
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -157,16 +170,17 @@ class _Guard(HostMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        # A composite such as `to` may give a view, but may as well copy.
-        if not isinstance(func, OpOverload) or (func.is_view and not schemas.is_composite(func, "cpu")):
+        if not isinstance(func, OpOverload):
             return func(*args, **kwargs)
-        if any(map(_is_on_device, tree_leaves((args, kwargs)))):
-            named = schemas.bind(func, args, kwargs)
-            targets = tree_leaves([named.get("device"), *(named[name] for name in schemas.written(func))])
-            for target in filter(_is_on_device, targets):
-                self.device = getattr(target, "device", target).type
-                raise NoVerdict(self.device)
-            self.has_read = True
+        leaves = tree_leaves((args, kwargs))
+        if (met := next(filter(_is_on_device, leaves), None)) is not None:
+            self.has_met_device, device = True, getattr(met, "device", met).type
+            is_mixed = any(isinstance(x, torch.Tensor) and x.is_cpu and x.dim() for x in leaves)
+            if _only_copies(func):
+                return self._copy(func, args, kwargs, device)
+            if not is_mixed or any(map(_is_on_device, tree_leaves(_written(func, args, kwargs)))):
+                self.worked_on = device
+                return func(*args, **kwargs)
             args, kwargs = tree_map_only(torch.Tensor, _downloaded, (args, kwargs))
         kernel = None if func.namespace in ("aten", "prims") else sub_ops.own_kernel(func)
         if kernel is None:
@@ -174,33 +188,58 @@ class _Guard(HostMode):
         with self:  # a custom op's CPU kernel may upload, too
             return kernel(*args, **kwargs)
 
+    def _copy(self, op: OpOverload, args: Any, kwargs: Any, device: str) -> Any:
+        result, source = op(*args, **kwargs), args[schemas.family(op) == "copy"]
+        if not _is_on_device(source):
+            self.uploaded_to = device if _is_on_device(result) else self.uploaded_to
+        elif not any(map(_is_on_device, tree_leaves(result))):
+            self.worked_on = self.worked_on or self.uploaded_to  # a kernel of its own may have run unseen
+        return result
+
+
+class _Downloads(HostMode):
+    """For a rerun under the judge's modes, which would otherwise do their own arithmetic on the device."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not _only_copies(func):
+            args, kwargs = tree_map_only(torch.Tensor, _downloaded, (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
 
 class HostOnly:
     """A golden under that guard."""
 
     def __init__(self, golden: Golden) -> None:
         self._golden = golden
-        self._reads_device = False
+        self._meets_device = False
+        self._works_on = ""  # for good, since it may have kept what the device gave it
 
     def __call__(self, args: Args, kwargs: Kwargs) -> Any:
+        self._refuse_device_work()
         above: list[Any] = dispatch.modes()
-        if not self._reads_device and any(isinstance(mode, sub_ops.SubOpMode) for mode in above):
+        if not self._meets_device and any(isinstance(mode, sub_ops.SubOpMode) for mode in above):
             return self._golden(args, kwargs)  # a rerun of what has just kept to the host
         guard = _Guard()
-        try:
-            dispatch.restack([guard, *above])  # beneath the judge's modes, which must see custom ops whole
-            return self._golden(args, kwargs)
+        try:  # beneath the judge's modes, which must see custom ops whole
+            dispatch.restack([guard, *above, *([_Downloads()] if above and self._meets_device else [])])
+            result = self._golden(args, kwargs)
+            if guard.uploaded_to and any(map(_is_on_device, tree_leaves(result))):
+                guard.worked_on = guard.uploaded_to
+            return result
         finally:
             dispatch.restack(above)
-            self._reads_device |= guard.has_read
-            if guard.device:  # whether or not the golden caught the refusal
-                raise NoVerdict(
-                    f"its golden works on the device ({guard.device}), which would be compared with itself"
-                )
+            self._meets_device, self._works_on = self._meets_device or guard.has_met_device, guard.worked_on
+            self._refuse_device_work()
+
+    def _refuse_device_work(self) -> None:
+        if device := self._works_on:
+            raise NoVerdict(f"its golden works on the device ({device}), which would be compared with itself")
 
     def quickly(self, args: Args, kwargs: Kwargs) -> Any:
         """For a call like one that kept to the host: unguarded, where there is no accelerator to go to."""
-        if not self._reads_device and program.accelerator() is None:
+        if not self._meets_device and program.accelerator() is None:
             return self._golden(args, kwargs)
+        watching = [mode for mode in dispatch.modes() if isinstance(mode, _Watch)]
         with dispatch.on_host():  # a plan's lighter way to the host hides every op from modes
+            dispatch.restack(watching)
             return self(args, kwargs)

@@ -1,8 +1,8 @@
 """The `compmode` command.
 
 Each sub-command is a module whose `configure` adds its flags and its action; start at `main`. They only parse
-and print: the work is in `reports`, `shrink` and `onnx`. Exit status 0 is a pass, 1 a mismatch, and 2 anything
-less than a full check.
+and print: the work is in `reports`, `shrink` and `onnx`. Exit status 0 is a pass, 1 a mismatch, and 2
+anything less than a full check.
 """
 
 from __future__ import annotations

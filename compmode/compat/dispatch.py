@@ -42,6 +42,7 @@ no_autocast = private("torch._C._DisableAutocast")
 is_wrapper_subclass = private("torch.utils._python_dispatch.is_traceable_wrapper_subclass")
 # `torch.tensor` uploads out of a mode's sight, unless told to make a host tensor first. It is per thread.
 show_uploads = private("torch._C._set_only_lift_cpu_tensors")
+shows_uploads = private("torch._C._only_lift_cpu_tensors")
 # PyTorch switches these off while a mode's handler runs, though kernels rely on them for their inner ops.
 LAZY_VIEW_KEYS = DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor
 exclude_key = private("torch._C._dispatch_tls_set_dispatch_key_excluded")

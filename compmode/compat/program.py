@@ -6,7 +6,7 @@ import contextlib
 import sys
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from traceback import walk_stack
 from types import FrameType
 from typing import Any, TypeVar
@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from compmode.compat import private
+from compmode.compat import dispatch, private
 from compmode.compat.patching import patch
 
 F = TypeVar("F")
@@ -24,6 +24,7 @@ backward_keeps_graph: Callable[[], bool] = private("torch._C._autograd._get_curr
 plugin_device: Callable[[], str] = private("torch._C._get_privateuse1_backend_name")
 accelerator: Callable[[], torch.device | None] = private("torch._C._accelerator_getAccelerator")
 is_expandable_to = private("torch._prims_common.is_expandable_to")
+is_traced: Callable[[], bool] = private("torch._C._is_tracing")
 never_compiled: Callable[[F], F] = private("torch._compile._disable_dynamo")
 
 _graph_task, _current_node = (
@@ -109,6 +110,47 @@ def around_later_threads(undo: contextlib.ExitStack, enter: Hook, leave: Hook) -
         return bootstrap
 
     patch(undo, threading.Thread, "_bootstrap_inner", wrap)
+
+
+def show_uploads_in_backward(undo: contextlib.ExitStack, is_watched: Callable[[], bool]) -> None:
+    """Autograd's threads inherit the modes but not this switch, and serve unwatched programs too.
+
+    So it is on only within a custom backward, and a checkpoint's recomputation, which must repeat its ops.
+    """
+
+    def switching(original: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            before = dispatch.shows_uploads()
+            dispatch.show_uploads(before or is_watched())
+            try:
+                return original(*args, **kwargs)
+            finally:
+                dispatch.show_uploads(before)
+
+        return call
+
+    def with_recomputation(original: Callable[..., None]) -> Callable[..., None]:
+        return lambda frame, recompute, *args, **kwargs: original(
+            frame, switching(recompute), *args, **kwargs
+        )
+
+    backward = torch.autograd.function.BackwardCFunction
+    for name in {"apply", "apply_boxed"} & vars(backward).keys():
+        patch(undo, backward, name, switching)
+    if frame := private("torch.utils.checkpoint:_CheckpointFrame", optional=True):
+        patch(undo, frame, "__init__", with_recomputation)
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Under `torch.jit.trace` a size is a tensor, and asking for one adds to the trace."""
+    with dispatch.on_host():
+        tracing, set_state = torch._C._get_tracing_state(), private("torch._C._set_tracing_state")
+        set_state(None)
+        try:
+            yield
+        finally:
+            set_state(tracing)
 
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:

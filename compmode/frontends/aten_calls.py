@@ -109,6 +109,8 @@ def describe_view(made: views.ViewCall, name: str, draws: repeats.Draws, place: 
     op, args, kwargs, result = made
     call = describe(op, args, kwargs, lambda: result, args[0].device, draws)
     call.name, call.on_cpu, call.is_view = name, None, True
+    if name != str(op):  # it was taken in place, and `op` stands in for it
+        call.target = None
     if place is None:
         if wrong := views.misplaced(*made):
             call.inspect = functools.partial(_wrong_view, wrong)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -22,6 +23,7 @@ from compmode.session.session import Session
 _CONJUGATE, _NEGATIVE, _ZERO = dispatch.LAZY_VIEW_KEYS
 _exclude = dispatch.exclude_key
 _is_grad_enabled = torch.is_grad_enabled
+_NOTHING = contextlib.nullcontext()
 _MOST_INNER_WRITES = 256
 # Dispatch modes that are themselves a device. Such a device's own front end checks its ops, so a run's
 # mode lies beneath these, whichever was entered first, and sees only what they pass on.
@@ -71,7 +73,7 @@ class AtenMode(HostMode):
             just_runs = not facts.writes
         elif facts.computes_nothing:
             just_runs = not (
-                facts.view is not None and next(self._sampled_views) and self._wants_view(args[0])
+                facts.view is not None and next(self._sampled_views[facts.name]) and self._wants_view(args[0])
             )
             if _is_grad_enabled():
                 self.compmode_session.location.note_forward(not self.compmode_session.may_skip)
@@ -136,11 +138,19 @@ class AtenMode(HostMode):
         session = self.compmode_session
         if session.may_skip and session.skips_views():
             return False
-        return self._covers(base.device) and base.layout == torch.strided and not base.is_nested
+        return (
+            self._covers(base.device)
+            and base.layout == torch.strided
+            and not (base.is_nested or base.is_quantized)
+        )
 
     def _view(self, facts: OpInfo, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True
         assert facts.view is not None
+        if facts.family == "lift_fresh" and not (args[0].is_cpu or dispatch.shows_uploads()):
+            self.compmode_session.unseen(
+                "torch.tensor", "its upload cannot be seen in a hook on autograd's thread"
+            )
         given = args
         if facts.writes:  # it changes the tensor's own geometry
             with dispatch.on_host():
@@ -148,8 +158,9 @@ class AtenMode(HostMode):
         dispatch.thread.inside_op = True
         try:
             made = views.ViewCall(facts.view, given, kwargs, facts.run(*args, **kwargs))
-            if views.is_right(*made):
-                return made.result
+            with program.untraced() if program.is_traced() else _NOTHING:
+                if views.is_right(*made):
+                    return made.result
         finally:
             dispatch.thread.inside_op = False
         self._materialised.add(made)
@@ -169,7 +180,6 @@ class AtenMode(HostMode):
         session = self.compmode_session
         if dispatch.is_faking():  # DTensor works out shapes so, with no values
             return op(*args, **kwargs)
-        dispatch.show_uploads(True)  # autograd's threads inherit the mode, but not this
         given = (*args, *kwargs.values())
         operands = list(_tensors(given))
         if types and any(map(_wraps_real_tensors, operands)):
@@ -204,7 +214,7 @@ class AtenMode(HostMode):
             return self._decompose(op, args, kwargs)
         if facts.computes_nothing:
             session.location.note_forward()
-            if facts.view is not None and next(self._sampled_views) and self._wants_view(args[0]):
+            if facts.view is not None and next(self._sampled_views[facts.name]) and self._wants_view(args[0]):
                 return self._view(facts, args, kwargs)
             return dispatch.run_hidden(op, args, kwargs)
         if session not in state.entered.get() and state.thread.sessions:

@@ -174,6 +174,7 @@ def _install() -> None:
     program.vet_compiled_regions(_installed, guard.vet_compiled)
     compat.require(dispatch.modes_see_ops_except_on_the_host)
     program.hook(_installed, (_enter_module, _leave_module), (_enter_optimizer, _leave_optimizer))
+    program.show_uploads_in_backward(_installed, lambda: state.current() is not None)
     for name in _EXPORTS:
         patch(_installed, torch.Tensor, name, _exporting)
     patch(_installed, torch.utils.dlpack, "to_dlpack", _exporting)

@@ -6,6 +6,7 @@ One with a storage of its own is compared by value, when it is made and after ea
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
@@ -54,16 +55,15 @@ def _by_pytorch(op: OpOverload, args: Args, kwargs: Kwargs) -> list[tuple[Any, .
     if (found := _expected.get(key)) is None:
         if len(_expected) >= _MOST_CACHED:
             _expected.clear()
-        with dispatch.unwatched(), dispatch.no_torch_function():
+        found = []  # if PyTorch cannot say, it is compared by value
+        with dispatch.unwatched(), dispatch.no_torch_function(), contextlib.suppress(Exception):
             length = max(_storage(base).nbytes() // base.itemsize, given[2] + span(*given[:2]))
             blank = torch.empty(length, dtype=base.dtype, device="meta").as_strided(*given[:3])
             set_conj(blank, base.is_conj())
             set_neg(blank, base.is_neg())
-            try:
-                made = _listed(op(blank, *args[1:], **kwargs))
-            except RuntimeError:  # it is then compared by value
-                made = []
-        found = _expected[key] = [_geometry(view) for view in made if _storage(view) is _storage(blank)]
+            made = _listed(op(blank, *args[1:], **kwargs))
+            found += [_geometry(view) for view in made if _storage(view) is _storage(blank)]
+        _expected[key] = found
     return found
 
 

@@ -81,6 +81,8 @@ def case_of(capture: Capture, check: Check, finding: Finding, precision: Format 
     call, operands = capture.call, capture.inputs.operands
     if call.target is None:
         raise NoReproducer("its op cannot be imported")
+    if any(margin.value.label == finding.stats.output for margin in capture.margins):
+        raise NoReproducer("the fault lies outside its arguments")
     args, kwargs = capture.inputs.template.filled([Slot(place) for place in range(len(operands))])
     arguments = _arguments(operands, budget)
     target = dataclasses.replace(call.target(), precision=precision.name if precision else "")
@@ -125,7 +127,7 @@ def _expectations(runner: Runner, local: Local, finding: Finding) -> list[Expect
     goldens = local.goldens
     if (
         goldens is None
-        or finding.cause == "rule"
+        or finding.cause in ("rule", "view", "alias", "device")
         or local.by_user_checker
         or not goldens.variant.gives_values
     ):

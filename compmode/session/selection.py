@@ -6,7 +6,7 @@ import enum
 import itertools
 import math
 import operator
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,7 +104,7 @@ class Selection:
 
 
 _MOST_KINDS = 50_000
-_FIRST_VIEWS = 512
+_FIRST_VIEWS = 64
 _SMALL = 16
 _FLAGS = frozenset((bool, str, type(None), torch.dtype, torch.memory_format, torch.device))
 
@@ -113,9 +113,11 @@ class Sampling:
     def __init__(self, stride: int) -> None:
         self._stride = stride
         self._counts: dict[Hashable, list[int]] = {}  # in a list, so that the key is hashed once
-        # Whether to check each view. Telling them apart would cost as much as checking them.
-        later = map(operator.not_, map(operator.mod, itertools.count(1), itertools.repeat(stride)))
-        self.views = itertools.chain(itertools.repeat(True, _FIRST_VIEWS), later)
+
+    def views(self) -> Iterator[bool]:
+        """Whether to check each call of one view op. Telling those apart would cost as much as checking."""
+        later = map(operator.not_, map(operator.mod, itertools.count(1), itertools.repeat(self._stride)))
+        return itertools.chain(itertools.repeat(True, _FIRST_VIEWS), later)
 
     def skips(self, op: str, args: Args, kwargs: Kwargs, last_word: bool) -> bool:
         """A call that is due is counted only at the `last_word`, so it may be asked about before."""
@@ -144,7 +146,7 @@ def _describe(arguments: Iterable[Any], parts: list[Any]) -> None:
         # Dimensions, flags and usual exponents choose a kernel. Positions and step sizes change with
         # every step, and told apart exactly they would leave no two calls alike.
         elif kind is int:
-            parts.append(argument if -_SMALL <= argument <= _SMALL else _SMALL + argument.bit_length())
+            parts.append(argument if -_SMALL <= argument <= _SMALL else (argument < 0, argument.bit_length()))
         elif kind is float:
             parts.append(argument if abs(argument) <= _SMALL and not argument % 0.5 else _size(argument))
         elif kind in _FLAGS:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -27,7 +29,9 @@ class Session(Bookkeeper):
     def __init__(self, options: Options, quiet: bool = False, explains: bool = True) -> None:
         super().__init__(options, quiet, explains)
         self._sampling = Sampling(options.sample) if options.sample else None
-        self.sampled_views = self._sampling.views if self._sampling else itertools.repeat(True)
+        self.sampled_views = defaultdict[str, Iterator[bool]](
+            self._sampling.views if self._sampling else lambda: itertools.repeat(True)
+        )
         self._skips_steps = bool(options.steps or options.ranks)
         self.may_skip = (self._skips_steps or bool(options.sample)) and not options.fallback
         self.spared: tuple[str, str] | None = None  # an op and module that `blame` wants left wrong

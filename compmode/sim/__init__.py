@@ -1,6 +1,6 @@
 """A simulated accelerator: importing this module adds the torch device "sim".
 
-Its storages point into host memory (`memory`), and its ops run the CPU's kernels or a few tiled ones of its own
+Its storages point into host memory (`memory`), and its ops run the CPU's kernels or a few tiled ones
 (`kernels`). Start at `dispatch`, which runs one op and lets `faults` alter it. The engine knows nothing of
 this package, so what it finds here it would find on a real device.
 """

@@ -1,7 +1,10 @@
 """Views, aliases and transfers: ops that compute nothing can still be wrong."""
 
+import runpy
+
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import compmode
 from compmode import sim
@@ -164,3 +167,64 @@ def test_a_wrapped_op_that_writes_past_its_output():
     with compmode.comparison_mode() as run:
         double(torch.randn(30), out=buffer[:30])
     assert culprits(run) == ["double"]
+
+
+@DEVICES
+def test_unwritten_booleans_beside_a_view_are_no_damage(device):
+    junk = torch.full((4, 8), 7, dtype=torch.uint8).to(device).view(torch.bool)
+    with compmode.comparison_mode(devices=device) as run:
+        junk[1] = True
+    assert run.ok, run.summary()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x: torch.quantize_per_tensor(x, 0.1, 0, torch.quint8)[1].flatten().dequantize(),
+        lambda x: torch.jit.trace(lambda x: x[1] + torch.tensor([1.0]), x)(x),
+    ],
+    ids=["quantized", "traced"],
+)
+def test_views_that_are_hard_to_describe_do_no_harm(program):
+    x = torch.randn(4, 4)
+    with compmode.comparison_mode(devices="cpu") as run:
+        result = program(x)
+    assert torch.equal(result, program(x))
+    assert not run.mismatches
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_uploads_in_a_recomputation_are_seen_and_the_switch_is_put_back(reentrant):
+    x, switches = torch.ones(2, device="sim", requires_grad=True), []
+    to_copy = aten._to_copy.default
+    with Replaced(to_copy, lambda t, **to: to_copy(t * 2, **to)), compmode.comparison_mode() as run:
+        block = lambda x: (x * torch.tensor([2.0, 3.0], device="sim")).sin()  # noqa: E731
+        checkpoint(block, x, use_reentrant=reentrant).sum().backward()
+    assert culprits(run) == ["aten._to_copy.default"] * 2
+    x.register_hook(lambda _: switches.append(torch._C._only_lift_cpu_tensors()))
+    x.sum().backward()
+    assert switches == [False]
+
+
+def test_sample_checks_the_first_calls_of_each_view_op():
+    x = torch.randn(6, 6).to("sim")
+    with Replaced(aten.diagonal.default, lambda x: x[0]), compmode.comparison_mode(sample=50) as run:
+        for _ in range(1000):
+            x.t()
+        x.diagonal()
+    assert culprits(run) == ["aten.diagonal.default"]
+
+
+def test_the_reproducer_of_an_alias_fails_until_it_is_fixed(tmp_path):
+    x, aliasing = torch.randn(8).to("sim"), Replaced(aten.clone.default, lambda x: x.view(-1))
+    with aliasing, compmode.comparison_mode(report=tmp_path) as run:
+        x.clone()
+    (test,) = (
+        value
+        for name, value in runpy.run_path(run.culprits[0].reproducer).items()
+        if name.startswith("test_")
+    )
+    test()
+    with aliasing, pytest.raises(AssertionError):
+        test()

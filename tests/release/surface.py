@@ -103,7 +103,11 @@ def commands(*words):
 def packaging():
     package = importlib.metadata.distribution("compmode")
     return {
-        "entry points": {f"{point.group} {point.name}": bool(point.load()) for point in package.entry_points},
+        "entry points": {
+            # A backend imports its library, and torchax would take the simulator's slot.
+            f"{point.group} {point.name}": point.group == "compmode.backends" or bool(point.load())
+            for point in package.entry_points
+        },
         "extras": dict.fromkeys(package.metadata.get_all("Provides-Extra"), True),
     }
 

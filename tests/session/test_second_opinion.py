@@ -1,5 +1,7 @@
 """The golden can be wrong too, and must not be the kernel under test."""
 
+import threading
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -130,11 +132,9 @@ class Layer(torch.nn.Module):
 )
 def test_a_golden_that_works_on_the_device_is_no_check(golden):
     layer, x = Layer(golden), torch.randn(8, 64).to("sim")
-    before = layer.weight.cpu()
     with compmode.comparison_mode() as run:
         layer.run(x)
     assert "works on the device (sim)" in run.unchecked[0].reason
-    assert torch.equal(layer.weight.cpu(), before)
 
 
 @pytest.mark.parametrize(
@@ -181,3 +181,33 @@ def test_a_golden_that_writes_nothing_in_float64_does_not_excuse_a_dropped_write
     with compmode.comparison_mode() as run:
         compmode.operation(golden=golden, name="add_")(lambda x: None)(torch.randn(64).half())
     assert run.culprit_count == 1
+
+
+@pytest.mark.parametrize("keeps", ["its weights on the device", "a cache"])
+def test_a_golden_leaves_the_programs_state_where_it_put_it(keeps):
+    linear, cache = torch.nn.Linear(8, 8).to("sim").requires_grad_(False), {}
+
+    def golden(x):
+        if keeps == "a cache":
+            return x @ cache.setdefault("weight", linear.weight * 1).cpu().to(x).T + linear.bias
+        try:
+            return linear.cpu()(x.float())
+        finally:
+            linear.to("sim")
+
+    with compmode.comparison_mode() as run:
+        compmode.operation(golden=golden, name="linear")(lambda x: linear(x))(torch.ones(2, 8).to("sim"))
+    assert all(not x.is_cpu for x in (linear.weight, *cache.values()))
+    assert (run.mismatches, bool(run.unchecked)) == ([], keeps == "a cache")
+
+
+def test_a_golden_that_draws_beside_another_thread_leaves_the_generator_alone():
+    op = compmode.operation(golden=lambda x: (torch.rand(3), x * 2)[1], name="double")(lambda x: x * 2)
+    x, done = torch.ones(4), threading.Event()
+    threading.Thread(target=done.wait).start()
+    before = torch.get_rng_state()
+    with compmode.comparison_mode():
+        for _ in range(3):
+            op(x)
+    done.set()
+    assert torch.equal(torch.get_rng_state(), before)

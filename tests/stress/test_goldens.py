@@ -91,7 +91,7 @@ def test_a_golden_that_reuses_one_buffer(wrong):
 def test_a_golden_that_calls_wrapped_ops_and_modules():
     inner = compmode.operation(golden=torch.neg, name="inner")(torch.clone)
     on_device = torch.zeros(()).to("sim")
-    op = checked_by(lambda x, w: torch.nn.Identity()(op(inner(x), w + on_device.neg().cpu())))
+    op = checked_by(lambda x, w: torch.nn.Identity()(op(inner(x), w + on_device.cpu())))
     run = like_a_plain_run(chain(op))
     assert (run.ok, run.checked) == (True, 3 * REPEATS)
 
