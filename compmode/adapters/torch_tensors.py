@@ -86,7 +86,7 @@ class TorchAdapter(TensorAdapter):
         return weakref.ref(storage.of(tensor), callback)
 
     def write_count(self, tensor: torch.Tensor) -> int | None:
-        if not is_plain(tensor):
+        if type(tensor) is not torch.Tensor and not is_plain(tensor):
             return None  # its views need not share a storage
         if tensor.is_cpu:
             # torch pins the size of memory that it shares with NumPy or a buffer.

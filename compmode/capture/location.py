@@ -66,20 +66,18 @@ _NOWHERE = Site("")
 class _Place:
     """A module under one of its paths. One that several others hold has a place under each."""
 
-    __slots__ = ("_below", "module", "site")
+    __slots__ = ("below", "module", "site")
 
     def __init__(self, module: torch.nn.Module, site: Site) -> None:
         self.module, self.site = weakref.ref(module), site
-        self._below: dict[int, list[_Place]] = {}
+        self.below: dict[int, list[_Place]] = {}
 
     def places_of(self, module: torch.nn.Module, known: dict[int, _Place]) -> list[_Place]:
         """Of a module that this one calls."""
-        places = self._below.get(id(module))
+        places = self.below.get(id(module))
         if places is None or places[0].module() is not module:
-            self._below = {
-                key: each for key, each in list(self._below.items()) if each[0].module() is not None
-            }
-            places = self._below[id(module)] = [_Place(module, site) for site in self._sites(module, known)]
+            self.below = {key: each for key, each in list(self.below.items()) if each[0].module() is not None}
+            places = self.below[id(module)] = [_Place(module, site) for site in self._sites(module, known)]
         return places
 
     def _sites(self, module: torch.nn.Module, known: dict[int, _Place]) -> list[Site]:
@@ -139,6 +137,10 @@ class Location:
 
     def enter_module(self, module: torch.nn.Module) -> None:
         stack, key = self._thread.modules, id(module)
+        places = stack[-1][1].below.get(key, ()) if stack else ()
+        if len(places) == 1 and places[0].module() is module and stack[0][0] != key:  # the usual case
+            stack.append((key, places[0], {}))
+            return
         known = self._known.get(key)
         if known is not None and known.module() is not module:
             known = None

@@ -48,7 +48,7 @@ class Mirror:
         return self._golden is not None
 
     def _view(self, buffer: torch.Tensor, region: Region) -> torch.Tensor:
-        if region == self.layout:
+        if region is self.layout or region == self.layout:
             return buffer
         return buffer.as_strided(region.shape, region.strides, region.offset - self._start)
 
@@ -80,7 +80,7 @@ class Mirror:
 
     def known_view(self, region: Region) -> torch.Tensor | None:
         """`seen`, if all of it has been."""
-        if region == self.layout:
+        if region is self.layout or region == self.layout:
             return self._seen
         end = region.offset + span(region.shape, region.strides)
         if self._known is not None or not self._start <= region.offset < end <= self._start + self._length:

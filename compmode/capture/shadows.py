@@ -162,7 +162,7 @@ class Shadows:
 
     def are_unchanged(self, held: Sequence[Held]) -> bool:
         for _, tensor, _, _, _, seen in held:
-            same_form = tensor.is_cpu and tensor.dtype == seen.dtype and tensor.shape == seen.shape
+            same_form = tensor.is_cpu and tensor.dtype is seen.dtype and tensor.shape == seen.shape
             if not (
                 same_form
                 and tensor.is_contiguous()
@@ -178,7 +178,7 @@ class Shadows:
         for _, tensor, entry, mirror, region, _ in held:
             entry.last_call, entry.last_use = call, self.tick
             entry.reads += 1
-            if mirror.is_covered_by(region):
+            if region is mirror.layout or mirror.is_covered_by(region):
                 entry.write_count = values.TORCH.write_count(tensor)
 
     def widened(

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 import pickle
 import random
 import threading
@@ -80,7 +81,10 @@ NUMPY = Global(
     _numpy.set_state,
 )
 PYTHON = Global(
-    lambda: [(python, random.Random.__mro__[1])], lambda: python, python.getstate, python.setstate
+    lambda: [(python, random.Random.__mro__[1])],
+    itertools.repeat(python).__next__,
+    python.getstate,
+    python.setstate,
 )
 
 

@@ -59,7 +59,11 @@ def lazy_copy(tensor: torch.Tensor) -> torch.Tensor:
     """A copy that takes no memory until it, or the original, is written."""
     memory = storage.of(tensor)
     # Whichever is written first moves, so memory that NumPy points into, which is pinned, is not shared.
-    can_share = tensor.nbytes == memory.nbytes() and memory.resizable() and is_dense(tensor)
+    can_share = (
+        tensor.nbytes == memory.nbytes()
+        and memory.resizable()
+        and (tensor.is_contiguous() or is_dense(tensor))
+    )
     return storage.lazy_clone(tensor) if can_share else tensor.clone()
 
 

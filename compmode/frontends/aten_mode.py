@@ -72,11 +72,14 @@ class AtenMode(HostMode):
         elif hidden:
             just_runs = not facts.writes
         elif facts.computes_nothing:
-            just_runs = not (
-                facts.view is not None and next(self._sampled_views[facts.name]) and self._wants_view(args[0])
+            session = self.compmode_session
+            just_runs = (
+                facts.view is None
+                or session.location.step == session.skipped_step
+                or not (next(self._sampled_views[facts.name]) and self._wants_view(args[0]))
             )
             if _is_grad_enabled():
-                self.compmode_session.location.note_forward(not self.compmode_session.may_skip)
+                session.location.note_forward(not session.may_skip)
         else:
             just_runs = self.compmode_session.may_skip and self._is_skipped(facts, args, kwargs)
         if just_runs:  # the same as `dispatch.run_hidden`, at the least cost
@@ -126,7 +129,8 @@ class AtenMode(HostMode):
             first = first[0]
         device = first.device if isinstance(first, torch.Tensor) else kwargs.get("device")
         written = first if facts.writes else None
-        return self._covers(device) and self.compmode_session.skips_at_once(facts.name, args, kwargs, written)
+        is_covered = self._is_chosen.get(device) or self._covers(device)
+        return is_covered and self.compmode_session.skips_at_once(facts.name, args, kwargs, written)
 
     def _covers(self, device: torch.device | None) -> bool:
         is_chosen = self._is_chosen.get(device)
@@ -136,7 +140,7 @@ class AtenMode(HostMode):
 
     def _wants_view(self, base: torch.Tensor) -> bool:
         session = self.compmode_session
-        if session.may_skip and session.skips_views():
+        if session.may_skip and session.skips_now():
             return False
         return (
             self._covers(base.device)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -79,8 +80,11 @@ def for_kernel(device: str, autocast: Format | None, format: Format) -> Arithmet
     return _sums(format, device)
 
 
+_has_autocast = functools.cache(torch.amp.is_autocast_available)
+
+
 def autocast_format(device: str) -> Format | None:
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+    if _has_autocast(device) and torch.is_autocast_enabled(device):
         return formats.of_dtype(torch.get_autocast_dtype(device))
     return None
 

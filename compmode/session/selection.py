@@ -61,7 +61,6 @@ class Selection:
         listed = (pattern for patterns in self._patterns.values() for pattern in patterns)
         self.has_patterns = bool(options.require) or any(pattern != "*" for pattern in listed)
         self._rank_may_matter, self._is_other_rank = bool(options.ranks), False
-        self._last_step = -1, ""
         self._matched: set[tuple[str, str]] = set()
         self._choices: dict[tuple[str, str, str], OpOptions] = {}
 
@@ -71,10 +70,11 @@ class Selection:
             self._rank_may_matter, self._is_other_rank = False, ranks.is_left_out(self._options.ranks)
         if self._is_other_rank:
             return OTHER_RANK
-        if step != self._last_step[0]:
-            wanted = not self._options.steps or any(step in span for span in self._options.steps)
-            self._last_step = step, "" if wanted else OUTSIDE_STEPS
-        return self._last_step[1]
+        return (
+            ""
+            if not self._options.steps or any(step in span for span in self._options.steps)
+            else OUTSIDE_STEPS
+        )
 
     def choose(self, op: str, module: str, caller: str = "") -> OpOptions:
         choice = self._choices.get((op, module, caller))

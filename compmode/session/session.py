@@ -36,6 +36,7 @@ class Session(Bookkeeper):
         self.may_skip = (self._skips_steps or bool(options.sample)) and not options.fallback
         self.spared: tuple[str, str] | None = None  # an op and module that `blame` wants left wrong
         self._mirroring = False
+        self.skipped_step, self._why = -1, ""  # the latest that is left out whole
 
     def spare(self, op: str, module: str) -> None:
         """For a rerun that only measures that suspect's harm, and so has no news."""
@@ -47,7 +48,9 @@ class Session(Bookkeeper):
 
     def skips_step(self, op: str) -> bool:
         """Whether `steps` or `ranks` leaves this call out; if so it is counted, and the caller runs it."""
-        why = self._skips_steps and self.selection.skips(self.location.step)
+        why = self._skips_steps and (
+            self._why if self.location.step == self.skipped_step else self.skips_now()
+        )
         if not why or (self.options.fallback and self.options_here(op).falls_back):
             return False
         self.leave_out(op, why)
@@ -56,9 +59,12 @@ class Session(Bookkeeper):
             self.shadows.clear()
         return True
 
-    def skips_views(self) -> bool:
-        """Whether `steps` or `ranks` leaves them out. Like the views that pass, they are not counted."""
-        return self._skips_steps and bool(self.selection.skips(self.location.step))
+    def skips_now(self) -> str:
+        """Why `steps` or `ranks` leaves out every call of this step; "" if neither does."""
+        step = self.location.step
+        if why := self.selection.skips(step):
+            self._why, self.skipped_step = why, step
+        return why
 
     def skips_at_once(self, op: str, args: Args, kwargs: Kwargs, written: Any) -> bool:
         """Like `skips_step`, and for `sample` too where that needs no more than the arguments.
