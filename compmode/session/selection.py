@@ -104,7 +104,7 @@ class Selection:
 
 
 _MOST_KINDS = 50_000
-_FIRST_VIEWS = 64
+_LONGEST_RAMP = 1025
 _SMALL = 16
 _FLAGS = frozenset((bool, str, type(None), torch.dtype, torch.memory_format, torch.device))
 
@@ -116,8 +116,10 @@ class Sampling:
 
     def views(self) -> Iterator[bool]:
         """Whether to check each call of one view op. Telling those apart would cost as much as checking."""
-        later = map(operator.not_, map(operator.mod, itertools.count(1), itertools.repeat(self._stride)))
-        return itertools.chain(itertools.repeat(True, _FIRST_VIEWS), later)
+        first = (not number & (number - 1) for number in range(1, min(self._stride, _LONGEST_RAMP)))
+        numbers = itertools.count(min(self._stride, _LONGEST_RAMP))
+        later = map(operator.not_, map(operator.mod, numbers, itertools.repeat(self._stride)))
+        return itertools.chain(list(first), later)  # all in C, and so safe for threads
 
     def skips(self, op: str, args: Args, kwargs: Kwargs, last_word: bool) -> bool:
         """A call that is due is counted only at the `last_word`, so it may be asked about before."""
