@@ -105,6 +105,7 @@ class Selection:
 
 _MOST_KINDS = 50_000
 _LONGEST_RAMP = 1025
+_ATOMS = tree.ATOMS
 _SMALL = 16
 _FLAGS = frozenset((bool, str, type(None), torch.dtype, torch.memory_format, torch.device))
 
@@ -112,7 +113,8 @@ _FLAGS = frozenset((bool, str, type(None), torch.dtype, torch.memory_format, tor
 class Sampling:
     def __init__(self, stride: int) -> None:
         self._stride = stride
-        self._counts: dict[Hashable, list[int]] = {}  # in a list, so that the key is hashed once
+        self._kinds: dict[Hashable, list[int]] = {}  # each count is in a list, so that it can be shared
+        self._counts: dict[Hashable, list[int]] = {}  # the same, by the exact arguments
 
     def views(self) -> Iterator[bool]:
         """Whether to check each call of one view op. Telling those apart would cost as much as checking."""
@@ -123,21 +125,37 @@ class Sampling:
 
     def skips(self, op: str, args: Args, kwargs: Kwargs, last_word: bool) -> bool:
         """A call that is due is counted only at the `last_word`, so it may be asked about before."""
-        parts: list[Any] = [op, *kwargs] if kwargs else [op]
+        parts: list[Any]
+        parts, given = ([op, *kwargs], (*args, *kwargs.values())) if kwargs else ([op], args)
         try:
-            _describe((*args, *kwargs.values()) if kwargs else args, parts)
+            for argument in given:  # `_describe`, for the usual kinds, with numbers left as they are
+                kind = type(argument)
+                if kind is Tensor or kind is Parameter:
+                    parts += argument.shape, argument.stride(), argument.dtype
+                elif kind in _ATOMS:
+                    parts.append(argument)
+                elif kind is list and argument and type(argument[0]) is int:
+                    parts += argument
+                else:
+                    _describe((argument,), parts)
+            count = self._counts.get(exact := tuple(parts)) or self._count_of(exact, [op, *kwargs], given)
         except Exception:  # such as a sparse tensor, which has no strides
             return False
-        count = self._counts.get(kind := tuple(parts))
-        if count is None:
-            if len(self._counts) >= _MOST_KINDS:  # starting over errs towards checking
-                self._counts.clear()
-            count = self._counts[kind] = [0]
         number = count[0] + 1
         skipped = bool(number % self._stride and (number > self._stride or number & (number - 1)))
         if skipped or last_word:
             count[0] = number
         return skipped
+
+    def _count_of(self, exact: Hashable, parts: list[Any], given: Args) -> list[int]:
+        """The count that a call shares with all that are like it."""
+        if len(self._counts) >= _MOST_KINDS:
+            self._counts.clear()
+        if len(self._kinds) >= _MOST_KINDS:  # starting over errs towards checking
+            self._kinds.clear()
+        _describe(given, parts)
+        count = self._counts[exact] = self._kinds.setdefault(tuple(parts), [0])
+        return count
 
 
 def _describe(arguments: Iterable[Any], parts: list[Any]) -> None:

@@ -77,7 +77,10 @@ class Session(Bookkeeper):
             return False
         if not self._sampling.skips(op, args, kwargs, last_word=False):
             return False
-        self.leave_out(op, selection.NOT_SAMPLED)
+        if self.options.report is None:  # `leave_out`, at less cost
+            self.tally.left_out[op, selection.NOT_SAMPLED] += 1
+        else:
+            self.leave_out(op, selection.NOT_SAMPLED)
         if torch.is_grad_enabled():
             self.location.note_forward(with_frames=False)
         if written is not None:
