@@ -7,12 +7,16 @@ import torch
 from hypothesis import settings
 from loguru import logger
 
-# Autograd starts its device threads once, so the simulator must be there before the first backward.
-import compmode.sim  # noqa: F401
 from compmode.frontends import goldens
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    # The simulator must be there before the first backward, but it breaks CUDA's backward and pinned memory.
+    if config.option.markexpr != "cuda":
+        import compmode.sim  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

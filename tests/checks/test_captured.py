@@ -25,6 +25,8 @@ def test_a_pickled_call_gets_the_same_verdict_in_a_process_with_no_device(python
     calls, finish = [], Capture.finish
     # At once, since a call's inputs are the host's copies, which later calls bring up to date.
     monkeypatch.setattr(Capture, "finish", lambda *args: calls.append(pickle.dumps(c := finish(*args))) or c)
+    # A call that passes on a plan cached by an earlier run is never captured.
+    monkeypatch.setattr("compmode.session.checking._plan_key", lambda *_: None)
     x = torch.randn(40, 40)
     with sim.fault("tail_tile"), sim.fault("scale", "gelu"), compmode.comparison_mode(levels="local") as run:
         y = x.to("sim", torch.bfloat16)

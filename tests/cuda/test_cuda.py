@@ -12,6 +12,7 @@ from tests.faults import Replaced
 NEEDS_GPU = [
     pytest.mark.cuda,
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU"),
+    pytest.mark.skipif(hasattr(torch, "sim"), reason="the simulator breaks CUDA: use `make test-cuda`"),
 ]
 CUDA = pytest.param("cuda", marks=NEEDS_GPU)
 
