@@ -84,7 +84,16 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Imprecision:
+    """A careful kernel would do better, but a legitimate arithmetic explains the error."""
+
+    reason: str  # names that arithmetic, with no figure of this call's own
+    error: float  # relative, in the L2 norm
+
+
+@dataclass(frozen=True)
 class Right:
+    imprecise: Imprecision | None = None
     one_sided: bool = False  # it was truncated rather than rounded
     overruled: str = ""  # how a second opinion was got that passed what the golden failed
     known: bool = False  # it deviates, but no more than the user accepts
