@@ -78,6 +78,16 @@ class Unchecked(NamedTuple):
     count: int  # type: ignore[assignment]  # hides tuple.count, which nobody wants of a record
 
 
+class Imprecise(NamedTuple):
+    """Calls of one op in one module that are right, but only in the looser arithmetic that `reason` names."""
+
+    op: str
+    module: str
+    calls: int
+    reason: str
+    error: float  # the largest relative L2 error
+
+
 class CallRecord(NamedTuple):
     """One op call that the run looked at, as a report keeps it."""
 
@@ -85,11 +95,13 @@ class CallRecord(NamedTuple):
     op: str
     module: str
     step: int
-    status: str  # "ok", "known", "culprit", "drifted" (a global failure), "unchecked" or "fallback"
+    status: (
+        str  # "ok", "imprecise", "known", "culprit", "drifted" (a global failure), "unchecked", "fallback"
+    )
     local_error: float | None = None  # the largest relative L2 error among its outputs; inf for a stray NaN
     drift: float | None = None  # the same against the shadows
     step_size: float | None = None  # one rounding step of its arithmetic, relative: the scale for both
-    reason: str = ""  # why it is unchecked
+    reason: str = ""  # why it is unchecked, or imprecise
 
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})

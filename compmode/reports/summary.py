@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from compmode.core import ranks
-from compmode.printing import one_line
+from compmode.printing import figure, one_line
+from compmode.records import Imprecise
 from compmode.reports.tally import Tally
 
 _MOST_ROWS = 10
@@ -24,6 +25,7 @@ def summarise(tally: Tally, unmatched: Sequence[tuple[str, str]]) -> str:
     lines += _capped(
         [f"unchecked: {op} ({count(n, 'call')}): {why}" for (op, why), n in tally.unchecked.most_common()]
     )
+    lines += imprecise_lines(list(tally.imprecise.values()))
     lines += [f"required, but {problem}" for problem in tally.unmet_requirements]
     reasons: Counter[str] = Counter()
     for (_, reason), number in tally.left_out.items():
@@ -51,7 +53,28 @@ def _headline(tally: Tally) -> str:
     failed = f"{tally.totals['local']:,} failed locally, {tally.totals['global']:,} globally"
     checked = f"{count(tally.checked, 'op call')} checked"
     verdict += ranks.on(ranks.current())
-    return f"compmode: {verdict}. {checked}, {failed}, {tally.unchecked.total():,} unchecked"
+    loose = imprecise_total(list(tally.imprecise.values()))
+    return f"compmode: {verdict}. {checked}, {failed}, {tally.unchecked.total():,} unchecked{loose}"
+
+
+def imprecise_total(found: Sequence[Imprecise]) -> str:
+    """The end of a headline."""
+    return f", {sum(one.calls for one in found):,} imprecise" if found else ""
+
+
+def imprecise_lines(found: Sequence[Imprecise]) -> list[str]:
+    """One for each op: a kernel is as imprecise in every layer, and a model has many."""
+    by_op: dict[str, list[Imprecise]] = {}
+    for one in found:
+        by_op.setdefault(one.op, []).append(one)
+    rows = []
+    for op, group in by_op.items():
+        modules = {one.module for one in group}
+        where = f"{len(modules):,} modules" if len(modules) > 1 else group[0].module
+        calls, error = count(sum(one.calls for one in group), "call"), max(one.error for one in group)
+        reasons = "; ".join(dict.fromkeys(one.reason for one in group))
+        rows.append(f"imprecise: {op}{where and f' in {where}'} ({calls}, error {figure(error)}): {reasons}")
+    return _capped(rows)
 
 
 def _culprits(tally: Tally) -> list[str]:

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from compmode.config.values import Known
-from compmode.records import Mismatch
+from compmode.records import Imprecise, Mismatch
 
 # Culprits and global failures are capped apart, so that a flood of the second cannot crowd out the first.
 KEPT_PER_LEVEL = 1000
@@ -20,6 +20,7 @@ class Tally:
     totals: Counter[str] = field(default_factory=Counter)  # mismatches by level
     culprit_groups: Counter[tuple[str, str]] = field(default_factory=Counter)  # by op and module
     downstream_failures: int = 0
+    imprecise: dict[tuple[str, str, str], Imprecise] = field(default_factory=dict)  # by op, module and reason
     unchecked: Counter[tuple[str, str]] = field(default_factory=Counter)  # by op and reason
     left_out: Counter[tuple[str, str]] = field(default_factory=Counter)  # by the user's choice
     reseeds: Counter[str] = field(default_factory=Counter)
@@ -42,6 +43,12 @@ class Tally:
         if self.totals[mismatch.level] <= KEPT_PER_LEVEL:
             self.mismatches.append(mismatch)
 
+    def add_imprecise(self, found: Imprecise) -> None:
+        key = found.op, found.module, found.reason
+        if (seen := self.imprecise.get(key)) is not None:
+            found = found._replace(calls=seen.calls + found.calls, error=max(seen.error, found.error))
+        self.imprecise[key] = found
+
     def absorb(self, other: Tally) -> None:
         """Counts another run's verdicts as its own."""
         totals, groups = self.totals + other.totals, self.culprit_groups + other.culprit_groups
@@ -50,6 +57,8 @@ class Tally:
             self.add_mismatch(mismatch)
         self.totals, self.culprit_groups, self.downstream_failures = totals, groups, downstream
         self.checked += other.checked
+        for found in list(other.imprecise.values()):
+            self.add_imprecise(found)
         self.unchecked.update(other.unchecked)
         self.unmet_requirements += other.unmet_requirements
 

@@ -18,7 +18,7 @@ from compmode.config.options import Options
 from compmode.core import ranks
 from compmode.errors import UncheckedError, Unverified
 from compmode.judge.case import Right, Unchecked, Verdict, Wrong
-from compmode.records import CallRecord, Mismatch, shown_path
+from compmode.records import CallRecord, Imprecise, Mismatch, shown_path
 from compmode.reports import summary
 from compmode.reports.log import Log
 from compmode.reports.tally import KEPT_PER_LEVEL, Tally
@@ -115,6 +115,9 @@ class Bookkeeper:
         """`mismatches` may also hold damage that the call found in its inputs. `strict` logs nothing."""
         tally, is_known = self.tally, isinstance(verdict, Right) and verdict.known
         reason = verdict.reason if isinstance(verdict, Unchecked) else ""
+        loose = verdict.imprecise if isinstance(verdict, Right) else None
+        if loose is not None:
+            tally.add_imprecise(Imprecise(op, module, 1, loose.reason, float(loose.error)))
         if self.reporting.is_on:
             levels = {mismatch.level for mismatch in mismatches}
             passed = "unchecked" if reason else "known" if is_known else "ok"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from compmode.records import Mismatch, Unchecked
+from compmode.records import Imprecise, Mismatch, Unchecked
 from compmode.reports.tally import Tally
 
 
@@ -43,6 +43,11 @@ class Run:
     @property
     def mismatch_count(self) -> int:
         return self._tally.totals.total()
+
+    @property
+    def imprecise(self) -> list[Imprecise]:
+        """The calls that are right only in a looser arithmetic, by op, module and reason, in call order."""
+        return list(self._tally.imprecise.values())
 
     @property
     def unchecked(self) -> list[Unchecked]:
