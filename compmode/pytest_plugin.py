@@ -12,6 +12,7 @@ import pytest
 import compmode
 from compmode.config import values
 from compmode.errors import MismatchError, UncheckedError
+from compmode.records import Imprecise
 
 if TYPE_CHECKING:
     from compmode.reports.tally import Tally
@@ -131,6 +132,7 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
     # Plain data on the report, which is what reaches the main process under xdist.
     report.compmode = {
         "checked": tally.checked,
+        "imprecise": [list(one) for one in tally.imprecise.values()],
         "other_rank": _is_left_out(item),
         "deviated": [entry.pattern for entry in deviated],
         "known": [entry.pattern for entry, calls in tally.known_seen.items() if calls],
@@ -145,6 +147,7 @@ class _Totals:
         self._counts: Counter[str] = Counter()
         self._known: set[str] = set()
         self._deviated: set[str] = set()
+        self._imprecise: list[Imprecise] = []
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         found = getattr(report, "compmode", None)
@@ -154,6 +157,7 @@ class _Totals:
             self._counts.update(other_rank=int(found["other_rank"]))
             self._known.update(found["known"])
             self._deviated.update(found["deviated"])
+            self._imprecise += map(Imprecise._make, found["imprecise"])
 
     def _is_on(self) -> bool:
         option = self._config.option
@@ -171,7 +175,8 @@ class _Totals:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if not self._is_on():
             return
-        from compmode.reports.summary import count
+        from compmode.printing import one_line
+        from compmode.reports.summary import count, imprecise_lines
 
         calls, tests, idle = (self._counts[name] for name in ("calls", "tests", "idle"))
         if not calls:
@@ -184,5 +189,7 @@ class _Totals:
             return
         text = f"compmode: {count(calls, 'op call')} checked in {count(tests - idle, 'test')}"
         terminalreporter.write_line(text + (f"; {count(idle, 'test')} checked nothing" if idle else ""))
+        for line in imprecise_lines(self._imprecise):
+            terminalreporter.write_line(f"compmode: {one_line(line)}", yellow=True)
         for pattern in sorted(self._known - self._deviated):
             terminalreporter.write_line(f"compmode: known deviation {pattern!r} looks fixed", yellow=True)

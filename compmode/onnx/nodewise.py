@@ -315,4 +315,4 @@ def recheck(
         call = Call(node.op, args, {}, lambda: arrays.as_result(actual), [variant], node=node.name)
         verdict = quiet_verdict(call, Options())
     how = "another random stream" if draws else "within rounding"
-    return Right(overruled=how) if isinstance(verdict, Right) else verdict
+    return replace(verdict, overruled=how) if isinstance(verdict, Right) else verdict

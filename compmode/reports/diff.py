@@ -6,11 +6,20 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from compmode.records import Imprecise
 from compmode.reports import findings
 from compmode.reports.findings import Findings, Site
 
 # From best to worst. A status from a later version counts as unchecked.
-_SEVERITIES = {"ok": 0, "known": 1, "fallback": 2, "unchecked": 3, "drifted": 4, "culprit": 5}
+_PASSES = ("ok", "imprecise")  # between them, only the size of the error decides
+_SEVERITIES = {
+    **dict.fromkeys(_PASSES, 0),
+    "known": 1,
+    "fallback": 2,
+    "unchecked": 3,
+    "drifted": 4,
+    "culprit": 5,
+}
 _FACTOR = 2.0  # an error must change by this much to count
 _NOISE = 0.5  # rounding steps: errors below this are all alike
 _SMALLEST_STEP = 2.0**-53
@@ -44,6 +53,8 @@ class Diff:
     better: list[Change] = field(default_factory=list)
     gone: list[Change] = field(default_factory=list)
     new: list[Change] = field(default_factory=list)
+    became_imprecise: list[Imprecise] = field(default_factory=list)  # B's records
+    no_longer_imprecise: list[Imprecise] = field(default_factory=list)  # A's
     same: int = 0
     shared: int = 0  # ops that got a verdict in both
 
@@ -90,7 +101,18 @@ def compare(before: Findings, after: Findings) -> Diff:
             else:
                 diff.same += 1
     diff.worse.sort(key=lambda change: -change.after.severity if change.after else 0)
+    diff.became_imprecise = _imprecise_only_in(after, before, old)
+    diff.no_longer_imprecise = _imprecise_only_in(before, after, new)
     return diff
+
+
+def _imprecise_only_in(
+    found: Findings, other: Findings, states: dict[tuple[str, str], State]
+) -> list[Imprecise]:
+    """Of the ops that were plainly right in the other report: one that failed there has not got precise."""
+    right = {key for key, state in states.items() if state.status == "ok"}
+    right -= {(one.op, one.module) for one in other.imprecise}
+    return [one for one in found.imprecise if (one.op, one.module) in right]
 
 
 def _direction(a: State, b: State) -> int:
@@ -99,7 +121,7 @@ def _direction(a: State, b: State) -> int:
         return 1  # a culprit that is no longer checked is not mended
     if a.severity != b.severity:
         return b.severity - a.severity
-    if a.status != "ok" and a.ranks and b.ranks - a.ranks:
+    if a.status not in _PASSES and a.ranks and b.ranks - a.ranks:
         return 1  # it has reached another rank
     if a.error is None or b.error is None or a.error == b.error:
         return 0
@@ -120,6 +142,8 @@ def _states(found: Findings) -> dict[tuple[str, str], State]:
     for key, state in seen:
         pair = (states.get(key, state), state)
         worst = max(pair, key=_badness)
+        if worst.status == "ok" and any(one.status == "imprecise" for one in pair):
+            worst = worst._replace(status="imprecise")
         alike = frozenset(rank for one in pair if one.status == worst.status for rank in one.ranks)
         states[key] = worst._replace(ranks=alike)
     return states

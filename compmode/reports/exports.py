@@ -10,12 +10,14 @@ from xml.etree import ElementTree
 
 from compmode import printing
 from compmode.core import ranks
+from compmode.records import Imprecise
 from compmode.reports import findings
 from compmode.reports.findings import Failure, Findings, Gap, StoredRun
 from compmode.reports.store.connection import ReportError
-from compmode.reports.summary import count
+from compmode.reports.summary import count, imprecise_lines
 
 _JSON_FORMAT = 1
+_OUTPUT = "system-out"  # of a JUnit case, which it leaves a pass
 
 
 def as_json(found: Findings) -> str:
@@ -28,7 +30,8 @@ def as_json(found: Findings) -> str:
         "totals": found.totals,
         "culprits": [_failure(failure) for failure in found.culprits],
         "global_failures": [_failure(failure) for failure in found.drifted],
-        "unchecked": [_gap(gap, found.ranks_of(gap)) for gap in found.unchecked],
+        "imprecise": [_with_ranks(one, found.ranks_of(one)) for one in found.imprecise],
+        "unchecked": [_with_ranks(gap, found.ranks_of(gap)) for gap in found.unchecked],
         "left_out": [gap._asdict() for gap in found.left_out],
         "missing_ranks": [missing._asdict() for missing in found.missing],
         "notes": found.remarks,
@@ -47,8 +50,8 @@ def _run(run: StoredRun) -> dict[str, Any]:
     return {**shown, "last_op": run.last_op and run.last_op._asdict()}
 
 
-def _gap(gap: Gap, where: list[int]) -> dict[str, Any]:
-    return {**gap._asdict(), "ranks": where} if where else gap._asdict()
+def _with_ranks(calls: Gap | Imprecise, where: list[int]) -> dict[str, Any]:
+    return {**calls._asdict(), "ranks": where} if where else calls._asdict()
 
 
 def as_junit(found: Findings) -> str:
@@ -62,6 +65,8 @@ def as_junit(found: Findings) -> str:
     for failure in found.drifted:
         if not found.culprits or (failure.first and not failure.first["downstream"]):
             cases.add(failure.op, failure.module, "failure", _everywhere(failure))
+    for one in found.imprecise:
+        cases.add(one.op, one.module, _OUTPUT, *imprecise_lines([one]))
     for gap in found.unchecked:
         calls = count(gap.calls, "call") + (found.where(gap) and f" on {found.where(gap)}")
         text = f"{gap.op} was not checked in {calls}: {gap.reason}"
@@ -94,8 +99,13 @@ class _Cases:
             self._by_name[op, module] = ElementTree.SubElement(self._suite, "testcase", names)
         if outcome:
             case, text = self._by_name[op, module], printing.printable(text)
-            if len(case):  # readers take one outcome for each case
-                case[0].text = f"{case[0].text}\n{text}"
+            # Readers take one outcome for each case.
+            if (
+                said := next((e for e in case if (e.tag == _OUTPUT) == (outcome == _OUTPUT)), None)
+            ) is not None:
+                said.text = f"{said.text}\n{text}"
+            elif outcome == _OUTPUT:
+                ElementTree.SubElement(case, outcome).text = text
             else:
                 ElementTree.SubElement(case, outcome, message=text.partition("\n")[0]).text = text
 

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from compmode.core import ranks
-from compmode.records import shown_path
-from compmode.reports.summary import count
+from compmode.records import Imprecise, shown_path
+from compmode.reports.summary import count, imprecise_total
+from compmode.reports.tally import Tally
 
 OK, MISMATCH, INCOMPLETE, EMPTY, UNFINISHED = "ok", "mismatch", "incomplete", "nothing checked", "unfinished"
-CHECKED_STATUSES = ("ok", "known", "culprit", "drifted")
+CHECKED_STATUSES = ("ok", "imprecise", "known", "culprit", "drifted")
 
 
 def overall(verdicts: Iterable[str], lacks_ranks: bool = False) -> str:
@@ -177,6 +178,7 @@ class Findings:
     unchecked: list[Gap]
     left_out: list[Gap]
     notes: list[str]
+    imprecise_by_run: list[tuple[int, Imprecise]] = field(default_factory=list)
     missing: list[MissingRanks] = field(default_factory=list)
     origins: dict[int, Origin] = field(default_factory=dict)  # by run; none if they are all in `path`
 
@@ -202,23 +204,35 @@ class Findings:
         checked, local, drifted, unchecked = self.totals.values()
         return (
             f"{count(checked, 'op call')} checked, {local:,} failed locally, {drifted:,} globally, "
-            f"{unchecked:,} unchecked"
+            f"{unchecked:,} unchecked{imprecise_total(self.imprecise)}"
         )
 
-    def ranks_of(self, gap: Gap) -> list[int]:
-        """Those on which these calls went unchecked."""
-        return sorted(self._unchecked_on.get((gap.op, gap.reason), ()))
+    @functools.cached_property
+    def imprecise(self) -> list[Imprecise]:
+        """One for each op, module and reason, over all the runs."""
+        together = Tally()
+        for _, one in self.imprecise_by_run:
+            together.add_imprecise(one)
+        return list(together.imprecise.values())
 
-    def where(self, gap: Gap) -> str:
-        return ranks.named(self.ranks_of(gap))
+    def ranks_of(self, calls: Gap | Imprecise) -> list[int]:
+        """Those on which these calls went unchecked, or were imprecise."""
+        key = (calls.op, calls.reason) if isinstance(calls, Gap) else (calls.op, calls.module, calls.reason)
+        return sorted(self._ranks.get(key, ()))
+
+    def where(self, calls: Gap | Imprecise) -> str:
+        return ranks.named(self.ranks_of(calls))
 
     @functools.cached_property
-    def _unchecked_on(self) -> dict[tuple[str, str], set[int]]:
+    def _ranks(self) -> dict[tuple[str, ...], set[int]]:
         rank_of = {run.id: run.rank for run in self.runs if run.rank is not None}
-        found: dict[tuple[str, str], set[int]] = {}
+        found: dict[tuple[str, ...], set[int]] = {}
         for site in self.sites:
             if site.status == "unchecked" and site.run in rank_of:
                 found.setdefault((site.op, site.reason), set()).add(rank_of[site.run])
+        for run, one in self.imprecise_by_run:
+            if run in rank_of:
+                found.setdefault((one.op, one.module, one.reason), set()).add(rank_of[run])
         return found
 
     @property

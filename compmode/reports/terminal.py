@@ -80,6 +80,8 @@ def show(found: Findings) -> None:
     if first is not None:
         out.line()
         out.line(first.message)
+    loose = [(i.op, i.module, found.where(i), i.calls, figure(i.error), i.reason) for i in found.imprecise]
+    out.table("Imprecise", (*heads[:-1], "reason"), loose)
     gaps = [(gap.op, found.where(gap), gap.calls, gap.reason) for gap in found.unchecked]
     out.table("Unchecked", ("op", "where", "calls", "reason"), gaps)
     if len(found.runs) > 1:
@@ -140,10 +142,17 @@ def changes(diff: Diff) -> None:
     groups = {"Worse": diff.worse, "Better": diff.better, "Only in A": diff.gone, "Only in B": diff.new}
     for title, group in groups.items():
         out.table(title, ("op", "module", "A", "B"), [_change_row(change) for change in group], cap=False)
+    grades = {"became imprecise": diff.became_imprecise, "no longer imprecise": diff.no_longer_imprecise}
+    for title, listed in grades.items():
+        rows = [(one.op, one.module, figure(one.error), one.reason) for one in listed]
+        out.table(title.capitalize(), ("op", "module", "worst error", "reason"), rows, cap=False)
+    regraded = [
+        f"; {len({one[:2] for one in listed}):,} {title}" for title, listed in grades.items() if listed
+    ]
     out.line()
     out.line(
         f"{len(diff.worse):,} worse, {len(diff.better):,} better, {diff.same:,} the same, "
-        f"{len(diff.gone):,} only in A, {len(diff.new):,} only in B",
+        f"{len(diff.gone):,} only in A, {len(diff.new):,} only in B{''.join(regraded)}",
         "bold",
     )
     if diff.caveat:

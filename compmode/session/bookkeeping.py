@@ -120,11 +120,12 @@ class Bookkeeper:
             tally.add_imprecise(Imprecise(op, module, 1, loose.reason, float(loose.error)))
         if self.reporting.is_on:
             levels = {mismatch.level for mismatch in mismatches}
-            passed = "unchecked" if reason else "known" if is_known else "ok"
+            passed = "unchecked" if reason else "known" if is_known else "imprecise" if loose else "ok"
             status = "culprit" if "local" in levels else "drifted" if levels else passed
             local, drifted, ulp = map((figures or {}).get, ("local", "drift", "ulp"))
+            why = loose.reason if loose and status == "imprecise" else reason
             self.reporting.end(
-                CallRecord(number, op, module, self.location.step, status, local, drifted, ulp, reason)
+                CallRecord(number, op, module, self.location.step, status, local, drifted, ulp, why)
             )
         for mismatch in mismatches:
             tally.add_mismatch(mismatch)

@@ -5,7 +5,7 @@ const data = JSON.parse(document.getElementById("data").textContent);
 const { sites, calls } = data;
 const total = calls.site.length;
 const manyRuns = Object.keys(data.runs).length > 1;
-const SEVERITY = ["ok", "fallback", "known", "unchecked", "drifted", "culprit"];
+const SEVERITY = ["ok", "imprecise", "fallback", "known", "unchecked", "drifted", "culprit"];
 
 const byId = (id) => document.getElementById(id);
 const siteOf = (i) => sites[calls.site[i]];

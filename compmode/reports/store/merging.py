@@ -128,6 +128,7 @@ class _Folder:
             ),
             culprits=_joined([failure for piece in pieces for failure in piece.culprits]),
             drifted=_joined([failure for piece in pieces for failure in piece.drifted]),
+            imprecise_by_run=[pair for piece in pieces for pair in piece.imprecise_by_run],
             unchecked=findings.summed(gap for piece in pieces for gap in piece.unchecked),
             left_out=findings.summed(gap for piece in pieces for gap in piece.left_out),
             notes=_notes(pieces),
@@ -156,6 +157,7 @@ class _Folder:
             sites=[s._replace(id=s.id + first_site, run=ids[s.run]) for s in piece.sites if s.run in ids],
             culprits=moved(piece.culprits),
             drifted=moved(piece.drifted),
+            imprecise_by_run=[(ids[run], one) for run, one in piece.imprecise_by_run if run in ids],
             origins={ids[r.id]: Origin(piece.path, r.id, first_site) for r in piece.runs if r.id in ids},
         )
 

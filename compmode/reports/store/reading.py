@@ -12,10 +12,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from compmode.records import Imprecise
 from compmode.reports import findings
 from compmode.reports.findings import Failure, Findings, Gap, MissingRanks, Origin, Site, StoredRun
 from compmode.reports.store import last_op, schema
-from compmode.reports.store.connection import ReportError, has_jobs, reading, verify
+from compmode.reports.store.connection import ReportError, has_table, reading, verify
 
 
 class Listed(NamedTuple):
@@ -51,7 +52,7 @@ def locate(path: Path) -> Path:
 
 def holds_ranks(path: Path) -> bool:
     with reading(path) as db:
-        return has_jobs(db)
+        return has_table(db, "jobs")
 
 
 def invocations(path: Path, trusted: bool = True) -> list[Listed]:
@@ -102,6 +103,7 @@ def load(
             sites=sites,
             culprits=_failures(db, path, among, "local", sites, rank_of),
             drifted=_failures(db, path, among, "global", sites, rank_of),
+            imprecise_by_run=_imprecise(db, among, runs, sites),
             unchecked=unchecked,
             left_out=left_out,
             notes=list(dict.fromkeys(text for (text,) in notes)),
@@ -145,7 +147,7 @@ def _choose(db: sqlite3.Connection, path: Path, invocation: int | None, run: int
 
 def _runs(db: sqlite3.Connection, path: Path, which: str) -> list[StoredRun]:
     names = {field.name for field in dataclasses.fields(StoredRun)}
-    tables = "runs LEFT JOIN jobs ON run = id" if has_jobs(db) else "runs"
+    tables = "runs LEFT JOIN jobs ON run = id" if has_table(db, "jobs") else "runs"
     runs = []
     for whole in map(dict, db.execute(f"SELECT * FROM {tables} WHERE {which} ORDER BY id")):
         row = {name: value for name, value in whole.items() if name in names}
@@ -177,6 +179,22 @@ def _gaps(
             counts[0][site.op, site.reason] += site.calls
     unchecked, left_out = ([Gap(*key, n) for key, n in count.most_common()] for count in counts)
     return unchecked, left_out
+
+
+def _imprecise(
+    db: sqlite3.Connection, among: str, runs: list[StoredRun], sites: list[Site]
+) -> list[tuple[int, Imprecise]]:
+    query = f"SELECT run, {', '.join(Imprecise._fields)} FROM imprecise WHERE {among} ORDER BY rowid"
+    found = [
+        (run, Imprecise(*row)) for run, *row in (db.execute(query) if has_table(db, "imprecise") else ())
+    ]
+    unfinished = {run.id for run in runs if run.ended is None}
+    found += [
+        (site.run, Imprecise(site.op, site.module, site.calls, site.reason, site.local_error or 0.0))
+        for site in sites
+        if site.status == "imprecise" and site.run in unfinished
+    ]
+    return sorted(found, key=lambda pair: pair[0])
 
 
 def _failures(

@@ -94,6 +94,16 @@ TABLES = (
     "CREATE INDEX notes_by_run ON notes (run)",
 )
 
+# Made by the first run that ends with an imprecise call.
+IMPRECISE = """CREATE TABLE IF NOT EXISTS imprecise (
+    run INTEGER NOT NULL REFERENCES runs,
+    op TEXT NOT NULL,
+    module TEXT NOT NULL,
+    calls INTEGER NOT NULL,
+    reason TEXT NOT NULL,        -- the arithmetic that explains their error
+    error REAL NOT NULL          -- the largest
+)"""
+
 # Made by the first run that is a rank.
 JOBS = """CREATE TABLE IF NOT EXISTS jobs (
     run INTEGER PRIMARY KEY REFERENCES runs,

@@ -22,7 +22,7 @@ from compmode.printing import storable, to_json
 from compmode.records import CallRecord, HeatMap, Mismatch
 from compmode.reports import invocation
 from compmode.reports.store import schema
-from compmode.reports.store.connection import ReportError, has_jobs, verify
+from compmode.reports.store.connection import ReportError, has_table, verify
 from compmode.reports.tally import Tally
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -80,7 +80,7 @@ def set_job(db: sqlite3.Connection, run: int, place: ranks.Place, job: str, chos
 
 def remove_run(db: sqlite3.Connection, run: int) -> None:
     (owner,) = db.execute("SELECT invocation FROM runs WHERE id = ?", (run,)).fetchone()
-    for table in ("calls", "sites", "mismatches", *(["jobs"] if has_jobs(db) else [])):
+    for table in ("calls", "sites", "mismatches", *(["jobs"] if has_table(db, "jobs") else [])):
         db.execute(f"DELETE FROM {table} WHERE run = ?", (run,))
     db.execute("DELETE FROM runs WHERE id = ?", (run,))
     if not db.execute("SELECT 1 FROM runs WHERE invocation = ?", (owner,)).fetchone():
@@ -171,6 +171,10 @@ def add_ending(db: sqlite3.Connection, run: int, tally: Tally, summary: str) -> 
     for left_out, counts in enumerate((tally.unchecked, tally.left_out)):
         for (op, reason), calls in list(counts.items()):
             _insert(db, "unchecked", run=run, op=op, reason=reason, calls=calls, left_out=left_out)
+    if tally.imprecise:
+        db.execute(schema.IMPRECISE)
+    for found in list(tally.imprecise.values()):
+        _insert(db, "imprecise", run=run, **{**found._asdict(), "error": _number(found.error)})
     notes = [("unmet", f"required, but {problem}") for problem in tally.unmet_requirements]
     notes += [("note", text) for text in tally.notes.values()]
     # Only the summary knows of patterns that matched nothing.
