@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from compmode.checks.captured import Args, CapturedCall, DtypeRule, Kwargs, Variant
 from compmode.core.formats import Format
+from compmode.core.tree import Path
 from compmode.judge.case import Arithmetic, Finding
 from compmode.records import Stats
 
@@ -57,6 +58,7 @@ class Call:
     # What only the front end can see to be wrong, such as a view's geometry or a repeated draw.
     inspect: Callable[[CapturedCall], Finding | None] | None = None
     on_cpu: Callable[[], Any] | None = None  # does what `run` does, without the device's kernel
+    no_repair: str = ""  # if set, why its golden cannot be handed on
     target: Callable[[], Target] | None = None  # for a reproducer
     # Whether a call with no golden and this result is an op at all, rather than a conversion or a query.
     counts: Callable[[Any], bool] = lambda result: True
@@ -85,6 +87,14 @@ def source_of(thing: Any) -> Source | None:
     return Source(module, name, getattr(sys.modules[module], "__file__", None) or "")
 
 
+class Backward(NamedTuple):
+    """Says of a call of `(*grad_outputs, *inputs)` that it is the backward of its target."""
+
+    outputs: tuple[Path, ...]  # for each of the gradients, its place in the forward's results
+    wanted: tuple[Path, ...]  # the inputs that get a gradient
+    origins: tuple[str | None, ...] = ()  # for each tensor that is only a host copy, where it came from
+
+
 @dataclass(frozen=True)
 class Target:
     """How to find the op again."""
@@ -94,6 +104,7 @@ class Target:
     source: Source | None = None  # of a wrapped op, or of what defines a custom one
     golden: Source | None = None
     precision: str = ""
+    backward: Backward | None = None
 
 
 @dataclass(frozen=True)

@@ -201,10 +201,10 @@ class Location:
             self.leave_optimizer()
         return frame is not None
 
-    def note_forward(self, with_frames: bool = True) -> None:
-        """Remembers where the autograd node of the current op, if it has one, was made."""
+    def note_forward(self, with_frames: bool = True, since: int | None = None) -> None:
+        """Remembers where the autograd node of the current op, if any, was made; or all `since` one."""
         node = program.next_autograd_node() - 1
-        if node == self._thread.last_node:
+        if node == self._thread.last_node and since is None:
             return
         self._thread.last_node = node
         if program.in_backward():
@@ -218,8 +218,9 @@ class Location:
         if not self._forward_nodes:
             self._forward_sites = [_NOWHERE] * _MOST_FORWARD_SITES
             self._forward_nodes = array("q", [-1]) * _MOST_FORWARD_SITES
-        place = node % _MOST_FORWARD_SITES
-        self._forward_nodes[place], self._forward_sites[place] = node, site
+        for number in (node,) if since is None else range(since, node + 1):
+            place = number % _MOST_FORWARD_SITES
+            self._forward_nodes[place], self._forward_sites[place] = number, site
 
     def site(self) -> Site:
         stack = self._thread.modules

@@ -23,6 +23,8 @@ def repair(capture: Capture, goldens: Goldens | None, finding: Finding, result: 
     """Returns the result to hand on. Mending a tensor in place, where it can be, keeps autograd whole."""
     if capture.call.is_view:
         raise CannotRepair("a copy in a view's place would lose the writes through it")
+    if capture.call.no_repair:
+        raise CannotRepair(capture.call.no_repair)
     if goldens is None or not goldens.variant.gives_values or not goldens.results:
         raise CannotRepair("it has no golden values to hand on")
     try:

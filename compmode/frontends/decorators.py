@@ -64,7 +64,8 @@ def operation(
         precision: The narrowest arithmetic that the op uses, or a function of its arguments that names it.
         mutates: The arguments that it writes. By default one named `out`, and the first if the op's name
             ends in an underscore.
-        consumes: The arguments that it frees.
+        consumes: The arguments that it frees. On an autograd Function, this and `mutates` may also name
+            the gradients that its backward overwrites.
         repacks: The arguments that it converts to a layout of its own, in place or as an extra output.
         preprocess: `(args, kwargs) -> (args, kwargs)` for the golden.
         postprocess: `(output, args, kwargs) -> output`, from the golden's layout to the device's.
@@ -98,6 +99,7 @@ def operation(
             preprocess,
             postprocess,
             target,
+            backward_parameters=autograd_functions.backward_parameters(target) if is_autograd else None,
         )
         if kernels is not None:  # nothing wraps it, so it costs nothing outside a run
             kernels.attach(given, known)

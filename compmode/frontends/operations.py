@@ -89,6 +89,7 @@ class Operation:
     postprocess: Callable[[Any, Args, Kwargs], Any] | None = None
     function: Any = None  # the op itself, for a reproducer
     promotions: dict[Hashable, torch.dtype | None] = field(default_factory=dict)
+    backward_parameters: inspect.Signature | None = None  # of an autograd Function, without the context
     _prepared: _Prepared | None = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -101,15 +102,50 @@ class Operation:
             )
         if self.checker is not None:
             self.checker = checkers.resolve(values.checker(self.checker))
-        for argument in (*(self.mutates or ()), *self.consumes, *self.repacks):
-            self._require_parameter(argument)
+        for argument in (*(self.mutates or ()), *self.consumes):
+            self._require_parameter(argument, self.backward_parameters)
+        for argument in self.repacks:
+            self._require_parameter(argument, None)
 
-    def _require_parameter(self, argument: str | int) -> None:
+    def _require_parameter(self, argument: str | int, backward: inspect.Signature | None) -> None:
         if self.parameters is None or isinstance(argument, int):
             return
-        parameters = self.parameters.parameters
+        parameters = {**(backward.parameters if backward else {}), **self.parameters.parameters}
         if argument not in parameters and not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-            raise unknown(f"argument of {self.name}", argument, parameters)
+            raise unknown(
+                f"argument of {self.name}{' or of its backward' * bool(backward)}", argument, parameters
+            )
+
+    @functools.cached_property
+    def backward(self) -> Operation:
+        """It inherits all that is said of the op's arithmetic, and nothing that is said of its arguments."""
+        return dataclasses.replace(
+            self,
+            name=f"{self.name}.backward",
+            parameters=None,
+            registered=None,
+            precision=None,  # it may depend on the forward's arguments, so each call brings its own
+            mutates=(),
+            consumes=(),
+            repacks=(),
+            preprocess=None,
+            postprocess=None,
+            promotions={},
+        )
+
+    def gradient_names(self, count: int) -> list[str]:
+        named = binding.positional_names(self.backward_parameters)[:count]
+        return [*named, *(f"grad_output{place if count > 1 else ''}" for place in range(len(named), count))]
+
+    def overwritten(self, gradients: Args) -> list[Any]:
+        """Those that the backward may write. No golden says what they then hold, unless it returns them."""
+        listed = self.backward_parameters.parameters.values() if self.backward_parameters else ()
+        declared = (*(self.mutates or ()), *self.consumes)
+        return [
+            gradients[place : None if parameter.kind is parameter.VAR_POSITIONAL else place + 1]
+            for place, parameter in enumerate(listed)
+            if parameter.name in declared
+        ]
 
     @property
     def golden(self) -> Golden | None:

@@ -6,8 +6,10 @@ import sys
 import weakref
 from typing import Any
 
+import torch
 import wrapt
 
+from compmode.frontends import custom_backwards
 from compmode.frontends.operations import Operation
 from compmode.session import state
 
@@ -32,9 +34,10 @@ class WrappedOp(wrapt.FunctionWrapper):  # type: ignore[type-arg]
                 return wrapped(*args, **kwargs)
             has_self = instance is not None and not is_bound
             given = (instance, *args) if has_self else args
-            return session.execute(
-                operation.describe(lambda: wrapped(*args, **kwargs), given, kwargs, has_self)
-            )
+            described = operation.describe(lambda: wrapped(*args, **kwargs), given, kwargs, has_self)
+            if torch.is_grad_enabled():
+                return custom_backwards.execute(session, operation, described, has_self)
+            return session.execute(described)
 
         is_bound = getattr(function, "__self__", None) is not None
         call.operation = operation  # type: ignore[attr-defined]

@@ -45,10 +45,21 @@ def describe_type(tensor: Any, adapter: Any) -> tuple[str, Source | None]:
         return "adapter", source_of(type(adapter))
     if tensor.is_meta:  # a subclass with an adapter, which `.to(device)` alone would not make again
         raise NoReproducer("its tensors work only inside their library's environment")
-    provider = getattr(torch, tensor.device.type, None)
+    return _on_device(str(tensor.device))
+
+
+def origin_of(tensor: Any) -> str:
+    """For a tensor of which only a host copy is kept: how to make it again; "" if that cannot be done."""
+    if isinstance(tensor, np.ndarray):
+        return "numpy"
+    return str(tensor.device) if isinstance(tensor, torch.Tensor) and not tensor.is_meta else ""
+
+
+def _on_device(device: str) -> tuple[str, Source | None]:
+    provider = getattr(torch, device.partition(":")[0], None)
     module = getattr(provider, "__name__", None) or type(provider).__module__
     is_plugin = module in sys.modules and module.partition(".")[0] not in ("torch", "builtins")
-    return str(tensor.device), Source(
+    return device, Source(
         module, "", getattr(sys.modules[module], "__file__", None) or ""
     ) if is_plugin else None
 
@@ -86,6 +97,11 @@ def case_of(capture: Capture, check: Check, finding: Finding, precision: Format 
     args, kwargs = capture.inputs.template.filled([Slot(place) for place in range(len(operands))])
     arguments = _arguments(operands, budget)
     target = dataclasses.replace(call.target(), precision=precision.name if precision else "")
+    for place, origin in enumerate(target.backward.origins if target.backward else ()):
+        if origin == "":
+            raise NoReproducer("its forward took a tensor that is not torch's")
+        if origin is not None:  # the run did not see whether the op changed it
+            arguments[place] = Argument(arguments[place].values, *_on_device(origin), may_change=True)
     return Case(
         target,
         arguments,

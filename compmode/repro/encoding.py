@@ -11,13 +11,13 @@ import safetensors
 import safetensors.torch
 import torch
 
-from compmode.capture.call import Source, Target
+from compmode.capture.call import Backward, Source, Target
 from compmode.compat import storage
 from compmode.core.tree import Slot
 from compmode.errors import ConfigError
 from compmode.repro.case import Argument, Case, NoReproducer
 
-FORMAT = 1
+FORMAT = 2  # it adds backward calls; any other is still written in format 1
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
 
@@ -105,9 +105,11 @@ def to_bytes(case: Case) -> bytes:
         }
         for name, argument in zip(storage_names(case.arguments), case.arguments, strict=True)
     ]
+    target, backward = dataclasses.asdict(case.target), case.target.backward
+    del target["backward"]
     description = {
-        "format": FORMAT,
-        "target": dataclasses.asdict(case.target),
+        "format": FORMAT if backward else 1,
+        "target": {**target, "backward": encode(backward[:2])} if backward else target,
         "arguments": arguments,
         "args": encode(tuple(case.args)),
         "kwargs": encode(dict(case.kwargs)),
@@ -139,6 +141,8 @@ def load(path: Path) -> Case:
             for a in description["arguments"]
         ]
         target = description["target"]
+        if "backward" in target:
+            target["backward"] = Backward(*decode(target["backward"]))
         target = Target(
             **{**target, "source": _source(target["source"]), "golden": _source(target["golden"])}
         )

@@ -37,6 +37,33 @@ def part_of(result: Any, path: tuple[Any, ...]) -> Any:
     return result
 
 
+def backward_of(op: Any, outputs: Any, wanted: Any) -> Any:
+    """A function of `(*grad_outputs, *inputs)`, which gives the gradients of the inputs at these paths."""
+
+    def backward(*args: Any, **kwargs: Any) -> Any:
+        gradients, inputs = args[: len(outputs)], (*args[len(outputs) :], *kwargs.values())
+        leaves = {id(x): x.detach().requires_grad_() for x in (part_of(inputs, path) for path in wanted)}
+        given = {key: x.clone() if x.is_contiguous() else x for key, x in leaves.items()}  # it may write them
+
+        def swapped(value: Any, by_id: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: swapped(item, by_id) for key, item in value.items()}
+            if isinstance(value, list | tuple):
+                return type(value)(swapped(item, by_id) for item in value)
+            return by_id.get(id(value), value)
+
+        result = op(*swapped(args[len(outputs) :], given), **swapped(kwargs, given))
+        result = result if isinstance(result, list | tuple) else (result,)
+        pairs = [
+            (part_of(result, path), g) for path, g in zip(outputs, gradients, strict=True) if g is not None
+        ]
+        ys, gs = zip(*((y, g) for y, g in pairs if y.requires_grad), strict=True)
+        found = torch.autograd.grad(ys, list(leaves.values()), gs, materialize_grads=True)
+        return swapped(inputs, dict(zip(leaves, found, strict=True)))
+
+    return backward
+
+
 def assert_unchanged(now: torch.Tensor, before: torch.Tensor) -> None:
     now, before = (x.contiguous().view(-1).view(torch.uint8) for x in (now, before))
     assert torch.equal(now, before), "the op changed an input"

@@ -27,6 +27,8 @@ def comment(message: str) -> str:
 def source(case: Case, data_file: str, message: str) -> str:
     body = _test(case)
     used = [helper for helper in _HELPERS if f"{helper.__name__}(" in "\n".join(body + _set_up(case))]
+    if runtime.backward_of in used and runtime.part_of not in used:
+        used.append(runtime.part_of)
     modules = ["importlib", "os", "sys"] if runtime.find in used else []
     blocks = [
         comment(message),
@@ -48,6 +50,7 @@ _HELPERS: tuple[Callable[..., Any], ...] = (
     runtime.overall_error,
     runtime.assert_unchanged,
     runtime.on_host,
+    runtime.backward_of,
     runtime.part_of,
     runtime.find,
 )
@@ -68,7 +71,11 @@ def _set_up(case: Case) -> list[str]:
             lines.append(f"{_find(found, '')}  # it provides the device")
     if not target.overload:
         lines.append(f"op = {_find(target.source, 'op')}")
-        return [*lines, "op = op.apply if isinstance(op, type) else op"]
+        lines.append("op = op.apply if isinstance(op, type) else op")
+        if target.backward is not None:
+            paths = f"outputs={literal(target.backward.outputs)}, wanted={literal(target.backward.wanted)}"
+            lines.append(f"op = backward_of(op, {paths})")
+        return lines
     if target.source is not None:
         lines.append(f"{_find(target.source, '')}  # it defines the op")
     parts = target.name.split(".")
@@ -116,6 +123,13 @@ def _tensors(case: Case) -> list[str]:
 
 def _verdict(case: Case, call: str) -> list[str]:
     if case.expectations is None:
+        if case.target.backward is not None:
+            name, home = case.target.name, case.target.golden
+            return [
+                *([f"{_find(home, '')}  # its module may be what wraps the op"] if home else []),
+                f"with compmode.comparison_mode('raise', require={name!r}):",
+                f"    op({call})",
+            ]
         if not case.target.overload:
             golden = _find(case.target.golden, "golden") if case.target.golden else "compmode.get_golden(op)"
             return [f"compmode.check(op, {golden}, {call})"]

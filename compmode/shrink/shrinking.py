@@ -32,6 +32,10 @@ def shrink_file(path: Path, seconds: float) -> str:
     if not path.is_file():
         raise ConfigError(f"{path} is not a file: give a reproducer from a report's repro folder")
     case = encoding.load(path.with_suffix(".safetensors"))
+    if case.target.backward is not None:
+        raise ConfigError(
+            f"{case.target.name} is a wrapped op's backward, which cannot be shrunk: run it with pytest"
+        )
     # pytest would load it too, so it is where a device's set-up goes.
     if (conftest := path.with_name("conftest.py")).exists():
         set_up = runpy.run_path(str(conftest))  # noqa: F841  (what it opened must live as long as the search)

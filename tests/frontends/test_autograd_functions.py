@@ -62,3 +62,56 @@ def test_backward_of_an_unseen_forward_is_unchecked():
     with compmode.comparison_mode() as run:
         y.sum().backward()
     assert run.unchecked == [("cube.backward", "its forward was not checked", 1)]
+
+
+def overwriting(**options):
+    @compmode.operation(golden=lambda x, k: k * x, name="scale", **options)
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, k):
+            ctx.k = k
+            return k * x
+
+        @staticmethod
+        def backward(ctx, dY):
+            return dY.mul_(ctx.k), None
+
+    return Scale
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim"])
+@pytest.mark.parametrize("option", ["mutates", "consumes"])
+def test_a_backward_may_declare_that_it_overwrites_a_gradient(option, device):
+    assert train(lambda x: overwriting(**{option: "dY"}).apply(x, 2.0), device).ok
+    (culprit,) = train(lambda x: overwriting(**{option: "k"}).apply(x, 2.0), device).culprits
+    assert (culprit.op, culprit.kind, culprit.stats.output) == (
+        "scale.backward",
+        "corruption",
+        "argument 'dY'",
+    )
+
+
+def test_a_name_of_both_holds_for_both_and_the_gradient_is_still_judged():
+    def doubling(factor):
+        @compmode.operation(golden=lambda x: 2 * x, mutates="x")
+        class Double(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                ctx.mark_dirty(x)
+                return x.mul_(2)
+
+            @staticmethod
+            def backward(ctx, *x):
+                return x[0].mul_(factor)
+
+        return lambda x: Double.apply(x.clone())
+
+    assert train(doubling(2)).ok
+    assert [culprit.kind for culprit in train(doubling(3)).culprits] == ["value"]
+
+
+def test_a_name_of_neither():
+    with pytest.raises(compmode.ConfigError, match="scale or of its backward 'dy': did you mean 'dY'"):
+        overwriting(consumes="dy")
+    with pytest.raises(compmode.ConfigError, match="argument of scale 'dY'"):
+        overwriting(repacks="dY")

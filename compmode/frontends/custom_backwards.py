@@ -1,0 +1,360 @@
+"""Checks the backward of a wrapped plain function as one op, if it goes through a custom backward.
+
+A node of our own around the op would change the order in which gradients are summed, and so their bits.
+So the graph stays as it is, and hooks on the op's nodes only read: what comes in through its outputs, and
+what goes out to its inputs. A backward is linear in the first, so each connected part of those nodes is
+judged as soon as it has run. The hooks hold no node and no device tensor, and so keep none alive.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from compmode.adapters import registry
+from compmode.capture.call import Call
+from compmode.compat import autograd_graph as graph
+from compmode.compat import dispatch, program
+from compmode.compat.autograd_graph import Edge, Node
+from compmode.core import tree
+from compmode.frontends import backend_flags, gradients
+from compmode.frontends.gradients import Forward
+from compmode.frontends.operations import Operation
+from compmode.printing import first_line
+from compmode.session import selection, state
+from compmode.session.session import Session
+
+_NOT_ARGUMENTS = "gradients also go to tensors that are not its arguments, such as parameters: pass them in"
+_FROM_ELSEWHERE = "a gradient reached its inner steps other than through its outputs"
+_CUT_SHORT = "the backward pass ended inside it"
+_LET_GO = "its inputs were let go after an earlier backward pass without retain_graph"
+_GONE = "an object that it was given, such as `self`, is gone"
+
+Slot = tuple[int, int]  # the number of one of the op's nodes, and which of that node's gradients
+# Where an edge leads: inside the op, to the input of that path, or to some other tensor.
+_INNER, _INPUT, _OTHER = range(3)
+Lead = tuple[int, Any]
+
+
+def execute(session: Session, operation: Operation, call: Call, has_self: bool) -> Any:
+    """Runs the forward, in grad mode."""
+    __tracebackhide__ = True
+    if not call.variants and operation.backward.golden is None:  # then the ops inside it are checked
+        return session.execute(call)
+    follower = _Follower(Forward(operation, call.precision)) if call.writes or call.consumes else None
+    if follower is not None:
+        follower.before(call)
+    first = program.next_autograd_node()
+    result = session.execute(call)
+    made = range(first, program.next_autograd_node())
+    if made and session.options_here(operation.backward.name).left_out != selection.NOT_INCLUDED:
+        session.location.note_forward(since=first)
+        (follower or _Follower(Forward(operation, call.precision))).after(call, has_self, result, made)
+    return result
+
+
+@dataclass
+class _Pass:
+    """What has been seen of a connected part of the op's nodes, in one backward pass."""
+
+    backend: Any
+    pending: set[int] = field(default_factory=set)
+    sent: dict[Slot, torch.Tensor] = field(default_factory=dict)  # from the op's own nodes
+    received: dict[Slot, torch.Tensor] = field(default_factory=dict)  # from outside, through the outputs
+    results: dict[tree.Path, torch.Tensor | None] = field(default_factory=dict)  # of the wanted inputs
+    is_custom: bool = False
+    reaches_others: bool = False
+    gap: str = ""
+
+
+class _Follower:
+    def __init__(self, forward: Forward) -> None:
+        self._forward = forward
+        self.gap = ""  # why no pass can be checked
+        self._early: dict[int, tuple[torch.Tensor, Hashable]] = {}
+        self._leads: dict[int, list[Lead | None]] = {}  # by node
+        self._custom: set[int] = set()
+        self._outputs: list[tuple[tree.Path, Slot | None, torch.Size]] = []
+        self._unreached: list[tree.Path] = []  # inputs whose gradient the op takes for zero
+        self._unspent: set[int] = set()
+        self._passes: dict[int, _Pass] = {}
+        self._device = torch.device("cpu")
+
+    def before(self, call: Call) -> None:
+        """Other inputs are read after the call, and only if it turns out to have a custom backward."""
+        with _carefully(self):
+            if any(map(_has_gradient, registry.tensors_in((call.args, call.kwargs)))):
+                for x in registry.tensors_in((call.writes, call.consumes)):
+                    self._early[id(x)] = self._forward.copy(x), _key_of(x)
+
+    def after(self, call: Call, has_self: bool, result: Any, made: range) -> None:
+        forward, given = self._forward, registry.tensors_in((call.args, call.kwargs))
+        returned = [x for x in registry.tensors_in((result, call.writes)) if _has_gradient(x)]
+        if not returned:
+            return
+        self._device = next(x.device for x in (*given, *returned) if isinstance(x, torch.Tensor))
+        self._autocast = backend_flags.autocast_format(self._device.type)
+        nodes: dict[int, Node] = {}
+        with _carefully(self):
+            skip = int(has_self and not isinstance(call.args[0], torch.Tensor))
+            order = list(forward.operation.parameters.parameters if forward.operation.parameters else ())
+            names = sorted(call.kwargs, key=lambda name: (*order, name).index(name))
+            arguments = call.args[:skip], call.args[skip:], {name: call.kwargs[name] for name in names}
+            nodes = self._walk((*arguments[1], *arguments[2].values()), result, call.writes, made)
+            if self._custom:
+                forward.instance, forward.args, forward.kwargs = self._kept(arguments)
+        self._early = {}
+        if not self._custom:
+            return
+        self._unspent = set(nodes)
+        for number, node in nodes.items():
+            node.register_prehook(functools.partial(self._enter, number))
+            node.register_hook(functools.partial(self._leave, number))
+            # Where this check cannot cover a node, the ops inside it are still checked one by one.
+            if number in self._custom and not (self.gap or self._reaches_others):
+                graph.run_through(node, self._as_one_op)
+
+    def _walk(self, inputs: Any, result: Any, writes: Any, made: range) -> dict[int, Node]:
+        """Finds the op's nodes, and where their edges lead."""
+        paths: dict[Hashable, tree.Path] = {}
+        for path, x in tree.leaves(inputs, registry.is_registered):
+            if (key := self._early[id(x)][1] if id(x) in self._early else _key_of(x)) is not None:
+                paths.setdefault(key, path)
+        nodes: dict[int, Node] = {}
+        waiting: list[Node] = []
+
+        def lead(edge: Edge) -> Lead | None:
+            node, slot = edge
+            if node is None:
+                return None
+            # Autocast shares one cast of a weight among all the ops that use it.
+            for candidate in (edge, *(node.next_functions if graph.is_cast(node) else ())):
+                if (path := paths.get(_key_at(candidate))) is not None:
+                    return _INPUT, path
+            if (number := graph.number(node)) not in made:
+                return _OTHER, None
+            if number not in nodes:
+                nodes[number] = node
+                waiting.append(node)
+            return _INNER, (number, slot)
+
+        def slot_of(output: torch.Tensor) -> Slot | None:
+            edge: Edge = output.grad_fn, output.output_nr
+            # A later write to a view sends its gradient straight to the view's base.
+            while graph.is_reshape(edge[0]) and _key_at(edge) not in paths:
+                edge = edge[0].next_functions[0]
+            found = lead(edge)
+            return found[1] if found is not None and found[0] == _INNER else None
+
+        for path, y in tree.leaves(gradients.as_tuple(result), registry.is_registered):
+            if isinstance(y, torch.Tensor):
+                self._outputs.append((path, slot_of(y) if y.requires_grad else None, y.shape))
+        for x in filter(_has_gradient, registry.tensors_in(writes)):
+            slot_of(x)
+        while waiting:
+            node = waiting.pop()
+            self._leads[graph.number(node)] = list(map(lead, node.next_functions))
+        self._custom = {number for number, node in nodes.items() if graph.is_custom(node)}
+        leads = {lead for each in self._leads.values() for lead in each}
+        if not self._reaches_others:  # or they may be reached by a way that is not the op's own
+            self._unreached = [path for path in paths.values() if (_INPUT, path) not in leads]
+        return nodes
+
+    @property
+    def _reaches_others(self) -> bool:
+        return any((_OTHER, None) in leads for leads in self._leads.values())
+
+    def _kept(self, arguments: Any) -> Any:
+        copies = {key: copy for key, (copy, _) in self._early.items()}
+
+        def kept(_: tree.Path, leaf: Any) -> Any:
+            if registry.adapter_for(leaf) is not None:
+                if id(leaf) not in copies:
+                    copies[id(leaf)] = self._forward.copy(leaf)
+                return copies[id(leaf)]
+            # It may hold the op's output, and Python cannot free a circle that goes through a graph.
+            may_hold = isinstance(leaf, torch.nn.Module) or not callable(leaf)
+            return _Weakly(leaf) if may_hold and hasattr(leaf, "__weakref__") else leaf
+
+        instance, *rest = arguments
+        return tuple(kept((), x) for x in instance), *tree.replace(rest, registry.is_registered, kept)
+
+    def _enter(self, number: int, given: Sequence[torch.Tensor | None]) -> None:
+        session = state.watching()
+        if session is None:
+            return
+        if (current := self._passes.get(graph.current_pass())) is None:
+            allowed = functools.partial(backend_flags.for_kernel, self._device.type, self._autocast)
+            current = self._passes[graph.current_pass()] = _Pass(backend_flags.with_launches(allowed))
+            graph.when_pass_ends(functools.partial(self._cut_short, session, graph.current_pass()))
+        current.pending.add(number)
+        current.is_custom |= number in self._custom
+        with _carefully(current):
+            for (node, _), lead in zip(graph.current_node().next_functions, self._leads[number], strict=True):
+                if lead is None or not graph.is_wanted(node):
+                    continue
+                if lead[0] == _INNER:
+                    current.pending.add(lead[1][0])
+                elif lead[0] == _INPUT:
+                    current.results.setdefault(lead[1], None)
+                else:
+                    current.reaches_others = True
+            for place, gradient in enumerate(given):
+                if gradient is not None and not (self.gap or current.gap):
+                    self._receive(session, current, (number, place), gradient)
+
+    def _receive(self, session: Session, current: _Pass, slot: Slot, gradient: torch.Tensor) -> None:
+        own = current.sent.pop(slot, None)
+        if any(slot == output for _, output, _ in self._outputs):
+            total = current.received[slot] = self._forward.copy(gradient)
+            if own is not None:  # the op computes further from this output
+                rest = current.received[slot] = torch.where(total == own, 0, total - own)
+                self._forward.origins[id(rest)] = self._forward.origins[id(total)]
+            session.pass_over(gradient, current.received[slot], ())  # so that it is known to be downstream
+            return
+        total, rounding = gradients.on_host(gradient), 2 * torch.finfo(gradient.dtype).eps
+        # A custom backward's None stands for zeros.
+        if not torch.allclose(total, torch.zeros_like(total) if own is None else own, rounding, 0, True):
+            current.gap = _FROM_ELSEWHERE
+
+    def _as_one_op(self, run: Callable[[], Any]) -> Any:
+        __tracebackhide__ = True
+        thread, current = dispatch.thread, self._passes.get(graph.current_pass())
+        before = thread.inside_op
+        try:
+            thread.inside_op = before or not (current is None or current.gap or self.gap)
+            return run()
+        finally:
+            thread.inside_op = before
+
+    def _leave(self, number: int, made: Sequence[Any], given: Sequence[Any]) -> None:
+        __tracebackhide__ = True
+        session, current, only = state.watching(), self._passes.get(graph.current_pass()), {}
+        if session is not None and current is not None:
+            with _carefully(current):
+                if number in self._custom:  # a kernel may have written them unseen, over dY or a saved tensor
+                    session.pass_over(given, made, ())
+                if not (self.gap or current.gap):
+                    only = self._send(current, self._leads[number], made)
+            current.pending.discard(number)
+        try:
+            if session is not None and current is not None and not current.pending:
+                self._conclude(session, self._passes.pop(graph.current_pass()), only)
+        finally:
+            if not program.backward_keeps_graph():
+                self._unspent.discard(number)
+            if not self._unspent:  # the graph may live on, in a loss that is kept
+                self._forward, self.gap = Forward(self._forward.operation, None), _LET_GO
+
+    def _send(self, current: _Pass, leads: Sequence[Lead | None], made: Sequence[Any]) -> dict[Any, Any]:
+        """Adds up what a node gave. Returns the device's own tensors that are an input's whole gradient."""
+        only = {}
+        for lead, gradient in zip(leads, made, strict=True):
+            if lead is None or gradient is None or lead[0] == _OTHER:
+                continue
+            kind, where = lead
+            sums: dict[Any, Any] = current.sent if kind == _INNER else current.results
+            if kind == _INPUT and where not in sums:
+                continue
+            values, earlier = gradients.on_host(gradient), sums.get(where)
+            sums[where] = values.clone() if earlier is None else earlier + values
+            if kind == _INPUT:
+                only[where] = gradient if earlier is None else sums[where]
+        return only
+
+    def _cut_short(self, session: Session, key: int) -> None:
+        """As when `torch.autograd.grad` is asked for an output that the op also computes further from."""
+        if (current := self._passes.pop(key, None)) is not None and current.is_custom:
+            self._unchecked(session, _CUT_SHORT)
+
+    def _unchecked(self, session: Session, reason: str) -> None:
+        name = self._forward.operation.backward.name
+        session.execute(Call(name, (), {}, lambda: None, no_golden=reason, dispatched=True))
+
+    def _conclude(self, session: Session, current: _Pass, live: dict[Any, Any]) -> None:
+        __tracebackhide__ = True
+        if not current.is_custom:
+            return
+        call = None
+        if current.results and not (self.gap or current.gap):
+            with _carefully(current):
+                call = self._describe(current, live)
+        if reason := self.gap or current.gap or (_NOT_ARGUMENTS if current.reaches_others else ""):
+            self._unchecked(session, reason)
+        if call is not None:
+            session.execute(call)
+
+    def _describe(self, current: _Pass, live: dict[Any, Any]) -> Call | None:
+        kept = self._forward
+        forward = dataclasses.replace(kept, origins=dict(kept.origins))
+        try:
+            forward.instance, forward.args, forward.kwargs = tree.replace(
+                (kept.instance, kept.args, kept.kwargs), torch.is_tensor, _strongly
+            )
+        except ReferenceError:
+            current.gap = _GONE
+            return None
+        given = []
+        for _, slot, shape in self._outputs:
+            gradient = current.received.pop(slot, None) if slot else None  # two outputs may be one tensor
+            if gradient is not None and gradient.shape != shape:
+                gradient, flat = gradient.reshape(shape), gradient
+                forward.origins[id(gradient)] = kept.origins[id(flat)]
+            given.append(gradient)
+        if all(gradient is None for gradient in given):
+            return None
+        found = {**dict.fromkeys(self._unreached), **current.results, **live}
+        result = gradients.arranged(forward.inputs, found)
+        paths = [path for path, _, _ in self._outputs]
+        return dataclasses.replace(
+            gradients.describe(forward, lambda: result, given, paths, list(found)),
+            backend=current.backend,
+            on_cpu=None,
+            no_repair="some of its gradients are handed on before all are known",
+            raise_later=program.deferred_raise(self._device),
+        )
+
+
+@contextlib.contextmanager
+def _carefully(owner: _Follower | _Pass) -> Iterator[None]:
+    """Whatever goes wrong in following a backward, the program goes on."""
+    try:
+        with dispatch.on_host():
+            yield
+    except Exception as error:
+        dispatch.recover(error)
+        owner.gap = f"checking it raised {first_line(error)}"
+
+
+class _Weakly:
+    def __init__(self, value: object) -> None:
+        self.get = weakref.ref(value)
+
+
+def _strongly(_: tree.Path, leaf: Any) -> Any:
+    if isinstance(leaf, _Weakly) and (leaf := leaf.get()) is None:
+        raise ReferenceError
+    return leaf
+
+
+def _has_gradient(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.requires_grad
+
+
+def _key_of(value: Any) -> Hashable:
+    """Equal to `_key_at` of the edges that lead to this tensor; None if none can."""
+    if not _has_gradient(value):
+        return None
+    return id(value) if value.grad_fn is None else (value.grad_fn, value.output_nr)
+
+
+def _key_at(edge: Edge) -> Hashable:
+    leaf = graph.leaf_of(edge[0])
+    return edge if leaf is None else id(leaf)
