@@ -50,10 +50,10 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/pip install -q "$(TORCH)" -e ".[dev]"
 	touch $@
 
-# Beside NumPy, OpenVINO depends only on its telemetry.
+# Beside NumPy, OpenVINO depends only on its telemetry. Liger needs only torch and Triton.
 $(VENV)/.installed-libraries: $(VENV)/.installed-dev tests/libraries.txt
 	$(BIN)/pip install -q "$(TORCH)" -r tests/libraries.txt
-	$(BIN)/pip install -q --no-deps openvino==2026.5.1
+	$(BIN)/pip install -q --no-deps openvino==2026.5.1 liger-kernel==0.8.7
 	touch $@
 
 $(TTNN_ENV)/.installed: pyproject.toml $(wildcard compmode/boot/*.p*)

@@ -9,6 +9,7 @@ judged as soon as it has run. The hooks hold no node and no device tensor, and s
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import weakref
@@ -20,6 +21,7 @@ import torch
 
 from compmode.adapters import registry
 from compmode.capture.call import Call
+from compmode.checks.captured import STATEFUL
 from compmode.compat import autograd_graph as graph
 from compmode.compat import dispatch, program
 from compmode.compat.autograd_graph import Edge, Node
@@ -35,7 +37,9 @@ _NOT_ARGUMENTS = "gradients also go to tensors that are not its arguments, such 
 _FROM_ELSEWHERE = "a gradient reached its inner steps other than through its outputs"
 _CUT_SHORT = "the backward pass ended inside it"
 _LET_GO = "its inputs were let go after an earlier backward pass without retain_graph"
-_GONE = "an object that it was given, such as `self`, is gone"
+_GONE = "an object that it was given, such as `self`, has changed since the forward, or is gone"
+
+_UNCHANGING = tree.ATOMS | {torch.Tensor, torch.nn.Parameter}  # by an op that declares no write
 
 Slot = tuple[int, int]  # the number of one of the op's nodes, and which of that node's gradients
 # Where an edge leads: inside the op, to the input of that path, or to some other tensor.
@@ -48,8 +52,9 @@ def execute(session: Session, operation: Operation, call: Call, has_self: bool) 
     __tracebackhide__ = True
     if not call.variants and operation.backward.golden is None:  # then the ops inside it are checked
         return session.execute(call)
-    follower = _Follower(Forward(operation, call.precision)) if call.writes or call.consumes else None
-    if follower is not None:
+    follower, given = None, (*call.args, *call.kwargs.values())
+    if call.writes or call.consumes or not all(type(x) in _UNCHANGING for x in given):
+        follower = _Follower(Forward(operation, call.precision))
         follower.before(call)
     first = program.next_autograd_node()
     result = session.execute(call)
@@ -79,6 +84,7 @@ class _Follower:
         self._forward = forward
         self.gap = ""  # why no pass can be checked
         self._early: dict[int, tuple[torch.Tensor, Hashable]] = {}
+        self._given: Any = None  # the arguments before the call, if it could change them
         self._leads: dict[int, list[Lead | None]] = {}  # by node
         self._custom: set[int] = set()
         self._outputs: list[tuple[tree.Path, Slot | None, torch.Size]] = []
@@ -88,29 +94,42 @@ class _Follower:
         self._device = torch.device("cpu")
 
     def before(self, call: Call) -> None:
-        """Other inputs are read after the call, and only if it turns out to have a custom backward."""
+        """Keeps what the call may change. The rest is read after it, and only for a custom backward."""
+        changing = [call.writes, call.consumes]
+
+        def as_it_is(_: tree.Path, leaf: Any) -> Any:
+            if (to_plain := registry.snapshot_for(leaf)) is not None:
+                changing.append(plain := to_plain(leaf))
+                return plain
+            if isinstance(leaf, torch.Generator):
+                return leaf.clone_state()
+            return copy.deepcopy(leaf) if type(leaf) in STATEFUL else leaf
+
         with _carefully(self):
             if any(map(_has_gradient, registry.tensors_in((call.args, call.kwargs)))):
-                for x in registry.tensors_in((call.writes, call.consumes)):
+                self._given = tree.replace((call.args, call.kwargs), registry.is_registered, as_it_is)
+                for x in registry.tensors_in(changing):
                     self._early[id(x)] = self._forward.copy(x), _key_of(x)
 
     def after(self, call: Call, has_self: bool, result: Any, made: range) -> None:
-        forward, given = self._forward, registry.tensors_in((call.args, call.kwargs))
+        forward, (args, kwargs) = self._forward, self._given or (call.args, call.kwargs)
         returned = [x for x in registry.tensors_in((result, call.writes)) if _has_gradient(x)]
         if not returned:
             return
-        self._device = next(x.device for x in (*given, *returned) if isinstance(x, torch.Tensor))
+        self._device = next(x.device for x in (*args, *returned) if isinstance(x, torch.Tensor))
         self._autocast = backend_flags.autocast_format(self._device.type)
         nodes: dict[int, Node] = {}
         with _carefully(self):
-            skip = int(has_self and not isinstance(call.args[0], torch.Tensor))
+            skip = int(has_self and not isinstance(args[0], torch.Tensor))
             order = list(forward.operation.parameters.parameters if forward.operation.parameters else ())
-            names = sorted(call.kwargs, key=lambda name: (*order, name).index(name))
-            arguments = call.args[:skip], call.args[skip:], {name: call.kwargs[name] for name in names}
+            names = sorted(kwargs, key=lambda name: (*order, name).index(name))
+            arguments = args[:skip], args[skip:], {name: kwargs[name] for name in names}
             nodes = self._walk((*arguments[1], *arguments[2].values()), result, call.writes, made)
             if self._custom:
-                forward.instance, forward.args, forward.kwargs = self._kept(arguments)
-        self._early = {}
+                originals = tree.leaves((call.args, call.kwargs), registry.is_registered)
+                held = {id(leaf) for _, leaf in originals}
+                forward.instance, forward.args, forward.kwargs = self._kept(arguments, held)
+        self._early, self._given = {}, None
         if not self._custom:
             return
         self._unspent = set(nodes)
@@ -171,8 +190,9 @@ class _Follower:
     def _reaches_others(self) -> bool:
         return any((_OTHER, None) in leads for leads in self._leads.values())
 
-    def _kept(self, arguments: Any) -> Any:
-        copies = {key: copy for key, (copy, _) in self._early.items()}
+    def _kept(self, arguments: Any, held: set[int]) -> Any:
+        """`held` has the ids of the program's own objects, as opposed to our copies."""
+        copies = {key: early for key, (early, _) in self._early.items()}
 
         def kept(_: tree.Path, leaf: Any) -> Any:
             if registry.adapter_for(leaf) is not None:
@@ -180,7 +200,7 @@ class _Follower:
                     copies[id(leaf)] = self._forward.copy(leaf)
                 return copies[id(leaf)]
             # It may hold the op's output, and Python cannot free a circle that goes through a graph.
-            may_hold = isinstance(leaf, torch.nn.Module) or not callable(leaf)
+            may_hold = id(leaf) in held and (isinstance(leaf, torch.nn.Module) or not callable(leaf))
             return _Weakly(leaf) if may_hold and hasattr(leaf, "__weakref__") else leaf
 
         instance, *rest = arguments
@@ -335,13 +355,20 @@ def _carefully(owner: _Follower | _Pass) -> Iterator[None]:
 
 class _Weakly:
     def __init__(self, value: object) -> None:
-        self.get = weakref.ref(value)
+        self.get, self.settings = weakref.ref(value), _settings(value)
+
+
+def _settings(value: object) -> dict[str, str]:
+    """The golden runs again for the backward, and would read these as they are by then."""
+    return {name: repr(x) for name, x in getattr(value, "__dict__", {}).items() if type(x) in tree.ATOMS}
 
 
 def _strongly(_: tree.Path, leaf: Any) -> Any:
-    if isinstance(leaf, _Weakly) and (leaf := leaf.get()) is None:
+    if not isinstance(leaf, _Weakly):
+        return leaf
+    if (value := leaf.get()) is None or not leaf.settings.items() <= _settings(value).items():
         raise ReferenceError
-    return leaf
+    return value
 
 
 def _has_gradient(value: Any) -> bool:

@@ -106,7 +106,10 @@ def describe(
         sources = source_of(backward.function), source_of(forward.operation.golden)
         return Target(backward.name, source=sources[0], golden=sources[1], backward=found)
 
-    call = backward.with_golden(wanted_only).describe(run, (*gradients, *forward.args), forward.kwargs)
+    operation = backward.with_golden(wanted_only)
+    # Binding would cache this golden's signature, and with it this call's inputs.
+    operation.preprocess = lambda args, kwargs: (args, kwargs)
+    call = operation.describe(run, (*gradients, *forward.args), forward.kwargs)
     names = forward.operation.gradient_names(len(gradients))
     return dataclasses.replace(
         call,

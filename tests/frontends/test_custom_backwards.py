@@ -112,12 +112,16 @@ PROGRAMS = {
         lambda cube, xs, *, w, k: cube(xs[0]) * w * k + xs[1],
         lambda op, x, w: usual(lambda x, w: op([x, x.detach()], k=2, w=w), x, w),
     ),
+    "a list that it changes": (
+        lambda cube, xs: cube(xs.pop()) * len(xs),
+        lambda op, x, w: usual(lambda x, w: op([1, w, x]), x, w),
+    ),
     "a broadcast gradient": (affine, lambda op, x, w: op(x, w).sum().backward()),
     "an output that is written": (affine, written_later),
     "a view that is written": (lambda cube, x, w: cube(x * w).view(16, 12), written_later),
     "an input that is written": (in_place, lambda op, x, w: usual(lambda x, w: op(x + 0, w.detach()), x, w)),
     "retain_graph": (affine, twice),
-    "double backward": (lambda cube, x, w: cube(x) * w.detach(), penalised),
+    "double backward": (affine, penalised),
     "one input of two": (affine, only_one),
     "a checkpoint": (affine, checkpointed(False)),
     "a reentrant checkpoint": (affine, checkpointed(True)),
@@ -175,6 +179,22 @@ def test_a_gradient_that_is_dropped():
     with compmode.comparison_mode() as run:
         usual(op, *leaves())
     assert [culprit.stats.output for culprit in run.culprits] == ["output[1]"]
+
+
+def test_a_snapshot_is_taken_before_the_forward():
+    class Cache:
+        def __init__(self):
+            self.gain = torch.full((16,), 2.0)
+
+    def op(x, cache):
+        gain, cache.gain = cache.gain, cache.gain + 1
+        return Cube.apply(x, 3.0) * gain
+
+    compmode.register_snapshot(Cache, lambda cache: cache.gain)
+    op = compmode.operation(op, golden=lambda x, gain: x**3 * gain, name="op")
+    with compmode.comparison_mode(require="op.backward") as run:
+        usual(lambda x, w: op(x, Cache()), *leaves())
+    assert run.ok, run.summary()
 
 
 def test_a_given_golden():
@@ -245,6 +265,19 @@ def by_numpy(op, x, w):
     weighted(op(x)).backward()
 
 
+def retuned(op, x, w):
+    class Tuned:
+        @compmode.operation(golden=lambda self, x: x**3 * self.gain, name="op")
+        def run(self, x):
+            return Cube.apply(x, 3.0) * self.gain
+
+    tuned = Tuned()
+    tuned.gain = 2
+    y = tuned.run(x)
+    tuned.gain = 3
+    weighted(y).backward()
+
+
 def batched(op, x, w):
     torch.autograd.grad(op(x, w), x, torch.ones(2, 12, 16), is_grads_batched=True)
 
@@ -253,9 +286,13 @@ def batched(op, x, w):
     ("program", "words"),
     [
         (leaking, "other than through its outputs"),
-        (penalised, "other than through its outputs"),
+        (
+            lambda _, x, w: penalised(wrapped(lambda cube, x, w: cube(x).sin()), x, w),
+            "other than through its outputs",
+        ),
         (stopping, "ended inside it"),
         (by_numpy, "golden"),
+        (retuned, "has changed since the forward"),
         (batched, "raised"),
     ],
 )
@@ -306,8 +343,12 @@ def test_the_host_copies_go_with_the_backward():
         return sum(type(x) is torch.Tensor and x.shape == (3, 97) and x.is_cpu for x in gc.get_objects())
 
     x = torch.randn(3, 97, device="sim", requires_grad=True)
-    with compmode.comparison_mode():
-        loss = wrapped(lambda cube, x: cube(x))(x).sum()
-    before = copies()
-    loss.backward()
-    assert copies() == before - 1
+    op = wrapped(lambda cube, x: cube(x))
+    counts, losses = [], []
+    for _ in range(3):
+        with compmode.comparison_mode(require="op.backward"):
+            losses.append(op(x).sum())
+            losses[-1].backward()
+        gc.collect()
+        counts.append(copies())
+    assert counts[0] == counts[2]

@@ -17,6 +17,11 @@ def test_cases_in_the_interpreter():
     run_cases("triton_cases.py", TRITON_INTERPRET="1")
 
 
+def test_liger_kernels_backwards():
+    needs("liger_kernel")
+    run_cases("liger_cases.py", TRITON_INTERPRET="1")
+
+
 def test_the_example_and_the_variable(python):
     """Triton is imported before torch, and so before the run starts."""
     last_launch = "add[(4,)](x, y, out, 200, BLOCK=64)"

@@ -5,7 +5,7 @@ import traceback
 from unittest import mock
 
 from compmode.core import ranks
-from compmode.records import CallRecord, HeatMap, Mismatch, Stats
+from compmode.records import CallRecord, HeatMap, Imprecise, Mismatch, Stats
 from compmode.reports import invocation
 from compmode.reports.recorder import Recorder
 from compmode.reports.summary import summarise
@@ -52,7 +52,10 @@ class Writer:
             self.recorder.end(CallRecord(self.calls, op, module, 0, status, reason=reason))
         else:
             self.tally.checked += 1
-            self.recorder.end(CallRecord(self.calls, op, module, 0, status, error, error, 4e-3))
+            why = reason if status == "imprecise" else ""
+            if why:
+                self.tally.add_imprecise(Imprecise(op, module, 1, why, error))
+            self.recorder.end(CallRecord(self.calls, op, module, 0, status, error, error, 4e-3, why))
         return self
 
     def close(self, keep=True):

@@ -128,3 +128,12 @@ def test_the_calls_of_one_rank_can_be_picked_out(tmp_path, visit):
     expect(page.locator("#failure-0 h3")).to_have_text("aten.mm on rank 1")
     page.fill("#filter", "rank 1")
     expect(page.locator("#rows .dot")).to_have_text(["ok, rank 1", "culprit, rank 1"])
+
+
+def test_imprecise_calls(tmp_path, visit):
+    page = visit(report(tmp_path, [("aten.mm", "a"), (HOSTILE, "b", "imprecise", 0.012, HOSTILE)]))
+    expect(page.locator("h1")).to_contain_text("ok 2 op calls checked")
+    expect(page.locator("h1")).to_contain_text("1 imprecise")
+    expect(page.locator("#imprecise td")).to_have_text([HOSTILE_SHOWN, "b", "1", "0.012", HOSTILE_SHOWN])
+    page.locator("#modules").get_by_title("b: imprecise").click()
+    expect(page.locator("#rows .row.imprecise")).to_have_count(1)

@@ -93,7 +93,7 @@ def test_fails_until_the_backward_is_fixed(found, op, fault, device):
 
 @pytest.mark.parametrize("op", ["Product", "plain"])
 def test_under_a_chosen_checker_it_asks_compmode(found, op):
-    kernels, path = found(op, "scale", checker=compmode.checkers.allclose())
+    kernels, path = found(op, "scale", checker=compmode.checkers.AllClose(rtol=1e-4, atol=1e-5))
     with pytest.raises(compmode.MismatchError):
         replay(path)
     kernels.FAULT = ""
