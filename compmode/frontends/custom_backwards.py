@@ -9,7 +9,6 @@ judged as soon as it has run. The hooks hold no node and no device tensor, and s
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
 import functools
 import weakref
@@ -103,7 +102,7 @@ class _Follower:
                 return plain
             if isinstance(leaf, torch.Generator):
                 return leaf.clone_state()
-            return copy.deepcopy(leaf) if type(leaf) in STATEFUL else leaf
+            return STATEFUL[type(leaf)](leaf) if type(leaf) in STATEFUL else leaf
 
         with _carefully(self):
             if any(map(_has_gradient, registry.tensors_in((call.args, call.kwargs)))):
