@@ -14,7 +14,7 @@ from compmode.adapters.torch_tensors import TorchAdapter
 from compmode.compat import dispatch
 from compmode.core import backend, tree
 from compmode.core.backend import TensorAdapter
-from compmode.core.formats import Format
+from compmode.core.profiles import Profile
 from compmode.errors import ConfigError
 
 T = TypeVar("T")
@@ -119,17 +119,18 @@ def tensors_in(nested: Any) -> list[Any]:
     return found
 
 
-def device_precisions(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Format]:
-    """What backends' profiles allow an op with these arguments to compute in."""
+def profile_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Profile | None:
+    """That of a plug-in whose tensors or devices are among these arguments."""
+    if not backend.profiles:
+        return None
     given = tensors_in((args, kwargs))
     with dispatch.no_subclass_function():
         devices = [kwargs.get("device"), *(x.device for x in given if isinstance(x, torch.Tensor))]
     types = {device.type for device in devices if isinstance(device, torch.device)}
-    return [
-        format
-        for found, format in list(backend.precisions.items())
-        if types.intersection(found.devices) or any(isinstance(x, tuple(found.adapters)) for x in given)
-    ]
+    for found, profile in list(backend.profiles.items()):
+        if types.intersection(found.devices) or any(isinstance(x, tuple(found.adapters)) for x in given):
+            return profile
+    return None
 
 
 def type_name(value: object) -> str:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from compmode.checks.captured import Args, CapturedCall, DtypeRule, Kwargs, Variant
 from compmode.core.formats import Format
+from compmode.core.profiles import Profile
 from compmode.judge.case import Arithmetic, Finding
 from compmode.records import Stats
 
@@ -45,13 +46,15 @@ class Call:
     discontinuous: bool = False  # a step function
     restarts_drift: str = ""  # if set, why its results are judged locally and then reseeded
     precision: Format | None = None
+    compute: Format | None = None
+    device: str = ""  # its PyTorch device type, which has a profile
     # For a graph, whose dtypes at the boundary say little: given an output, the format it was computed in.
     computed_in: Callable[[Any], Format] | None = None
     # For a graph: says more about a failure, in place of the hypotheses that rerun the golden.
     diagnose: Callable[[], str] | None = None
     checker: Any = None
     # What the backend's flags allow, given the format that the dtypes imply.
-    backend: Callable[[Format], Arithmetic] = Arithmetic
+    backend: Callable[[Format, Profile], Arithmetic] = lambda format, _: Arithmetic(format)
     check_dtypes: DtypeRule | None = None
     is_view: bool = False  # its outputs may share its input's memory
     # What only the front end can see to be wrong, such as a view's geometry or a repeated draw.

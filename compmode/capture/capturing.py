@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,15 +10,15 @@ import torch
 
 from compmode.adapters import registry
 from compmode.capture import damage, values
+from compmode.capture.arithmetic import Declared, allowed, implied_by
 from compmode.capture.call import Call
 from compmode.capture.inputs import Inputs
 from compmode.capture.shadows import Shadows
 from compmode.capture.values import Operand, Value
 from compmode.checks.captured import CLEAN, CapturedCall, Computed, History, Input, Kwargs, Output
 from compmode.checks.global_level import Outcome
-from compmode.core import backend, formats, tensors, tree
-from compmode.core.formats import Format
-from compmode.judge.case import Arithmetic, NoVerdict
+from compmode.core import formats, tensors, tree
+from compmode.judge.case import NoVerdict
 from compmode.records import call_name
 
 
@@ -53,18 +52,19 @@ class Capture:
         self.outputs: list[Made] = []
 
     def finish(
-        self, result: Any, declared: Format | None, checker: Any, inner_writes: Sequence[Any]
+        self, result: Any, declared: Declared, checker: Any, inner_writes: Sequence[Any]
     ) -> CapturedCall:
-        """`declared` is the user's `precision`. `inner_writes` are the tensors that ops inside it wrote."""
+        """`inner_writes` are the tensors that ops inside it wrote."""
         call, operands = self.call, self.inputs.operands
         self.outputs = _collect(call.comparable(result) if call.comparable else result, operands)
         made = [o.value for o in self.outputs if o.value is not None and o.value.adapter is not None]
         is_aten = call.dispatched and not call.is_view and call.name.startswith("aten.")
         outputs = [self._output(output, made, declared, is_aten) for output in self.outputs]
         # Goldens run in float32 for 16-bit and narrower ops, and otherwise in float64.
-        is_narrow = all(
+        met = (declared.compute, *(value.format for value in made), *(x.value.format for x in operands))
+        is_narrow = formats.FLOAT64 not in met and all(
             0 < o.value.implied.bits < formats.FLOAT32.bits for o in outputs if o.value
-        ) and not any(value.format is formats.FLOAT64 for value in (*made, *(x.value for x in operands)))
+        )
         captured = CapturedCall(
             call.name,
             self._module,
@@ -84,11 +84,12 @@ class Capture:
         )
         return captured if call.inspect is None else captured._replace(flaw=call.inspect(captured))
 
-    def _output(self, output: Made, made: Sequence[Value], declared: Format | None, is_aten: bool) -> Output:
+    def _output(self, output: Made, made: Sequence[Value], declared: Declared, is_aten: bool) -> Output:
         call, value, leaf, computed = self.call, output.value, output.device, None
         if value is not None:
-            implied = _implied(call, self.inputs.operands, made, value)
-            arithmetic, is_tensor = allowed(call, implied, declared), value.adapter is not None
+            read = [operand.value for operand in self.inputs.operands if operand.read]
+            implied, is_tensor = implied_by(call, read, made, value), value.adapter is not None
+            arithmetic = allowed(call, implied, declared, [x.format for x in read])
             # A Python float holds whatever the op computed, however narrow that was.
             is_wide = not is_tensor and formats.EXACT not in (value.format, arithmetic.format)
             # A list of tensors may span devices.
@@ -192,31 +193,3 @@ def is_on_its_device(output: torch.Tensor, inputs: Iterable[Any], kwargs: Kwargs
         )
     given = {tensor.device for tensor in inputs if isinstance(tensor, torch.Tensor) and not tensor.is_cpu}
     return device in given if given else output.is_cpu
-
-
-def _computable(found: Sequence[Value]) -> list[Format]:
-    return [v.format for v in found if v.format is not formats.EXACT and not v.format.storage_only]
-
-
-def _implied(call: Call, operands: Sequence[Operand], outputs: Sequence[Value], output: Value) -> Format:
-    """The narrowest format that the dtypes point to."""
-    if call.computed_in is not None:
-        return call.computed_in(output.device)
-    read = [operand.value for operand in operands if operand.read]
-    given = _computable([value for value in read if value.host.dim()]) or _computable(read)
-    made = _computable([output] if call.elementwise_lists else outputs)
-    if call.dispatched and given:  # type promotion lifts all operands to the widest
-        given = [] if made and (call.casts or call.elementwise_lists) else [max(given, key=lambda f: f.bits)]
-    if not given and not made and any(value.format.storage_only for value in (*read, output)):
-        return formats.FLOAT32
-    return formats.narrowest(given + made)
-
-
-def allowed(call: Call, implied: Format, declared: Format | None) -> Arithmetic:
-    """What the backend's flags and profile, and the user's word, add to that. None can make it stricter."""
-    arithmetic = call.backend(implied)
-    if backend.precisions and (profiled := registry.device_precisions(call.args, call.kwargs)):
-        declared = formats.narrowest((*profiled, declared or formats.EXACT))
-    if declared is None or implied is formats.EXACT:
-        return arithmetic
-    return dataclasses.replace(arithmetic, format=formats.narrowest((arithmetic.format, declared)))

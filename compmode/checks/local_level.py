@@ -14,12 +14,14 @@ from dataclasses import dataclass, field
 
 import torch
 
+from compmode.checks import traits
 from compmode.checks.captured import CapturedCall, Context
 from compmode.checks.runner import Goldens, GoldenThrew, Runner, WrongStructure
 from compmode.compat import dispatch, storage
-from compmode.core import tensors
-from compmode.judge import case, checkers, drift, rounding
-from compmode.judge.case import Finding, GoldenRunner, NoVerdict, Pair, Right, Wrong
+from compmode.core import profiles, tensors
+from compmode.core.profiles import Trait
+from compmode.judge import case, checkers, drift, grades, rounding
+from compmode.judge.case import Finding, GoldenRunner, Imprecision, NoVerdict, Pair, Right, Wrong
 from compmode.judge.metrics import Difference
 from compmode.ops.ambiguity import Violation
 from compmode.records import Stats
@@ -46,7 +48,32 @@ def judge(runner: Runner) -> Local:
         local = _judge_variants(runner, reasons)
     finally:
         reasons.clear()  # their tracebacks hold this frame, and so the call's tensors
-    return _with_second_opinion(runner, local)
+    return _by_traits(runner, local) or _with_second_opinion(runner, local)
+
+
+def _traits(runner: Runner) -> Sequence[Trait]:
+    return next((value.arithmetic.traits for value in runner.values.values() if value.arithmetic.traits), ())
+
+
+def _by_traits(runner: Runner, local: Local) -> Local | None:
+    """The verdict on a failure that is what the device's stock kernel is known to give."""
+    verdict, first = local.verdict, local.goldens
+    if isinstance(verdict, Right) or first is None or not _traits(runner):
+        return None
+    for kind, variant in traits.variants(
+        first.variant, _traits(runner), *runner.call.arguments.filled(first.given)
+    ):
+        with contextlib.suppress(NoVerdict, WrongStructure):
+            again = _judge_goldens(runner, runner.local(variant))
+            if isinstance(again.verdict, Right):
+                reason, error = profiles.REASONS[kind], max(map(drift.measure, local.pairs[:1]), default=0.0)
+                # A row that is masked whole has no right answer to lose.
+                if grades.is_real_loss(error) and kind != "mask overflow":
+                    return dataclasses.replace(
+                        local, verdict=Wrong(grades.real_loss(verdict.finding, reason, error))
+                    )
+                return dataclasses.replace(again, verdict=Right(Imprecision(reason, error)))
+    return None
 
 
 def _judge_variants(runner: Runner, reasons: list[NoVerdict]) -> Local:
@@ -55,7 +82,7 @@ def _judge_variants(runner: Runner, reasons: list[NoVerdict]) -> Local:
         if variant.last_resort and (failures or not all(isinstance(r, GoldenThrew) for r in reasons)):
             continue
         try:
-            goldens = runner.local(variant)
+            goldens = runner.local(traits.own_outputs(variant, _traits(runner)))
             if not variant.resolve and any(_same(goldens, failed.goldens) for _, failed in failures):
                 continue
             if failures and variant.op is None and _drops_a_write(runner, goldens, failures[0][1].goldens):
@@ -117,7 +144,10 @@ def _with_second_opinion(runner: Runner, local: Local) -> Local:
                 again = _judge_goldens(runner, second)
                 if isinstance(again.verdict, Right):
                     return dataclasses.replace(
-                        again, verdict=Right(overruled=how if isinstance(verdict, Wrong) else "")
+                        again,
+                        verdict=dataclasses.replace(
+                            again.verdict, overruled=how if isinstance(verdict, Wrong) else ""
+                        ),
                     )
                 local = again if is_better else local
     return local

@@ -115,8 +115,8 @@ def plan_of(check: Check, args: Sequence[Any], dispatched: bool) -> Plan | None:
     golden, value = goldens.results.get(0), call.outputs[0].value
     if golden is None or value is None or len(call.outputs) > 1:
         return None
-    # Whether a wrapped op may narrow its output depends on more than the dtypes.
-    if not dispatched and any(x.format.bits > value.stored.bits for x in call.inputs):
+    # What a wrapped op may do with a mix of dtypes depends on more than those.
+    if not dispatched and any(x.format.bits not in (0, value.stored.bits) for x in call.inputs):
         return None
     places = [place for place, argument in enumerate(args) if isinstance(argument, Tensor)]
     rounds = rounding.can_screen(check.runner.pair(0, golden, goldens.variant.exact))

@@ -28,6 +28,8 @@ _OPTIONS = (
     "on_mismatch",
     "levels",
     "precision",
+    "compute",
+    "profile",
     "checker",
     "max_drift",
     "include",

@@ -22,6 +22,8 @@ class Options:
     devices: tuple[str, ...] = ("auto",)
     instrument: tuple[str, ...] = ()
     precision: tuple[tuple[str, Format], ...] = ()
+    compute: tuple[tuple[str, Format], ...] = ()
+    profile: str = ""  # by default each device's own
     checker: tuple[tuple[str, Any], ...] = ()
     max_drift: float | None = None
     include: tuple[str, ...] = ()
@@ -53,6 +55,14 @@ def _devices(value: Any) -> tuple[str, ...]:
     return tuple(name.lower().partition(":")[0] for name in values.names(texts) if name.lower() != "none")
 
 
+def _profile(value: object) -> str:
+    """A plug-in is not loaded yet: this may be the start-up hook, and torch not there."""
+    text = values.bare(value)
+    if text in backend.plugins():
+        return text
+    return values.word(text, "profile", ("", *backend.SHIPPED_PROFILES, *backend.plugins()))
+
+
 def _diagnose(value: Any) -> float:
     text = values.bare(value).lower()
     if text in values.FALSE_WORDS or set(text) == set("0."):
@@ -71,6 +81,8 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "devices": _devices,
     "instrument": values.modules,
     "precision": lambda value: values.per_pattern(value, backend.format_named),
+    "compute": lambda value: values.per_pattern(value, backend.format_named),
+    "profile": _profile,
     "checker": lambda value: values.per_pattern(value, values.checker),
     "max_drift": values.positive,
     "include": values.names,

@@ -18,12 +18,14 @@ from typing import Any
 
 from compmode.core import formats
 from compmode.core.formats import Format
+from compmode.core.profiles import NONE, Profile, parse_traits
 from compmode.errors import ConfigError, unknown
 from compmode.printing import first_line
 
 # Known without their entry points, which a checkout on the path does not have.
 SHIPPED = {name: f"compmode.backends.{name}:BACKEND" for name in ("jax", "mlx", "torchax", "triton", "ttnn")}
-_TRAITS = ("precision",)
+SHIPPED_PROFILES = ("cpu", "cuda", "mps", "xpu", "xla", "sim", "tenstorrent")
+_PROFILE_KEYS = ("precision", "traits")
 
 Goldens = Mapping[str, Callable[..., Any]]
 
@@ -105,7 +107,7 @@ class Backend:
     formats: the `NumberFormat`s that it adds.
     devices: its PyTorch device types, if it has any.
     profile: the arithmetic of ops on those tensors and devices. "precision" names a narrower format that
-        they may compute in, whatever their dtypes.
+        they may compute in, whatever their dtypes. "traits" lists what their stock kernels do.
     goldens: by op name, as for `register_golden`. A user's own go first.
     install: gives a context manager in which runs see the library's ops. It is entered once a run is open
         and the library is imported, and left when the last run ends.
@@ -124,14 +126,15 @@ class Backend:
     def __post_init__(self) -> None:
         for tensor_type, adapter in self.adapters.items():
             require_adapter(tensor_type, adapter)
-        for trait in self.profile.keys() - _TRAITS:
-            raise unknown("trait of a profile", trait, _TRAITS)
+        for key in self.profile.keys() - _PROFILE_KEYS:
+            raise unknown("key of a profile", key, _PROFILE_KEYS)
+        parse_traits(self.profile.get("traits", ()))
         if isinstance(self.devices, str):
             raise ConfigError(f"devices takes a list of device types, got {self.devices!r}")
 
 
 loaded: dict[str, Backend] = {}  # by library
-precisions: dict[Backend, Format] = {}  # of those whose profile has one
+profiles: dict[Backend, Profile] = {}  # of those that have one
 failures: dict[str, str] = {}  # why a library's ops go unchecked
 listeners: list[Callable[[], None]] = []  # called whenever a backend has been loaded
 
@@ -164,8 +167,9 @@ def load(library: str) -> Backend | None:
             raise TypeError(f"{where} is not a compmode.Backend")
         for format in found.formats:
             formats.add(format)
-        if "precision" in found.profile:
-            precisions[found] = formats.named(found.profile["precision"])
+        if given := found.profile:
+            precision = formats.named(given["precision"]) if "precision" in given else None
+            profiles[found] = Profile(library, (), parse_traits(given.get("traits", ())), precision)
     except Exception as error:
         failures[library] = f"the backend of {library} cannot be loaded ({first_line(error)})"
         return None
@@ -186,3 +190,18 @@ def format_named(name: object) -> Format:
         return formats.named(name)
     except ConfigError as error:
         raise ConfigError("; ".join((str(error), *failures.values()))) from None
+
+
+@functools.cache
+def profile_of(device: str) -> Profile:
+    is_shipped = device in SHIPPED_PROFILES
+    return pkgutil.resolve_name(f"compmode.backends.profiles:{device.upper()}") if is_shipped else NONE
+
+
+def profile_named(name: str) -> Profile:
+    """A shipped one, or a plug-in's, by its library."""
+    if name not in plugins():
+        return profile_of(name)
+    if (found := load(name)) is None:
+        raise ConfigError(failures[name])
+    return profiles.get(found, NONE)

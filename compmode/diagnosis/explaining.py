@@ -118,7 +118,7 @@ def diagnose(evidence: Evidence, deadline: float, isolated: Isolated | None) -> 
     """Without `isolated`, the golden is never run."""
     causes = of_finding(evidence.finding)
     # Where a rule is broken, the golden is only one of the right answers.
-    if not bool(evidence.bad.any()) or evidence.finding.cause in ("unwritten", "rule"):
+    if not bool(evidence.bad.any()) or evidence.finding.cause in ("unwritten", "rule", "trait"):
         return Diagnosis(causes)
     found = places.region(evidence)
     where = places.location(evidence, found)

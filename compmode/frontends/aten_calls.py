@@ -54,7 +54,7 @@ def describe(
     if info.takes_only_shape or (info.overwrites and "self" in schemas.written(op)):
         unread.append(args[0])
     writes = written_arguments(op, args, kwargs)
-    backend = functools.partial(backend_flags.for_aten, info.product, device.type)
+    backend = functools.partial(backend_flags.for_aten, info)
     if device.type in ("cuda", "xpu") and schemas.bind(op, args, kwargs).get("non_blocking"):
         run = functools.partial(_run_and_wait, run, device)
     call = Call(
@@ -73,6 +73,7 @@ def describe(
         consumes=[schemas.bind(op, args, kwargs)[name] for name in info.scratch],
         unread=unread,
         dispatched=True,
+        device=device.type,
         raise_later=program.deferred_raise(device),
         elementwise_lists=info.elementwise_lists,
         casts=info.kind in ("casts", "clamps") or kwargs.get("dtype") is not None,

@@ -12,7 +12,11 @@ import torch
 
 from compmode.core import formats
 from compmode.core.formats import Format
+from compmode.core.profiles import Profile
 from compmode.judge.case import Arithmetic
+from compmode.ops.info import OpInfo
+
+Flags = Callable[[Format, Profile], Arithmetic]
 
 _NAMED = {"tf32": formats.TF32, "bf16": formats.BFLOAT16}
 _backends: Any = torch.backends
@@ -33,51 +37,57 @@ def _narrowest(*settings: str) -> Format | None:
     )
 
 
-def _matmul(device: str) -> Format | None:
-    cuda, onednn = _backends.cuda.matmul.fp32_precision, _backends.mkldnn.matmul.fp32_precision
-    return _narrowest(*{"cuda": [cuda], "cpu": [onednn]}.get(device, [cuda, onednn]))
+def _matmul(*flags: str) -> Format | None:
+    switches = {"cuda": _backends.cuda.matmul, "onednn": _backends.mkldnn.matmul}
+    return _narrowest(*(switch.fp32_precision for name, switch in switches.items() if name in flags))
 
 
-def _convolution(device: str) -> Format | None:
-    if device == "cuda":  # TF32 is on by default here, and only here
-        return _narrowest(_backends.cudnn.conv.fp32_precision) or _matmul(device)
-    if device == "xpu" and _backends.mkldnn.allow_tf32:
+def _cudnn(switch: Any, profile: Profile) -> Format | None:
+    """TF32 is on by default here, and only here."""
+    return (_narrowest(switch.fp32_precision) or _matmul("cuda")) if profile.flags == ("cuda",) else None
+
+
+def _convolution(profile: Profile) -> Format | None:
+    if "xpu" in profile.flags and _backends.mkldnn.allow_tf32:
         return formats.TF32
-    return _narrowest(_backends.mkldnn.conv.fp32_precision)
+    if "onednn" in profile.flags:
+        return _narrowest(_backends.mkldnn.conv.fp32_precision)
+    return _cudnn(_backends.cudnn.conv, profile)
 
 
-def _sums(format: Format, device: str) -> Arithmetic:
-    if device != "cuda" or format not in (formats.FLOAT16, formats.BFLOAT16):
+def _sums(format: Format, profile: Profile) -> Arithmetic:
+    if profile.flags != ("cuda",) or format not in (formats.FLOAT16, formats.BFLOAT16):
         return Arithmetic(format)
     flags, half = _backends.cuda.matmul, format is formats.FLOAT16
-    split = (
+    splits = (
         flags.allow_fp16_reduced_precision_reduction if half else flags.allow_bf16_reduced_precision_reduction
     )
-    return Arithmetic(format, bool(split), half and bool(flags.allow_fp16_accumulation))
+    accumulates = half and bool(flags.allow_fp16_accumulation)
+    return Arithmetic(format, narrow_accumulator=accumulates, may_split_sums=bool(splits))
 
 
-def for_aten(product: str, device: str, format: Format) -> Arithmetic:
-    """`product` is that of the op's `OpInfo`."""
-    if product == "scaled matmul" and device == "cuda":
-        # Float8 tensor cores keep about 14 bits of each partial sum.
-        return Arithmetic(formats.narrowest((format, formats.TF32)), narrow_partial_sums=True)
+def for_aten(info: OpInfo, format: Format, profile: Profile) -> Arithmetic:
+    has_matmul = any(trait.kind == "tf32" for trait in profile.traits_of(info.family))
+    product = info.product or ("matmul" if has_matmul else "")
     if product in ("", "scaled matmul"):
         return Arithmetic(format)
-    if format is formats.FLOAT32:
-        return Arithmetic((_convolution(device) if product == "convolution" else _matmul(device)) or format)
-    return _sums(format, device)
+    if format is not formats.FLOAT32:
+        return _sums(format, profile)
+    if product == "convolution":
+        return Arithmetic(_convolution(profile) or format)
+    recurrent = _cudnn(_backends.cudnn.rnn, profile) if "rnn" in info.family else None
+    return Arithmetic(recurrent or _matmul(*profile.flags) or format)
 
 
-def for_kernel(device: str, autocast: Format | None, format: Format) -> Arithmetic:
+def for_kernel(autocast: Format | None, format: Format, profile: Profile) -> Arithmetic:
     """For a wrapped op, which may use any of the backend's ops inside."""
     if autocast is not None and format is not formats.FLOAT64 and format is not formats.EXACT:
         format = formats.narrowest((format, autocast))
-    if format is formats.FLOAT32:
-        # A kernel on CPU tensors may stand for any device's.
-        return Arithmetic(
-            format, matmul=_matmul("" if device == "cpu" else device), convolution=_convolution(device)
-        )
-    return _sums(format, device)
+    if format is not formats.FLOAT32:
+        return _sums(format, profile)
+    # A kernel on CPU tensors, or on a library's own, may stand for any device's.
+    flags = ("cuda", "onednn") if profile.name in ("cpu", "") else profile.flags
+    return Arithmetic(format, matmul=_matmul(*flags), convolution=_convolution(profile))
 
 
 _has_autocast = functools.cache(torch.amp.is_autocast_available)
@@ -94,12 +104,12 @@ def note_tf32_launch() -> None:
     _launches.in_tf32 += 1
 
 
-def with_launches(backend: Callable[[Format], Arithmetic]) -> Callable[[Format], Arithmetic]:
+def with_launches(backend: Flags) -> Flags:
     """Adds what the kernels that this thread launches from now on turn out to use."""
     before = _launches.in_tf32
 
-    def allowed(format: Format) -> Arithmetic:
-        arithmetic = backend(format)
+    def allowed(format: Format, profile: Profile) -> Arithmetic:
+        arithmetic = backend(format, profile)
         if _launches.in_tf32 == before or format is not formats.FLOAT32:
             return arithmetic
         products = formats.narrowest(filter(None, (formats.TF32, arithmetic.matmul, arithmetic.convolution)))

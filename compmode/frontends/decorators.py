@@ -13,6 +13,7 @@ import torch
 
 from compmode.compat.schemas import CustomOpDef, OpOverload, OpOverloadPacket
 from compmode.config import sources
+from compmode.core.backend import format_named
 from compmode.errors import ConfigError, unknown
 from compmode.frontends import autograd_functions, goldens, guard, operations, wrappers
 from compmode.frontends.goldens import Golden
@@ -34,6 +35,7 @@ def operation(
     name: str | None = None,
     checker: Any = None,
     precision: Any = None,
+    compute: Any = None,
     mutates: Arguments | None = None,
     consumes: Arguments = (),
     repacks: Arguments = (),
@@ -48,6 +50,7 @@ def operation(
     name: str | None = None,
     checker: Any = None,
     precision: Any = None,
+    compute: Any = None,
     mutates: Arguments | None = None,
     consumes: Arguments = (),
     repacks: Arguments = (),
@@ -62,6 +65,7 @@ def operation(
         name: For messages, patterns and `register_golden`; by default `module.function`.
         checker: Replaces the rounding-aware checker for this op.
         precision: The narrowest arithmetic that the op uses, or a function of its arguments that names it.
+        compute: The arithmetic that it must use inside, whatever its dtypes, such as "float32".
         mutates: The arguments that it writes. By default one named `out`, and the first if the op's name
             ends in an underscore.
         consumes: The arguments that it frees.
@@ -98,6 +102,7 @@ def operation(
             preprocess,
             postprocess,
             target,
+            compute=None if compute is None else format_named(compute),
         )
         if kernels is not None:  # nothing wraps it, so it costs nothing outside a run
             kernels.attach(given, known)

@@ -88,6 +88,7 @@ class Operation:
     preprocess: Callable[[Args, Kwargs], tuple[Args, Kwargs]] | None = None
     postprocess: Callable[[Any, Args, Kwargs], Any] | None = None
     function: Any = None  # the op itself, for a reproducer
+    compute: Format | None = None
     promotions: dict[Hashable, torch.dtype | None] = field(default_factory=dict)
     _prepared: _Prepared | None = field(default=None, init=False, repr=False)
 
@@ -181,9 +182,8 @@ class Operation:
         call.argument_names = self.positional
         call.on_cpu = functools.partial(fallback.wrapped, prepared.golden_of, args, kwargs, writes)
         call.repacks = self._pick(self.repacks, args, kwargs) if self.repacks else ()
-        call.backend = backend_flags.with_launches(
-            functools.partial(backend_flags.for_kernel, device, autocast)
-        )
+        call.compute, call.device = self.compute, device
+        call.backend = backend_flags.with_launches(functools.partial(backend_flags.for_kernel, autocast))
         call.check_dtypes = functools.partial(
             dtypes.check_wrapped, prepared.golden_of, self.promotions, may_narrow
         )

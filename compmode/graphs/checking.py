@@ -159,7 +159,7 @@ class CheckedGraph:
     def _execute(self, session: Session, call: Call, forward: _Forward, with_backward: bool) -> Any:
         __tracebackhide__ = True
         op_options = session.options_here(call.name)
-        options = comparing.options_for(op_options.precision and op_options.precision.name)
+        options = comparing.options_for((precision := op_options.declared.precision) and precision.name)
         setup = Setup(self._backend, forward.ambient, options, with_backward, op_options.checker)
         call = dataclasses.replace(
             call,

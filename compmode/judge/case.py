@@ -12,6 +12,7 @@ import torch
 from compmode.compat.schemas import OpOverload
 from compmode.core import formats, tensors
 from compmode.core.formats import Format
+from compmode.core.profiles import Trait
 from compmode.records import Stats
 
 
@@ -24,12 +25,29 @@ class Arithmetic:
     """The narrowest arithmetic that an op may have used. Sums are kept in at least float32 unless said."""
 
     format: Format
-    narrow_partial_sums: bool = False  # a long sum is split, and its parts are added in `format`
     narrow_accumulator: bool = False
     rounds_sums_every: int = 0  # a running sum is rounded to `format` after each so many terms
     # Narrower formats, such as TF32, that only the operands of these sub-ops are converted to.
     matmul: Format | None = None
     convolution: Format | None = None
+    # What the device's stock kernels may do beyond that. A call that needs one of these is imprecise.
+    traits: tuple[Trait, ...] = ()
+    may_split_sums: bool = True  # false if a flag has switched that trait off
+    uses_traits: bool = False  # the noise estimate includes them
+    # A careful kernel's, by which a call is right rather than imprecise. None: it is not graded.
+    careful: Arithmetic | None = None
+    insists: bool = False  # on that, so that narrower sub-ops are wrong
+    is_careful: bool = False
+
+    @property
+    def has_narrow_sums(self) -> bool:
+        return self.narrow_accumulator or bool(self.rounds_sums_every)
+
+    def trait(self, kind: str, family: str) -> Trait | None:
+        """The one in use for a sub-op."""
+        if not self.uses_traits or (kind == "split sums" and not self.may_split_sums):
+            return None
+        return next((trait for trait in self.traits if trait.kind == kind and trait.names(family)), None)
 
     @property
     def narrowest(self) -> Format:

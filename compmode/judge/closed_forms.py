@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,12 +17,12 @@ from compmode.judge.case import Arithmetic, AtenCall
 from compmode.ops.ambiguity import Named
 from compmode.ops.attention import Attention
 from compmode.ops.info import op_info
-from compmode.ops.noise import PER_TERM, ROUNDING, accumulator_of, worst_order
+from compmode.ops.noise import LONGEST_WORST_ORDER, PER_TERM, ROUNDING, accumulator_of, worst_order
 
-# Up to 16 partial sums added in the narrow format.
-_PARTIAL_SUM_ROUNDINGS = 8.0
-
-
+_TERMS_PER_TRUNCATION = 8
+_SHORTEST_PART, _MOST_PARTS = 64, 64  # of a split sum
+_FLOAT8_TERMS, _FLOAT8_SUM_EPS = 32, 2.0**-13
+_TIES = 1 / 32  # in ULP, what rounding halves away from zero adds to each rounding
 _COEFFICIENTS = ("alpha", "beta")
 
 
@@ -43,11 +43,16 @@ def of_sum(
     operands = [value for value in named.values() if tensors.is_float(value) and value.numel()]
     products = {"matmul": arithmetic.matmul, "convolution": arithmetic.convolution}.get(info.product)
     format = formats.narrowest((arithmetic.format, products or arithmetic.format))
-    converts = converts or format is not arithmetic.format
-    roundings = 3.0 if converts else 1.0  # of each term: both factors if they are converted, and the product
-    accumulator = format if form.in_place or arithmetic.narrow_accumulator else accumulator_of(format)
-    if arithmetic.narrow_partial_sums:
-        roundings += _PARTIAL_SUM_ROUNDINGS
+    on_tensor_cores = format is not arithmetic.format
+    roundings = 3 if converts else 1  # of each term: both factors if they are converted, and the product
+    if on_tensor_cores and not converts:
+        converted = sum(not tensors.fits(factor, format) for factor in factors(named))
+        is_cast = arithmetic.is_careful or format.storage_only  # so it is rounded, and the product is exact
+        roundings, converts = converted if is_cast else 3, bool(converted) and not is_cast
+        format = format if converted else arithmetic.format
+    by_trait = arithmetic.trait("accumulator", info.family) or arithmetic.trait("atomics", info.family)
+    is_narrow = form.in_place or arithmetic.narrow_accumulator or by_trait
+    accumulator = format if is_narrow else accumulator_of(format)
 
     moderate = all(_is_moderate(operand) for operand in operands)
     powers = functools.partial(
@@ -55,7 +60,7 @@ def of_sum(
     )
     sizes = powers(1)
     # With a wide accumulator the roundings of the terms matter; otherwise those of the sums dwarf them.
-    squares = powers(2) if format.bits < formats.FLOAT32.bits else None
+    squares = powers(2) if format.bits < formats.FLOAT32.bits or on_tensor_cores else None
     counts = powers(0) if form.terms is None else None
     repeats = _repeat_chance(operands, accumulator)
 
@@ -68,24 +73,64 @@ def of_sum(
         size = sizes[place].to(total.dtype).nan_to_num(0.0, 0.0)
         terms = torch.as_tensor(counts[place] if counts else form.terms(named, place, result))  # type: ignore[misc]
         terms = terms.to(total.dtype).clamp(min=1)
+        # A careful kernel splits a long sum.
+        in_a_row = terms.clamp(max=LONGEST_WORST_ORDER) if arithmetic.is_careful else terms
         sigma = worst_order(terms, accumulator) * size + terms.sqrt() * (PER_TERM * accumulator.eps) * total
         sigma = sigma * (math.sqrt(2) if accumulator is formats.FLOAT64 else 1.0)  # the golden's own error
+        # Equal terms round the same way each time, so their errors add up instead of cancelling.
+        bias = size * ((in_a_row - 1) * (repeats * accumulator.eps / 4))
         if squares:
             spread = (squares[place] / terms if form.averages else squares[place]).sqrt().to(total.dtype)
             spread = torch.minimum(spread.nan_to_num(0.0), size)
             sigma = torch.hypot(sigma, spread * (ROUNDING * format.eps * math.sqrt(roundings)))
-            if arithmetic.rounds_sums_every:
-                running = torch.hypot(spread / math.sqrt(2), total / math.sqrt(3))  # its RMS along the way
-                times = (terms / arithmetic.rounds_sums_every).sqrt()
-                sigma = torch.hypot(sigma, running * times * (ROUNDING * arithmetic.format.eps))
             if not form.averages:  # terms that underflow are rounded on an absolute grid
                 sigma = torch.hypot(sigma, terms.sqrt() * (size > 0) * (ROUNDING * format.eps * format.tiny))
-        # Equal terms round the same way each time, so their errors add up instead of cancelling.
-        bias = size * ((terms - 1) * (repeats * accumulator.eps / 4))
+            running = torch.hypot(spread / math.sqrt(2), total / math.sqrt(3))  # its RMS along the way
+            if on_tensor_cores:  # they truncate the running sum every few terms
+                bias = bias + running * terms * (accumulator.eps / _TERMS_PER_TRUNCATION)
+            for more in _of_running_sum(
+                arithmetic, info.family, terms, running, total * (total / size).nan_to_num()
+            ):
+                sigma, bias = torch.hypot(sigma, more.sigma), bias + more.bias
         if converts:  # tensor cores truncate their operands, which shrinks every term alike
             bias = bias + total * (format.eps / 2)
-        found.append(Noise(sigma, bias + _swamped(call, named, total, accumulator) if form.swamps else bias))
+        if by_trait:
+            bias = bias + swamped_share(terms, format) * size
+        if form.swamps and not arithmetic.is_careful:
+            bias = bias + _swamped(call, named, total, accumulator)
+        found.append(Noise(sigma, bias))
     return found
+
+
+def factors(named: Named) -> list[torch.Tensor]:
+    """The operands of a product, less the one that is added to it."""
+    added = ("bias", "self") if "beta" in named else ("bias",)
+    return [value for name, value in named.items() if tensors.is_float(value) and name not in added]
+
+
+def swamped_share(terms: torch.Tensor, accumulator: Format) -> torch.Tensor:
+    """What a narrow running sum may lose, as its ULP grows to the size of the terms."""
+    return (terms * (accumulator.eps / 4)).square().clamp(max=1)
+
+
+def _of_running_sum(
+    arithmetic: Arithmetic, family: str, terms: torch.Tensor, running: torch.Tensor, aligned: torch.Tensor
+) -> Iterator[Noise]:
+    """Where a wide accumulator is narrowed on the way. `aligned` is the total, if its terms have one sign."""
+    eps, none = arithmetic.format.eps, torch.zeros(())
+    biased = arithmetic.trait("biased sums", family)
+    if every := arithmetic.rounds_sums_every or (biased.terms or 1 if biased else 0):
+        times = terms / every
+        yield Noise(
+            running * times.sqrt() * (ROUNDING * eps), running * times * (_TIES * eps) if biased else none
+        )
+    if arithmetic.trait("split sums", family):
+        parts = (terms / _SHORTEST_PART).floor().clamp(max=_MOST_PARTS)
+        yield Noise(running * parts.sqrt() * (ROUNDING * eps), none)
+    if truncated := arithmetic.trait("truncated sums", family):
+        count = terms.clamp(max=truncated.terms) if truncated.terms else terms
+        lost = (aligned / 2 + running / _FLOAT8_TERMS) * count * _FLOAT8_SUM_EPS
+        yield Noise(running * count.sqrt() * (_FLOAT8_SUM_EPS / 2), lost)
 
 
 def _is_moderate(operand: torch.Tensor) -> bool:

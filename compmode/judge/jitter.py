@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import random
 import weakref
@@ -20,10 +21,11 @@ from compmode.judge.case import Arithmetic, AtenCall, GoldenRunner
 from compmode.judge.golden_profile import Escapes, GoldenProfile
 from compmode.ops import sub_ops
 from compmode.ops.info import op_info, role, sub_ops_of
-from compmode.ops.noise import accumulator_of
+from compmode.ops.noise import PER_TERM, accumulator_of
 
 _BASIC = frozenset(("add", "sub", "rsub", "mul", "div"))
 _FEWEST_ARITHMETIC_BITS = 7
+_TAPS = 4  # interpolation splits each term among this many neighbours
 _SUM_DRIFT = 0.25  # a running sum of n terms is off by about this many ULP times sqrt(n)
 
 Kwargs = Mapping[str, Any]
@@ -65,8 +67,10 @@ class Jitter(sub_ops.SubOpMode):
         self._profile = profile
         self._known_sums = known_sums  # shared between samples, whose terms have the same sizes
         self._sums_seen = 0
-        self._all_is_data = False
+        self._all_is_data = self._widens = False
         self._not_data: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        # Inputs as they are stored, and what is made of those alone that are narrower than the arithmetic.
+        self._stored: weakref.WeakKeyDictionary[torch.UntypedStorage, Format] = weakref.WeakKeyDictionary()
         self._is_first_op = True
         self._escapes_exactly = False
         # Exact halves must reach a quantizer as they are, or a wrong rounding mode would be excused.
@@ -82,6 +86,7 @@ class Jitter(sub_ops.SubOpMode):
         else:
             for place in (place for place, stored in floats.items() if stored is not format):
                 inputs[place] = self._dither.stored(inputs[place], format)
+        self._stored.update({inputs[place].untyped_storage(): stored for place, stored in floats.items()})
         # From one tensor of halves to whole numbers is a rounding or a comparison, and so is exact.
         lone = inputs[0] if len(inputs) == 1 and self._profile.escapes and whole_results else None
         self._escapes_exactly = (
@@ -90,6 +95,7 @@ class Jitter(sub_ops.SubOpMode):
             and not lone.is_complex()
             and not bool((lone * 2).frac().any())
         )
+        self._widens = runner.aten is not None  # it is one op, whose narrow inputs meet in its own arithmetic
         # All that a factory such as linspace computes is its data.
         self._all_is_data = runner.aten is not None and not any(x.dim() for x in inputs)
         with Escapes(self._escaping), self:
@@ -112,15 +118,37 @@ class Jitter(sub_ops.SubOpMode):
         if (result := self._as_aten(func, args, kwargs)) is not NotImplemented:
             return result
         on_data = self._all_is_data or any(self._is_data(operand) for operand in _floats((args, kwargs)))
+        given = [self._stored.get(x.untyped_storage()) for x in _floats((args, kwargs))]
+        kept = given[0] if len(set(given)) == 1 else None
         if func.namespace == "prims" or role(func, args, kwargs) != "rounds":
             result = func(*args, **kwargs)
         else:
-            result = self._compute(func, args, kwargs, self._arithmetic if on_data else self._fine)
+            arithmetic, kept = self._promoted(func, given, self._arithmetic if on_data else self._fine)
+            result = self._compute(func, args, kwargs, arithmetic)
             self._is_first_op = False
+        for memory in (tensor.untyped_storage() for tensor in _floats(result)):
+            if kept is not None:
+                self._stored[memory] = kept
+            elif not func.is_view:
+                self._stored.pop(memory, None)
         if schemas.family(func) != "lift_fresh" or not self._profile.escapes:
             for tensor in _floats(result):
                 (self._not_data.discard if on_data else self._not_data.add)(tensor.untyped_storage())
         return result
+
+    def _promoted(
+        self, op: OpOverload, given: Sequence[Format | None], arithmetic: Arithmetic
+    ) -> tuple[Arithmetic, Format | None]:
+        """A sub-op's arithmetic, given its operands' stored formats, and the one that its result has."""
+        narrow = [stored for stored in given if stored and stored.bits < arithmetic.format.bits]
+        if not narrow or self._holds_only:
+            return arithmetic, None
+        widest = max(narrow, key=lambda stored: stored.bits)
+        if widest.storage_only and schemas.family(op) in ("mul", "div") and len(narrow) == 1:
+            return arithmetic, widest  # a kernel applies that scale later, so the codes stay as they are
+        if len(narrow) == len(given) and not (widest.storage_only or arithmetic.is_careful or self._widens):
+            return Arithmetic(widest), widest
+        return arithmetic, None
 
     def _is_data(self, tensor: torch.Tensor) -> bool:
         return tensor.untyped_storage() not in self._not_data
@@ -144,7 +172,7 @@ class Jitter(sub_ops.SubOpMode):
             result = self._open(op, kernel, args, kwargs)
             if self._dither.roundings > roundings:
                 return result
-        return self._opaque(op, args, kwargs, arithmetic.format)
+        return self._opaque(op, args, kwargs, arithmetic)
 
     def _narrowed(self, values: torch.Tensor, format: Format) -> torch.Tensor:
         return values if tensors.fits(values, format) else self._dither.rounded(values, format)
@@ -196,7 +224,7 @@ class Jitter(sub_ops.SubOpMode):
         self._sums_seen += 1
         key = (self._sums_seen, call.op, *(tensor.shape for tensor in _floats((call.args, results))))
         if key not in self._known_sums:
-            self._known_sums[key] = closed_forms.of_sum(call, results, arithmetic)
+            self._known_sums[key] = closed_forms.of_sum(call, results, self._for_product(call, arithmetic))
         for place, noise in enumerate(self._known_sums[key]):
             if noise is not None:
                 values = results[place]
@@ -208,15 +236,29 @@ class Jitter(sub_ops.SubOpMode):
                 results[place] = self._dither.rounded(moved, arithmetic.format)
         return tuple(results) if isinstance(result, tuple) else results[0]
 
-    def _opaque(self, op: OpOverload, args: Any, kwargs: Kwargs, format: Format) -> Any:
+    def _for_product(self, call: AtenCall, arithmetic: Arithmetic) -> Arithmetic:
+        """Beside a narrow input, a factor that the kernel has computed may be cast to the same format."""
+        if not op_info(call.op).product or self._holds_only:
+            return arithmetic
+        factors = closed_forms.factors(schemas.bind(call.op, call.args, call.kwargs))
+        given = [self._stored.get(factor.untyped_storage()) for factor in factors]
+        stored = max(filter(None, given), key=lambda format: format.bits, default=arithmetic.format)
+        if stored.bits >= arithmetic.narrowest.bits or stored.block:
+            return arithmetic
+        if all(given) and stored.storage_only and not all(tensors.fits(factor, stored) for factor in factors):
+            return arithmetic  # they were scaled first
+        return dataclasses.replace(arithmetic, matmul=stored, convolution=stored)
+
+    def _opaque(self, op: OpOverload, args: Any, kwargs: Kwargs, arithmetic: Arithmetic) -> Any:
         """Any stable algorithm gives nearly the exact result of nearly the same inputs."""
         self._exact_so_far = False
-        dither = self._dither
+        dither, format, family = self._dither, arithmetic.format, schemas.family(op)
         named = schemas.bind(op, args, kwargs)
         pointwise = op_info(op).is_pointwise
         longest = 1 if pointwise else _longest_sum(named)
         # Sums run in at least float32, so their length matters little to a 16-bit op.
-        unit = self._fine.format.eps / (format.eps * tensors.library_ulps(format))
+        sums = format if arithmetic.trait("accumulator", family) else self._fine.format
+        unit = sums.eps / (format.eps * tensors.library_ulps(format))
         resamples = op_info(op).resamples
         times = math.hypot(1.0, unit * (2 * longest if resamples else _SUM_DRIFT * math.sqrt(longest)))
 
@@ -244,7 +286,24 @@ class Jitter(sub_ops.SubOpMode):
             )
         if resamples:
             self._misplace(_floats(named), _floats(result), longest)
+        if arithmetic.trait("atomics", family) and not schemas.written(op):
+            self._add_atomically(op, args, kwargs, _floats(result)[0], format)
         return result
+
+    def _add_atomically(
+        self, op: OpOverload, args: Any, kwargs: Kwargs, total: torch.Tensor, format: Format
+    ) -> None:
+        """The terms are a backward op's gradient, or all of another op's operands."""
+        count = 1 if "backward" in schemas.family(op) else len(args)
+        size, weights = (
+            _floats(op(*_on_floats(change, args[:count]), *args[count:], **kwargs))[0]
+            .abs()
+            .nan_to_num(0.0, 0.0)
+            for change in (torch.abs, torch.ones_like)
+        )
+        terms = weights.clamp(min=max(1, args[0].numel() / max(1, total.numel()))) * _TAPS
+        total += size * terms.sqrt() * (2 * PER_TERM * format.eps) * self._dither.signs(total)
+        total += size * closed_forms.swamped_share(terms, format) * self._dither.sign()
 
     def _misplace(self, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor], size: int) -> None:
         """A position is rounded at the scale of the image's size, so even a weight of zero is off."""

@@ -47,23 +47,39 @@ def examine(
     runner: GoldenRunner,
     profile: GoldenProfile,
     arithmetic: Arithmetic,
-) -> Finding | None:
-    """Tests the outputs that the screen left; the keys are their places among the runner's results."""
-    known = _closed_form(differences, runner, arithmetic)
-    if known is not None:
-        return next(filter(None, (four_tests(differences[p], known[p]) for p in differences)), None)
+    test: Callable[[Difference, Spread], Finding | None],
+    settles_early: bool = False,
+) -> tuple[Finding | None, dict[int, Spread]]:
+    """The finding on the first output that fails the test, and the spread by which each other one passed.
 
-    if _passes_as_attention(differences, runner, arithmetic):
-        return None
+    The keys are places among the runner's results. A test that `settles_early` needs sigma only overall.
+    """
+    pending, passed = dict(differences), dict[int, Spread]()
 
-    sampler = _Sampler(dict(differences), runner, profile, arithmetic)
+    def retest(spread_of: Callable[[int], Spread]) -> Finding | None:
+        findings = []
+        for place in list(pending):
+            if finding := test(pending[place], spread := spread_of(place)):
+                findings.append(finding)
+            else:
+                passed[place] = spread
+                del pending[place]
+        return findings[0] if findings else None
+
+    if (known := _closed_form(differences, runner, arithmetic)) is not None:
+        return retest(known.__getitem__), passed
+    if (known := _of_attention(differences, runner, arithmetic)) and not retest(known.__getitem__):
+        return None, passed
+    sampler = _Sampler(pending, runner, profile, arithmetic)
     for count in _SAMPLES:
         sampler.draw_up_to(count)
-        finding = sampler.retest()
-        if finding is None or (count >= _GROSS_AFTER and profile.smooth and sampler.is_gross()):
-            return finding
+        finding = retest(sampler.spread)
+        if finding is None or (
+            count >= _GROSS_AFTER and profile.smooth and (settles_early or sampler.is_gross())
+        ):
+            return finding, passed
     sampler.draw_amplified()
-    return sampler.retest()
+    return retest(sampler.spread), passed
 
 
 def spreads(
@@ -127,18 +143,19 @@ def _closed_form(
     return found
 
 
-def _passes_as_attention(
+def _of_attention(
     differences: dict[int, Difference], runner: GoldenRunner, arithmetic: Arithmetic
-) -> bool:
+) -> dict[int, Spread] | None:
+    """These can pass an output, but not fail one."""
     call = runner.aten
     operands = call and op_info(call.op).attention
     if call is None or not operands or arithmetic.format.block:
-        return False
+        return None
     output = differences[0].golden if 0 in differences else runner.run(runner.inputs)[0]
     sigmas = closed_forms.of_attention(
         operands(schemas.bind(call.op, call.args, call.kwargs)), output, arithmetic.format
     )
-    return not any(four_tests(d, Spread(sigmas[p].reshape(d.golden.shape))) for p, d in differences.items())
+    return {place: Spread(sigmas[place].reshape(d.golden.shape)) for place, d in differences.items()}
 
 
 def _floored(sigma: torch.Tensor, pointwise: bool) -> torch.Tensor:
@@ -207,15 +224,6 @@ class _Sampler:
             for place, deviation in self._draw(seed, _GAIN).items():
                 self._reach[place] = torch.maximum(self._reach.get(place, deviation.abs()), deviation.abs())
 
-    def retest(self) -> Finding | None:
-        """Drops the outputs that pass, and returns the finding on the first that does not."""
-        for place, difference in list(self._pending.items()):
-            finding = four_tests(difference, self.spread(place))
-            if finding is not None:
-                return finding
-            del self._pending[place]
-        return None
-
     def is_gross(self) -> bool:
         place, difference = next(iter(self._pending.items()))
         sigma = self.spread(place).sigma
@@ -225,7 +233,7 @@ class _Sampler:
 
     def spread(self, place: int) -> Spread:
         sigma = self._root_sum_square[place] / math.sqrt(self._count)
-        spread = Spread(sigma, reach=self._reach.get(place), samples=self._samples[place])
+        spread = Spread(sigma, reach=self._reach.get(place), samples=tuple(self._samples[place]))
         if self._pending[place].discrete:
             return spread
         if spread.reach is not None:  # where the golden is smooth, amplified samples only refine sigma
@@ -257,6 +265,10 @@ class Spread:
     bias: torch.Tensor | float = 0.0
     reach: torch.Tensor | None = None  # the furthest that amplified rounding moved it: covers jumps and kinks
     samples: Sequence[torch.Tensor] = ()  # thinned; they show how errors that elements share behave
+
+    @property
+    def is_rough(self) -> bool:
+        return 0 < len(self.samples) < _GROSS_AFTER
 
 
 def thinned(values: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import torch
 
 from compmode.core import formats, tensors
-from compmode.judge import case, metrics, noise_estimate
+from compmode.judge import case, grades, metrics, noise_estimate
 from compmode.judge.case import Arithmetic, AtenCall, Finding, GoldenRunner, NoVerdict, Pair, Right, Wrong
 from compmode.judge.golden_profile import GoldenProfile, profile_golden
 from compmode.judge.metrics import Difference
@@ -29,6 +29,7 @@ _SAMPLE = 4096
 _RMS = 1.1
 _TAIL_SHARE = noise_estimate.TAIL_SHARE / 3
 _SLOPE_SHARE = 0.6
+_CAREFUL_ULPS = 0.8 * grades.CAREFUL_TIMES / math.sqrt(12)
 
 
 def judge(pairs: Sequence[Pair], runner: GoldenRunner) -> Right | Wrong:
@@ -41,8 +42,8 @@ def judge(pairs: Sequence[Pair], runner: GoldenRunner) -> Right | Wrong:
         retried = [
             dataclasses.replace(pair, golden=golden) for pair, golden in zip(pairs, goldens, strict=True)
         ]
-        if isinstance(_judge_as_given(retried, flushed), Right):
-            return Right()
+        if isinstance(again := _judge_as_given(retried, flushed), Right):
+            return Right(again.imprecise)
     return verdict
 
 
@@ -80,15 +81,29 @@ def passes_quickly(pair: Pair, aten: AtenCall | None, place: int = 0) -> bool:
             return True
         if within_one_ulp(pair):
             first = Difference(_head(pair, _ONE_SIDED_SAMPLE))
-            return not _is_one_sided(first) and (
-                aten is not None or not tensors.fits(first.golden, pair.stored)
+            return (
+                not _is_one_sided(first)
+                and (aten is not None or not tensors.fits(first.golden, pair.stored))
+                and (pair.arithmetic.format is pair.stored or _is_plainly_careful(pair))
             )
     if aten is None or not has_bounds:
         return False
     sigmas = op_info(aten.op).noise_lower_bounds(
         aten.args, aten.kwargs, place, pair.golden, pair.arithmetic.format
     )
-    return any(within_noise(pair, sigma) for sigma in sigmas)
+    return any(within_noise(pair, sigma) for sigma in sigmas) and _is_plainly_careful(pair)
+
+
+def _is_plainly_careful(pair: Pair) -> bool:
+    """From a sample, which must stay well inside the limit."""
+    if pair.arithmetic.careful is None:
+        return True
+    golden, actual = _taken(pair, _sample(pair.golden.numel()))
+    error, ulp = (actual.to(dtype=golden.dtype) - golden).abs_(), tensors.ulp(golden, pair.stored)
+    size = tensors.norm(error)
+    return size <= grades.plain_error(pair) / 2 * tensors.norm(golden) or (
+        size <= _CAREFUL_ULPS * tensors.norm(ulp) and int((error > 2 * ulp).sum()) * 4 <= len(error)
+    )
 
 
 def _judge_as_given(pairs: Sequence[Pair], runner: GoldenRunner) -> Right | Wrong:
@@ -101,30 +116,33 @@ def _judge_as_given(pairs: Sequence[Pair], runner: GoldenRunner) -> Right | Wron
         if finding is not None:
             return Wrong(finding)
 
-    found: GoldenProfile | None = None
-    if runner.aten is None and any(_may_only_move(d, runner) for d in differing.values()):
-        found = _profile(pairs, runner)
-        if found.only_moves:
-            differing = {
-                place: Difference(dataclasses.replace(d.pair, exact=True)) for place, d in differing.items()
-            }
+    profile = functools.cache(lambda: _profile(pairs, runner))
+    may_move = runner.aten is None and any(_may_only_move(d, runner) for d in differing.values())
+    if may_move and profile().only_moves:
+        differing = {
+            place: Difference(dataclasses.replace(d.pair, exact=True)) for place, d in differing.items()
+        }
 
-    doubtful: dict[Arithmetic, dict[int, Difference]] = {}
+    doubtful: dict[int, Difference] = {}
     for place, difference in differing.items():
         finding = _dropped_write(difference)
         if finding is None and not _within_one_ulp(difference):
             if difference.pair.exact or difference.pair.arithmetic.format is formats.EXACT:
                 finding = _not_exact(difference)
-            doubtful.setdefault(difference.pair.arithmetic, {})[place] = difference
+            doubtful[place] = difference
         if finding is not None:
             return Wrong(finding)
 
-    for arithmetic, group in doubtful.items():
-        found = found or _profile(pairs, runner)
-        finding = noise_estimate.examine(group, runner, found, arithmetic)
-        if finding is not None:
-            return Wrong(finding)
-    return Right(one_sided=not doubtful and any(map(_is_one_sided, differing.values())))
+    verdict = Right(one_sided=not doubtful and any(map(_is_one_sided, differing.values())))
+    for arithmetic in dict.fromkeys(difference.pair.arithmetic for difference in differing.values()):
+        group = {place: d for place, d in differing.items() if d.pair.arithmetic == arithmetic}
+        graded = grades.grade(
+            group, {p: group[p] for p in group if p in doubtful}, runner, profile, arithmetic
+        )
+        if isinstance(graded, Wrong):
+            return graded
+        verdict = graded if graded.imprecise else verdict
+    return verdict
 
 
 def _within_one_ulp(difference: Difference) -> bool:

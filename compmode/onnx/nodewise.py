@@ -140,7 +140,9 @@ class Nodewise:
         )
         dtypes = arrays.format_of([*given.values(), *attempt.outputs])
         format = formats.narrowest((dtypes, ops.inner_format(node)))
-        format = formats.narrowest((format, op_options.precision or format)) if format.bits else format
+        format = (
+            formats.narrowest((format, op_options.declared.precision or format)) if format.bits else format
+        )
         discontinuous = ops.discontinuous(node) and any(map(ops.is_float, given.values()))
         self.node_runs[node] = NodeRun(
             attempt.golden.source if vouched else None, format, draws, discontinuous
@@ -179,7 +181,7 @@ class _Attempt:
             argument_names=node.inputs,
             casts=node.standard_op in ops.CASTS,
             discontinuous=ops.discontinuous(node),
-            backend=lambda format: nodewise.arithmetic(formats.narrowest((format, inner))),
+            backend=lambda format, _: nodewise.arithmetic(formats.narrowest((format, inner))),
             check_dtypes=self._check_dtypes,
             on_cpu=lambda: None,
             node=node.name,

@@ -277,7 +277,7 @@ class Group:
             {},
             lambda: arrays.comparable({name: actual[name] for name in names}),
             [Variant(golden, pure=True)],
-            backend=lambda implied: self.nodewise.arithmetic(formats.narrowest((implied, format))),
+            backend=lambda implied, _: self.nodewise.arithmetic(formats.narrowest((implied, format))),
             node=self.name,
             bundle=self._bundle,
         )

@@ -53,6 +53,7 @@ class Family:
     sub_ops: Callable[..., Any] | None = None  # a function with its signature that calls simpler ops
     decomposes: bool = False  # its sub-ops are PyTorch's decomposition
     resamples: bool = False  # its weights come from positions as large as the image
+    mixes_neighbours: bool = False  # it has stable algorithms, such as an FFT, that err at their scale
     picks_pixels: bool = False  # by rounded positions
 
     # What it reads and writes
@@ -183,7 +184,8 @@ FAMILIES: dict[str, Family] = {
     "_scaled_mm_v2.default": Family(golden=device_goldens.scaled_mm_v2),
     "linear_backward.default": Family(golden=device_goldens.linear_backward),
     # Convolution
-    "*convolution*": Family(product="convolution"),
+    "*convolution*": Family(product="convolution", mixes_neighbours=True),
+    "_fft_* cumsum avg_pool[23]d": Family(mixes_neighbours=True),
     "convolution": Family(sum=Sum(noise.convolution_terms), bounds=noise.convolution_bounds),
     "_convolution convolution_backward": Family(sum=Sum(noise.convolution_terms)),
     # Reductions and pools

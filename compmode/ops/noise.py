@@ -28,7 +28,7 @@ ROUNDING = 0.25
 # In the worst order partial sums peak at (sum of sizes + |total|) / 2, and their RMS is 1/sqrt(3) of that.
 PER_TERM = ROUNDING / 2 / math.sqrt(3)
 # Past this many terms, a kernel that adds all the positive ones first, one by one, is not plausible.
-_LONGEST_WORST_ORDER = 4096
+LONGEST_WORST_ORDER = 4096
 # One rounding moves a value by at least this many ULPs, as a standard deviation, anywhere in its binade.
 _LEAST_ROUNDING = 0.5 / math.sqrt(12)
 # A share of a sum's terms is enough where the limit is far above what the accumulator leaves.
@@ -69,7 +69,7 @@ def accumulator_of(format: Format) -> Format:
 def worst_order(terms: Any, accumulator: Format) -> Any:
     """The noise of adding that many terms one by one in the worst order, relative to their summed sizes."""
     is_tensor = isinstance(terms, torch.Tensor)
-    longest = terms.clamp(max=_LONGEST_WORST_ORDER) if is_tensor else min(terms, _LONGEST_WORST_ORDER)
+    longest = terms.clamp(max=LONGEST_WORST_ORDER) if is_tensor else min(terms, LONGEST_WORST_ORDER)
     return longest**0.5 * (PER_TERM * accumulator.eps)
 
 

@@ -13,6 +13,7 @@ from torch.nn import Parameter
 from compmode.adapters import registry
 from compmode.adapters.torch_tensors import TorchAdapter
 from compmode.capture import capturing, damage, repairing, values
+from compmode.capture.arithmetic import Declared, allowed
 from compmode.capture.call import Call, RunFailed
 from compmode.capture.capturing import Capture
 from compmode.capture.location import Site
@@ -149,6 +150,12 @@ class Checking:
         return Failures(self._run, self._call.name, self._site, self._number, downstream)
 
     @property
+    def _declared(self) -> Declared:
+        """The run's options go before the op's own."""
+        call, (precision, compute, profile) = self._call, self._options.declared
+        return Declared(precision or call.precision, compute or call.compute, profile)
+
+    @property
     def _name(self) -> str:
         return call_name(self._call.name, self._site.module, self._number)
 
@@ -173,7 +180,7 @@ class Checking:
     def _captured(self, inner_writes: list[Any]) -> CapturedCall:
         call, options = self._call, self._options
         checker = options.checker if options.has_checker and call.checker is None else call.checker
-        return self._capture.finish(self._result, options.precision or call.precision, checker, inner_writes)
+        return self._capture.finish(self._result, self._declared, checker, inner_writes)
 
     def _finish(self, inner_writes: list[Any], key: Hashable | None) -> Verdict:
         run, call, known = self._run, self._call, self._options.known
@@ -195,7 +202,7 @@ class Checking:
             self._remark_on(verdict, check)
         elif check.is_culprit:
             self._mismatches.append(
-                self._failures.examined(self._capture, check, verdict, self._options.precision)
+                self._failures.examined(self._capture, check, verdict, self._declared.precision)
             )
             repaired = self._repaired(check, verdict) if run.options.repair else None
             check.carry_on(repaired)
@@ -273,9 +280,7 @@ class Checking:
         golden, shadow = plan.goldens(
             local, drifted if is_global and has_shadow else None, call.kwargs, actual
         )
-        arithmetic = functools.partial(
-            capturing.allowed, call, plan.implied, self._options.precision or call.precision
-        )
+        arithmetic = functools.partial(allowed, call, plan.implied, self._declared)
         format = plan.passes_locally(actual, golden, local, call.kwargs, arithmetic)
         if format is None:
             return False
@@ -307,7 +312,12 @@ def _plan_key(call: Call, options: OpOptions) -> Hashable | None:
     """Equal for calls that have the same plan; None for one that can have none."""
     if call.writes or call.consumes or call.repacks or call.unread or call.comparable or call.restarts_drift:
         return None
-    if call.inspect or call.is_view or call.computed_in:
+    if (
+        call.inspect
+        or call.is_view
+        or call.computed_in
+        or formats.FLOAT64 in (call.compute, options.declared.compute)
+    ):
         return None
     if call.checker is not None or options.checker is not None or options.known is not None:
         return None

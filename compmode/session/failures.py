@@ -75,7 +75,7 @@ class Failures:
         mismatch = self.plain(verdict, explanation)
 
         def write(reproducers: Reproducers, name: str) -> Path:
-            case = case_of(capture, check, finding, precision or call.precision, reproducers.budget)
+            case = case_of(capture, check, finding, precision, reproducers.budget)
             return reproducers.write(case, name, str(mismatch))
 
         return self._saved(mismatch, finding, call, write)

@@ -15,12 +15,12 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from compmode.adapters import registry
+from compmode.capture.arithmetic import Declared
 from compmode.checks.captured import Args, Kwargs
 from compmode.config import patterns
 from compmode.config.options import Options
 from compmode.config.values import Known
-from compmode.core import ranks, tree
-from compmode.core.formats import Format
+from compmode.core import backend, ranks, tree
 from compmode.judge import checkers
 from compmode.judge.checkers import Checker
 
@@ -36,7 +36,7 @@ OUTSIDE_STEPS = "left out by steps"
 class OpOptions:
     left_out: str
     falls_back: bool
-    precision: Format | None
+    declared: Declared
     checker: Checker | None
     has_checker: bool  # it may be the rounding-aware one, chosen for this pattern
     known: Known | None
@@ -47,12 +47,15 @@ class Selection:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._precisions = dict(options.precision)
+        self._computes = dict(options.compute)
+        self._profile = backend.profile_named(options.profile) if options.profile else None
         self._checkers = {pattern: checkers.resolve(choice) for pattern, choice in options.checker}
         self._known = {entry.pattern: entry for entry in options.known}
         self._patterns = {
             "include": options.include,
             "exclude": options.exclude,
             "precision": tuple(self._precisions),
+            "compute": tuple(self._computes),
             "checker": tuple(self._checkers),
             "known": tuple(self._known),
             "require": options.require,
@@ -90,7 +93,9 @@ class Selection:
         return OpOptions(
             left_out=EXCLUDED if hits["exclude"] else not_included,
             falls_back=bool(hits["fallback"]),
-            precision=self._precisions.get(first["precision"]),
+            declared=Declared(
+                self._precisions.get(first["precision"]), self._computes.get(first["compute"]), self._profile
+            ),
             checker=self._checkers.get(first["checker"]),
             has_checker=bool(hits["checker"]),
             known=self._known.get(first["known"]),

@@ -332,5 +332,6 @@ def taped_call(
         run,
         (Variant(golden, pure=True),),
         computed_in=computed_in,
-        backend=functools.partial(backend_flags.for_kernel, device, None),
+        device=device,
+        backend=functools.partial(backend_flags.for_kernel, None),
     )

@@ -98,7 +98,7 @@ class LibraryOperation(Operation):
             )
 
 
-def _arithmetic(dtype: torch.dtype | None, products: Format | None, implied: Format) -> Arithmetic:
+def _arithmetic(dtype: torch.dtype | None, products: Format | None, implied: Format, _: object) -> Arithmetic:
     """The operands are converted before the op computes, so a narrow one among them excuses nothing."""
     format = formats.of_dtype(dtype)
     if format is formats.EXACT or format.storage_only or implied is formats.EXACT:

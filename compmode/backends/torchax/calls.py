@@ -138,7 +138,7 @@ def _with_float_weight(result: Any) -> Any:
     return loss, ADAPTER.to_host(total_weight).to(loss.dtype)
 
 
-def _arithmetic(format: Format) -> Arithmetic:
+def _arithmetic(format: Format, _: object) -> Arithmetic:
     asked = jax.config.jax_default_matmul_precision
     products = product_format(jax.default_backend(), asked) if format is formats.FLOAT32 else None
     return Arithmetic(format, matmul=products, convolution=products)

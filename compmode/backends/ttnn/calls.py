@@ -90,7 +90,7 @@ class Described:
             call,
             variants=[self._seeing_outputs(variant) for variant in goldens.variants(self._golden_of)],
             argument_names=invocation.overload.positional,
-            backend=functools.partial(precision.arithmetic_of, invocation, self._packed),
+            backend=lambda implied, _: precision.arithmetic_of(invocation, self._packed, implied),
             check_dtypes=functools.partial(precision.wrong_dtype, invocation),
             on_cpu=functools.partial(fallback.wrapped, self._golden_of, args, kwargs, writes)
             if can_fall_back

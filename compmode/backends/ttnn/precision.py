@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import ttnn
 
+from compmode.backends.profiles import TENSTORRENT
 from compmode.backends.ttnn.adapter import format_of, leaves_in, ttnn_tensors_in
 from compmode.backends.ttnn.invocation import Invocation
 from compmode.core import formats
@@ -100,7 +101,10 @@ def arithmetic_of(invocation: Invocation, packed_weights: Format | None, implied
     if packed_weights is not None and packed_weights.block and invocation.get("groups") == 1:
         packed_weights = _BFLOAT8
     convolution = formats.narrowest((products, packed_weights or products))
-    return Arithmetic(format, rounds_sums_every=every, matmul=products, convolution=convolution)
+    traits = TENSTORRENT.traits if every else ()
+    return Arithmetic(
+        format, rounds_sums_every=every, matmul=products, convolution=convolution, traits=traits
+    )
 
 
 def _format(dtype: Any) -> Format:

@@ -138,7 +138,7 @@ def describe(
         dispatched=True,
         elementwise_lists=True,
         # Partial sums travel from rank to rank in the tensor's own dtype.
-        backend=functools.partial(Arithmetic, narrow_accumulator=True),
+        backend=lambda format, _: Arithmetic(format, narrow_accumulator=True),
         comparable=comparable,
         target=_no_target,
         raise_later=program.deferred_raise(device),

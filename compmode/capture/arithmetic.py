@@ -1,0 +1,118 @@
+"""The arithmetic that a call may have used: from its dtypes, its device's profile and the user's word."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from compmode.adapters import registry
+from compmode.capture.call import Call
+from compmode.capture.values import Value
+from compmode.compat import schemas
+from compmode.core import backend, formats
+from compmode.core.formats import Format
+from compmode.core.profiles import Profile, Trait
+from compmode.judge.case import Arithmetic
+
+
+class Declared(NamedTuple):
+    """What the user has said of a call."""
+
+    precision: Format | None = None
+    compute: Format | None = None
+    profile: Profile | None = None
+
+
+def _computable(found: Sequence[Value]) -> list[Format]:
+    return [v.format for v in found if v.format is not formats.EXACT and not v.format.storage_only]
+
+
+def _is_beside(value: Value, others: Sequence[Value]) -> bool:
+    """Whether it is a vector, such as a bias, beside a larger tensor of a wider dtype."""
+    count = value.host.numel()
+    return count == max(value.host.shape, default=1) and any(
+        other.format.bits > value.format.bits and other.host.numel() > count for other in others
+    )
+
+
+def implied_by(call: Call, read: Sequence[Value], outputs: Sequence[Value], output: Value) -> Format:
+    """The narrowest format that the dtypes point to."""
+    if call.computed_in is not None:
+        return call.computed_in(output.device)
+    is_aten = call.dispatched and call.name.startswith("aten.")
+    data = [value for value in read if value.host.dim() and not _is_beside(value, read)]
+    given = _computable(data) or _computable(read)
+    if call.elementwise_lists:
+        outputs = [output]
+    elif not is_aten:  # a bias's gradient says as little of the other outputs as the bias does
+        outputs = [value for value in outputs if value is output or not _is_beside(value, outputs)]
+    made = _computable(outputs)
+    if call.dispatched and given:  # type promotion lifts all operands to the widest
+        widest = max(given, key=lambda format: format.bits)
+        widens = is_aten and all(format.bits > widest.bits for format in made)
+        given = [] if made and (call.casts or call.elementwise_lists or widens) else [widest]
+    if not given and not made and any(value.format.storage_only for value in (*read, output)):
+        return formats.FLOAT32
+    return formats.narrowest(given + made)
+
+
+def allowed(call: Call, implied: Format, declared: Declared, given: Sequence[Format] = ()) -> Arithmetic:
+    """`given` are the formats of its inputs. Only `compute` can make a call stricter than its dtypes do."""
+    profile = (
+        declared.profile or registry.profile_of(call.args, call.kwargs) or backend.profile_of(call.device)
+    )
+    arithmetic = call.backend(implied, profile)
+    if implied is formats.EXACT:
+        return arithmetic
+    precision = formats.narrowest(filter(None, (declared.precision, profile.precision)))
+    if precision.storage_only and precision in given:  # products may use that format anyway
+        precision = formats.BFLOAT16
+    format = formats.narrowest((arithmetic.format, precision))
+    traits = arithmetic.traits or _traits(call, profile, given)
+    return _stated(arithmetic, format, implied, traits, declared.compute, call.computed_in is None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _stated(
+    arithmetic: Arithmetic,
+    format: Format,
+    implied: Format,
+    traits: tuple[Trait, ...],
+    compute: Format | None,
+    is_one_op: bool,
+) -> Arithmetic:
+    inside = formats.FLOAT32 if implied.bits < formats.FLOAT32.bits else implied
+    storage = implied if implied is not inside else None  # tensor cores take their operands so
+    careful = None
+    if compute is not None:
+        products = formats.narrowest((compute, storage or compute))
+        is_tf32 = compute is formats.TF32  # a format of products' operands alone
+        careful = Arithmetic(inside if is_tf32 else compute, matmul=products, convolution=products)
+    elif is_one_op and format is implied and not (format.block or arithmetic.has_narrow_sums):
+        matmul, convolution = (
+            formats.narrowest(filter(None, (flagged, storage, inside)))
+            for flagged in (arithmetic.matmul, arithmetic.convolution)
+        )
+        careful = Arithmetic(inside, matmul=matmul, convolution=convolution)
+    if careful is not None:
+        careful = dataclasses.replace(careful, is_careful=True)
+    return dataclasses.replace(
+        arithmetic, format=format, traits=traits, careful=careful, insists=compute is not None
+    )
+
+
+def _traits(call: Call, profile: Profile, given: Sequence[Format]) -> tuple[Trait, ...]:
+    op = call.variants[0].op if profile.traits else None
+    is_aten = op is not None and op.namespace == "aten"
+    traits = profile.traits_of(schemas.family(op)) if op is not None and is_aten else profile.traits
+    if not traits:
+        return ()
+    named = schemas.bind(op, call.args, call.kwargs) if op is not None and is_aten else {}
+    has_float8 = any(format.storage_only for format in given)
+    return tuple(
+        trait
+        for trait in traits
+        if (trait.when is None or trait.when(named)) and (has_float8 or trait.kind != "truncated sums")
+    )
