@@ -16,14 +16,14 @@ from compmode.errors import ConfigError, unknown
 _precisions: list[tuple[object, str]] = []
 
 
-def _exponent(x: Tensor) -> Tensor:
+def exponent_of(x: Tensor) -> Tensor:
     """floor(log2(|x|)), exactly."""
     return (torch.frexp(x).exponent - 1).to(x.dtype)
 
 
 def _round_float(x: Tensor, fraction_bits: int, min_exponent: int) -> Tensor:
     """Round to nearest even, with subnormals and no upper limit."""
-    step = torch.exp2(_exponent(x).clamp(min=min_exponent) - fraction_bits)
+    step = torch.exp2(exponent_of(x).clamp(min=min_exponent) - fraction_bits)
     return (x / step).round() * step
 
 
@@ -37,7 +37,7 @@ def _blocks(x: Tensor, size: int, encode: Callable[[Tensor, Tensor], Tensor]) ->
     rows = torch.atleast_1d(x)
     length = rows.shape[-1]
     blocks = F.pad(rows.nan_to_num(0.0, 0.0, 0.0), (0, -length % size)).unflatten(-1, (-1, size))
-    encoded = encode(blocks, _exponent(blocks.abs().amax(-1, keepdim=True)))
+    encoded = encode(blocks, exponent_of(blocks.abs().amax(-1, keepdim=True)))
     # NaN and infinity pass through, so that a format never hides one.
     return torch.where(x.isfinite(), encoded.flatten(-2)[..., :length].reshape(x.shape), x)
 

@@ -38,7 +38,7 @@ def python(code):
 
 
 def test_exports():
-    assert sorted(compmode.sim.__all__) == ["FAULTS", "fault", "precision", "quantize"]
+    assert sorted(compmode.sim.__all__) == ["FAULTS", "fault", "precision", "profile", "quantize"]
 
 
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])

@@ -12,25 +12,30 @@ from typing import Any
 import torch
 
 from compmode.sim import rng
-from compmode.sim.kernels import attention, convolution, matmul, normalization
+from compmode.sim.kernels import attention, convolution, matmul, normalization, stock
 from compmode.sim.ops import Arguments, OpInfo
 
 OWN: dict[str, Callable[..., Any]] = {
-    **matmul.KERNELS,
+    **matmul.kernels(),
     **convolution.KERNELS,
     **normalization.KERNELS,
     **attention.KERNELS,
+    **stock.KERNELS,
     # The CPU gives these no memory, and every device tensor needs some.
     "aten._efficientzerotensor.default": torch.zeros,
 }
 
+# The kernels of each open `sim.profile`; the last is in force. Shared by all threads.
+profiles: list[tuple[object, dict[str, Callable[..., Any]]]] = []
+
 
 def compute(info: OpInfo, arguments: Arguments) -> Any:
-    kernel = OWN.get(info.name)
-    if kernel is not None:
-        result = kernel(**arguments)
-        if result is not NotImplemented:
-            return result
+    for _, table in (*profiles[-1:], (None, OWN)):
+        kernel = table.get(info.name)
+        if kernel is not None:
+            result = kernel(**arguments)
+            if result is not NotImplemented:
+                return result
     args, kwargs = info.unbind(arguments)
     if not info.random or arguments.get("generator") is not None:
         return info.op(*args, **kwargs)

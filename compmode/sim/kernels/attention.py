@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -43,23 +44,26 @@ def forward(
     is_causal: bool = False,
     return_debug_mask: bool = False,
     scale: float | None = None,
+    in_base_two: bool = False,
 ) -> Any:
+    """`in_base_two` multiplies the scores by log2(e) before their maximum is subtracted, not after."""
+    unit, exp = (math.log2(math.e), torch.exp2) if in_base_two else (1.0, tiles.exp)
     q, k, v, scale = _prepare(query, key, value, dropout_p, scale)
     peak = q.new_full((*q.shape[:3], 1), -torch.inf)
     shift, total = torch.zeros_like(peak), torch.zeros_like(peak)
     output = q.new_zeros((*q.shape[:3], v.shape[3]))
     for start in range(0, k.shape[2], tiles.TILE):
         keys = slice(start, start + tiles.TILE)
-        scores = _scores(q, k, attn_bias, is_causal, scale, keys)
+        scores = _scores(q, k, attn_bias, is_causal, scale, keys) * unit
         earlier, peak = peak, torch.maximum(peak, scores.amax(-1, keepdim=True))
         # A row that is masked so far has no maximum to subtract.
         shift = peak.masked_fill(peak == -torch.inf, 0.0)
-        weights, fade = tiles.exp(scores - shift), tiles.exp(earlier - shift)
+        weights, fade = exp(scores - shift), exp(earlier - shift)
         total = total * fade + tiles.row_sum(weights)
         output = output * fade + tiles.dot(weights, v[:, :, keys])
     # A fully masked row gives zeros and a logsumexp of 0, as the CPU's flash kernel does.
     total = total.masked_fill(total == 0, 1.0)
-    logsumexp = (shift + total.log()).squeeze(-1)
+    logsumexp = (shift / unit + total.log()).squeeze(-1)
     seed, offset = torch.zeros((), dtype=torch.int64), torch.zeros((), dtype=torch.int64)
     lengths = q.shape[2], k.shape[2]
     return (output / total).to(query.dtype), logsumexp, None, None, *lengths, seed, offset, None

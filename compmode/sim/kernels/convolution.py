@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +15,14 @@ from compmode.sim.kernels import tiles
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-def convolution(input: Tensor, weight: Tensor, bias: Tensor | None, **geometry: Any) -> Any:
+def convolution(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    method: Callable[..., Tensor] | None = None,
+    **geometry: Any,
+) -> Any:
+    """`method` stands in for `direct`."""
     if not tiles.covered(input, weight, bias):
         return NotImplemented
     # An empty batch makes the CPU check the arguments, and computes nothing.
@@ -32,7 +40,8 @@ def convolution(input: Tensor, weight: Tensor, bias: Tensor | None, **geometry: 
         w = w.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, 2 + rank)))
         reach = [d * (k - 1) - pad for d, k, pad in zip(dilation, w.shape[2:], padding, strict=True)]
         pads = [(r, r + e) for r, e in zip(reach, extra, strict=True)]
-    total = _direct(F.pad(x, [side for pair in reversed(pads) for side in pair]), w, stride, dilation, groups)
+    x = F.pad(x, [side for pair in reversed(pads) for side in pair])
+    total = (method or direct)(x, w, stride, dilation, groups)
     if bias is not None:
         total += bias.reshape(-1, *[1] * rank)
     return total.to(input.dtype).contiguous(memory_format=_layout(input, weight))
@@ -45,7 +54,9 @@ def _spread(x: Tensor, stride: list[int]) -> Tensor:
     return spread
 
 
-def _direct(x: Tensor, w: Tensor, stride: list[int], dilation: list[int], groups: int) -> Tensor:
+def direct(
+    x: Tensor, w: Tensor, stride: list[int], dilation: list[int], groups: int, dot: tiles.Dot = tiles.dot
+) -> Tensor:
     rank = len(stride)
     for axis, (size, step, gap) in enumerate(zip(w.shape[2:], stride, dilation, strict=True)):
         x = x.unfold(2 + axis, gap * (size - 1) + 1, step)[..., ::gap]
@@ -53,7 +64,7 @@ def _direct(x: Tensor, w: Tensor, stride: list[int], dilation: list[int], groups
     # [N, C, *places, *kernel] -> [groups, C/groups * kernel, N * places]
     patches = x.permute(1, *range(2 + rank, 2 + 2 * rank), 0, *range(2, 2 + rank))
     filters = w.reshape(groups, w.shape[0] // groups, -1)
-    total = tiles.dot(filters, patches.reshape(groups, filters.shape[2], -1))
+    total = dot(filters, patches.reshape(groups, filters.shape[2], -1))
     return total.view(w.shape[0], batch, *places).transpose(0, 1)
 
 
@@ -64,11 +75,17 @@ def _layout(*operands: Tensor) -> torch.memory_format:
     return torch.contiguous_format
 
 
-def convolution_backward(grad_output: Tensor, input: Tensor, weight: Tensor, **rest: Any) -> Any:
+def convolution_backward(
+    grad_output: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    rounded: Callable[[Tensor], Tensor] = tiles.widen,
+    **rest: Any,
+) -> Any:
     """The CPU's gradients, accumulated in at least float32."""
     if not tiles.covered(grad_output, input, weight):
         return NotImplemented
-    operands = [tiles.widen(as_operand(x)) for x in (grad_output, input, weight)]
+    operands = [rounded(as_operand(x)) for x in (grad_output, input, weight)]
     grads = list(torch.ops.aten.convolution_backward.default(*operands, **rest))
     if rest["output_mask"][2]:
         # A plain sum, so the operand precision does not apply to it.

@@ -13,6 +13,7 @@ from compmode.sim.kernels import tiles
 
 
 def _product(
+    dot: tiles.Dot,
     ranks: tuple[int, int],
     a: Tensor,
     b: Tensor,
@@ -33,7 +34,7 @@ def _product(
     if bias is not None and not (bias.shape == shape or (bias is not out and _broadcasts(bias, shape))):
         return NotImplemented
     a, b = as_operand(a), as_operand(b)
-    total = tiles.dot(a if a.dim() > 1 else a[None], b if b.dim() > 1 else b[:, None]).view(shape)
+    total = dot(a if a.dim() > 1 else a[None], b if b.dim() > 1 else b[:, None]).view(shape)
     if alpha != 1:
         total *= alpha
     # With beta 0 the bias is not read, so its NaNs must not spread.
@@ -49,15 +50,17 @@ def _broadcasts(bias: Tensor, shape: tuple[int, ...]) -> bool:
     return bias.dim() <= len(shape) and all(have in (1, want) for have, want in pairs)
 
 
-def _kernel(ranks: tuple[int, int], operands: tuple[str, str], in_place: bool, /, **given: Any) -> Any:
+def _kernel(
+    dot: tiles.Dot, ranks: tuple[int, int], operands: tuple[str, str], in_place: bool, /, **given: Any
+) -> Any:
     a, b = (given.pop(name) for name in operands)
     bias = given.pop("self", None)
     if in_place:
         given["out"] = bias
-    return _product(ranks, a, b, bias, **given)
+    return _product(dot, ranks, a, b, bias, **given)
 
 
-def _kernels() -> dict[str, Callable[..., Any]]:
+def kernels(dot: tiles.Dot = tiles.dot) -> dict[str, Callable[..., Any]]:
     families = {
         "dot": ((1, 1), ("self", "tensor")),
         "mv": ((2, 1), ("self", "vec")),
@@ -70,11 +73,8 @@ def _kernels() -> dict[str, Callable[..., Any]]:
     found: dict[str, Callable[..., Any]] = {}
     for family, (ranks, operands) in families.items():
         found[f"aten.{family}.default"] = found[f"aten.{family}.out"] = partial(
-            _kernel, ranks, operands, False
+            _kernel, dot, ranks, operands, False
         )
         if "self" not in operands:
-            found[f"aten.{family}_.default"] = partial(_kernel, ranks, operands, True)
+            found[f"aten.{family}_.default"] = partial(_kernel, dot, ranks, operands, True)
     return found
-
-
-KERNELS = _kernels()
