@@ -21,7 +21,7 @@ PARTS = 48  # of op_db, which only the workers import
 
 def main(argv=None):
     parser = argparse.ArgumentParser(prog="python -m benchmarks.device", description=__doc__)
-    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--device", default="cuda", help="sim computes and is judged as CUDA is")
     parser.add_argument("--dtype", nargs="+", default=["float32", "float16", "bfloat16"])
     parser.add_argument("--models", nargs="*", default=["*"], metavar="GLOB")
     parser.add_argument("--ops", nargs="*", default=["*"], metavar="GLOB", help="op_db's entries")

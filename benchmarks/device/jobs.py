@@ -1,5 +1,6 @@
 """What one worker does: a model, or a part of `op_db`. Each gives rows of plain data."""
 
+import contextlib
 import functools
 import importlib
 import time
@@ -30,9 +31,9 @@ def run(kind, device, dtype, *job):
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)
-    if device == "sim":
-        importlib.import_module("compmode.sim")
-    return list({"model": _model, "op_db": _op_db}[kind](device, dtype, *job))
+    cuda_like = device == "sim"
+    with importlib.import_module("compmode.sim").profile("cuda") if cuda_like else contextlib.nullcontext():
+        return list({"model": _model, "op_db": _op_db}[kind](device, dtype, *job))
 
 
 def _model(device, dtype, name):
@@ -109,7 +110,7 @@ def _compare(prepare, device, found):
         return repr(error)[:300]
     work, start = _seeded(prepare), time.perf_counter()
     try:
-        with compmode.comparison_mode(devices=device) as run:
+        with compmode.comparison_mode(devices=device, profile="cuda" if device == "sim" else None) as run:
             outputs = work()
     except Exception as error:
         found["crashed"].append(repr(error)[:300])

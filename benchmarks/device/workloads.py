@@ -79,6 +79,15 @@ def llama_sampling(device, dtype):
 
 
 @workload
+def llama_additive_mask(device, dtype):
+    """Left padding as a mask of `finfo.min`. Given only the padding, transformers makes a boolean one."""
+    model, inputs = transformers.LlamaModel(transformers.LlamaConfig(**_DECODER)), _tokens(device, True)
+    hidden = inputs["attention_mask"][:, None, None].expand(-1, 1, 24, -1).tril() == 0
+    inputs["attention_mask"] = hidden.to(dtype) * torch.finfo(dtype).min
+    return _inference(model, lambda m: m(**inputs).last_hidden_state, device, dtype)
+
+
+@workload
 def llama_training(device, dtype):
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**_DECODER))
     return _training(model, _language_loss(device), device, dtype, fused=device == "cuda")
