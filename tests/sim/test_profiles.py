@@ -263,11 +263,11 @@ def test_float8_sums_are_truncated(fast, least, most):
     assert least < 1 - (hopper / plain).mean() < most
 
 
-@pytest.mark.parametrize(("length", "gain"), [(1024, 1.018), (4096, 1.058)])
+@pytest.mark.parametrize(("length", "gain"), [(1024, 1.017), (4096, 1.052)])
 def test_tenstorrents_sums_grow(length, gain):
     a, b = torch.randn(32, length).to(BF16), torch.randn(length, 32).to(BF16)
     plain, tensix = (x.double() for x in both(torch.mm, a, b, profile="tenstorrent"))
-    assert float((tensix * plain).sum() / plain.square().sum()) == pytest.approx(gain, abs=0.008)
+    assert float((tensix * plain).sum() / plain.square().sum()) == pytest.approx(gain, abs=0.005)
     assert torch.equal(*both(torch.mm, a.float(), b.float(), profile="tenstorrent"))
 
 
