@@ -25,6 +25,7 @@ from compmode.compat import autograd_graph as graph
 from compmode.compat import dispatch, program
 from compmode.compat.autograd_graph import Edge, Node
 from compmode.core import tree
+from compmode.core.formats import Format
 from compmode.frontends import backend_flags, gradients
 from compmode.frontends.gradients import Forward
 from compmode.frontends.operations import Operation
@@ -68,7 +69,7 @@ def execute(session: Session, operation: Operation, call: Call, has_self: bool) 
 class _Pass:
     """What has been seen of a connected part of the op's nodes, in one backward pass."""
 
-    backend: Any
+    backend: backend_flags.Flags
     pending: set[int] = field(default_factory=set)
     sent: dict[Slot, torch.Tensor] = field(default_factory=dict)  # from the op's own nodes
     received: dict[Slot, torch.Tensor] = field(default_factory=dict)  # from outside, through the outputs
@@ -91,6 +92,7 @@ class _Follower:
         self._unspent: set[int] = set()
         self._passes: dict[int, _Pass] = {}
         self._device = torch.device("cpu")
+        self._autocast: Format | None = None
 
     def before(self, call: Call) -> None:
         """Keeps what the call may change. The rest is read after it, and only for a custom backward."""
@@ -210,7 +212,7 @@ class _Follower:
         if session is None:
             return
         if (current := self._passes.get(graph.current_pass())) is None:
-            allowed = functools.partial(backend_flags.for_kernel, self._device.type, self._autocast)
+            allowed = functools.partial(backend_flags.for_kernel, self._autocast)
             current = self._passes[graph.current_pass()] = _Pass(backend_flags.with_launches(allowed))
             graph.when_pass_ends(functools.partial(self._cut_short, session, graph.current_pass()))
         current.pending.add(number)
@@ -334,6 +336,7 @@ class _Follower:
         paths = [path for path, _, _ in self._outputs]
         return dataclasses.replace(
             gradients.describe(forward, lambda: result, given, paths, list(found)),
+            device=self._device.type,
             backend=current.backend,
             on_cpu=None,
             no_repair="some of its gradients are handed on before all are known",
