@@ -64,6 +64,8 @@ class Call:
     raise_later: Callable[[Exception], None] | None = None
     # Turns the device's result into what is compared, where the two differ.
     comparable: Callable[[Any], Any] | None = None
+    # Given the host's arguments and outputs: masks, by place, of elements that it leaves uninitialised.
+    undefined: Callable[[Args, Kwargs, Sequence[Any]], Mapping[int, Any]] | None = None
     node: str | None = None  # its name in a graph, which stands for its module and its source line
     bundle: Callable[[], Bundle] | None = None  # a reproducer of the front end's own, in place of `target`
 

@@ -33,6 +33,7 @@ class Made:
     input: int | None = None
     value: Value | None = None
     unreadable: str = ""
+    undefined: torch.Tensor | None = None  # a mask of junk, which is judged as the golden's zeros
 
 
 class Capture:
@@ -58,6 +59,12 @@ class Capture:
         """`declared` is the user's `precision`. `inner_writes` are the tensors that ops inside it wrote."""
         call, operands = self.call, self.inputs.operands
         self.outputs = _collect(call.comparable(result) if call.comparable else result, operands)
+        if call.undefined is not None:
+            given = self.inputs.template.filled([x.value.host for x in operands])
+            for place, mask in call.undefined(
+                *given, [o.value and o.value.host for o in self.outputs]
+            ).items():
+                self.outputs[place].undefined = mask if bool(mask.any()) else None
         made = [o.value for o in self.outputs if o.value is not None and o.value.adapter is not None]
         is_aten = call.dispatched and not call.is_view and call.name.startswith("aten.")
         outputs = [self._output(output, made, declared, is_aten) for output in self.outputs]
@@ -102,8 +109,9 @@ class Capture:
                 arithmetic.format if is_wide else value.format,
                 str(leaf.device) if is_astray else "",
             )
+            host = value.host if output.undefined is None else value.host.masked_fill(output.undefined, 0)
             computed = Computed(
-                value.label, value.host, stored, implied, arithmetic, value.region, is_tensor, astray
+                value.label, host, stored, implied, arithmetic, value.region, is_tensor, astray
             )
         literal = leaf if isinstance(leaf, str | bytes | torch.dtype) else None
         kind = registry.type_name(leaf)
@@ -142,6 +150,8 @@ class Capture:
                 pending = (
                     self.call.dispatched and output.input is not None and not output.device.is_inference()
                 )
+                if output.undefined is not None and place in kept:  # junk is its own golden
+                    kept[place] = torch.where(output.undefined, output.value.host, kept[place])
                 shadows.store(output.value, kept.get(place), outcome.history, self.name, int(pending))
             if outcome.reseeded:
                 shadows.count_reseed(outcome.reseeded)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -21,11 +22,16 @@ from compmode.judge.case import NoVerdict
 from compmode.ops.ambiguity import Outputs, Resolved
 from compmode.ops.info import GoldenStyle, OpInfo, op_info
 
+_LACKS = "not implemented for"  # how a kernel refuses a dtype
 
-def why_no_golden(op: OpOverload, args: Args, kwargs: Kwargs) -> str:
+
+def why_no_golden(op: OpOverload, args: Args, kwargs: Kwargs, device: str = "cpu") -> str:
     if op.namespace.startswith(("c10d", "_c10d", "symm_mem", "_dtensor")):
         return "collectives are not checked"
-    if op_info(op).golden or op_info(op).distribution:
+    info = op_info(op)
+    if info.golden_holds_on is not None and not info.golden_holds_on(device):
+        return "this device's packed layout is not known: register_golden can give it a golden"
+    if info.is_written_out or info.distribution:
         return ""
     if schemas.draws_random(op, args, kwargs):
         return "it draws random numbers, and there is no rule for its distribution"
@@ -95,9 +101,36 @@ def _golden(op: OpOverload, widen: bool, args: Args, kwargs: Kwargs, context: Co
     info = op_info(op)
     if info.is_written_out:
         result = _written_out(info, args, kwargs, context.actual)
+    elif op.namespace != "aten":
+        result = _guarded(op)(args, kwargs)
     else:
-        result = op(*args, **kwargs) if op.namespace == "aten" else _guarded(op)(args, kwargs)
+        try:
+            result = op(*args, **kwargs)
+        except RuntimeError as error:
+            result = _on_wider_integers(info, args, kwargs, context.actual) if _LACKS in str(error) else None
+            if result is None:
+                raise
     return _only_defined(op, args, kwargs, result)
+
+
+def _on_wider_integers(info: OpInfo, args: Args, kwargs: Kwargs, actual: Outputs) -> Any:
+    """For an integer dtype that the CPU's kernel lacks. Floats can stand in if the op does no arithmetic."""
+    own = getattr(args[0], "dtype", torch.bool) if args else torch.bool
+    if own == torch.bool or tensors.is_inexact(own):
+        return None
+    given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and x.dtype == own]
+    if any(bool((x.double().abs() >= 2**53).any()) for x in given):
+        return None
+    for wider in (torch.int64, torch.float64) if info.kind else (torch.int64,):
+        wide = tree_map_only(
+            torch.Tensor, lambda x, to=wider: x.to(to) if x.dtype == own else x, (args, kwargs)
+        )
+        with contextlib.suppress(RuntimeError):
+            results, form = tree_flatten(info.op(*wide[0], **wide[1]))
+            pairs = zip(results, actual, strict=False)
+            narrow = [x.long().to(own) if getattr(made, "dtype", None) == own else x for x, made in pairs]
+            return None if results[0] is None else tree_unflatten(narrow, form)
+    return None
 
 
 def _written_out(info: OpInfo, args: Args, kwargs: Kwargs, actual: Outputs) -> Any:
@@ -163,6 +196,15 @@ def host_arguments(
             torch.dtype, lambda dtype: tensors.widened_dtype(dtype, width), (args, kwargs)
         )
     return args, kwargs
+
+
+def of_out_dtype(args: Args, kwargs: Kwargs, context: Context) -> Any:
+    """For the higher-order op `out_dtype`: it promotes the operands with that dtype, and casts the result."""
+    op, dtype, *operands = args
+    dtype = tensors.widened_dtype(dtype, context.width)
+    given = (x.dtype for x in operands if isinstance(x, torch.Tensor))
+    common = functools.reduce(torch.promote_types, given, dtype)
+    return op(*tree_map_only(torch.Tensor, lambda x: x.to(common), operands)).to(dtype)
 
 
 def _blank_draw(op: OpOverload, args: Args, kwargs: Kwargs, context: Context) -> Any:

@@ -17,6 +17,7 @@ from compmode.core.tensors import dtype_name
 from compmode.judge.case import NoVerdict
 from compmode.judge.golden_profile import profile_golden
 from compmode.ops.ambiguity import Outputs
+from compmode.ops.info import op_info
 from compmode.printing import first_line
 
 T = TypeVar("T")
@@ -46,13 +47,17 @@ def check_aten(op: OpOverload, args: Args, kwargs: Kwargs, actual: Outputs, gold
     leaves = [leaf for arg in (*args, *kwargs.values()) for leaf in (arg if type(arg) is list else (arg,))]
     given = {formats.of_dtype(x.dtype) for x in leaves if isinstance(x, torch.Tensor)} - {formats.EXACT}
     given = {formats.of_dtype(x) for x in leaves if isinstance(x, torch.dtype)} or given
-    if not floats or (len(given) == 1 and given == {formats.of_dtype(output.dtype) for _, output in floats}):
+    declared, made = op_info(op).dtype, {formats.of_dtype(output.dtype) for _, output in floats}
+    if not floats or (declared is None and len(given) == 1 and given == made):
         return None
     key = (op, torch.get_default_dtype(), *map(_signature, leaves))
     if op.namespace != "aten":  # it may name a dtype by a word or a code, and write what it does not declare
         key += tuple(leaf for leaf in leaves if isinstance(leaf, str | int))
         args, kwargs = tree_map_only(torch.Tensor, tensors.lazy_copy, (args, kwargs))
-    if key not in _pytorch_dtypes:
+    if declared is not None:
+        meant = declared(schemas.bind(op, args, kwargs))
+        _pytorch_dtypes[key] = "cpu", dict.fromkeys(range(len(actual)), meant)
+    elif key not in _pytorch_dtypes:
         devices = ("meta",) if torch.Tag.nondeterministic_seeded in op.tags else ("cpu", "meta")
         _pytorch_dtypes[key] = ask(devices, lambda device: (device, _dtypes_on(device, op, args, kwargs)))
     device, dtypes = _pytorch_dtypes[key]
@@ -68,6 +73,12 @@ def check_aten(op: OpOverload, args: Args, kwargs: Kwargs, actual: Outputs, gold
         if _bits(output.dtype) < max(format.bits for format in given):
             raise NoVerdict("its output is narrower than an input, in a mix of dtypes that the CPU refuses")
     return None
+
+
+def check_asked_for(
+    dtype: torch.dtype, args: Args, kwargs: Kwargs, actual: Outputs, _: Outputs
+) -> WrongDtype:
+    return None if actual[0].dtype == dtype else (0, f"{dtype_name(dtype)} was asked for", dtype)
 
 
 def ask(devices: Iterable[str], run_on: Callable[[str], T]) -> T:

@@ -19,6 +19,7 @@ from compmode.compat.schemas import OpOverload
 from compmode.frontends import backend_flags, fallback, goldens, repeats, views
 from compmode.judge import case
 from compmode.judge.case import Finding
+from compmode.ops.ambiguity import Outputs
 from compmode.ops.info import op_info
 
 
@@ -44,7 +45,7 @@ def describe(
 ) -> Call:
     info = op_info(op)
     registered = goldens.for_overload(op)
-    no_golden = "" if registered else aten_goldens.why_no_golden(op, args, kwargs)
+    no_golden = "" if registered else aten_goldens.why_no_golden(op, args, kwargs, device.type)
     variants: tuple[Variant, ...] = ()
     if registered is not None:
         variants = goldens.variants(lambda args, kwargs: registered(*args, **kwargs))
@@ -67,7 +68,7 @@ def describe(
         argument_names=schemas.argument_names(op),
         writes=writes,
         on_cpu=functools.partial(fallback.aten, op, args, kwargs, device, writes, variants[0])
-        if variants
+        if variants and fallback.is_possible(op)
         else None,
         target=functools.partial(_target, op),
         consumes=[schemas.bind(op, args, kwargs)[name] for name in info.scratch],
@@ -86,8 +87,30 @@ def describe(
         if op.namespace == "aten" or registered is None
         else None,
         comparable=functools.partial(aten_goldens.cropped_logsumexp, args) if info.attention else None,
+        undefined=functools.partial(_undefined, op) if info.undefined and registered is None else None,
     )
     return _given_the_storage(call, op) if info.reads_storage and registered is None else call
+
+
+def _undefined(op: OpOverload, args: Args, kwargs: Kwargs, actual: Outputs) -> dict[int, torch.Tensor]:
+    masks = op_info(op).undefined
+    assert masks is not None
+    try:
+        return masks(schemas.bind(op, args, kwargs), actual)
+    except (LookupError, RuntimeError):  # the golden says why, or shows the output's shape to be wrong
+        return {}
+
+
+def describe_higher_order(op: Any, args: Args, kwargs: Kwargs, device: torch.device | None) -> Call:
+    reason = "ops inside a higher-order op cannot be seen"
+    call = Call(
+        f"higher_order.{op.name()}", args, kwargs, lambda: op(*args, **kwargs), (), reason, dispatched=True
+    )
+    if op.name() == "out_dtype" and device is not None:
+        call.variants, call.no_golden = (Variant(aten_goldens.of_out_dtype, pure=True),), ""
+        call.backend = functools.partial(backend_flags.for_kernel, device.type, None)
+        call.check_dtypes = functools.partial(dtypes.check_asked_for, args[1])
+    return call
 
 
 def _given_the_storage(call: Call, op: OpOverload) -> Call:

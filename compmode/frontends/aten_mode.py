@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from compmode.capture import damage
-from compmode.capture.call import Call
 from compmode.checks.captured import Args, Kwargs
 from compmode.compat import dispatch, program, schemas
 from compmode.compat.dispatch import HostMode
@@ -191,16 +190,7 @@ class AtenMode(HostMode):
         devices = [value for value in given if isinstance(value, torch.device)] + [t.device for t in operands]
         device = self._chosen(devices)
         if not isinstance(op, OpOverload):
-            reason = "ops inside a higher-order op cannot be seen"
-            call = Call(
-                f"higher_order.{op.name()}",
-                args,
-                kwargs,
-                lambda: op(*args, **kwargs),
-                (),
-                reason,
-                dispatched=True,
-            )
+            call = aten_calls.describe_higher_order(op, args, kwargs, device)
             return call.run() if device is None and operands else session.execute(call)
         if op.namespace in collectives.NAMESPACES:  # ahead of every filter: other ranks may need its inputs
             run = functools.partial(dispatch.run, op, args, kwargs)

@@ -13,10 +13,25 @@ from compmode.adapters.registry import tensors_in
 from compmode.adapters.torch_tensors import TorchAdapter
 from compmode.checks.captured import Args, Context, Kwargs, Variant
 from compmode.checks.dtypes import moved_to
+from compmode.compat import schemas
 from compmode.compat.pytree import tree_leaves, tree_map, tree_map_only
 from compmode.compat.schemas import OpOverload
 from compmode.core import formats, tensors, tree
 from compmode.ops.info import op_info
+
+
+def is_possible(op: OpOverload) -> bool:
+    """A golden that stands in for a CPU kernel gives values, but something must give the outputs' form."""
+    info = op_info(op)
+    if not info.is_written_out or info.distribution:
+        return True
+    if info.golden is None or info.saves_state or schemas.out_arguments(op):
+        return False
+    return _is_attention_backward(op) or schemas.has_kernel(op, "Meta")
+
+
+def _is_attention_backward(op: OpOverload) -> bool:
+    return op_info(op).product == "attention" and "backward" in str(op)
 
 
 def aten(
@@ -48,7 +63,7 @@ def _by_golden(op: OpOverload, args: Args, kwargs: Kwargs, variant: Variant) -> 
     """For an op with no CPU kernel. Its meta kernel gives the outputs' form, and the golden their values."""
     given = tensors_in((args, kwargs))
     wide = tree_map_only(torch.Tensor, lambda x: tensors.widened(x, torch.float64), (args, kwargs))
-    if op_info(op).product == "attention" and "backward" in str(op):  # not all of these have a meta kernel
+    if _is_attention_backward(op):  # not all of these have a meta kernel
         gradients = variant.golden(wide[0], wide[1], Context(torch.float64, given))
         return tree_map_only(torch.Tensor, lambda x: x.to(given[0].dtype), gradients)
     meta_args, meta_kwargs = moved_to("meta", args, kwargs)

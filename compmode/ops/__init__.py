@@ -4,7 +4,8 @@
 several right answers, its rounding noise, and what it reads and writes. Start at `families`, the one table of
 these facts: a new op family is a row there. The other modules hold the functions that the rows name.
 
-- Goldens in place of a CPU kernel: `attention`, `device_goldens`.
+- Goldens in place of a CPU kernel: `attention`, `packed_attention`, `batch_norms`, `products`, `recurrent`
+  and `device_goldens`.
 - Several right answers: `ambiguity`, `factorizations`, `random_draws`.
 - Rounding noise: `noise` for closed forms and lower bounds, `sub_ops` for composite ops.
 

@@ -19,71 +19,7 @@ from compmode.ops.ambiguity import Named, Outputs
 # The values of torch.nn.functional.ScalingType that are not block-wise.
 _TENSOR_WISE, _ROW_WISE = 0, 1
 _BLOCK_SCALING = "scaled matmul with block-wise scales"
-
-
-def miopen_batch_norm(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    training: bool,
-    exponential_average_factor: float,
-    epsilon: float,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The output, and in training the batch's mean and inverse standard deviation."""
-    if training:
-        mean, variance = _batch_statistics(input)
-        count = input.numel() // input.shape[1]
-        # The batch is normalized by its biased variance, but the running one is unbiased.
-        for running, batch in ((running_mean, mean), (running_var, variance * count / (count - 1))):
-            if running is not None:
-                running.copy_(running * (1 - exponential_average_factor) + batch * exponential_average_factor)
-    elif running_mean is None or running_var is None:
-        raise NotImplementedError("batch norm in eval mode without running statistics")
-    else:
-        mean, variance = running_mean, running_var
-    inverse_std = (variance + epsilon).rsqrt()
-    out = (input - _per_channel(mean, input)) * _per_channel(inverse_std * weight, input)
-    if bias is not None:
-        out = out + _per_channel(bias, input)
-    return (out, mean, inverse_std) if training else (out, None, None)
-
-
-def cudnn_batch_norm(**given: Any) -> tuple[Tensor | None, ...]:
-    """As MIOpen's, with a private reserve buffer."""
-    return *miopen_batch_norm(**given), None
-
-
-def miopen_batch_norm_backward(
-    input: Tensor,
-    grad_output: Tensor,
-    weight: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    save_mean: Tensor | None,
-    save_var: Tensor | None,
-    epsilon: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Gradients of input, weight and bias in training; autograd takes another op in eval mode.
-
-    Despite its name, `save_var` holds the inverse standard deviation.
-    """
-    if save_mean is None or save_var is None or save_mean.numel() == 0:
-        save_mean, variance = _batch_statistics(input)
-        save_var = (variance + epsilon).rsqrt()
-    axes = _batch_axes(input)
-    count = input.numel() // input.shape[1]
-    normalized = (input - _per_channel(save_mean, input)) * _per_channel(save_var, input)
-    grad_bias = grad_output.sum(axes)
-    grad_weight = (grad_output * normalized).sum(axes)
-    through_statistics = _per_channel(grad_bias, input) + normalized * _per_channel(grad_weight, input)
-    grad_input = (grad_output - through_statistics / count) * _per_channel(save_var * weight, input)
-    return grad_input, grad_weight, grad_bias
-
-
-def cudnn_batch_norm_backward(reserveSpace: object, **given: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return miopen_batch_norm_backward(**given)
+_CUDNN_SAMPLING = 0, 0, True  # bilinear, with zeros outside and the corners aligned
 
 
 def fused_rms_norm(
@@ -125,21 +61,8 @@ def fused_rms_norm_backward(
     return grad_input, grad_weight
 
 
-def _batch_axes(input: Tensor) -> list[int]:
-    return [0, *range(2, input.dim())]
-
-
 def _last_axes(shape: Sequence[int]) -> list[int]:
     return list(range(-len(shape), 0))
-
-
-def _per_channel(values: Tensor, input: Tensor) -> Tensor:
-    return values.reshape(-1, *[1] * (input.dim() - 2))
-
-
-def _batch_statistics(input: Tensor) -> tuple[Tensor, Tensor]:
-    mean = input.mean(_batch_axes(input))
-    return mean, (input - _per_channel(mean, input)).square().mean(_batch_axes(input))
 
 
 def without_out_dtype(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -195,34 +118,6 @@ def _scaled_product(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias
     return out if bias is None else out + bias.reshape(1, -1)
 
 
-def lstm_cell(
-    input_gates: Tensor,
-    hidden_gates: Tensor,
-    cx: Tensor,
-    input_bias: Tensor | None = None,
-    hidden_bias: Tensor | None = None,
-) -> tuple[Tensor, Tensor, None]:
-    """The next hidden state and cell state, and a private workspace."""
-    gates = _biased(input_gates, input_bias) + _biased(hidden_gates, hidden_bias)
-    admit, forget, candidate, emit = gates.chunk(4, -1)
-    cy = forget.sigmoid() * cx + admit.sigmoid() * candidate.tanh()
-    return emit.sigmoid() * cy.tanh(), cy, None
-
-
-def gru_cell(
-    input_gates: Tensor,
-    hidden_gates: Tensor,
-    hx: Tensor,
-    input_bias: Tensor | None = None,
-    hidden_bias: Tensor | None = None,
-) -> tuple[Tensor, None]:
-    """The next hidden state, and a private workspace."""
-    input_reset, input_update, input_new = _biased(input_gates, input_bias).chunk(3, -1)
-    hidden_reset, hidden_update, hidden_new = _biased(hidden_gates, hidden_bias).chunk(3, -1)
-    new = (input_new + (input_reset + hidden_reset).sigmoid() * hidden_new).tanh()
-    return new + (input_update + hidden_update).sigmoid() * (hx - new), None
-
-
 def linear_backward(
     self: Tensor, grad_output: Tensor, weight: Tensor, output_mask: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
@@ -253,5 +148,83 @@ def max_pool2d_backward(
     return planes.scatter_add(-1, indices.flatten(-2), grad_output.flatten(-2)).reshape(self.shape)
 
 
-def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
-    return gates if bias is None else gates + bias
+def convolution(self: Tensor, weight: Tensor, **given: Any) -> Tensor:
+    """For each backend's own convolutions, which differ in the order of their arguments."""
+    return torch.convolution(self, weight, given.get("bias"), *_geometry(given))
+
+
+def convolution_relu(**given: Any) -> Tensor:
+    out, z, alpha = convolution(**given), given.get("z"), given.get("alpha")
+    return (out if z is None else out + z * (1 if alpha is None else alpha)).relu()
+
+
+def convolution_backward(
+    self: Tensor, grad_output: Tensor, weight: Tensor, output_mask: Sequence[bool], **given: Any
+) -> Outputs:
+    """MPS leaves the gradient of the bias to its caller."""
+    mask = [*output_mask[:2], False]
+    grads = torch.ops.aten.convolution_backward(grad_output, self, weight, None, *_geometry(given), mask)
+    return (*grads[:2], None)[: len(output_mask)]
+
+
+def _geometry(given: Named) -> tuple[Any, ...]:
+    stride, transposed = given["stride"], "output_padding" in given
+    extra = given.get("output_padding", [0] * len(stride))
+    return stride, given["padding"], given["dilation"], transposed, extra, given["groups"]
+
+
+def depthwise_convolution(self: Tensor, **given: Any) -> Tensor:
+    return convolution(self, groups=self.shape[1], **given)
+
+
+def cudnn_grid_sampler(self: Tensor, grid: Tensor) -> Tensor:
+    return torch.grid_sampler_2d(self, grid, *_CUDNN_SAMPLING)
+
+
+def cudnn_grid_sampler_backward(self: Tensor, grid: Tensor, grad_output: Tensor) -> Any:
+    return torch.ops.aten.grid_sampler_2d_backward(grad_output, self, grid, *_CUDNN_SAMPLING, [True, True])
+
+
+def cudnn_affine_grid(theta: Tensor, N: int, C: int, H: int, W: int) -> Tensor:
+    return torch.affine_grid_generator(theta, (N, C, H, W), True)
+
+
+def cudnn_affine_grid_backward(grad: Tensor, N: int, C: int, H: int, W: int) -> Any:
+    return torch.ops.aten.affine_grid_generator_backward(grad, (N, C, H, W), True)
+
+
+def fused_ctc_loss(
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Sequence[int] | Tensor,
+    target_lengths: Sequence[int] | Tensor,
+    blank: int,
+    deterministic: bool,
+    zero_infinity: bool,
+) -> tuple[Tensor, Tensor]:
+    """Each sequence's loss and its gradient. These kernels take a softmax first."""
+    lengths = (torch.as_tensor(each).tolist() for each in (input_lengths, target_lengths))
+    given = log_probs.log_softmax(-1), targets, *lengths
+    loss, log_alpha = torch.ops.aten._ctc_loss(*given, blank)
+    if bool(loss.isinf().any()):
+        raise NotImplementedError("CTC loss of a target that cannot be aligned, which backends disagree on")
+    return loss, torch.ops.aten._ctc_loss_backward(torch.ones_like(loss), *given, loss, log_alpha, blank)
+
+
+def log_sigmoid_backward(grad_output: Tensor, self: Tensor, buffer: Tensor) -> Tensor:
+    """The buffer is each backend's own."""
+    return grad_output * (-self).sigmoid()
+
+
+def multilabel_margin_loss_backward(
+    grad_output: Tensor, self: Tensor, target: Tensor, reduction: int, is_target: Tensor
+) -> Any:
+    """Marks the targets afresh, with halves: the kernel refuses a mark that noise has taken past 1."""
+    labels = torch.atleast_1d(target)
+    counts = torch.zeros_like(labels).scatter_add(-1, labels.clamp(min=0), (labels >= 0).cumprod(-1))
+    marks = self.new_zeros(target.shape).masked_fill(counts.view(target.shape) > 0, 0.5)
+    return torch.ops.aten.multilabel_margin_loss_backward(grad_output, self, target, reduction, marks)
+
+
+def masked_scale(self: Tensor, mask: Tensor, scale: float) -> Tensor:
+    return self * mask * scale

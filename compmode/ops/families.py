@@ -14,7 +14,19 @@ from typing import Any, Literal
 
 import torch
 
-from compmode.ops import ambiguity, attention, device_goldens, factorizations, noise, random_draws, sub_ops
+from compmode.ops import (
+    ambiguity,
+    attention,
+    batch_norms,
+    device_goldens,
+    factorizations,
+    noise,
+    packed_attention,
+    products,
+    random_draws,
+    recurrent,
+    sub_ops,
+)
 from compmode.ops.ambiguity import Named, Outputs, Resolve, any_write_wins
 from compmode.ops.attention import Attention
 from compmode.ops.noise import Sum
@@ -36,6 +48,9 @@ class Family:
     # Its golden
     golden: Callable[..., Any] | None = None  # in place of the CPU kernel; it takes the arguments by name
     golden_given_outputs: Callable[[Named, Outputs], Any] | None = None  # one that needs the device's outputs
+    golden_holds_on: Callable[[str], bool] | None = None  # by device type, if it reads a private layout
+    dtype: Callable[[Named], torch.dtype] | None = None  # of its output, if no CPU or meta kernel can tell
+    saves_state: bool = False  # its backward reads something that only the device's kernel can make
     rounds_first: bool = False  # before its jump it divides or scales, in the op's dtype or wider
     has_bins: bool = False  # it rounds at the scale of its input's whole range
     defined_by_dtype: bool = False
@@ -45,6 +60,8 @@ class Family:
     resolve: Resolve | None = None
     distribution: random_draws.Distribution | None = None
     private: Callable[[Named], Sequence[int]] | None = None  # outputs that each backend defines itself
+    # Masks, by place, of the elements that it leaves uninitialised. Its golden has zeros there.
+    undefined: Callable[[Named, Outputs], dict[int, torch.Tensor]] | None = None
 
     # Its rounding noise
     sum: Sum | None = None
@@ -87,6 +104,11 @@ def _drawn(distribution: random_draws.Distribution) -> Family:
 
 def _private(*places: int) -> Family:
     return Family(private=lambda named: places)
+
+
+def _like(name: str, golden: Callable[..., Any]) -> Family:
+    """Its output has the dtype of that argument."""
+    return Family(golden=golden, dtype=lambda named: named[name].dtype)
 
 
 def _textbook_softmax(named: Named) -> Any:
@@ -166,6 +188,18 @@ FAMILIES: dict[str, Family] = {
     f"""{_SDPA}_flash_attention_for_cpu_backward.default {_SDPA}_efficient_attention_backward.default
     {_SDPA}_cudnn_attention_backward.default
     {_SDPA}_fused_attention_overrideable_backward.default""": Family(golden=attention.backward),
+    """_flash_attention_forward.default _efficient_attention_forward.default _cudnn_attention_forward.default
+    torch_attn::_varlen_attn""": Family(
+        golden_given_outputs=packed_attention.forward, resolve=packed_attention.blind_rows
+    ),
+    """_flash_attention_backward.default _efficient_attention_backward.default
+    _cudnn_attention_backward.default
+    torch_attn::_varlen_attn_backward""": Family(golden=packed_attention.backward),
+    """_flash_attention_forward.default _efficient_attention_forward _cudnn_attention_forward
+    _flash_attention_backward _efficient_attention_backward _cudnn_attention_backward torch_attn::_varlen_attn
+    torch_attn::_varlen_attn_backward""": Family(
+        product="attention", undefined=packed_attention.padding, dtype=lambda named: named["query"].dtype
+    ),
     # Matrix products
     "mm bmm": _matmul("self", "mat2"),
     "addmm": _matmul("mat1", "mat2"),
@@ -182,7 +216,24 @@ FAMILIES: dict[str, Family] = {
     "_scaled_mm.default": Family(golden=device_goldens.scaled_mm),
     "_scaled_mm_v2.default": Family(golden=device_goldens.scaled_mm_v2),
     "linear_backward.default": Family(golden=device_goldens.linear_backward),
+    "_grouped_mm": Family(product="matmul", golden=products.grouped_mm),
+    "_scaled_grouped_mm": Family(golden=products.scaled_grouped_mm),
+    "_scaled_grouped_mm_v2": Family(golden=products.scaled_grouped_mm_v2),
+    "_scaled_grouped_mm*": Family(dtype=lambda named: named["out_dtype"] or torch.bfloat16),
+    "_grouped_mm _scaled_grouped_mm*": Family(undefined=products.past_the_groups),
+    "_convert_weight_to_int4pack": Family(kind="moves", golden=products.int4_packed),
+    "_weight_int4pack_mm": Family(product="matmul", golden=products.int4_mm),
+    "_convert_weight_to_int4pack _weight_int4pack_mm": Family(golden_holds_on=products.has_known_int4_layout),
     # Convolution
+    """cudnn_convolution cudnn_convolution_transpose miopen_convolution miopen_convolution_transpose
+    miopen_depthwise_convolution _mps_convolution
+    _mps_convolution_transpose""": Family(golden=device_goldens.convolution),
+    """cudnn_convolution_relu cudnn_convolution_add_relu miopen_convolution_relu
+    miopen_convolution_add_relu""": Family(golden=device_goldens.convolution_relu),
+    "mps_convolution_backward mps_convolution_transpose_backward": Family(
+        golden=device_goldens.convolution_backward
+    ),
+    "_conv_depthwise2d conv_depthwise3d": Family(golden=device_goldens.depthwise_convolution),
     "*convolution*": Family(product="convolution"),
     "convolution": Family(sum=Sum(noise.convolution_terms), bounds=noise.convolution_bounds),
     "_convolution convolution_backward": Family(sum=Sum(noise.convolution_terms)),
@@ -248,17 +299,44 @@ FAMILIES: dict[str, Family] = {
     ),
     "_native_batch_norm_legit_no_training _batch_norm_no_update": _private(1, 2, 3),
     "batch_norm_update_stats": Family(also_writes=ambiguity.running_statistics),
-    "cudnn_batch_norm.default": Family(golden=device_goldens.cudnn_batch_norm),
-    "cudnn_batch_norm_backward.default": Family(golden=device_goldens.cudnn_batch_norm_backward),
-    "miopen_batch_norm.default": Family(golden=device_goldens.miopen_batch_norm),
-    "miopen_batch_norm_backward.default": Family(golden=device_goldens.miopen_batch_norm_backward),
+    "cudnn_batch_norm.default": Family(golden=batch_norms.cudnn_batch_norm),
+    "cudnn_batch_norm_backward.default": Family(golden=batch_norms.cudnn_batch_norm_backward),
+    "miopen_batch_norm.default": Family(golden=batch_norms.miopen_batch_norm),
+    "miopen_batch_norm_backward.default": Family(golden=batch_norms.miopen_batch_norm_backward),
     "_fused_rms_norm.default": Family(
         golden=device_goldens.fused_rms_norm, golden_given_outputs=device_goldens.fused_rms_norm_for
     ),
     "_fused_rms_norm_backward.default": Family(golden=device_goldens.fused_rms_norm_backward),
+    "batch_norm_stats": Family(golden=batch_norms.batch_norm_stats, dtype=batch_norms.statistics_dtype),
+    "batch_norm_gather_stats": _like("mean", batch_norms.batch_norm_gather_stats),
+    "batch_norm_gather_stats_with_counts": _like("mean", batch_norms.batch_norm_gather_stats_with_counts),
+    "batch_norm_gather_stats*": Family(also_writes=ambiguity.running_statistics),
+    "batch_norm_elemt": _like("input", batch_norms.batch_norm_elemt),
+    "batch_norm_backward_reduce": _like("mean", batch_norms.batch_norm_backward_reduce),
+    "batch_norm_backward_elemt": _like("input", batch_norms.batch_norm_backward_elemt),
+    # Recurrent layers. cuDNN's use TF32 by default, as its convolutions do.
+    "_thnn_fused_lstm_cell_backward_impl": Family(golden=recurrent.lstm_cell_backward),
+    "_thnn_fused_gru_cell_backward": Family(golden=recurrent.gru_cell_backward),
+    "_cudnn_rnn miopen_rnn": Family(golden=recurrent.rnn, scratch=("dropout_state",), saves_state=True),
+    "_cudnn_rnn_backward miopen_rnn_backward": Family(
+        golden=recurrent.rnn_backward, scratch=("dropout_state", "reserve")
+    ),
+    "_cudnn_rnn _cudnn_rnn_backward": Family(product="convolution"),
+    "_lstm_mps": Family(golden=recurrent.lstm_mps, saves_state=True),
+    "lstm_mps_backward": Family(golden=recurrent.lstm_mps_backward),
+    "_cudnn_rnn_flatten_weight": Family(kind="moves", golden_given_outputs=recurrent.flat_weights),
+    "_cudnn_init_dropout_state": Family(kind="computes nothing"),
     # Other layers
-    "_thnn_fused_lstm_cell.default": Family(golden=device_goldens.lstm_cell),
-    "_thnn_fused_gru_cell.default": Family(golden=device_goldens.gru_cell),
+    "cudnn_grid_sampler": Family(golden=device_goldens.cudnn_grid_sampler),
+    "cudnn_grid_sampler_backward": Family(golden=device_goldens.cudnn_grid_sampler_backward),
+    "cudnn_affine_grid_generator": Family(golden=device_goldens.cudnn_affine_grid),
+    "cudnn_affine_grid_generator_backward": Family(golden=device_goldens.cudnn_affine_grid_backward),
+    "_cudnn_ctc_loss miopen_ctc_loss": Family(golden=device_goldens.fused_ctc_loss),
+    "log_sigmoid_backward": Family(golden=device_goldens.log_sigmoid_backward),
+    "multilabel_margin_loss_backward": Family(golden=device_goldens.multilabel_margin_loss_backward),
+    "_masked_scale": Family(golden=device_goldens.masked_scale),
+    "_thnn_fused_lstm_cell.default": Family(golden=recurrent.lstm_cell),
+    "_thnn_fused_gru_cell.default": Family(golden=recurrent.gru_cell),
     "mkldnn_rnn_layer": _private(3),
     "mkldnn_rnn_layer_backward": Family(scratch=("workspace",)),
     "_embedding_bag _embedding_bag_forward_only": _private(1, 2, 3),

@@ -50,7 +50,9 @@ class OpInfo(Family):
 
     def run_golden(self, /, *args: Any, **kwargs: Any) -> Any:
         assert self.golden is not None
-        return self.golden(**dict(zip(schemas.argument_names(self.op), args, strict=False)), **kwargs)
+        given = dict(zip(schemas.argument_names(self.op), args, strict=False)) | kwargs
+        outs = schemas.out_arguments(self.op)  # the golden returns what the kernel writes there
+        return self.golden(**{name: value for name, value in given.items() if name not in outs})
 
     def golden_style(self, args: Args, kwargs: Kwargs, device: str) -> GoldenStyle:
         if self.distribution and not self.is_written_out:
@@ -118,14 +120,15 @@ def _facts(family: str, overload: str = "") -> dict[str, Any]:
 
 def _work_out(op: OpOverload) -> OpInfo:
     family, written, is_aten = schemas.family(op), schemas.written(op), op.namespace == "aten"
-    facts = _facts(family, str(op).removeprefix("aten.") if is_aten else "")
+    pure = schemas.functional(op) if is_aten else None
+    twin = pure if pure and schemas.out_arguments(op) else op
+    facts = _facts(family, str(twin).removeprefix("aten.") if is_aten else "")
     if written:  # the closed forms run the op again
         facts["sum"] = None
     if written or "golden" in facts:
         facts["bounds"] = None
     only_metadata = op.is_view or torch.Tag.inplace_view in op.tags or op.namespace == "profiler"
     maps_lists = family.startswith("_foreach") and not family.endswith(("norm", "max", "powsum"))
-    pure = schemas.functional(op) if is_aten else None
     return OpInfo(
         op=op,
         name=str(op),

@@ -14,7 +14,17 @@ from compmode.ops import attention
 from compmode.ops.families import FAMILIES
 from compmode.ops.info import op_info
 
-GOLDENS = {f"aten.{name}": row.golden for key, row in FAMILIES.items() if row.golden for name in key.split()}
+
+def key_of(name):
+    return f"aten.{name}" if "." in name else f"aten.{name}.default"
+
+
+GOLDENS = {
+    key_of(name): row.golden
+    for key, row in FAMILIES.items()
+    for name in key.split()
+    if row.golden and hasattr(torch.ops.aten, name.partition(".")[0])
+}
 
 FLASH, CPU, EFFICIENT, CUDNN, OVERRIDEABLE, MPS = (
     f"_scaled_dot_product_{name}"
@@ -39,10 +49,6 @@ def _seed():
 
 def rand(*shape):
     return torch.randn(shape, dtype=torch.float64, requires_grad=True)
-
-
-def key_of(name):
-    return f"aten.{name}" if "." in name else f"aten.{name}.default"
 
 
 def overload(key):
@@ -90,7 +96,7 @@ def by_schema(name, **pool):
 @pytest.mark.parametrize("key", GOLDENS)
 def test_signature_follows_the_schema(key):
     arguments = {argument.name: argument for argument in overload(key)._schema.arguments}
-    if "attention" in key:
+    if "_scaled_dot_product" in key:
         assert set(arguments) <= set(attention.ARGUMENTS.split())
         for name, default in {"dropout_p": 0.0, "is_causal": False, "scale": None}.items():
             assert not arguments[name].has_default_value() or arguments[name].default_value == default
@@ -332,8 +338,8 @@ def test_recurrent_cells(bias):
     lstm, gru = torch.nn.LSTMCell(3, 4, bias).double(), torch.nn.GRUCell(3, 4, bias).double()
     # The LSTM cell's meta kernel fails without biases.
     runner = run_and_match_meta if bias else run
-    assert_close(runner("_thnn_fused_lstm_cell", *arguments(lstm, c)), (*lstm(x, (h, c)), None))
-    assert_close(run("_thnn_fused_gru_cell", *arguments(gru, h)), (gru(x, h), None))
+    assert_close(runner("_thnn_fused_lstm_cell", *arguments(lstm, c))[:2], lstm(x, (h, c)))
+    assert_close(run("_thnn_fused_gru_cell", *arguments(gru, h))[0], gru(x, h))
 
 
 @pytest.mark.parametrize("batch", [(), (2, 5), (0,)])
