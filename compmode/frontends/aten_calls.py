@@ -55,7 +55,7 @@ def describe(
     if info.takes_only_shape or (info.overwrites and "self" in schemas.written(op)):
         unread.append(args[0])
     writes = written_arguments(op, args, kwargs)
-    backend = functools.partial(backend_flags.for_aten, info.product, device.type)
+    backend = functools.partial(backend_flags.for_aten, info)
     if device.type in ("cuda", "xpu") and schemas.bind(op, args, kwargs).get("non_blocking"):
         run = functools.partial(_run_and_wait, run, device)
     call = Call(
@@ -74,6 +74,7 @@ def describe(
         consumes=[schemas.bind(op, args, kwargs)[name] for name in info.scratch],
         unread=unread,
         dispatched=True,
+        device=device.type,
         raise_later=program.deferred_raise(device),
         elementwise_lists=info.elementwise_lists,
         casts=info.kind in ("casts", "clamps") or kwargs.get("dtype") is not None,
@@ -108,7 +109,7 @@ def describe_higher_order(op: Any, args: Args, kwargs: Kwargs, device: torch.dev
     )
     if op.name() == "out_dtype" and device is not None:
         call.variants, call.no_golden = (Variant(aten_goldens.of_out_dtype, pure=True),), ""
-        call.backend = functools.partial(backend_flags.for_kernel, device.type, None)
+        call.device, call.backend = device.type, functools.partial(backend_flags.for_kernel, None)
         call.check_dtypes = functools.partial(dtypes.check_asked_for, args[1])
     return call
 

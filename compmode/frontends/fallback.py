@@ -23,7 +23,7 @@ from compmode.ops.info import op_info
 def is_possible(op: OpOverload) -> bool:
     """A golden that stands in for a CPU kernel gives values, but something must give the outputs' form."""
     info = op_info(op)
-    if not info.is_written_out or info.distribution:
+    if not info.is_written_out or info.distribution or info.cpu_kernel_serves:
         return True
     if info.golden is None or info.saves_state or schemas.out_arguments(op):
         return False
@@ -43,7 +43,10 @@ def aten(
         return copies.setdefault(id(tensor), tensor.cpu() if tensor.device.type != "cpu" else tensor)
 
     host_args, host_kwargs = moved_to("cpu", *tree_map_only(torch.Tensor, on_cpu, (args, kwargs)))
-    if not variant.gives_values or (variant.op is not None and op_info(op).golden is None):
+    info = op_info(op)
+    if not variant.gives_values or (
+        variant.op is not None and (info.golden is None or info.cpu_kernel_serves)
+    ):
         result = op(*host_args, **host_kwargs)
     else:
         result = _by_golden(op, host_args, host_kwargs, variant)

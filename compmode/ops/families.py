@@ -50,6 +50,7 @@ class Family:
     golden_given_outputs: Callable[[Named, Outputs], Any] | None = None  # one that needs the device's outputs
     golden_holds_on: Callable[[str], bool] | None = None  # by device type, if it reads a private layout
     dtype: Callable[[Named], torch.dtype] | None = None  # of its output, if no CPU or meta kernel can tell
+    cpu_kernel_serves: bool = False  # in the device's place, though its golden is written out
     saves_state: bool = False  # its backward reads something that only the device's kernel can make
     rounds_first: bool = False  # before its jump it divides or scales, in the op's dtype or wider
     has_bins: bool = False  # it rounds at the scale of its input's whole range
@@ -70,6 +71,7 @@ class Family:
     sub_ops: Callable[..., Any] | None = None  # a function with its signature that calls simpler ops
     decomposes: bool = False  # its sub-ops are PyTorch's decomposition
     resamples: bool = False  # its weights come from positions as large as the image
+    mixes_neighbours: bool = False  # it has stable algorithms, such as an FFT, that err at their scale
     picks_pixels: bool = False  # by rounded positions
 
     # What it reads and writes
@@ -234,7 +236,8 @@ FAMILIES: dict[str, Family] = {
         golden=device_goldens.convolution_backward
     ),
     "_conv_depthwise2d conv_depthwise3d": Family(golden=device_goldens.depthwise_convolution),
-    "*convolution*": Family(product="convolution"),
+    "*convolution*": Family(product="convolution", mixes_neighbours=True),
+    "_fft_* cumsum avg_pool[23]d": Family(mixes_neighbours=True),
     "convolution": Family(sum=Sum(noise.convolution_terms), bounds=noise.convolution_bounds),
     "_convolution convolution_backward": Family(sum=Sum(noise.convolution_terms)),
     # Reductions and pools
@@ -314,16 +317,16 @@ FAMILIES: dict[str, Family] = {
     "batch_norm_elemt": _like("input", batch_norms.batch_norm_elemt),
     "batch_norm_backward_reduce": _like("mean", batch_norms.batch_norm_backward_reduce),
     "batch_norm_backward_elemt": _like("input", batch_norms.batch_norm_backward_elemt),
-    # Recurrent layers. cuDNN's use TF32 by default, as its convolutions do.
+    # Recurrent layers
     "_thnn_fused_lstm_cell_backward_impl": Family(golden=recurrent.lstm_cell_backward),
     "_thnn_fused_gru_cell_backward": Family(golden=recurrent.gru_cell_backward),
     "_cudnn_rnn miopen_rnn": Family(golden=recurrent.rnn, scratch=("dropout_state",), saves_state=True),
     "_cudnn_rnn_backward miopen_rnn_backward": Family(
         golden=recurrent.rnn_backward, scratch=("dropout_state", "reserve")
     ),
-    "_cudnn_rnn _cudnn_rnn_backward": Family(product="convolution"),
     "_lstm_mps": Family(golden=recurrent.lstm_mps, saves_state=True),
     "lstm_mps_backward": Family(golden=recurrent.lstm_mps_backward),
+    "_cudnn_rnn _cudnn_rnn_backward miopen_rnn* *lstm_mps*": Family(product="matmul"),
     "_cudnn_rnn_flatten_weight": Family(kind="moves", golden_given_outputs=recurrent.flat_weights),
     "_cudnn_init_dropout_state": Family(kind="computes nothing"),
     # Other layers
@@ -334,6 +337,7 @@ FAMILIES: dict[str, Family] = {
     "_cudnn_ctc_loss miopen_ctc_loss": Family(golden=device_goldens.fused_ctc_loss),
     "log_sigmoid_backward": Family(golden=device_goldens.log_sigmoid_backward),
     "multilabel_margin_loss_backward": Family(golden=device_goldens.multilabel_margin_loss_backward),
+    "_grouped_mm multilabel_margin_loss_backward": Family(cpu_kernel_serves=True),
     "_masked_scale": Family(golden=device_goldens.masked_scale),
     "_thnn_fused_lstm_cell.default": Family(golden=recurrent.lstm_cell),
     "_thnn_fused_gru_cell.default": Family(golden=recurrent.gru_cell),

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import torch
 
 from compmode.compat import schemas
+from compmode.compat.pytree import tree_leaves
 from compmode.compat.schemas import OpOverload
 from compmode.core import formats, tensors
 from compmode.core.formats import Format
@@ -51,8 +52,12 @@ class OpInfo(Family):
     def run_golden(self, /, *args: Any, **kwargs: Any) -> Any:
         assert self.golden is not None
         given = dict(zip(schemas.argument_names(self.op), args, strict=False)) | kwargs
-        outs = schemas.out_arguments(self.op)  # the golden returns what the kernel writes there
-        return self.golden(**{name: value for name, value in given.items() if name not in outs})
+        outs = tree_leaves([given.pop(name) for name in schemas.out_arguments(self.op)])
+        result = self.golden(**given)
+        for out, values in zip(outs, tree_leaves(result) if outs else (), strict=False):
+            if values is not None:
+                (out if out.shape == values.shape else out.resize_(values.shape)).copy_(values)
+        return result
 
     def golden_style(self, args: Args, kwargs: Kwargs, device: str) -> GoldenStyle:
         if self.distribution and not self.is_written_out:

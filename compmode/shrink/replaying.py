@@ -77,9 +77,9 @@ class Replayer:
                 if self._golden is not None:
                     decorators.described(self._op).caller_of(self._golden, False)(args, kwargs)
                 elif not aten_goldens.why_no_golden(self._op, args, kwargs):
-                    args, kwargs = moved_to(
-                        "meta" if op_info(self._op).is_written_out else "cpu", args, kwargs
-                    )
+                    info = op_info(self._op)
+                    on_cpu = info.cpu_kernel_serves or not info.is_written_out
+                    args, kwargs = moved_to("cpu" if on_cpu else "meta", args, kwargs)
                     self._op(*args, **kwargs)
         except Exception:
             return False

@@ -203,7 +203,10 @@ class Recorder(HostMode):
         elif any(window.dtype != window.memory.dtype for window in writes):
             self._note_gap(f"{op} writes to memory of another dtype")
         elif not draws and goldens.for_overload(op) is None:
-            reason = aten_goldens.why_no_golden(op, args, kwargs)
+            device = next((x.device.type for x in args if isinstance(x, torch.Tensor)), "cpu")
+            reason = aten_goldens.why_no_golden(op, args, kwargs, device)
+            if op_info(op).golden is None and op_info(op).is_written_out:
+                reason = "its golden needs the device's own outputs"
             self._note_gap(reason and f"it calls {op}: {reason}")
 
 

@@ -235,7 +235,7 @@ def test_sync_batch_norm_is_batch_norm_of_all_ranks(bench, split):
 
 
 def attention(bench, starts_q, starts_k, sees, heads=2):
-    """Over [T, H, E], each with a last token of padding, by one mask. `sees` gets a query, a key and lengths."""
+    """Over [T, H, E] with a last token of padding, by one mask. `sees` gets a query, a key and lengths."""
     q, k, v = bench.rand(starts_q[-1] + 1, 2, 8), *(bench.rand(starts_k[-1] + 1, heads, 8) for _ in "kv")
     mask = torch.zeros(len(q), len(k), dtype=torch.bool)
     for (a, b), (c, d) in zip(itertools.pairwise(starts_q), itertools.pairwise(starts_k), strict=True):
@@ -360,6 +360,9 @@ def test_grouped_mm(bench, left, right):
     with compmode.comparison_mode(devices="cpu") as run:
         torch._grouped_mm(a, b, offs)
     assert run.ok, run.summary()
+    with compmode.comparison_mode(devices="cpu", fallback="*grouped_mm*"):
+        out = torch._grouped_mm(a, b, offs)
+    assert torch.equal(out[:16, :16], torch._grouped_mm(a, b, offs)[:16, :16])
 
 
 @pytest.mark.parametrize("junk", [math.nan, 1e30])
@@ -437,9 +440,10 @@ def test_int4_weights_of_another_device_are_not_checked():
     assert "layout is not known" in run.summary()
 
 
-CONVOLUTIONS = """cudnn_convolution cudnn_convolution_transpose cudnn_convolution_relu cudnn_convolution_add_relu
-miopen_convolution miopen_convolution_transpose miopen_depthwise_convolution miopen_convolution_relu
-miopen_convolution_add_relu _mps_convolution _mps_convolution_transpose _conv_depthwise2d conv_depthwise3d"""
+CONVOLUTIONS = """cudnn_convolution cudnn_convolution_transpose cudnn_convolution_relu
+cudnn_convolution_add_relu miopen_convolution miopen_convolution_transpose miopen_depthwise_convolution
+miopen_convolution_relu miopen_convolution_add_relu _mps_convolution _mps_convolution_transpose
+_conv_depthwise2d conv_depthwise3d"""
 
 
 @pytest.mark.parametrize("name", CONVOLUTIONS.split())
