@@ -12,6 +12,7 @@ from typing import Any, Literal
 import torch
 
 from compmode.compat import schemas
+from compmode.compat.pytree import tree_leaves
 from compmode.compat.schemas import OpOverload
 from compmode.core import formats, tensors
 from compmode.core.formats import Format
@@ -50,7 +51,13 @@ class OpInfo(Family):
 
     def run_golden(self, /, *args: Any, **kwargs: Any) -> Any:
         assert self.golden is not None
-        return self.golden(**dict(zip(schemas.argument_names(self.op), args, strict=False)), **kwargs)
+        given = dict(zip(schemas.argument_names(self.op), args, strict=False)) | kwargs
+        outs = tree_leaves([given.pop(name) for name in schemas.out_arguments(self.op)])
+        result = self.golden(**given)
+        for out, values in zip(outs, tree_leaves(result) if outs else (), strict=False):
+            if values is not None:
+                (out if out.shape == values.shape else out.resize_(values.shape)).copy_(values)
+        return result
 
     def golden_style(self, args: Args, kwargs: Kwargs, device: str) -> GoldenStyle:
         if self.distribution and not self.is_written_out:
@@ -118,14 +125,15 @@ def _facts(family: str, overload: str = "") -> dict[str, Any]:
 
 def _work_out(op: OpOverload) -> OpInfo:
     family, written, is_aten = schemas.family(op), schemas.written(op), op.namespace == "aten"
-    facts = _facts(family, str(op).removeprefix("aten.") if is_aten else "")
+    pure = schemas.functional(op) if is_aten else None
+    twin = pure if pure and schemas.out_arguments(op) else op
+    facts = _facts(family, str(twin).removeprefix("aten.") if is_aten else "")
     if written:  # the closed forms run the op again
         facts["sum"] = None
     if written or "golden" in facts:
         facts["bounds"] = None
     only_metadata = op.is_view or torch.Tag.inplace_view in op.tags or op.namespace == "profiler"
     maps_lists = family.startswith("_foreach") and not family.endswith(("norm", "max", "powsum"))
-    pure = schemas.functional(op) if is_aten else None
     return OpInfo(
         op=op,
         name=str(op),
