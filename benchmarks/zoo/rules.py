@@ -38,13 +38,17 @@ def flagged_by_twice_the_reference(trial: Trial) -> bool:
     return _any_result(trial, lambda got, wide, same: _max_error(got, wide) > 2 * _max_error(same, wide))
 
 
-RULES = {
-    "compmode": flagged_by_compmode,
+BASELINES = {
     "PCC >= 0.9999": partial(flagged_by_pcc, threshold=0.9999),
     "PCC >= 0.99": partial(flagged_by_pcc, threshold=0.99),
     "`torch.testing.assert_close`": flagged_by_assert_close,
     "largest error at most twice the same-dtype CPU golden's": flagged_by_twice_the_reference,
 }
+RULES = {"compmode": flagged_by_compmode, **BASELINES}
+
+
+def rate(count: int, total: int) -> str:
+    return f"{count / total:.1%} ({count}/{total})" if total else "no trials"
 
 
 def _any_result(trial, fails):
