@@ -30,7 +30,8 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmarks: $(VENV)/.installed-dev
+benchmarks: $(VENV)/.installed-libraries
+	$(BIN)/python -m benchmarks.outside
 	$(BIN)/python -m benchmarks.zoo
 	$(BIN)/python -m benchmarks.diagnoses
 	$(BIN)/python -m benchmarks.sensitivity
@@ -50,10 +51,10 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/pip install -q "$(TORCH)" -e ".[dev]"
 	touch $@
 
-# Beside NumPy, OpenVINO depends only on its telemetry.
+# Beside NumPy, OpenVINO depends only on its telemetry. liger-kernel needs only torch and Triton, which stay as pinned.
 $(VENV)/.installed-libraries: $(VENV)/.installed-dev tests/libraries.txt
 	$(BIN)/pip install -q "$(TORCH)" -r tests/libraries.txt
-	$(BIN)/pip install -q --no-deps openvino==2026.5.1
+	$(BIN)/pip install -q --no-deps openvino==2026.5.1 liger-kernel==0.8.7
 	touch $@
 
 $(TTNN_ENV)/.installed: pyproject.toml $(wildcard compmode/boot/*.p*)

@@ -10,10 +10,12 @@ from collections import Counter
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from ..zoo.rules import BASELINES, rate
+from loguru import logger
+
+from ..zoo.rules import BASELINES, Grade, rate
 from . import labels, libraries
 from .case import Case
-from .scoring import Grade, baselines_that_flag, verdict
+from .scoring import baselines_that_flag, verdict
 
 REQUIRED_CATCH_RATE = 0.97
 MOST_LISTED = 0.1
@@ -108,6 +110,7 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.outside", description=__doc__)
     parser.add_argument("--part", choices=["a", "b"], help="a is for development, b held out (default both)")
     parser.add_argument("--only", action="append", metavar="GLOB", help="such as 'liger.*'; may be repeated")
+    parser.add_argument("--skip", default="", metavar="GLOB", help="kernels to leave out")
     parser.add_argument("--seeds", type=int, default=1, help="how many seeds to run, from 0 (default 1)")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--no-compute", action="store_true", help='leave out compute="float32"')
@@ -116,6 +119,7 @@ def main(argv: list[str] | None = None) -> int:
     if options.seeds < 1:
         parser.error(f"--seeds must be at least 1, got {options.seeds}")
     kernels = [kernel for kernel in libraries.load(options.device) if options.part in (None, kernel.part)]
+    kernels = [kernel for kernel in kernels if not fnmatchcase(kernel.name, options.skip)]
     globs = options.only or ["*"]
     for glob in globs:
         if not any(fnmatchcase(kernel.name, glob) for kernel in kernels):
@@ -125,6 +129,7 @@ def main(argv: list[str] | None = None) -> int:
         for mutant in kernel.mutants:
             _ = mutant.patch  # a stale substitution should stop the run at its start
 
+    logger.disable("compmode")
     score = Score(options.verbose, not options.no_compute)
     for seed in range(options.seeds):
         for kernel in kernels:

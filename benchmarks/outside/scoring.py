@@ -1,21 +1,13 @@
 """What compmode, through its public API, and the usual rules say of a case."""
 
-import enum
 from dataclasses import dataclass
 from functools import cache
 
 import torch
 
 from .. import zoo
-from ..zoo.rules import BASELINES
+from ..zoo.rules import BASELINES, Grade, grade
 from .case import Case
-
-
-class Grade(enum.Enum):
-    RIGHT = "passes"
-    IMPRECISE = "imprecise"
-    WRONG = "fails"
-    UNCHECKED = "unchecked"
 
 
 @dataclass(frozen=True)
@@ -36,13 +28,10 @@ def verdict(case: Case, **options) -> Verdict:
     details += [f"{found.op}: imprecise: {found.reason}; error {found.error}" for found in imprecise]
     details += [f"{found.op}: unchecked: {found.reason}" for found in run.unchecked]
 
-    unchecked = run.unchecked or run.checked < 1 + bool(case.kernel.gradients)
     # An unchecked call spoils a catch, but does not excuse an alarm.
-    if run.culprits and not (unchecked and case.mutant):
-        return Verdict(Grade.WRONG, details)
-    if unchecked:
+    if case.mutant and run.unchecked:
         return Verdict(Grade.UNCHECKED, details)
-    return Verdict(Grade.IMPRECISE if imprecise else Grade.RIGHT, details)
+    return Verdict(grade(run, calls=2 if case.kernel.gradients else 1), details)
 
 
 def baselines_that_flag(case: Case, twin: Case) -> list[str]:

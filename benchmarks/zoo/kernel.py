@@ -54,6 +54,24 @@ class Kind(str, enum.Enum):
     UNSEEN_WRITE = "written through NumPy"
 
 
+# No threshold on the outputs' distance from one float64 golden can judge these, so they are scored apart.
+BEYOND_VALUES = (
+    # The values may be right, and the call wrong.
+    Kind.DAMAGE,
+    Kind.STRUCTURE,
+    # There are several right answers.
+    Kind.TIES,
+    Kind.BASIS,
+    Kind.UNINITIALISED,
+    Kind.DUPLICATES,
+    Kind.UNDEFINED_CAST,
+    Kind.STEP,
+    Kind.QUANTIZER,
+    # A float64 golden computes something else.
+    Kind.WIDENING,
+)
+
+
 @dataclass(frozen=True)
 class Kernel:
     name: str

@@ -1,5 +1,6 @@
 """The rules under test. Each takes a trial, and says whether it would raise an alarm."""
 
+import enum
 from functools import partial
 
 import torch
@@ -7,16 +8,37 @@ import torch
 from .kernel import Trial
 
 
-def flagged_by_compmode(trial: Trial) -> bool:
+class Grade(enum.Enum):
+    RIGHT = "passes"
+    IMPRECISE = "imprecise"
+    WRONG = "fails"
+    UNCHECKED = "unchecked"
+
+
+def grade(run, calls: int = 1) -> Grade:
+    """Of a run that should have checked so many calls."""
+    if run.culprits:
+        return Grade.WRONG
+    if run.unchecked or run.checked < calls:
+        return Grade.UNCHECKED
+    return Grade.IMPRECISE if getattr(run, "imprecise", []) else Grade.RIGHT
+
+
+def graded_as_wrapped_op(trial: Trial) -> Grade:
     import compmode
 
     kernel = trial.kernel
     op = compmode.operation(golden=kernel.golden, mutates=kernel.mutates)(kernel.kernel)
-    try:
-        compmode.check(op, kernel.golden, *trial.fresh_args())
-    except compmode.MismatchError:
-        return True
-    return False
+    args = trial.fresh_args()
+    with compmode.comparison_mode(diagnose=0) as run:
+        op(*args)
+    if (graded := grade(run)) is Grade.UNCHECKED:
+        raise RuntimeError(f"{trial} was not checked: {run.unchecked}")
+    return graded
+
+
+def flagged_by_compmode(trial: Trial) -> bool:
+    return graded_as_wrapped_op(trial) is Grade.WRONG
 
 
 def flagged_by_pcc(trial: Trial, threshold: float) -> bool:
@@ -44,7 +66,6 @@ BASELINES = {
     "`torch.testing.assert_close`": flagged_by_assert_close,
     "largest error at most twice the same-dtype CPU golden's": flagged_by_twice_the_reference,
 }
-RULES = {"compmode": flagged_by_compmode, **BASELINES}
 
 
 def rate(count: int, total: int) -> str:
