@@ -11,10 +11,10 @@ def graded_as_aten_op(trial: Trial) -> Grade | None:
     """`None` unless the golden's results come straight from one ATen op, with at most views before it."""
     import compmode
 
-    golden = trial.kernel.golden
+    golden, args = trial.kernel.golden, trial.fresh_args()
     with _Recorded() as recorded:
         try:
-            results = tree_leaves(golden(*trial.fresh_args()))
+            results = tree_leaves(golden(*args))
         except TypeError:  # NumPy has no bfloat16
             return None
     if len(recorded.calls) != 1:

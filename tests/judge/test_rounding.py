@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 
 import compmode
 from benchmarks import zoo
+from benchmarks.zoo.aten import graded_as_aten_op
+from benchmarks.zoo.rules import Grade
 from compmode.core import formats, tensors
 
 DTYPES = st.sampled_from([torch.float64, torch.float32, torch.float16, torch.bfloat16])
@@ -147,6 +149,13 @@ def test_slice_of_the_zoo():
     faulty = [t for t in trials if t.kernel.faulty]
     missed = [str(t) for t in faulty if not zoo.flagged_by_compmode(t)]
     assert len(missed) <= 0.01 * len(faulty), missed
+
+
+def test_slice_of_the_zoo_as_aten_ops():
+    kernels = [kernel for kernel in zoo.KERNELS if kernel.name.startswith(("gelu", "sgd", "topk"))]
+    graded = [(t, grade) for t in zoo.trials(0, kernels) if (grade := graded_as_aten_op(t))]
+    assert {t.kernel.faulty for t, _ in graded} == {True, False}
+    assert not [str(t) for t, grade in graded if (grade is Grade.WRONG) != t.kernel.faulty]
 
 
 def test_an_update_that_reaches_only_half_the_weights():
