@@ -30,7 +30,8 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmarks: $(VENV)/.installed-dev
+benchmarks: $(VENV)/.installed-libraries
+	$(BIN)/python -m benchmarks.outside
 	$(BIN)/python -m benchmarks.zoo
 	$(BIN)/python -m benchmarks.diagnoses
 	$(BIN)/python -m benchmarks.sensitivity

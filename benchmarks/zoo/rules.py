@@ -1,5 +1,6 @@
 """The rules under test. Each takes a trial, and says whether it would raise an alarm."""
 
+import enum
 from functools import partial
 
 import torch
@@ -7,16 +8,37 @@ import torch
 from .kernel import Trial
 
 
-def flagged_by_compmode(trial: Trial) -> bool:
+class Grade(enum.Enum):
+    RIGHT = "passes"
+    IMPRECISE = "imprecise"
+    WRONG = "fails"
+    UNCHECKED = "unchecked"
+
+
+def grade(run, calls: int = 1) -> Grade:
+    """Of a run that should have checked so many calls."""
+    if run.culprits:
+        return Grade.WRONG
+    if run.unchecked or run.checked < calls:
+        return Grade.UNCHECKED
+    return Grade.IMPRECISE if getattr(run, "imprecise", []) else Grade.RIGHT
+
+
+def graded_as_wrapped_op(trial: Trial) -> Grade:
     import compmode
 
     kernel = trial.kernel
     op = compmode.operation(golden=kernel.golden, mutates=kernel.mutates)(kernel.kernel)
-    try:
-        compmode.check(op, kernel.golden, *trial.fresh_args())
-    except compmode.MismatchError:
-        return True
-    return False
+    args = trial.fresh_args()
+    with compmode.comparison_mode(diagnose=0) as run:
+        op(*args)
+    if (graded := grade(run)) is Grade.UNCHECKED:
+        raise RuntimeError(f"{trial} was not checked: {run.unchecked}")
+    return graded
+
+
+def flagged_by_compmode(trial: Trial) -> bool:
+    return graded_as_wrapped_op(trial) is Grade.WRONG
 
 
 def flagged_by_pcc(trial: Trial, threshold: float) -> bool:
@@ -38,13 +60,16 @@ def flagged_by_twice_the_reference(trial: Trial) -> bool:
     return _any_result(trial, lambda got, wide, same: _max_error(got, wide) > 2 * _max_error(same, wide))
 
 
-RULES = {
-    "compmode": flagged_by_compmode,
+BASELINES = {
     "PCC >= 0.9999": partial(flagged_by_pcc, threshold=0.9999),
     "PCC >= 0.99": partial(flagged_by_pcc, threshold=0.99),
     "`torch.testing.assert_close`": flagged_by_assert_close,
     "largest error at most twice the same-dtype CPU golden's": flagged_by_twice_the_reference,
 }
+
+
+def rate(count: int, total: int) -> str:
+    return f"{count / total:.1%} ({count}/{total})" if total else "no trials"
 
 
 def _any_result(trial, fails):
