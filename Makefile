@@ -3,17 +3,19 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # TT-NN needs Python 3.12 and NumPy 1, so it has an environment of its own.
 TTNN_ENV ?= .venv-ttnn
+# torch_xla stops at the oldest torch that is supported.
+XLA_ENV ?= .venv-xla
 # The release that development and CI use. Users get any that pyproject.toml allows.
 TORCH_VERSION ?= 2.13.0
 TORCH ?= torch==$(TORCH_VERSION)
 
-.PHONY: demo test test-cuda test-ttnn libraries lint benchmarks speed
+.PHONY: demo test test-cuda test-ttnn test-xla libraries lint benchmarks speed
 
 demo: $(VENV)/.installed
 	$(BIN)/compmode demo
 
 test: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --ignore tests/ttnn
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --ignore tests/ttnn --ignore tests/xla
 
 # It uses the Python at hand, which has the GPU's build of torch, and also needs pytest, expecttest and transformers.
 test-cuda:
@@ -21,6 +23,9 @@ test-cuda:
 
 test-ttnn: $(TTNN_ENV)/.installed
 	OMP_NUM_THREADS=1 $(TTNN_ENV)/bin/python -m pytest -q tests/ttnn
+
+test-xla: $(XLA_ENV)/.installed
+	OMP_NUM_THREADS=1 LD_LIBRARY_PATH=$(abspath $(XLA_ENV))/lib $(XLA_ENV)/bin/python -m pytest -q tests/xla
 
 libraries: $(VENV)/.installed-libraries
 
@@ -60,4 +65,10 @@ $(TTNN_ENV)/.installed: pyproject.toml $(wildcard compmode/boot/*.p*)
 	test -x $(TTNN_ENV)/bin/python || micromamba create -y -q -p $(abspath $(TTNN_ENV)) -c conda-forge \
 		python=3.12 "pytorch=$(TORCH_VERSION)=cpu*" "numpy<2" pip
 	$(TTNN_ENV)/bin/python -m pip install -q ttnn==0.81.1 pytest hypothesis -e .
+	touch $@
+
+$(XLA_ENV)/.installed: pyproject.toml $(wildcard compmode/boot/*.p*)
+	test -x $(XLA_ENV)/bin/python || micromamba create -y -q -p $(abspath $(XLA_ENV)) -c conda-forge \
+		python=3.11 "pytorch=2.9.1=cpu_generic*" pip
+	$(XLA_ENV)/bin/python -m pip install -q torch==2.9.1 torch_xla==2.9.0 pytest pytest-xdist hypothesis expecttest -e .
 	touch $@

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from compmode.compat import dispatch, storage
+from compmode.compat import dispatch, lazy, storage
 from compmode.core import tensors
 from compmode.core.backend import TensorAdapter
 from compmode.core.tensors import span
@@ -28,15 +28,22 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH
 
 
+def shows_storage(tensor: torch.Tensor) -> bool:
+    """Whether its values lie in its storage, where its strides say."""
+    return is_plain(tensor) and not lazy.is_opaque(tensor)
+
+
 def is_freed(tensor: torch.Tensor) -> bool:
     """Whether its storage was shrunk from under it, as FSDP does. Reading it would bring the process down."""
+    if lazy.is_opaque(tensor):
+        return False
     try:
         size = storage.of(tensor).nbytes()
     except RuntimeError:
         return False
     if size >= tensor.nbytes or not is_plain(tensor) or storage.is_zero_tensor(tensor):
         return False
-    is_lazy = tensor.device.type in ("xla", "lazy", "hpu")  # their storage only stands in for the memory
+    is_lazy = tensor.device.type == "hpu"  # its storage only stands in for the memory
     return not is_lazy and size < span(tensor.shape, tensor.stride()) * tensor.itemsize
 
 
@@ -50,6 +57,9 @@ class TorchAdapter(TensorAdapter):
             host = tensor
         elif not is_plain(tensor):
             host = tensor.detach().cpu()
+        elif lazy.is_opaque(tensor):
+            # The value itself, so that the device keeps the result that was checked, and computes it once.
+            host = lazy.value_in(tensor, up_to_date=True).cpu().detach()
         else:
             host = tensor.detach() if tensor.is_cpu else _download(tensor.detach())
         if type(host) is not torch.Tensor or not host.is_cpu:
@@ -61,16 +71,23 @@ class TorchAdapter(TensorAdapter):
         return host.resolve_conj().resolve_neg() if host.is_conj() or host.is_neg() else host
 
     def from_host(self, values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        if lazy.is_opaque(like):
+            made = values.to(like.device)
+            return made if lazy.is_wrapper(like) else lazy.value_in(made)
         if values.shape != like.shape:
             return values.to(like.device)
         return torch.empty_like(like, dtype=values.dtype).copy_(values)
 
     def write(self, tensor: torch.Tensor, values: torch.Tensor) -> None:
+        if lazy.is_opaque(tensor):
+            raise NotImplementedError("its tensors cannot be written unnoticed")
         # Through `.data`, so that autograd does not take it for a change to a tensor that it saved.
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
             tensor.data.copy_(values)
 
     def storage_key(self, tensor: torch.Tensor) -> Hashable | None:
+        if lazy.is_opaque(tensor):
+            return id(lazy.value_in(tensor))
         # An adapter is not a user: go round the patched method that marks a storage as exported.
         try:
             return storage.identity(storage.of(tensor))
@@ -80,13 +97,13 @@ class TorchAdapter(TensorAdapter):
     def geometry(self, tensor: torch.Tensor) -> tuple[Sequence[int], int] | None:
         if tensor.is_conj() or tensor.is_neg():
             raise LookupError("the values of a lazily conjugated or negated view are not those in storage")
-        return tensor.stride(), int(tensor.storage_offset())
+        return None if lazy.is_opaque(tensor) else (tensor.stride(), int(tensor.storage_offset()))
 
     def on_free(self, tensor: torch.Tensor, callback: Callable[[Any], None]) -> object | None:
-        return weakref.ref(storage.of(tensor), callback)
+        return weakref.ref(lazy.value_in(tensor) if lazy.is_opaque(tensor) else storage.of(tensor), callback)
 
     def write_count(self, tensor: torch.Tensor) -> int | None:
-        if type(tensor) is not torch.Tensor and not is_plain(tensor):
+        if not shows_storage(tensor):
             return None  # its views need not share a storage
         if tensor.is_cpu:
             # torch pins the size of memory that it shares with NumPy or a buffer.
@@ -98,6 +115,8 @@ class TorchAdapter(TensorAdapter):
 
 def read_as(tensor: torch.Tensor, strides: Sequence[int], offset: int) -> torch.Tensor | None:
     """What the tensor's storage holds under other strides and another offset, if it reaches that far."""
+    if lazy.is_opaque(tensor):
+        return None
     try:
         return TorchAdapter().to_host(tensor.detach().as_strided(tensor.shape, strides, offset))
     except RuntimeError:

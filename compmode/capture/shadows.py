@@ -19,7 +19,7 @@ from compmode.capture.mirror import Mirror
 from compmode.capture.values import Operand, Value
 from compmode.checks import captured
 from compmode.checks.captured import CLEAN, History, Region
-from compmode.compat import dispatch, storage
+from compmode.compat import dispatch, lazy, storage
 from compmode.core import tensors
 
 _MOST_UNWATCHED = 256
@@ -147,6 +147,8 @@ class Shadows:
         held = []
         for place in places:
             tensor = args[place]
+            if not tensor.is_cpu and lazy.is_opaque(tensor):
+                return None
             memory = storage.of(tensor)
             key = values.TORCH_ID, storage.identity(memory)
             entry = self._entries.get(key)

@@ -219,6 +219,7 @@ class HostMode(TorchDispatchMode):
 
 
 _LAZY_VIEWS = key_set(*LAZY_VIEW_KEYS)
+_FUNCTIONALIZE = key_set(DispatchKey.Functionalize)  # it stays as the handler has it: see `lazy`
 
 
 def run(op: OpOverload, args: Any, kwargs: Any) -> Any:
@@ -237,10 +238,10 @@ def run(op: OpOverload, args: Any, kwargs: Any) -> Any:
 
 def _run_composite(op: OpOverload, args: Any, kwargs: Any) -> Any:
     """A composite op's inner ops still need autocast and view tracking."""
-    included = _included()
+    included, beneath = _included(), _excluded() & _FUNCTIONALIZE
     with _as_on_entry():
         excluded = _excluded()
-    with _with_keys(included, excluded | _keys_already_applied(op)):
+    with _with_keys(included, excluded | beneath | _keys_already_applied(op)):
         return op(*args, **kwargs)
 
 
@@ -267,9 +268,10 @@ def _keys_already_applied(op: OpOverload) -> Any:
 def run_in_steps(mode: TorchDispatchMode, op: OpOverload, args: Any, kwargs: Any) -> Any:
     """From that mode's handler: runs a composite op so that the mode sees its parts."""
     __tracebackhide__ = True
+    beneath = _excluded() & _FUNCTIONALIZE
     with _as_on_entry():
         included, excluded = _included(), _excluded()
-    with _with_keys(included, excluded | _keys_already_applied(op)):
+    with _with_keys(included, excluded | beneath | _keys_already_applied(op)):
         try:  # with no Python function to enter, an interrupt cannot come between the push and the pop
             push_mode(mode)
             return schemas.kernel(op, "CompositeImplicitAutograd")(*args, **kwargs)

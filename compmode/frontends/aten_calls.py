@@ -14,7 +14,7 @@ from compmode.adapters.registry import tensors_in
 from compmode.capture.call import Call, Target, source_of
 from compmode.checks import aten_goldens, dtypes
 from compmode.checks.captured import AFTER_OPTIMIZER, Args, CapturedCall, Context, Kwargs, Variant
-from compmode.compat import program, schemas
+from compmode.compat import lazy, program, schemas
 from compmode.compat.schemas import OpOverload
 from compmode.frontends import backend_flags, fallback, goldens, repeats, views
 from compmode.judge import case
@@ -87,7 +87,11 @@ def describe(
         else None,
         comparable=functools.partial(aten_goldens.cropped_logsumexp, args) if info.attention else None,
     )
-    return _given_the_storage(call, op) if info.reads_storage and registered is None else call
+    if op is torch.ops.aten.copy.default and lazy.is_opaque(args[0]):
+        # It stands for `copy_`, whose old value nobody reads again, so the device may reuse that.
+        call.consumes, call.unread, call.is_view = args[:1], args[:1], True
+    reads_storage = info.reads_storage and registered is None and not lazy.is_opaque(args[0])
+    return _given_the_storage(call, op) if reads_storage else call
 
 
 def _given_the_storage(call: Call, op: OpOverload) -> Call:

@@ -12,10 +12,10 @@ import torch
 from compmode.capture import damage
 from compmode.capture.call import Call
 from compmode.checks.captured import Args, Kwargs
-from compmode.compat import dispatch, program, schemas
+from compmode.compat import dispatch, lazy, program, schemas
 from compmode.compat.dispatch import HostMode
 from compmode.compat.schemas import OpOverload
-from compmode.frontends import aten_calls, collectives, goldens, repeats, views
+from compmode.frontends import aten_calls, canaries, collectives, goldens, repeats, views
 from compmode.ops.info import OpInfo, known_ops, op_info
 from compmode.session import state
 from compmode.session.session import Session
@@ -23,6 +23,7 @@ from compmode.session.session import Session
 _CONJUGATE, _NEGATIVE, _ZERO = dispatch.LAZY_VIEW_KEYS
 _exclude = dispatch.exclude_key
 _is_grad_enabled = torch.is_grad_enabled
+_Tensor = torch.Tensor
 _NOTHING = contextlib.nullcontext()
 _MOST_INNER_WRITES = 256
 # Dispatch modes that are themselves a device. Such a device's own front end checks its ops, so a run's
@@ -40,6 +41,8 @@ class AtenMode(HostMode):
         self._sampled_views = session.sampled_views
         self._materialised = views.Materialised()
         self._is_chosen: dict[torch.device | None, bool] = {}
+        self._ordinary: set[torch.device | None] = {None, torch.device("cpu")}  # tried, and not opaque
+        self._opaque: set[torch.device] = set()
         _hide_from_dynamo()
 
     @classmethod
@@ -65,6 +68,16 @@ class AtenMode(HostMode):
         thread, op_state = state.thread, dispatch.thread
         facts = known_ops.get(id(func)) or op_info(func)
         kwargs = kwargs or {}
+        first = args[0] if args else None
+        if type(first) is list and first:
+            first = first[0]
+        device = (kwargs and kwargs.get("device")) or (first.device if isinstance(first, _Tensor) else None)
+        if not (facts.is_plain and device in self._ordinary) and not types:
+            if func is lazy.HANDS_OVER:
+                return func(*args)
+            if self._meet(facts, args, kwargs):
+                with lazy.wrapping():
+                    return AtenMode.__torch_dispatch__(self, func, types, args, kwargs)
         was_inside = op_state.inside_op
         hidden = was_inside or thread.in_handler
         if not facts.is_plain or types:
@@ -117,6 +130,23 @@ class AtenMode(HostMode):
             raise
         finally:
             thread.in_handler = False
+
+    def _meet(self, facts: OpInfo, args: Args, kwargs: Kwargs) -> bool:
+        """Tries any device that is new. Returns whether the op needs `lazy.wrapping`."""
+        __tracebackhide__ = True
+        given = (*args, *kwargs.values())
+        operands = list(_tensors(given))
+        for device in _devices(given, operands):
+            if device in self._ordinary or dispatch.is_faking():
+                continue
+            if lazy.is_opaque_device(device):
+                self._opaque.add(device)
+            # To allocate is not yet to use a device: an empty tensor needs no CUDA context.
+            if facts.view is not None or not facts.computes_nothing:
+                canaries.vet(device, self.compmode_session)
+                if device not in self._opaque:
+                    self._ordinary.add(device)
+        return bool(self._opaque) and lazy.would_be_left_bare(operands)
 
     def _is_skipped(self, facts: OpInfo, args: Args, kwargs: Kwargs) -> bool:
         """Whether the options leave a plain op out, where that is quick to tell. If so, it is counted."""
@@ -188,7 +218,7 @@ class AtenMode(HostMode):
         operands = list(_tensors(given))
         if types and any(map(_wraps_real_tensors, operands)):
             return NotImplemented  # the subclass turns this into ops on plain tensors, which come back here
-        devices = [value for value in given if isinstance(value, torch.device)] + [t.device for t in operands]
+        devices = _devices(given, operands)
         device = self._chosen(devices)
         if not isinstance(op, OpOverload):
             reason = "ops inside a higher-order op cannot be seen"
@@ -223,6 +253,8 @@ class AtenMode(HostMode):
             return dispatch.run_hidden(op, args, kwargs)
         if session not in state.entered.get() and state.thread.sessions:
             state.owner_among([session])  # for its note
+        if device in self._opaque:
+            session.remark("op by op", f"{device.type} ran each checked op by itself, so none was fused")
         run = functools.partial(dispatch.run, op, args, kwargs)
         call = aten_calls.describe(op, args, kwargs, run, device, self._draws)
         result = session.execute(call)
@@ -283,6 +315,10 @@ def _tensors(values: Any) -> Iterator[torch.Tensor]:
             yield value
         elif isinstance(value, list | tuple):
             yield from _tensors(value)
+
+
+def _devices(given: Args, operands: list[torch.Tensor]) -> list[torch.device]:
+    return [value for value in given if isinstance(value, torch.device)] + [t.device for t in operands]
 
 
 def _wraps_real_tensors(tensor: Any) -> bool:

@@ -63,8 +63,13 @@ def refuse_fast_dispatch(settings: sources.Settings) -> None:
             "comparison mode was entered inside fast_dispatch(), where ops skip their checks. "
             "Leave that block first"
         )
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-        raise FastDispatchError(f"comparison mode was entered during CUDA graph capture: {_GRAPH_FIX}")
+    for name in ("cuda", "xpu", program.plugin_device()):
+        module: Any = getattr(torch, name, None)
+        is_capturing = getattr(module, "is_current_stream_capturing", None)
+        if is_capturing and getattr(module, "is_initialized", bool)() and is_capturing():
+            raise FastDispatchError(
+                f"comparison mode was entered during {name.upper()} graph capture: {_GRAPH_FIX}"
+            )
     if (callback := program.compiled_region()) is not None and not checks_its_graphs(callback):
         raise FastDispatchError(f"comparison mode was entered inside a torch.compile region: {_COMPILE_FIX}")
 

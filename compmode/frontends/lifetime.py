@@ -178,7 +178,8 @@ def _install() -> None:
     for name in _EXPORTS:
         patch(_installed, torch.Tensor, name, _exporting)
     patch(_installed, torch.utils.dlpack, "to_dlpack", _exporting)
-    for graph in filter(None, (torch.cuda.CUDAGraph, getattr(torch.xpu, "XPUGraph", None))):
+    newer = getattr(torch.xpu, "XPUGraph", None), getattr(torch.accelerator, "Graph", None)
+    for graph in filter(None, (torch.cuda.CUDAGraph, *newer)):
         patch(_installed, graph, "capture_begin", guard.refusing_graphs)
         patch(_installed, graph, "replay", guard.refusing_graphs)
     # It switches streams before it begins the capture, and would not switch back.

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from compmode.adapters.torch_tensors import is_plain
+from compmode.adapters.torch_tensors import is_plain, shows_storage
 from compmode.checks.captured import Args, Kwargs
-from compmode.compat import dispatch, schemas
+from compmode.compat import dispatch, lazy, schemas
 from compmode.compat.schemas import OpOverload
 from compmode.compat.storage import of as _storage
 from compmode.compat.storage import set_conj, set_neg
@@ -74,8 +74,10 @@ def _listed(result: Any) -> Any:
 def is_right(op: OpOverload, args: Args, kwargs: Kwargs, result: Any) -> bool:
     """Whether the metadata alone shows that the result is the view that was asked for."""
     base, made = args[0], _listed(result)
+    if not shows_storage(base):
+        return False
     storage = _storage(base)
-    if not is_plain(base) or any(_storage(view) is not storage for view in made):
+    if any(_storage(view) is not storage for view in made):
         return False
     found, expected = list(map(_geometry, made)), _by_pytorch(op, args, kwargs)
     return found == expected or (len(found) == len(expected) and not misplaced(op, args, kwargs, result))
@@ -87,7 +89,7 @@ def misplaced(op: OpOverload, args: Args, kwargs: Kwargs, result: Any) -> str:
         for view in _listed(result):
             if view.device != args[0].device:
                 return f"it is on {view.device}"
-    made = _listed(result) if is_plain(args[0]) else ()
+    made = _listed(result) if shows_storage(args[0]) else ()
     for view, expected in zip(made, _by_pytorch(op, args, kwargs) if made else (), strict=False):
         found, wanted = Geometry(*_geometry(view)), Geometry(*expected)
         if _storage(view) is _storage(args[0]) and found.without_slack() != wanted.without_slack():
@@ -122,6 +124,8 @@ class Materialised:
 
     def add(self, call: ViewCall) -> None:
         base = call.args[0]
+        if lazy.is_opaque(base):
+            return  # it is a value, which nothing writes
         if is_plain(base) and not _by_pytorch(*call[:3]):
             return  # PyTorch gives a copy too
         for place, view in enumerate(_listed(call.result)):
@@ -133,7 +137,7 @@ class Materialised:
 
     def reached_by(self, written: list[Tensor]) -> Iterator[tuple[ViewCall, int]]:
         """Each with one view as its result, and that view's place among the op's outputs."""
-        storages = {id(_storage(tensor)) for tensor in written}
+        storages = {id(_storage(tensor)) for tensor in written if not lazy.is_opaque(tensor)}
         for storage, (call, place) in list(self._calls.items()):
             if storages & {id(storage), id(_storage(call.args[0]))}:
                 alive, (shape, strides, offset, dtype, *_) = call.result

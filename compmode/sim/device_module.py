@@ -7,12 +7,14 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 
 from compmode.sim import rng
+from compmode.sim.faults import planting
 
 # torch.utils.checkpoint replays a device's random state only when this is set.
 _initialized = True
 
 manual_seed = manual_seed_all = rng.manual_seed
 initial_seed = rng.initial_seed
+compmode_without_faults = planting.suspended  # for the canaries that a run tries a new device with
 
 
 def get_rng_state(device: object = None) -> torch.Tensor:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from compmode.adapters.torch_tensors import is_freed, is_plain
+from compmode.adapters.torch_tensors import is_freed, shows_storage
 from compmode.compat import dispatch, storage
 from compmode.compat.compiling import is_wrapped
 from compmode.core.tensors import span
@@ -21,7 +21,7 @@ from compmode.verification import storages
 
 def has_storage(tensor: torch.Tensor) -> bool:
     unusual = tensor.is_nested or tensor.is_quantized or tensor.is_meta or tensor.is_neg()
-    return is_plain(tensor) and tensor.layout == torch.strided and not (unusual or is_wrapped(tensor))
+    return shows_storage(tensor) and tensor.layout == torch.strided and not (unusual or is_wrapped(tensor))
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:

@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from functools import partial
 from types import MappingProxyType
@@ -29,6 +30,7 @@ _NEVER = ("empty*", "new_empty*", "resize_*", "_resize_output_", "_local_scalar_
 # Shared by all threads, because backward runs on its own. Replaced whole, so that readers need no lock.
 active: tuple[Planted, ...] = ()
 _lock = threading.Lock()
+_suspended: ContextVar[bool] = ContextVar("sim_faults_suspended", default=False)
 
 
 class Planted:
@@ -85,8 +87,19 @@ def _matches(info: OpInfo, patterns: tuple[str, ...]) -> bool:
     return any(fnmatchcase(spelling, pattern) for spelling in spellings for pattern in patterns)
 
 
+@contextmanager
+def suspended() -> Iterator[None]:
+    """No fault counts or alters this thread's calls."""
+    token = _suspended.set(True)
+    try:
+        yield
+    finally:
+        _suspended.reset(token)
+
+
 def run_with_faults(info: OpInfo, arguments: Arguments, transfer: bool) -> Any:
-    chosen = [planted for planted in active if planted._selects(info, arguments, transfer)]
+    planted_here = () if _suspended.get() else active
+    chosen = [planted for planted in planted_here if planted._selects(info, arguments, transfer)]
     if not chosen:
         return kernels.compute(info, arguments)
     altered: dict[Planted, list[Any]] = {}
