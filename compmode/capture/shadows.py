@@ -268,6 +268,10 @@ class Shadows:
         if key is not None:
             self._entry(key, tensor).exported = True
 
+    def has_seen(self, tensor: Any) -> bool:
+        entry = self._entries.get(values.storage_of(tensor))
+        return entry is not None and bool(entry.last_call)
+
     def is_exported(self, tensor: Any) -> bool:
         entry = self._entries.get(values.storage_of(tensor))
         return entry is not None and entry.exported

@@ -8,13 +8,15 @@ the storage or the address of such a value is a segmentation fault.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch._C import DispatchKey
 
 from compmode.compat import dispatch, private, program
+from compmode.compat.pytree import tree_leaves
+from compmode.compat.schemas import OpOverload
 
 is_wrapper = private("torch._is_functional_tensor")
 _unwrap = private("torch._from_functional_tensor")
@@ -28,7 +30,7 @@ _KEY = DispatchKey.Functionalize
 # It tells the device which value takes another's place.
 HANDS_OVER = private("torch.ops.aten._propagate_xla_data.default", optional=True)
 
-_opaque: dict[torch.device, bool] = {torch.device("meta"): False}
+_opaque: dict[torch.device, bool] = {torch.device("cpu"): False, torch.device("meta"): False}
 
 
 def is_opaque_device(device: torch.device) -> bool:
@@ -62,24 +64,43 @@ def value_in(tensor: torch.Tensor, up_to_date: bool = False) -> torch.Tensor:
     return value
 
 
-def would_be_left_bare(operands: Iterable[torch.Tensor]) -> bool:
-    """From a mode's handler: whether a tensor that this op makes would reach the program with no wrapper.
-
-    Such a device wraps its new tensors unless functionalization is switched off, which it takes for a sign
-    that the op came from there. But PyTorch also switches it off for every mode's handler.
-    """
-    return (
-        _is_excluded(_KEY)
-        and not _is_included(_KEY)
-        and not any(is_opaque(tensor) and not is_wrapper(tensor) for tensor in operands)
+def is_involved(arguments: Any) -> bool:
+    return any(
+        is_opaque(leaf)
+        if torch.is_tensor(leaf)
+        else isinstance(leaf, torch.device) and _is_real_and_opaque(leaf)
+        for leaf in tree_leaves(arguments)
     )
 
 
+def _is_real_and_opaque(device: torch.device) -> bool:
+    return not dispatch.is_faking() and is_opaque_device(device)
+
+
 @contextlib.contextmanager
-def wrapping() -> Iterator[Any]:
-    """For an op that `would_be_left_bare`."""
+def wrapping(arguments: Any) -> Iterator[None]:
+    """From a mode's handler: lets the op give its new tensors their wrappers, unless it is given bare values.
+
+    Such a device wraps them unless functionalization is switched off, which it takes for a sign that the op
+    came from there. But PyTorch also switches it off for every handler, and bare tensors have wrong views.
+    """
+    operands = filter(torch.is_tensor, tree_leaves(arguments))
+    if (
+        not _is_excluded(_KEY)
+        or _is_included(_KEY)
+        or any(is_opaque(x) and not is_wrapper(x) for x in operands)
+    ):
+        yield
+        return
     dispatch.exclude_key(_KEY, False)
     try:
         yield
     finally:
         dispatch.exclude_key(_KEY, True)
+
+
+def run(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """`dispatch.run`, on any kind of device."""
+    __tracebackhide__ = True
+    with wrapping((args, kwargs)) if is_involved((args, kwargs)) else contextlib.nullcontext():
+        return dispatch.run(op, args, kwargs)

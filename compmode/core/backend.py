@@ -16,13 +16,15 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
-from compmode.core import formats
+from compmode.core import formats, versions
 from compmode.core.formats import Format
 from compmode.errors import ConfigError, unknown
 from compmode.printing import first_line
 
 # Known without their entry points, which a checkout on the path does not have.
-SHIPPED = {name: f"compmode.backends.{name}:BACKEND" for name in ("jax", "mlx", "torchax", "triton", "ttnn")}
+_LIBRARIES = ("jax", "mlx", "torch_xla", "torchax", "triton", "ttnn")
+SHIPPED = {name: f"compmode.backends.{name}:BACKEND" for name in _LIBRARIES}
+ON_REQUEST = ("jax", "mlx")  # a run watches these only under `instrument`
 _TRAITS = ("precision",)
 
 Goldens = Mapping[str, Callable[..., Any]]
@@ -158,6 +160,9 @@ def load(library: str) -> Backend | None:
     """A failure is not final: the library or the backend may only be halfway through its import."""
     if library in loaded or (where := (SHIPPED | plugins()).get(library)) is None:
         return loaded.get(library)
+    if where == SHIPPED.get(library) and (line := versions.too_old(library)):
+        failures[library] = line
+        return None
     try:
         found = pkgutil.resolve_name(where)
         if not isinstance(found, Backend):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -29,6 +29,8 @@ _MOST_INNER_WRITES = 256
 # Dispatch modes that are themselves a device. Such a device's own front end checks its ops, so a run's
 # mode lies beneath these, whichever was entered first, and sees only what they pass on.
 device_modes: set[type] = set()
+# By device type: a backend's wrapper of each op. It gets the run, if that is checking, and the arguments.
+around_opaque_ops: dict[str, Callable[[Session | None, Any, Callable[[], Any]], Any]] = {}
 
 
 class AtenMode(HostMode):
@@ -63,7 +65,9 @@ class AtenMode(HostMode):
         dispatch.restack(others)
         dispatch.show_uploads(any(isinstance(mode, AtenMode) for mode in others))
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None, is_met: bool = False
+    ) -> Any:
         __tracebackhide__ = True
         thread, op_state = state.thread, dispatch.thread
         facts = known_ops.get(id(func)) or op_info(func)
@@ -72,12 +76,10 @@ class AtenMode(HostMode):
         if type(first) is list and first:
             first = first[0]
         device = (kwargs and kwargs.get("device")) or (first.device if isinstance(first, _Tensor) else None)
-        if not (facts.is_plain and device in self._ordinary) and not types:
-            if func is lazy.HANDS_OVER:
-                return func(*args)
-            if self._meet(facts, args, kwargs):
-                with lazy.wrapping():
-                    return AtenMode.__torch_dispatch__(self, func, types, args, kwargs)
+        if not ((facts.is_plain and device in self._ordinary) or types or is_met):
+            self._meet(facts, args, kwargs)
+            if self._opaque:
+                return self._beside_opaque(func, args, kwargs)
         was_inside = op_state.inside_op
         hidden = was_inside or thread.in_handler
         if not facts.is_plain or types:
@@ -131,12 +133,11 @@ class AtenMode(HostMode):
         finally:
             thread.in_handler = False
 
-    def _meet(self, facts: OpInfo, args: Args, kwargs: Kwargs) -> bool:
-        """Tries any device that is new. Returns whether the op needs `lazy.wrapping`."""
+    def _meet(self, facts: OpInfo, args: Args, kwargs: Kwargs) -> None:
+        """Tries any device that is new."""
         __tracebackhide__ = True
         given = (*args, *kwargs.values())
-        operands = list(_tensors(given))
-        for device in _devices(given, operands):
+        for device in _devices(given, list(_tensors(given))):
             if device in self._ordinary or dispatch.is_faking():
                 continue
             if lazy.is_opaque_device(device):
@@ -146,7 +147,22 @@ class AtenMode(HostMode):
                 canaries.vet(device, self.compmode_session)
                 if device not in self._opaque:
                     self._ordinary.add(device)
-        return bool(self._opaque) and lazy.would_be_left_bare(operands)
+
+    def _beside_opaque(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        """For an op that may make or take tensors of `compat/lazy.py`'s kind."""
+        __tracebackhide__ = True
+        if op is lazy.HANDS_OVER:
+            return op(*args)
+        session = self.compmode_session
+        run = functools.partial(AtenMode.__torch_dispatch__, self, op, (), args, kwargs, is_met=True)
+        is_heard = not (dispatch.thread.inside_op or state.thread.in_handler or session.skips_now())
+        for device in list(self._opaque):
+            if around := around_opaque_ops.get(device.type):
+                heard_by = session if is_heard and self._covers(device) else None
+                run = functools.partial(around, heard_by, (args, kwargs), run)
+                break
+        with lazy.wrapping((args, kwargs)):
+            return run()
 
     def _is_skipped(self, facts: OpInfo, args: Args, kwargs: Kwargs) -> bool:
         """Whether the options leave a plain op out, where that is quick to tell. If so, it is counted."""
@@ -296,7 +312,7 @@ class AtenMode(HostMode):
 class ModeAmongOthers(AtenMode):
     """For a run that begins while another is open on its thread, which may be another asyncio task's."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         __tracebackhide__ = True
         owner: AtenMode = self
         if not (dispatch.thread.inside_op or state.thread.in_handler):

@@ -1,4 +1,4 @@
-"""Tries a device type before it is trusted: a dispatch mode, even an empty one, can change a device's results.
+"""Tries a device type before it is trusted: a dispatch mode, even an empty one, can change its results.
 
 Each canary runs on the CPU, on the device, and on the device under a mode that only passes ops on. None draws
 a random number, and no run sees them.
@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from compmode.compat import dispatch, lazy, program
-from compmode.compat.pytree import tree_leaves
 from compmode.errors import CompmodeError
 from compmode.session.session import Session
 
@@ -89,7 +88,7 @@ def _trial_of(device: torch.device) -> Trial:
 def _try(device: torch.device) -> Trial:
     plain = {name: _is_right(canary, device) for name, canary in _CANARIES.items()}
     right = [name for name, is_right in plain.items() if is_right]
-    harmed = tuple(_harmed(right, device, _Passing(lazy.is_opaque_device(device))))
+    harmed = tuple(_harmed(right, device, _Passing()))
     return Trial(tuple(name for name, is_right in plain.items() if is_right is False), harmed)
 
 
@@ -112,12 +111,5 @@ def _is_right(canary: Canary, device: torch.device, mode: _Passing | None = None
 
 
 class _Passing(dispatch.HostMode):
-    def __init__(self, wraps: bool) -> None:
-        super().__init__()
-        self._wraps = wraps
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operands = filter(torch.is_tensor, tree_leaves((args, kwargs)))
-        is_bare = self._wraps and lazy.would_be_left_bare(operands)
-        with lazy.wrapping() if is_bare else contextlib.nullcontext():
-            return dispatch.run(func, args, kwargs or {})
+        return lazy.run(func, args, kwargs or {})

@@ -19,7 +19,7 @@ from compmode.capture import location
 from compmode.compat import dispatch, patching, processes, program
 from compmode.compat.patching import patch
 from compmode.config.sources import Settings
-from compmode.core import backend
+from compmode.core import backend, versions
 from compmode.errors import ConfigError, UncheckedError, unknown
 from compmode.frontends import goldens, guard
 from compmode.frontends.instrumenting import instrument
@@ -211,7 +211,8 @@ def install_backends(undo: contextlib.ExitStack) -> None:
         if hasattr(module, "__path__"):
             location.skip_frames_of(module)
         waiting.add(library)
-        backend.load(library)
+        if library not in backend.ON_REQUEST or not versions.too_old(library):  # it may never be asked for
+            backend.load(library)
         install()
 
     backend.listeners.append(install)

@@ -21,6 +21,7 @@ from __future__ import annotations
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
+from compmode.core import versions
 from compmode.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -33,6 +34,8 @@ def require_onnx() -> None:
     spec = importlib.util.find_spec("onnx")
     if spec is None or spec.origin is None:  # a folder named onnx, as model repositories have, is not it
         raise ConfigError("the onnx package is not installed: pip install 'compmode[onnx]'")
+    if line := versions.too_old("onnx"):
+        raise ConfigError(line)
 
 
 if not TYPE_CHECKING:  # loaded on first use, because worker processes import this package and need no torch

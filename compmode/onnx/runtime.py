@@ -18,6 +18,7 @@ from types import ModuleType
 from typing import Any
 
 from compmode.config import values
+from compmode.core import versions
 from compmode.errors import ConfigError, unknown
 
 NAMES = ("onnxruntime", "openvino", "tract", "wonnx", "reference")
@@ -65,7 +66,9 @@ class Runtime(contextlib.AbstractContextManager["Runtime"]):
             self._owner, self._process, self._resources = os.getpid(), None, contextlib.ExitStack()
         if self._process is not None:
             return
-        problem = ""
+        library, problem = self.spec.partition(":")[0], ""
+        if library in NAMES and (line := versions.too_old(library)):
+            raise ConfigError(line)
         for description in self._descriptions():
             self._spawn()
             try:
@@ -74,7 +77,6 @@ class Runtime(contextlib.AbstractContextManager["Runtime"]):
             except NoResult as failure:
                 problem = str(failure)
                 self.stop()
-        library = self.spec.partition(":")[0]
         if library in NAMES and problem.startswith("ModuleNotFoundError"):
             raise ConfigError(f"{library} is not installed: pip install 'compmode[{library}]'")
         raise ConfigError(f"the runtime {self.name} cannot be used: {problem}")

@@ -12,7 +12,7 @@ import torch
 
 from compmode.adapters.torch_tensors import is_plain
 from compmode.checks import aten_goldens
-from compmode.compat import dispatch, schemas, storage
+from compmode.compat import dispatch, lazy, schemas, storage
 from compmode.compat.dispatch import HostMode
 from compmode.compat.pytree import tree_leaves
 from compmode.compat.schemas import OpOverload
@@ -119,6 +119,9 @@ class Recorder(HostMode):
                     return args[1 if args[0] else 2](*args[3])
             self._note_gap(f"the ops inside higher_order.{func.name()} cannot be seen")
             return func(*args, **kwargs)
+        if lazy.is_involved((args, kwargs)):
+            self._note_gap(f"{func} runs on a device whose tensors have no storage")
+            return lazy.run(func, args, kwargs)
         operands = found_in(torch.Tensor, (args, kwargs))
         devices = {kwargs["device"].type} if kwargs.get("device") else {x.device.type for x in operands}
         if "meta" in devices and all(map(is_plain, operands)):  # forward-mode derivatives find shapes there
@@ -299,7 +302,7 @@ class Watcher(HostMode):
         kwargs = kwargs or {}
         if not isinstance(func, OpOverload):
             return func(*args, **kwargs)
-        result = dispatch.run(func, args, kwargs)
+        result = lazy.run(func, args, kwargs)
         reads = [x for x in found_in(torch.Tensor, (args, kwargs)) if storages.has_storage(x)]
         changed = found_in(torch.Tensor, (result, aten_calls.written_arguments(func, args, kwargs)))
         changed = list(filter(storages.has_storage, changed))

@@ -1,0 +1,90 @@
+"""The backend for torch_xla. The dispatch mode checks its ops, as on any device of `compat/lazy.py`'s kind.
+
+What is left for here is the work that torch_xla does outside the dispatcher, such as `einsum`, its
+collectives and Pallas kernels. That cannot be checked, but its results give it away: no op made them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch_xla import _XLAC
+
+from compmode.compat import lazy, program
+from compmode.compat.patching import patch
+from compmode.compat.pytree import tree_leaves
+from compmode.core.backend import Backend
+from compmode.frontends import aten_mode
+from compmode.ops import device_goldens
+from compmode.session.session import Session
+
+_DEVICE = "xla"
+_MOST_KNOWN = 200_000
+_id = _XLAC._xla_get_tensor_id
+_UNSEEN = "torch_xla ran it outside PyTorch's dispatcher: wrap it with compmode.operation"
+
+
+def _values_in(nested: Any) -> list[torch.Tensor]:
+    tensors = filter(torch.is_tensor, tree_leaves(nested))
+    return [lazy.value_in(tensor) for tensor in tensors if tensor.device.type == _DEVICE]
+
+
+class _Origins:
+    """Goes by torch_xla's ids, which rise, and which a parameter shares with the tensor it was made of."""
+
+    def __init__(self) -> None:
+        self._known: set[int] = set()
+        self._horizon = 0  # what is older was made before any run, or so long ago that it is forgotten
+        if _XLAC._xla_runtime_is_initialized():  # to start it here would keep the program from spawning
+            with program.untraced():
+                self._horizon = _id(torch.empty(0, device=_DEVICE))
+
+    def around_op(self, session: Session | None, arguments: Any, run: Callable[[], Any]) -> Any:
+        __tracebackhide__ = True
+        for value in _values_in(arguments):
+            if (number := _id(value)) <= self._horizon or number in self._known:
+                continue
+            self._known.add(number)
+            if session is not None and not session.shadows.has_seen(value):  # as a wrapped op's output
+                found = re.search(r"^IR: .*? (\w+::\w+)", _XLAC._get_xla_tensor_debug_info(value), re.M)
+                name = found[1].replace("::", ".") if found else "xla.*"  # once computed, it has no name
+                if name != "xla.device_data":  # an upload
+                    session.unseen(name, _UNSEEN)
+        return self._made(run())
+
+    def _made(self, result: Any) -> Any:
+        self._known.update(map(_id, _values_in(result)))
+        if len(self._known) > _MOST_KNOWN:
+            forgotten = sorted(self._known)[: _MOST_KNOWN // 2]
+            self._horizon = max(self._horizon, forgotten[-1])
+            self._known.difference_update(forgotten)
+        return result
+
+    def uploading(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: self._made(original(*args, **kwargs))
+
+
+def _install() -> contextlib.ExitStack:
+    with contextlib.ExitStack() as undo:
+        origins = _Origins()
+        aten_mode.around_opaque_ops[_DEVICE] = origins.around_op
+        undo.callback(aten_mode.around_opaque_ops.pop, _DEVICE)
+        patch(undo, _XLAC, "_xla_tensors_from_aten", origins.uploading)  # as its data loaders do
+        return undo.pop_all()
+
+
+def _max_pool2d_backward(
+    grad: Any, x: Any, size: Any, stride: Any = (), padding: Any = 0, ceil: bool = False
+) -> Any:
+    return device_goldens.max_pool2d_backward(grad, x, size, stride, padding, ceil_mode=ceil)
+
+
+BACKEND = Backend(
+    devices=[_DEVICE],
+    goldens={"xla.max_pool2d_forward": torch.max_pool2d, "xla.max_pool2d_backward": _max_pool2d_backward},
+    install=_install,
+)
