@@ -65,6 +65,7 @@ class Mismatch:
     reproducer: str = ""  # the path of its pytest file, if one was written
     heat_map: HeatMap | None = field(default=None, repr=False)
     rank: int | None = None  # in a distributed job
+    _optimizer_step: int | None = field(default=None, repr=False)  # for messages, once an optimizer has run
 
     def __str__(self) -> str:
         return describe(self)
@@ -100,10 +101,15 @@ def call_name(op: str, module: str, call: int) -> str:
     return f"{op} (call {call})" + (f" in {module}" if module else "")
 
 
+def step_name(mismatch: Mismatch) -> str:
+    also = mismatch._optimizer_step
+    return f"step {mismatch.step}" + ("" if also is None else f", optimizer step {also}")
+
+
 def describe(mismatch: Mismatch) -> str:
     verb = _VERBS.get(mismatch.kind, "is wrong" if mismatch.level == "local" else "is off the golden run")
     verb += "" if mismatch.rank is None else f" on rank {mismatch.rank}"
-    facts = [mismatch.level, f"call {mismatch.call}", f"step {mismatch.step}"]
+    facts = [mismatch.level, f"call {mismatch.call}", step_name(mismatch)]
     facts += ["downstream"] if mismatch.downstream else []
     lines = [
         f"{mismatch.op} {verb} ({', '.join(facts)})" + (f" in {mismatch.module}" if mismatch.module else "")

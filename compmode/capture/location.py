@@ -118,6 +118,9 @@ class _Thread(threading.local):
 class Location:
     def __init__(self) -> None:
         self.step = 0
+        self.optimizer_step: int | None = None  # until an optimizer runs, in what turns out to be step 0
+        self.period = 0  # it rises whenever either of those may have changed
+        self._just_stepped: set[int] = set()  # the optimizers that have, since the last top-level call
         self._top_level_calls = 0
         self._manual_steps = 0
         self._owner = threading.get_ident()
@@ -134,6 +137,7 @@ class Location:
     def next_step(self) -> None:
         self._manual_steps += 1
         self.step = self._manual_steps
+        self.period += 1
 
     def enter_module(self, module: torch.nn.Module) -> None:
         stack, key = self._thread.modules, id(module)
@@ -149,9 +153,11 @@ class Location:
             running = program.running_modules()[1:]
             stack[:] = [entry for entry in stack if entry[0] in running]
         if not stack:
+            self._just_stepped.clear()
             if not self._manual_steps and not program.in_backward():
                 self.step = self._top_level_calls
                 self._top_level_calls += 1
+                self.period += 1
             place = known or self._learn(module)
         else:
             _, caller, turns = stack[-1]
@@ -184,11 +190,22 @@ class Location:
     def leave_all_modules(self) -> None:
         self._thread.modules.clear()
 
-    def enter_optimizer(self, frame: FrameType) -> None:
+    def enter_optimizer(self, optimizer: object, frame: FrameType) -> None:
+        if self.in_optimizer():  # it is another's inner one, or its base class
+            return
         self._thread.optimizer_frame = frame
+        if id(optimizer) in self._just_stepped:
+            self._just_stepped.clear()
+        # One that follows another at once, for other parameters, still belongs to that one's step.
+        self.optimizer_step = (self.optimizer_step or 0) - bool(self._just_stepped)
+        self.period += 1
 
-    def leave_optimizer(self) -> None:
-        self._thread.optimizer_frame = None
+    def leave_optimizer(self, optimizer: object, frame: FrameType) -> None:
+        if frame is self._thread.optimizer_frame:
+            self._thread.optimizer_frame = None
+            self._just_stepped.add(id(optimizer))
+            self.optimizer_step = (self.optimizer_step or 0) + 1
+            self.period += 1
 
     def in_optimizer(self) -> bool:
         wanted = self._thread.optimizer_frame
@@ -198,7 +215,7 @@ class Location:
         while frame is not None and frame is not wanted:
             frame = frame.f_back
         if frame is None:  # the step raised, and so never said that it ended
-            self.leave_optimizer()
+            self._thread.optimizer_frame = None
         return frame is not None
 
     def note_forward(self, with_frames: bool = True) -> None:

@@ -36,7 +36,7 @@ _HELP = {
     "max_drift": ("ERROR", "the relative error past which accumulated rounding fails"),
     "include": ("PATTERNS", "check only these ops and modules"),
     "exclude": ("PATTERNS", "leave these out"),
-    "steps": ("STEPS", "check only these, such as 295:305"),
+    "steps": ("STEPS", "check only these, such as 295:305 or optimizer:4"),
     "sample": ("STRIDE", "of each op and shape, check calls 1, 2, 4, ... and then one in STRIDE"),
     "memory_budget": ("SIZE", "the most host memory that shadows may take, such as 4GB"),
     "ranks": ("RANKS", "check only these ranks of a distributed job, such as 0 or 0:8"),

@@ -26,7 +26,7 @@ class Options:
     max_drift: float | None = None
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
-    steps: tuple[range, ...] = ()
+    steps: tuple[range | values.OptimizerSteps, ...] = ()
     ranks: tuple[range, ...] = ()
     collective_timeout: float = 60.0  # seconds
     sample: int = 0  # the stride that sampling settles into; 0 checks every call
@@ -75,7 +75,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "max_drift": values.positive,
     "include": values.names,
     "exclude": values.names,
-    "steps": values.steps,
+    "steps": values.steps_of_either_kind,
     "ranks": lambda value: values.steps(value, "rank"),
     "collective_timeout": values.positive,
     "sample": values.stride,

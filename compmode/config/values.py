@@ -28,6 +28,7 @@ _MOST_CHARACTERS, _MOST_ITEMS = 1_000_000, 100_000  # in one value
 # What Python's parsers, and `repr`, raise for too many brackets or digits.
 TOO_BIG = (RecursionError, MemoryError, OverflowError, ValueError)
 
+_OPTIMIZER = re.compile(r"optimi[sz]er\s*:(.*)", re.IGNORECASE)
 _QUOTE = "['\"\u2018\u2019\u201c\u201d]"
 _QUOTED = re.compile(f"{_QUOTE}(.*){_QUOTE}", re.DOTALL)
 _QUOTED_ITEMS = re.compile(rf"{_QUOTE}\s*[,=]\s*{_QUOTE}")
@@ -42,6 +43,16 @@ class Known:
     pattern: str
     bound: float
     reason: str
+
+
+@dataclass(frozen=True)
+class OptimizerSteps:
+    """Steps as the program's optimizers count them."""
+
+    span: range
+
+    def __str__(self) -> str:
+        return f"optimizer:{self.span.start}:{self.span.stop}" + f":{self.span.step}" * (self.span.step != 1)
 
 
 def parsed(parse: Callable[[Any], T], value: object) -> T:
@@ -185,10 +196,23 @@ def steps(value: object, noun: str = "step") -> tuple[range, ...]:
     return found
 
 
+def steps_of_either_kind(value: object) -> tuple[range | OptimizerSteps, ...]:
+    """As `steps`, or each after "optimizer:"."""
+    items = value if isinstance(value, list | tuple | set | frozenset) else [value]
+    parts = [part for item in items for part in (names(item) if isinstance(item, str) else [item])]
+    found = [_OPTIMIZER.fullmatch(part) if isinstance(part, str) else None for part in parts]
+    if not any(found):
+        return steps(value)
+    if not all(found):  # "optimizer:1,3" could mean either
+        raise ConfigError(f'write "optimizer:" before each of the steps or before none, got {value!r}')
+    return tuple(OptimizerSteps(span) for each in found if each for span in steps(each[1]))
+
+
 def _step_range(text: str, noun: str) -> range:
     parts = [part.strip() for part in text.split(":")]
     if len(parts) > 3 or not all(part.isdecimal() or not part for part in parts) or parts[2:] == ["0"]:
-        raise ConfigError(f'expected {noun}s such as "7", "295:305" or "100:", got {text!r}')
+        also = ', or those of training as "optimizer:4"' if noun == "step" else ""
+        raise ConfigError(f'expected {noun}s such as "7", "295:305" or "100:"{also}, got {text!r}')
     if len(parts) == 1:
         return range(int(text), int(text) + 1)
     start, stop, stride = (*parts, "")[:3]

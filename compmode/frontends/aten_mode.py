@@ -90,7 +90,7 @@ class AtenMode(HostMode):
             session = self.compmode_session
             just_runs = (
                 facts.view is None
-                or session.location.step == session.skipped_step
+                or session.location.period == session.skipped_period
                 or not (next(self._sampled_views[facts.name]) and self._wants_view(args[0]))
             )
             if _is_grad_enabled():

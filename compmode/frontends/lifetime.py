@@ -85,6 +85,14 @@ class Lifetime:
             )
         for library in backend.failures.keys() & sys.modules.keys():
             session.unseen(library, backend.failures[library])
+        if session.options.steps and not session.tally.checked:
+            last, optimizer = session.location.step, session.location.optimizer_step
+            ran = (
+                "no optimizer ran"
+                if optimizer is None
+                else f"optimizer steps were 0 to {max(optimizer - 1, 0)}"
+            )
+            session.remark("steps", f"steps were 0 to {last}, and {ran}")
         self._awaited.clear()
         self._undo.close()
         unmet = session.close()
@@ -249,11 +257,11 @@ def _leave_module(module: torch.nn.Module, args: Any, output: Any) -> None:
         session.location.leave_module(module)
 
 
-def _enter_optimizer(*_: Any) -> None:
+def _enter_optimizer(optimizer: object, *_: Any) -> None:
     if (session := _watching()) is not None:
-        session.location.enter_optimizer(sys._getframe(1))
+        session.location.enter_optimizer(optimizer, sys._getframe(1))
 
 
-def _leave_optimizer(*_: Any) -> None:
+def _leave_optimizer(optimizer: object, *_: Any) -> None:
     if (session := _watching()) is not None:
-        session.location.leave_optimizer()
+        session.location.leave_optimizer(optimizer, sys._getframe(1))

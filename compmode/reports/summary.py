@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from compmode.core import ranks
 from compmode.printing import one_line
+from compmode.records import step_name
 from compmode.reports.tally import Tally
 
 _MOST_ROWS = 10
@@ -61,7 +62,7 @@ def _culprits(tally: Tally) -> list[str]:
         row = f"culprit: {op}{f' in {module}' if module else ''} ({count(number, 'call')}"
         if (op, module) in first:
             mismatch = first[op, module]
-            row += f", first in step {mismatch.step}{', downstream' if mismatch.downstream else ''}"
+            row += f", first in {step_name(mismatch)}{', downstream' if mismatch.downstream else ''}"
         rows.append(row + ")")
     return _capped(rows)
 

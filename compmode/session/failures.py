@@ -58,6 +58,7 @@ class Failures:
             causes=explanation.causes,
             heat_map=explanation.heat_map,
             rank=ranks.current(),
+            _optimizer_step=self.run.location.optimizer_step,
         )
 
     def examined(self, capture: Capture, check: Check, verdict: Wrong, precision: Format | None) -> Mismatch:

@@ -18,7 +18,7 @@ from compmode.adapters import registry
 from compmode.checks.captured import Args, Kwargs
 from compmode.config import patterns
 from compmode.config.options import Options
-from compmode.config.values import Known
+from compmode.config.values import Known, OptimizerSteps
 from compmode.core import ranks, tree
 from compmode.core.formats import Format
 from compmode.judge import checkers
@@ -64,17 +64,17 @@ class Selection:
         self._matched: set[tuple[str, str]] = set()
         self._choices: dict[tuple[str, str, str], OpOptions] = {}
 
-    def skips(self, step: int) -> str:
+    def skips(self, step: int, optimizer_step: int) -> str:
         """Why `ranks` or `steps` leaves out every call of this step; "" if neither does."""
         if self._rank_may_matter and ranks.current() is not None:
             self._rank_may_matter, self._is_other_rank = False, ranks.is_left_out(self._options.ranks)
         if self._is_other_rank:
             return OTHER_RANK
-        return (
-            ""
-            if not self._options.steps or any(step in span for span in self._options.steps)
-            else OUTSIDE_STEPS
+        chosen = (
+            optimizer_step in each.span if isinstance(each, OptimizerSteps) else step in each
+            for each in self._options.steps
         )
+        return "" if not self._options.steps or any(chosen) else OUTSIDE_STEPS
 
     def choose(self, op: str, module: str, caller: str = "") -> OpOptions:
         choice = self._choices.get((op, module, caller))

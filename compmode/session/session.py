@@ -36,7 +36,7 @@ class Session(Bookkeeper):
         self.may_skip = (self._skips_steps or bool(options.sample)) and not options.fallback
         self.spared: tuple[str, str] | None = None  # an op and module that `blame` wants left wrong
         self._mirroring = False
-        self.skipped_step, self._why = -1, ""  # the latest that is left out whole
+        self.skipped_period, self._why = -1, ""  # the latest that is left out whole
 
     def spare(self, op: str, module: str) -> None:
         """For a rerun that only measures that suspect's harm, and so has no news."""
@@ -49,7 +49,7 @@ class Session(Bookkeeper):
     def skips_step(self, op: str) -> bool:
         """Whether `steps` or `ranks` leaves this call out; if so it is counted, and the caller runs it."""
         why = self._skips_steps and (
-            self._why if self.location.step == self.skipped_step else self.skips_now()
+            self._why if self.location.period == self.skipped_period else self.skips_now()
         )
         if not why or (self.options.fallback and self.options_here(op).falls_back):
             return False
@@ -61,9 +61,9 @@ class Session(Bookkeeper):
 
     def skips_now(self) -> str:
         """Why `steps` or `ranks` leaves out every call of this step; "" if neither does."""
-        step = self.location.step
-        if why := self.selection.skips(step):
-            self._why, self.skipped_step = why, step
+        location, period = self.location, self.location.period
+        if why := self.selection.skips(location.step, location.optimizer_step or 0):
+            self._why, self.skipped_period = why, period
         return why
 
     def skips_at_once(self, op: str, args: Args, kwargs: Kwargs, written: Any) -> bool:
