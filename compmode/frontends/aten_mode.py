@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from compmode.capture import damage
 from compmode.checks.captured import Args, Kwargs
-from compmode.compat import dispatch, program, schemas
+from compmode.compat import dispatch, lazy, program, schemas
 from compmode.compat.dispatch import HostMode
 from compmode.compat.schemas import OpOverload
-from compmode.frontends import aten_calls, collectives, goldens, repeats, views
+from compmode.frontends import aten_calls, canaries, collectives, goldens, repeats, views
 from compmode.ops.info import OpInfo, known_ops, op_info
 from compmode.session import state
 from compmode.session.session import Session
@@ -22,11 +22,14 @@ from compmode.session.session import Session
 _CONJUGATE, _NEGATIVE, _ZERO = dispatch.LAZY_VIEW_KEYS
 _exclude = dispatch.exclude_key
 _is_grad_enabled = torch.is_grad_enabled
+_Tensor = torch.Tensor
 _NOTHING = contextlib.nullcontext()
 _MOST_INNER_WRITES = 256
 # Dispatch modes that are themselves a device. Such a device's own front end checks its ops, so a run's
 # mode lies beneath these, whichever was entered first, and sees only what they pass on.
 device_modes: set[type] = set()
+# By device type: a backend's wrapper of each op. It gets the run, if that is checking, and the arguments.
+around_opaque_ops: dict[str, Callable[[Session | None, Any, Callable[[], Any]], Any]] = {}
 
 
 class AtenMode(HostMode):
@@ -39,6 +42,8 @@ class AtenMode(HostMode):
         self._sampled_views = session.sampled_views
         self._materialised = views.Materialised()
         self._is_chosen: dict[torch.device | None, bool] = {}
+        self._ordinary: set[torch.device | None] = {None, torch.device("cpu")}  # tried, and not opaque
+        self._opaque: set[torch.device] = set()
         _hide_from_dynamo()
 
     @classmethod
@@ -59,11 +64,21 @@ class AtenMode(HostMode):
         dispatch.restack(others)
         dispatch.show_uploads(any(isinstance(mode, AtenMode) for mode in others))
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None, is_met: bool = False
+    ) -> Any:
         __tracebackhide__ = True
         thread, op_state = state.thread, dispatch.thread
         facts = known_ops.get(id(func)) or op_info(func)
         kwargs = kwargs or {}
+        first = args[0] if args else None
+        if type(first) is list and first:
+            first = first[0]
+        device = (kwargs and kwargs.get("device")) or (first.device if isinstance(first, _Tensor) else None)
+        if not ((facts.is_plain and device in self._ordinary) or types or is_met):
+            self._meet(facts, args, kwargs)
+            if self._opaque:
+                return self._beside_opaque(func, args, kwargs)
         was_inside = op_state.inside_op
         hidden = was_inside or thread.in_handler
         if not facts.is_plain or types:
@@ -74,7 +89,7 @@ class AtenMode(HostMode):
             session = self.compmode_session
             just_runs = (
                 facts.view is None
-                or session.location.step == session.skipped_step
+                or session.location.period == session.skipped_period
                 or not (next(self._sampled_views[facts.name]) and self._wants_view(args[0]))
             )
             if _is_grad_enabled():
@@ -116,6 +131,37 @@ class AtenMode(HostMode):
             raise
         finally:
             thread.in_handler = False
+
+    def _meet(self, facts: OpInfo, args: Args, kwargs: Kwargs) -> None:
+        """Tries any device that is new."""
+        __tracebackhide__ = True
+        given = (*args, *kwargs.values())
+        for device in _devices(given, list(_tensors(given))):
+            if device in self._ordinary or dispatch.is_faking():
+                continue
+            if lazy.is_opaque_device(device):
+                self._opaque.add(device)
+            # To allocate is not yet to use a device: an empty tensor needs no CUDA context.
+            if facts.view is not None or not facts.computes_nothing:
+                canaries.vet(device, self.compmode_session)
+                if device not in self._opaque:
+                    self._ordinary.add(device)
+
+    def _beside_opaque(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        """For an op that may make or take tensors of `compat/lazy.py`'s kind."""
+        __tracebackhide__ = True
+        if op is lazy.HANDS_OVER:
+            return op(*args)
+        session = self.compmode_session
+        run = functools.partial(AtenMode.__torch_dispatch__, self, op, (), args, kwargs, is_met=True)
+        is_heard = not (dispatch.thread.inside_op or state.thread.in_handler or session.skips_now())
+        for device in list(self._opaque):
+            if around := around_opaque_ops.get(device.type):
+                heard_by = session if is_heard and self._covers(device) else None
+                run = functools.partial(around, heard_by, (args, kwargs), run)
+                break
+        with lazy.wrapping((args, kwargs)):
+            return run()
 
     def _is_skipped(self, facts: OpInfo, args: Args, kwargs: Kwargs) -> bool:
         """Whether the options leave a plain op out, where that is quick to tell. If so, it is counted."""
@@ -187,7 +233,7 @@ class AtenMode(HostMode):
         operands = list(_tensors(given))
         if types and any(map(_wraps_real_tensors, operands)):
             return NotImplemented  # the subclass turns this into ops on plain tensors, which come back here
-        devices = [value for value in given if isinstance(value, torch.device)] + [t.device for t in operands]
+        devices = _devices(given, operands)
         device = self._chosen(devices)
         if not isinstance(op, OpOverload):
             call = aten_calls.describe_higher_order(op, args, kwargs, device)
@@ -213,6 +259,8 @@ class AtenMode(HostMode):
             return dispatch.run_hidden(op, args, kwargs)
         if session not in state.entered.get() and state.thread.sessions:
             state.owner_among([session])  # for its note
+        if device in self._opaque:
+            session.remark("op by op", f"{device.type} ran each checked op by itself, so none was fused")
         run = functools.partial(dispatch.run, op, args, kwargs)
         call = aten_calls.describe(op, args, kwargs, run, device, self._draws)
         result = session.execute(call)
@@ -254,7 +302,7 @@ class AtenMode(HostMode):
 class ModeAmongOthers(AtenMode):
     """For a run that begins while another is open on its thread, which may be another asyncio task's."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         __tracebackhide__ = True
         owner: AtenMode = self
         if not (dispatch.thread.inside_op or state.thread.in_handler):
@@ -273,6 +321,10 @@ def _tensors(values: Any) -> Iterator[torch.Tensor]:
             yield value
         elif isinstance(value, list | tuple):
             yield from _tensors(value)
+
+
+def _devices(given: Args, operands: list[torch.Tensor]) -> list[torch.device]:
+    return [value for value in given if isinstance(value, torch.device)] + [t.device for t in operands]
 
 
 def _wraps_real_tensors(tensor: Any) -> bool:

@@ -19,7 +19,7 @@ from compmode.capture import location
 from compmode.compat import dispatch, patching, processes, program
 from compmode.compat.patching import patch
 from compmode.config.sources import Settings
-from compmode.core import backend
+from compmode.core import backend, versions
 from compmode.errors import ConfigError, UncheckedError, unknown
 from compmode.frontends import goldens, guard
 from compmode.frontends.instrumenting import instrument
@@ -85,6 +85,14 @@ class Lifetime:
             )
         for library in backend.failures.keys() & sys.modules.keys():
             session.unseen(library, backend.failures[library])
+        if session.options.steps and not session.tally.checked:
+            last, optimizer = session.location.step, session.location.optimizer_step
+            ran = (
+                "no optimizer ran"
+                if optimizer is None
+                else f"optimizer steps were 0 to {max(optimizer - 1, 0)}"
+            )
+            session.remark("steps", f"steps were 0 to {last}, and {ran}")
         self._awaited.clear()
         self._undo.close()
         unmet = session.close()
@@ -178,7 +186,8 @@ def _install() -> None:
     for name in _EXPORTS:
         patch(_installed, torch.Tensor, name, _exporting)
     patch(_installed, torch.utils.dlpack, "to_dlpack", _exporting)
-    for graph in filter(None, (torch.cuda.CUDAGraph, getattr(torch.xpu, "XPUGraph", None))):
+    newer = getattr(torch.xpu, "XPUGraph", None), getattr(torch.accelerator, "Graph", None)
+    for graph in filter(None, (torch.cuda.CUDAGraph, *newer)):
         patch(_installed, graph, "capture_begin", guard.refusing_graphs)
         patch(_installed, graph, "replay", guard.refusing_graphs)
     # It switches streams before it begins the capture, and would not switch back.
@@ -210,7 +219,8 @@ def install_backends(undo: contextlib.ExitStack) -> None:
         if hasattr(module, "__path__"):
             location.skip_frames_of(module)
         waiting.add(library)
-        backend.load(library)
+        if library not in backend.ON_REQUEST or not versions.too_old(library):  # it may never be asked for
+            backend.load(library)
         install()
 
     backend.listeners.append(install)
@@ -247,11 +257,11 @@ def _leave_module(module: torch.nn.Module, args: Any, output: Any) -> None:
         session.location.leave_module(module)
 
 
-def _enter_optimizer(*_: Any) -> None:
+def _enter_optimizer(optimizer: object, *_: Any) -> None:
     if (session := _watching()) is not None:
-        session.location.enter_optimizer(sys._getframe(1))
+        session.location.enter_optimizer(optimizer, sys._getframe(1))
 
 
-def _leave_optimizer(*_: Any) -> None:
+def _leave_optimizer(optimizer: object, *_: Any) -> None:
     if (session := _watching()) is not None:
-        session.location.leave_optimizer()
+        session.location.leave_optimizer(optimizer, sys._getframe(1))
