@@ -122,15 +122,17 @@ def _on_wider_integers(info: OpInfo, args: Args, kwargs: Kwargs, actual: Outputs
     if any(bool((x.double().abs() >= 2**53).any()) for x in given):
         return None
     for wider in (torch.int64, torch.float64) if info.kind else (torch.int64,):
-        wide = tree_map_only(
-            torch.Tensor, lambda x, to=wider: x.to(to) if x.dtype == own else x, (args, kwargs)
-        )
+        wide = tree_map_only(torch.Tensor, functools.partial(_recast, own, wider), (args, kwargs))
         with contextlib.suppress(RuntimeError):
             results, form = tree_flatten(info.op(*wide[0], **wide[1]))
             pairs = zip(results, actual, strict=False)
             narrow = [x.long().to(own) if getattr(made, "dtype", None) == own else x for x, made in pairs]
             return None if results[0] is None else tree_unflatten(narrow, form)
     return None
+
+
+def _recast(own: torch.dtype, wider: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(wider) if tensor.dtype == own else tensor
 
 
 def _written_out(info: OpInfo, args: Args, kwargs: Kwargs, actual: Outputs) -> Any:

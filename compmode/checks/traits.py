@@ -57,15 +57,19 @@ def _without(places: set[int], golden: Golden, args: Args, kwargs: Kwargs, conte
     return tuple(None if at in places else x for at, x in enumerate(result)) if is_tuple else result
 
 
+def _is_fused_addmm(op: OpOverload) -> bool:
+    return str(op) == "aten._addmm_activation.default"
+
+
 class _TanhGelu(SubOpMode):
     def run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-        if op is _aten._addmm_activation.default:
+        if _is_fused_addmm(op):
             return self.__torch_dispatch__(op, (), args, kwargs)
         return self._open(op, schemas.kernel(op, "CPU"), args, kwargs)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
-        if func is _aten._addmm_activation.default and kwargs.pop("use_gelu", False):
+        if _is_fused_addmm(func) and kwargs.pop("use_gelu", False):
             return _aten.gelu(_aten.addmm(*args, **kwargs), approximate="tanh")
         return func(*args, **kwargs)
 

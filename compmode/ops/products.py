@@ -93,7 +93,7 @@ def _in_matrix_order(nibbles: Tensor) -> Tensor:
     if torch.backends.mps.is_built():
         return nibbles
     # NVIDIA's lanes are 8 rows by 4 bytes. A word has 4 bytes, each 4 apart: first their even columns.
-    return nibbles.unflatten(4, (2, 4)).unflatten(2, (8, 4)).permute(0, 2, 1, 4, 6, 3, 5)
+    return torch.unflatten(nibbles.unflatten(4, (2, 4)), 2, (8, 4)).permute(0, 2, 1, 4, 6, 3, 5)
 
 
 def _shifts() -> Tensor:
@@ -117,4 +117,4 @@ def int4_mm(self: Tensor, mat2: Tensor, qGroupSize: int, qScaleAndZeros: Tensor)
     weight = (
         levels * scale + (zero - 8 * scale) if torch.backends.mps.is_built() else (levels - 8) * scale + zero
     )
-    return self @ weight.flatten(1).T
+    return torch.mm(self, weight.flatten(1).T)

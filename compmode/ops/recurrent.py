@@ -70,8 +70,8 @@ def gru_cell_backward(
     grad_new = grad_hy * (1 - update) * (1 - new * new)
     shared = grad_new * hidden_new * reset * (1 - reset), grad_hy * (hx - new) * update * (1 - update)
     inputs, hiddens = torch.cat((*shared, grad_new), -1), torch.cat((*shared, grad_new * reset), -1)
-    biases = (inputs.sum(0), hiddens.sum(0)) if has_bias else (None, None)
-    return inputs, hiddens, grad_hy * update, *biases
+    input_bias, hidden_bias = (inputs.sum(0), hiddens.sum(0)) if has_bias else (None, None)
+    return inputs, hiddens, grad_hy * update, input_bias, hidden_bias
 
 
 class _Sweep:
@@ -80,7 +80,7 @@ class _Sweep:
     def __init__(self, mode: int, weights: Sequence[Tensor], sizes: Sequence[int], reverse: bool) -> None:
         self.mode, self.sizes = mode, list(sizes)
         self.w_ih, self.w_hh = weights[:2]
-        self.b_ih, self.b_hh = weights[2:4] if len(weights) >= 4 else (None, None)
+        self.b_ih, self.b_hh = (weights[place] if len(weights) >= 4 else None for place in (2, 3))
         self.w_hr = weights[-1] if len(weights) % 2 else None
         self.order = range(len(sizes))[:: -1 if reverse else 1]
         self.saved: dict[int, Sequence[Tensor]] = {}
