@@ -53,7 +53,13 @@ CUDA = Profile(
 CPU = Profile("cpu", ("onednn",))
 MPS = Profile("mps")
 XPU = Profile("xpu", ("onednn", "xpu"))
-XLA = Profile("xla")
+XLA = Profile(
+    "xla",
+    traits=(
+        Trait("own outputs", "nll_loss_forward nll_loss2d_forward", "seen on torch_xla 2.9", outputs=(1,)),
+        Trait("own total weight", "nll_loss_backward nll_loss2d_backward", "seen on torch_xla 2.9"),
+    ),
+)
 # It borrows the CPU's kernels, and stands in for a GPU.
 SIM = Profile("sim", ("onednn", "cuda"))
 TENSTORRENT = Profile(

@@ -60,12 +60,12 @@ def _by_traits(runner: Runner, local: Local) -> Local | None:
     verdict, first = local.verdict, local.goldens
     if isinstance(verdict, Right) or first is None or not _traits(runner):
         return None
-    for kind, variant in traits.variants(
-        first.variant, _traits(runner), *runner.call.arguments.filled(first.given)
-    ):
+    for kind, goldens in traits.goldens(runner, first, _traits(runner)):
         with contextlib.suppress(NoVerdict, WrongStructure):
-            again = _judge_goldens(runner, runner.local(variant))
+            again = _judge_goldens(runner, goldens())
             if isinstance(again.verdict, Right):
+                if not profiles.REASONS[kind]:
+                    return again
                 reason, error = profiles.REASONS[kind], max(map(drift.measure, local.pairs[:1]), default=0.0)
                 # A row that is masked whole has no right answer to lose.
                 if grades.is_real_loss(error) and kind != "mask overflow":
@@ -82,7 +82,7 @@ def _judge_variants(runner: Runner, reasons: list[NoVerdict]) -> Local:
         if variant.last_resort and (failures or not all(isinstance(r, GoldenThrew) for r in reasons)):
             continue
         try:
-            goldens = runner.local(traits.own_outputs(variant, _traits(runner)))
+            goldens = runner.local(variant)
             if not variant.resolve and any(_same(goldens, failed.goldens) for _, failed in failures):
                 continue
             if failures and variant.op is None and _drops_a_write(runner, goldens, failures[0][1].goldens):

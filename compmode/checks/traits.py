@@ -9,86 +9,86 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from compmode.checks.captured import Args, Context, Kwargs, Variant
+from compmode.checks.runner import Goldens, Runner
 from compmode.compat import schemas
 from compmode.compat.schemas import OpOverload
 from compmode.core.profiles import Trait
 from compmode.ops.ambiguity import Named
 from compmode.ops.sub_ops import SubOpMode
 
-Golden = Callable[[Args, Kwargs, Context], Any]
-_aten = torch.ops.aten
 _OVERFLOWS = -torch.finfo(torch.float32).max / math.log2(math.e)
 
 
-def variants(
-    first: Variant, traits: Sequence[Trait], args: Args, kwargs: Kwargs
-) -> Iterator[tuple[str, Variant]]:
-    """Each kind of trait that changes this call's result, with the golden that has it."""
-    op = first.op
+def goldens(
+    runner: Runner, first: Goldens, traits: Sequence[Trait]
+) -> Iterator[tuple[str, Callable[[], Goldens]]]:
+    """Each kind of trait that changes this call's result, with a run of the golden that has it."""
+    op = first.variant.op
     if op is None or op.namespace != "aten":
         return
-    named = schemas.bind(op, args, kwargs)
+    named = schemas.bind(op, *runner.call.arguments.filled(first.given))
+
+    def given(old: torch.Tensor, new: torch.Tensor) -> Callable[[], Goldens]:
+        # Another variant than the first, so that the global level starts again from the device's result.
+        inputs = [new if x is old else x for x in first.given]
+        return functools.partial(runner.run, dataclasses.replace(first.variant), inputs)
+
     for trait in traits:
         if trait.kind == "tanh gelu" and named.get("use_gelu"):
             golden = functools.partial(_with_tanh_gelu, op)
-            yield trait.kind, dataclasses.replace(first, golden=golden, op=None, decomposed=None)
-        elif trait.kind == "mask overflow" and any(_is_mask(name, x) for name, x in named.items()):
-            golden = functools.partial(_with_overflow, op, first.golden)
-            yield trait.kind, dataclasses.replace(first, golden=golden, op=None, decomposed=None)
+            variant = dataclasses.replace(first.variant, golden=golden, op=None, decomposed=None)
+            yield trait.kind, functools.partial(runner.local, variant)
+        elif trait.kind == "mask overflow" and (mask := _overflowing_mask(named)) is not None:
+            yield trait.kind, given(mask, mask.masked_fill(mask < _OVERFLOWS, -math.inf))
         elif trait.kind == "reciprocal" and _truncates_by_a_number(named):
-            yield trait.kind, Variant(functools.partial(_by_reciprocal, op), widen=False, exact=True)
+            variant = Variant(_by_reciprocal, widen=False, exact=True)
+            yield trait.kind, functools.partial(runner.local, variant)
+        elif trait.kind == "own outputs":
+            golden = functools.partial(_without, trait.outputs, first.variant)
+            variant = dataclasses.replace(first.variant, golden=golden, decomposed=None)
+            yield trait.kind, functools.partial(runner.local, variant)
+        elif trait.kind == "own total weight" and "total_weight" in named:
+            yield trait.kind, given(named["total_weight"], _total_weight(named))
 
 
-def own_outputs(first: Variant, traits: Sequence[Trait]) -> Variant:
-    """The variant, less the outputs that the backend defines for itself."""
-    places = {place for trait in traits if trait.kind == "own outputs" for place in trait.outputs}
-    if not places or first.op is None:
-        return first
-    return dataclasses.replace(
-        first, golden=functools.partial(_without, places, first.golden), decomposed=None
-    )
-
-
-def _without(places: set[int], golden: Golden, args: Args, kwargs: Kwargs, context: Context) -> Any:
-    result = golden(args, kwargs, context)
+def _without(places: Sequence[int], variant: Variant, args: Args, kwargs: Kwargs, context: Context) -> Any:
+    result = variant.golden(args, kwargs, context)
     is_tuple = isinstance(result, tuple)
     return tuple(None if at in places else x for at, x in enumerate(result)) if is_tuple else result
 
 
-def _is_fused_addmm(op: OpOverload) -> bool:
-    return str(op) == "aten._addmm_activation.default"
+def _total_weight(named: Named) -> Any:
+    classes = named["target"][named["target"] != named["ignore_index"]]
+    weights = torch.ones_like(classes) if named["weight"] is None else named["weight"][classes]
+    return weights.sum().to(named["total_weight"].dtype)
 
 
 class _TanhGelu(SubOpMode):
-    def run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-        if _is_fused_addmm(op):
-            return self.__torch_dispatch__(op, (), args, kwargs)
-        return self._open(op, schemas.kernel(op, "CPU"), args, kwargs)
+    def __init__(self, op: OpOverload) -> None:
+        super().__init__()
+        self._op = op
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
-        if _is_fused_addmm(func) and kwargs.pop("use_gelu", False):
-            return _aten.gelu(_aten.addmm(*args, **kwargs), approximate="tanh")
+        if schemas.family(func) == "_addmm_activation" and kwargs.pop("use_gelu", False):
+            return F.gelu(torch.addmm(*args, **kwargs), approximate="tanh")
+        if func is self._op:
+            return self._open(func, schemas.kernel(func, "CPU"), args, kwargs)
         return func(*args, **kwargs)
 
 
 def _with_tanh_gelu(op: OpOverload, args: Args, kwargs: Kwargs, context: Context) -> Any:
-    return _TanhGelu().run(op, args, kwargs)
+    with _TanhGelu(op):
+        return op(*args, **kwargs)
 
 
-def _is_mask(name: str, value: Any) -> bool:
-    is_bias = name in ("attn_bias", "attn_mask", "bias") and isinstance(value, torch.Tensor)
-    return is_bias and value.is_floating_point() and bool((value.float() < _OVERFLOWS).any())
-
-
-def _with_overflow(op: OpOverload, golden: Golden, args: Args, kwargs: Kwargs, context: Context) -> Any:
-    def overflowed(name: str, value: Any) -> Any:
-        return value.masked_fill(value < _OVERFLOWS, -math.inf) if _is_mask(name, value) else value
-
-    positional = list(map(overflowed, schemas.argument_names(op), args))
-    return golden(positional, {name: overflowed(name, value) for name, value in kwargs.items()}, context)
+def _overflowing_mask(named: Named) -> torch.Tensor | None:
+    masks = (named.get(name) for name in ("attn_bias", "attn_mask", "bias"))
+    floats = (mask for mask in masks if isinstance(mask, torch.Tensor) and mask.is_floating_point())
+    return next((mask for mask in floats if bool((mask < _OVERFLOWS).any())), None)
 
 
 def _truncates_by_a_number(named: Named) -> bool:
@@ -97,6 +97,6 @@ def _truncates_by_a_number(named: Named) -> bool:
     return named.get("rounding_mode") == "trunc" and is_number and is_float
 
 
-def _by_reciprocal(op: OpOverload, args: Args, kwargs: Kwargs, context: Context) -> Any:
+def _by_reciprocal(args: Args, kwargs: Kwargs, context: Context) -> Any:
     values = args[0].to(torch.promote_types(args[0].dtype, torch.float32))
     return (values * torch.as_tensor(args[1], dtype=values.dtype).reciprocal()).trunc().to(args[0].dtype)

@@ -24,6 +24,7 @@ REASONS = {
     "reciprocal": "it divides by multiplying with the reciprocal, so a whole quotient may be one less",
     "tf32": "",  # it has a matmul inside, which the backend's flags reach
     "own outputs": "",  # the backend defines these for itself
+    "own total weight": "",  # the backward of a loss counts the targets' weights again
 }
 _KEYS = ("kind", "ops", "source", "terms", "outputs")
 
