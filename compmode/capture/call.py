@@ -109,6 +109,8 @@ class Target:
     source: Source | None = None  # of a wrapped op, or of what defines a custom one
     golden: Source | None = None
     precision: str = ""
+    compute: str = ""
+    profile: str = ""
     backward: Backward | None = None
 
 

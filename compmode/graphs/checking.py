@@ -206,7 +206,8 @@ def _session() -> Session | None:
     session = state.watching()
     if session is None and not guard.idle_runs.get():
         options = sources.resolve({}).options
-        own = Options("raise", ("local",), precision=options.precision, checker=options.checker)
+        kept = {name: getattr(options, name) for name in ("precision", "compute", "profile", "checker")}
+        own = Options("raise", ("local",), **kept)
         return Session(own, quiet=True)
     return session
 

@@ -32,6 +32,7 @@ _PLAIN_FLOAT32_ULPS = 1024
 _PLAIN_WIDER_ULPS = 16
 _SHORTEST_ROW = 16
 _ALGORITHM_ULPS = 2.0
+_WINOGRAD_ULPS = 24.0  # at the corner of a tile of F(4x4, 3x3), which errs most
 _FEWEST_STEPS, _LONGEST_CHUNK = 8, 256
 _TILE = 9
 
@@ -256,10 +257,10 @@ def _other_algorithm(profile: GoldenProfile) -> tuple[str, float]:
     steps = max(calls.values(), default=0)
     if steps >= _FEWEST_STEPS:  # a chunk's decays are exponentials of differences of running sums
         return "it errs as a chunked scan does", _ALGORITHM_ULPS * min(steps, _LONGEST_CHUNK)
-    if profile.escapes or any(op_info(op).mixes_neighbours for op, *_ in calls):
-        return "it errs at the scale of neighbouring values, as an FFT or Winograd's algorithm does", (
-            _ALGORITHM_ULPS
-        )
+    mixing = [info for op, *_ in calls if (info := op_info(op)).mixes_neighbours]
+    if profile.escapes or mixing:
+        ulps = _WINOGRAD_ULPS if any(info.product for info in mixing) else _ALGORITHM_ULPS
+        return "it errs at the scale of neighbouring values, as an FFT or Winograd's algorithm does", ulps
     return "", 0.0
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from compmode.capture.arithmetic import Declared
 from compmode.capture.call import Source, Target, source_of
 from compmode.capture.capturing import Capture
 from compmode.capture.values import Operand
@@ -88,7 +89,7 @@ class Case:
 _BETTER = 0.8
 
 
-def case_of(capture: Capture, check: Check, finding: Finding, precision: Format | None, budget: int) -> Case:
+def case_of(capture: Capture, check: Check, finding: Finding, declared: Declared, budget: int) -> Case:
     call, operands = capture.call, capture.inputs.operands
     if call.target is None:
         raise NoReproducer("its op cannot be imported")
@@ -96,7 +97,8 @@ def case_of(capture: Capture, check: Check, finding: Finding, precision: Format 
         raise NoReproducer("the fault lies outside its arguments")
     args, kwargs = capture.inputs.template.filled([Slot(place) for place in range(len(operands))])
     arguments = _arguments(operands, budget)
-    target = dataclasses.replace(call.target(), precision=precision.name if precision else "")
+    precision, compute, profile = (given.name if given else "" for given in declared)
+    target = dataclasses.replace(call.target(), precision=precision, compute=compute, profile=profile)
     for place, origin in enumerate(target.backward.origins if target.backward else ()):
         if origin == "":
             raise NoReproducer("its forward took a tensor that is not torch's")

@@ -17,7 +17,7 @@ from compmode.core.tree import Slot
 from compmode.errors import ConfigError
 from compmode.repro.case import Argument, Case, NoReproducer
 
-FORMAT = 2  # it adds backward calls; any other is still written in format 1
+FORMAT = 2  # it adds backward calls, `compute` and `profile`; any other call is still written in format 1
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
 
@@ -106,10 +106,11 @@ def to_bytes(case: Case) -> bytes:
         for name, argument in zip(storage_names(case.arguments), case.arguments, strict=True)
     ]
     target, backward = dataclasses.asdict(case.target), case.target.backward
-    del target["backward"]
+    target["backward"] = backward and encode(backward[:2])
+    newer = {key: value for key in ("backward", "compute", "profile") if (value := target.pop(key))}
     description = {
-        "format": FORMAT if backward else 1,
-        "target": {**target, "backward": encode(backward[:2])} if backward else target,
+        "format": FORMAT if newer else 1,
+        "target": target | newer,
         "arguments": arguments,
         "args": encode(tuple(case.args)),
         "kwargs": encode(dict(case.kwargs)),

@@ -201,9 +201,7 @@ class Checking:
         if isinstance(verdict, Right):
             self._remark_on(verdict, check)
         elif check.is_culprit:
-            self._mismatches.append(
-                self._failures.examined(self._capture, check, verdict, self._declared.precision)
-            )
+            self._mismatches.append(self._failures.examined(self._capture, check, verdict, self._declared))
             repaired = self._repaired(check, verdict) if run.options.repair else None
             check.carry_on(repaired)
         else:

@@ -8,6 +8,7 @@ from pathlib import Path
 from traceback import StackSummary
 
 from compmode.capture import location
+from compmode.capture.arithmetic import Declared
 from compmode.capture.call import Call
 from compmode.capture.capturing import Capture
 from compmode.capture.location import Site
@@ -61,7 +62,7 @@ class Failures:
             _optimizer_step=self.run.location.optimizer_step,
         )
 
-    def examined(self, capture: Capture, check: Check, verdict: Wrong, precision: Format | None) -> Mismatch:
+    def examined(self, capture: Capture, check: Check, verdict: Wrong, declared: Declared) -> Mismatch:
         """Whatever goes wrong in explaining or saving a failure, it is still recorded."""
         run, call, finding, explanation = self.run, capture.call, verdict.finding, None
         if run.options.diagnose and run.explains and run.tally.totals[verdict.level] < KEPT_PER_LEVEL:
@@ -76,7 +77,7 @@ class Failures:
         mismatch = self.plain(verdict, explanation)
 
         def write(reproducers: Reproducers, name: str) -> Path:
-            case = case_of(capture, check, finding, precision, reproducers.budget)
+            case = case_of(capture, check, finding, declared, reproducers.budget)
             return reproducers.write(case, name, str(mismatch))
 
         return self._saved(mismatch, finding, call, write)

@@ -56,8 +56,8 @@ class Replayer:
             raise ConfigError(
                 f"the golden of {target.name} cannot be imported: register it in the op's module"
             )
-        precision = {"precision": target.precision} if target.precision else {}
-        options = sources.resolve(precision).options
+        declared = {"precision": target.precision, "compute": target.compute, "profile": target.profile}
+        options = sources.resolve({name: value for name, value in declared.items() if value}).options
         self._options = dataclasses.replace(options, levels=("local",), report=None, repair=False, known=())
         # Some goldens cannot run in a forked child, and some systems cannot fork.
         self._isolates = self._runs_in_a_child(case)

@@ -1,0 +1,287 @@
+"""Right, imprecise or wrong: by a call's dtypes, by `compute`, and by its device's profile."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import compmode
+from compmode import sim
+from compmode.cli import main
+from compmode.core import backend
+from compmode.errors import ConfigError
+from tests.faults import Replaced
+
+aten = torch.ops.aten
+
+
+def grade_of(run):
+    assert run.checked
+    assert not run.unchecked, run.summary()
+    return "wrong" if run.culprits else "imprecise" if run.imprecise else "right"
+
+
+def wrapped(kernel, golden, *args, **options):
+    op = compmode.operation(kernel, golden=golden, name="kernel")
+    with compmode.comparison_mode(diagnose=0, **options) as run:
+        op(*args)
+    return grade_of(run)
+
+
+def replaced(op, kernel, *args, options=None, **kwargs):
+    with Replaced(op, kernel), compmode.comparison_mode(devices="cpu", diagnose=0, **options or {}) as run:
+        op(*args, **kwargs)
+    return grade_of(run)
+
+
+def on_sim(work, arithmetic, **options):
+    with sim.profile(arithmetic), compmode.comparison_mode(diagnose=0, **options) as run:
+        work()
+    return run
+
+
+def layer_norm(x):
+    return F.layer_norm(x, x.shape[-1:])
+
+
+def norm_with_mean_in(dtype):
+    def kernel(x):
+        centred = x.float() - x.float().mean(-1, keepdim=True).to(dtype)
+        return (centred * centred.square().mean(-1, keepdim=True).add(1e-5).rsqrt()).to(x.dtype)
+
+    return kernel
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_narrow_step_is_listed_and_fails_under_compute(dtype):
+    x = (torch.randn(32, 256) + 10).to(dtype)
+    careful, narrow = norm_with_mean_in(torch.float32), norm_with_mean_in(dtype)
+    assert wrapped(careful, layer_norm, x) == wrapped(careful, layer_norm, x, compute="float32") == "right"
+    assert wrapped(narrow, layer_norm, x) == "imprecise"
+    assert wrapped(narrow, layer_norm, x, compute="float32") == "wrong"
+    assert wrapped(narrow, layer_norm, x, compute={"other": "float32", "kernel": dtype}) == "right"
+
+
+@pytest.mark.parametrize(("compute", "grade"), [(None, "imprecise"), ("float32", "wrong")])
+def test_compute_as_an_argument_of_the_op_holds_for_its_backward(compute, grade):
+    @compmode.operation(golden=layer_norm, compute=compute)
+    class Norm(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return norm_with_mean_in(torch.float32)(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            x = ctx.saved_tensors[0].detach().requires_grad_()
+            with torch.enable_grad():
+                return torch.autograd.grad(norm_with_mean_in(x.dtype)(x), x, grad)
+
+    x = (torch.randn(32, 256) + 100).half().requires_grad_()
+    with compmode.comparison_mode(diagnose=0) as run:
+        Norm.apply(x).backward(torch.randn_like(x) + x.detach() - 100)
+    assert grade_of(run) == grade
+    assert all(found.op.endswith(".backward") for found in (*run.culprits, *run.imprecise))
+
+
+def test_a_failure_under_compute_is_named_reproduced_and_shrunk(tmp_path, monkeypatch):
+    (tmp_path / "narrow_kernel.py").write_text(
+        "import compmode, torch.nn.functional as F\n"
+        "@compmode.operation(golden=lambda x: F.layer_norm(x, x.shape[-1:]))\n"
+        "def norm(x):\n"
+        "    centred = x.float() - x.mean(-1, keepdim=True)\n"
+        "    return (centred * centred.square().mean(-1, keepdim=True).add(1e-5).rsqrt()).to(x.dtype)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    import narrow_kernel
+
+    with compmode.comparison_mode(compute="float32", report=tmp_path / "report") as run:
+        narrow_kernel.norm((torch.randn(32, 256) + 10).half())
+    [culprit] = run.culprits
+    assert "compute" in culprit.causes
+    assert "rounds to float16" in culprit.diagnosis
+    command = [sys.executable, "-m", "pytest", "-q", culprit.reproducer]
+    assert subprocess.run(command, cwd=tmp_path, capture_output=True).returncode == 1
+    assert main(["shrink", culprit.reproducer]) == 0
+
+
+def test_an_explanation_that_would_pass_anything_is_no_pass():
+    teacher = torch.randn(8, 4096).mul(3).log_softmax(-1)
+    student = (teacher + 0.05 * torch.randn_like(teacher)).log_softmax(-1)
+
+    def divergence(student, teacher):
+        return (teacher.exp() * (teacher - student)).sum() / len(teacher)
+
+    args = student.bfloat16(), teacher.bfloat16()
+    assert wrapped(lambda s, t: divergence(s.float(), t.float()).bfloat16(), divergence, *args) == "right"
+    assert wrapped(lambda s, t: s.new_zeros(()), divergence, *args) == "wrong"
+
+
+def test_a_narrow_bias_does_not_loosen_the_op():
+    x, w, b = torch.randn(32, 256), torch.randn(64, 256), torch.randn(64, dtype=torch.bfloat16)
+
+    def linear(x, w, b):
+        return F.linear(x, w, b.to(x.dtype))
+
+    assert wrapped(linear, linear, x, w, b) == "right"
+    assert wrapped(lambda x, w, b: linear(x.bfloat16().float(), w, b), linear, x, w, b) == "wrong"
+
+
+def test_an_output_wider_than_the_inputs_is_judged_as_that_wide():
+    x = torch.randn(32, 512, dtype=torch.float16)
+    softmax = aten._softmax.default
+    assert replaced(softmax, lambda x, dim, _: x.float().softmax(dim), x, -1, True) == "right"
+    assert replaced(softmax, lambda x, dim, _: x.softmax(dim).float(), x, -1, True) == "wrong"
+
+    def product(a, b):
+        return a.to(torch.promote_types(a.dtype, torch.float32)) @ b.to(
+            torch.promote_types(a.dtype, torch.float32)
+        )
+
+    assert wrapped(product, product, x, x.T) == "right"
+    assert wrapped(lambda a, b: product(a, b).half().float(), product, x, x.T) != "right"
+    assert wrapped(lambda a, b: product(a, b).half().float(), product, x, x.T, compute="float32") == "wrong"
+
+
+def test_float8_products_do_not_hide_a_wrong_scale():
+    q, k, v = (torch.randn(2, 64, 32).to(torch.float8_e4m3fn) for _ in range(3))
+
+    def attention(q, k, v, weights_in=None):
+        weights = (q.float() @ k.float().mT / 32**0.5).softmax(-1)
+        if weights_in:
+            weights = (weights * 256).to(weights_in).float() / 256
+        return weights @ v.float()
+
+    def kernel(scale):
+        return lambda q, k, v: (attention(q, k, v, v.dtype) * scale).bfloat16()
+
+    assert wrapped(kernel(1.0), attention, q, k, v) != "wrong"
+    assert wrapped(kernel(1.1), attention, q, k, v) == "wrong"
+
+
+def test_a_long_sum_of_equal_terms_that_is_off_is_not_right():
+    x = torch.full((4_000_000,), 0.1)
+    assert replaced(aten.sum.default, aten.sum.default, x) == "right"
+    assert replaced(aten.sum.default, lambda x: x.sum() * 1.004, x) != "right"
+
+
+@pytest.mark.parametrize(("profile", "grade"), [("cpu", "right"), ("mps", "wrong"), ("xla", "wrong")])
+def test_the_matmul_flag_loosens_only_devices_that_read_it(profile, grade):
+    a, b = torch.randn(32, 256), torch.randn(256, 32)
+
+    def narrow(a, b):
+        return (a.bfloat16().double() @ b.bfloat16().double()).float()
+
+    torch.set_float32_matmul_precision("medium")
+    try:
+        assert replaced(aten.mm.default, narrow, a, b, options={"profile": profile}) == grade
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def uniform(*shape, dtype=torch.bfloat16):
+    return torch.rand(shape).to(dtype).to("sim")
+
+
+def scaled_mm(terms, fast):
+    a, b = (uniform(16, terms, dtype=torch.float8_e4m3fn) for _ in range(2))
+    one = torch.ones((), device="sim")
+    return lambda: torch._scaled_mm(a, b.T, one, one, out_dtype=torch.float32, use_fast_accum=fast)
+
+
+def upsampling():
+    x = uniform(1, 4, 4, 4).requires_grad_()
+    return lambda: F.interpolate(x, scale_factor=6, mode="bilinear").backward(uniform(1, 4, 24, 24))
+
+
+def fused_gelu():
+    bias, a, b = (torch.randn(shape).to("sim") for shape in ((32,), (16, 8), (8, 32)))
+    return lambda: torch._addmm_activation(bias, a, b, use_gelu=True)
+
+
+TRAITS = {
+    "a running result in bfloat16": ("cuda", lambda: lambda: uniform(128, 32).cumsum(0)),
+    "with atomics": ("cuda", upsampling),
+    "split sum": ("cuda", lambda: lambda: (uniform(32, 8192) - 0.5) @ (uniform(8192, 32) - 0.5)),
+    "14 bits": ("cuda", lambda: scaled_mm(1024, fast=False)),
+    "tanh": ("cuda", fused_gelu),
+    "away from zero": ("tenstorrent", lambda: lambda: uniform(32, 512) @ uniform(512, 32)),
+}
+
+
+@pytest.mark.parametrize("reason", TRAITS)
+def test_a_trait_explains_a_call_only_under_its_profile(reason):
+    profile, prepare = TRAITS[reason]
+    run = on_sim(prepare(), profile, profile=profile)
+    assert run.ok, run.summary()
+    assert [reason in found.reason for found in run.imprecise] == [True], run.summary()
+    assert grade_of(on_sim(prepare(), profile, profile="mps")) == "wrong"
+
+
+def test_a_trait_that_loses_much_is_a_culprit_and_is_named():
+    [culprit] = on_sim(scaled_mm(4096, fast=True), "cuda", profile="cuda").culprits
+    assert culprit.causes == ("trait",)
+    assert "14 bits" in culprit.diagnosis
+
+
+def test_division_by_the_reciprocal():
+    x = (torch.arange(1000, 2000) * 41.0).to("sim")
+    run = on_sim(lambda: x.div(41, rounding_mode="trunc"), "cuda", profile="cuda")
+    assert run.ok
+    assert "reciprocal" in run.imprecise[0].reason
+
+
+@pytest.mark.parametrize("channels", [1, 4, 16, 64])
+def test_winograd_is_no_alarm(monkeypatch, channels):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    x, w = torch.randn(2, channels, 48, 48).relu().to("sim"), torch.randn(16, channels, 3, 3).to("sim")
+    assert on_sim(lambda: F.conv2d(x, w), "cuda", profile="cuda").ok
+
+
+@pytest.mark.parametrize(("profile", "ok"), [("xla", True), ("cuda", False)])
+def test_outputs_that_a_backend_defines_for_itself(profile, ok):
+    forward, backward = aten.nll_loss_forward.default, aten.nll_loss_backward.default
+    logits, target = torch.randn(8, 5, requires_grad=True), torch.tensor([0, 1, 2, 3, 4, -100, 1, 1])
+
+    def step(scale):
+        with (
+            Replaced(forward, lambda *args: (forward(*args)[0], torch.ones(()))),
+            Replaced(backward, lambda *args: backward(*args[:-1], torch.tensor(7.0)) * scale),
+            compmode.comparison_mode(devices="cpu", profile=profile, diagnose=0) as run,
+        ):
+            F.cross_entropy(logits, target).backward()
+        return run
+
+    assert step(1.0).ok == ok
+    assert not step(1.0).imprecise
+    assert "aten.nll_loss_backward.default" in {culprit.op for culprit in step(1.01).culprits}
+
+
+def test_a_plug_ins_traits(monkeypatch):
+    traits = [{"kind": "accumulator", "ops": "cumsum", "source": "scan.cpp"}]
+    monkeypatch.setattr(sys.modules[__name__], "BACKEND", compmode.Backend(profile={"traits": traits}), False)
+    monkeypatch.setitem(sys.modules, "graded", sys.modules[__name__])
+    monkeypatch.setattr(backend, "_entry_points", lambda path: {"vendor": "graded:BACKEND"})
+    monkeypatch.setattr(backend, "loaded", dict(backend.loaded))
+    assert grade_of(on_sim(lambda: uniform(128, 32).cumsum(0), "cuda", profile="vendor")) == "imprecise"
+
+
+@pytest.mark.parametrize(
+    ("trait", "message"),
+    [
+        ({"kind": "atomic", "ops": "put", "source": "x"}, "atomics"),
+        ({"kind": "atomics", "ops": "put"}, "a source"),
+        ({"kind": "atomics", "ops": "put", "source": "x", "terms": -1}, "whole number"),
+    ],
+)
+def test_a_bad_trait_is_refused(trait, message):
+    with pytest.raises(ConfigError, match=message):
+        compmode.Backend(profile={"traits": [trait]})
+
+
+@pytest.mark.parametrize("options", [{"profile": "cdua"}, {"compute": "flaot32"}])
+def test_a_misspelt_option_names_the_right_word(options):
+    with pytest.raises(ConfigError, match=r"cuda|float32"), compmode.comparison_mode(**options):
+        pass
