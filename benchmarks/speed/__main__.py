@@ -10,10 +10,20 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 CASES = {
-    "off": "idle:mode_off",
+    "layer-local": "models:layer_local",
+    "layer-both": "models:layer_both",
+    "train-llama": "models:llama_training",
+    "train-unet": "models:unet_training",
+    "train-swin": "models:swin_training",
+    "attention": "single_ops:attention",
+    "softmax": "single_ops:softmax",
+    "cross-entropy": "single_ops:cross_entropy",
+    "loop": "single_ops:python_loop",
+    "wrong": "failing_ops:wrong_ops",
     "add": "beside_ttnn:chained_add",
-    "distilgpt2": "pretrained:distilgpt2",
-    "resnet": "pretrained:resnet",
+    "bus": "transfers:decode",
+    "cliffs": "cliffs:cliffs",
+    "off": "idle:mode_off",
     "skipped": "idle:skipped_steps",
     "scaling": "growth:scaling",
     "decode": "memory:decode",

@@ -50,7 +50,7 @@ def chained_add():
         with passing():
             return per_call(ours, size, calls)
 
-    for size, calls, target in ((32, 100, 4), (2048, 8, 8)):
+    for size, calls, target, then in ((32, 100, 4, 10), (2048, 8, 10, 15)):
         found = side_by_side(
             15 if size == 32 else 5,
             ttnn=lambda size=size, calls=calls: under_ttnn(size, calls),
@@ -59,4 +59,4 @@ def chained_add():
         ratio = found["ttnn"] / found["ours"]
         times = f"{found['ours'] * 1e3:.3g} ms against {found['ttnn'] * 1e3:.3g} ms"
         case = f"chained bfloat16 add, {size}x{size}, beside TT-NN's mode"
-        yield case, f"{ratio:.1f}x its speed ({times})", f"{target}x; then 10x", ratio >= target
+        yield case, f"{ratio:.1f}x its speed ({times})", f"{target}x; then {then}x", ratio >= target

@@ -54,9 +54,9 @@ def scratch():
     actual = golden.float()
     actual[::2] *= 1 + 2**-23  # not correctly rounded, so that no pass is spared
 
-    def by_default(count=None):
-        pair = Pair("output", actual[:count], golden[:count], formats.FLOAT32, Arithmetic(formats.FLOAT32))
-        call = AtenCall(torch.ops.aten.exp.default, [given[:count]], {})
+    def by_default():
+        pair = Pair("output", actual, golden, formats.FLOAT32, Arithmetic(formats.FLOAT32))
+        call = AtenCall(torch.ops.aten.exp.default, [given], {})
         runner = GoldenRunner(call.args, [formats.FLOAT32], lambda inputs: [inputs[0].exp()], call)
         return isinstance(rounding.judge([pair], runner), Right) and drift.measure(pair) < 1e-6
 
@@ -66,8 +66,6 @@ def scratch():
 
     yield _scratch_of("comparing a 1 GB output with its golden", by_default)
     yield _scratch_of("the same with PCC, allclose and ULP", by_fixed_checkers)
-    actual[7] += 1
-    yield _scratch_of("a 100 MB output that is wrong", lambda: not by_default(25_000_000))
 
 
 def _scratch_of(case, is_right):
