@@ -8,13 +8,12 @@ judged as soon as it has run. The hooks hold no node and no device tensor, and s
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -41,6 +40,7 @@ _GONE = "an object that it was given, such as `self`, has changed since the forw
 
 _UNCHANGING = tree.ATOMS | {torch.Tensor, torch.nn.Parameter}  # by an op that declares no write
 
+T = TypeVar("T")
 Slot = tuple[int, int]  # the number of one of the op's nodes, and which of that node's gradients
 # Where an edge leads: inside the op, to the input of that path, or to some other tensor.
 _INNER, _INPUT, _OTHER = range(3)
@@ -106,11 +106,13 @@ class _Follower:
                 return leaf.clone_state()
             return STATEFUL[type(leaf)](leaf) if type(leaf) in STATEFUL else leaf
 
-        with _carefully(self):
+        def keep() -> None:
             if any(map(_has_gradient, registry.tensors_in((call.args, call.kwargs)))):
                 self._given = tree.replace((call.args, call.kwargs), registry.is_registered, as_it_is)
                 for x in registry.tensors_in(changing):
                     self._early[id(x)] = self._forward.copy(x), _key_of(x)
+
+        _carefully(self, keep)
 
     def after(self, call: Call, has_self: bool, result: Any, made: range) -> None:
         forward, (args, kwargs) = self._forward, self._given or (call.args, call.kwargs)
@@ -120,16 +122,19 @@ class _Follower:
         self._device = next(x.device for x in (*args, *returned) if isinstance(x, torch.Tensor))
         self._autocast = backend_flags.autocast_format(self._device.type)
         nodes: dict[int, Node] = {}
-        with _carefully(self):
+
+        def find() -> None:
             skip = int(has_self and not isinstance(args[0], torch.Tensor))
             order = list(forward.operation.parameters.parameters if forward.operation.parameters else ())
             names = sorted(kwargs, key=lambda name: (*order, name).index(name))
             arguments = args[:skip], args[skip:], {name: kwargs[name] for name in names}
-            nodes = self._walk((*arguments[1], *arguments[2].values()), result, call.writes, made)
+            nodes.update(self._walk((*arguments[1], *arguments[2].values()), result, call.writes, made))
             if self._custom:
                 originals = tree.leaves((call.args, call.kwargs), registry.is_registered)
                 held = {id(leaf) for _, leaf in originals}
                 forward.instance, forward.args, forward.kwargs = self._kept(arguments, held)
+
+        _carefully(self, find)
         self._early, self._given = {}, None
         if not self._custom:
             return
@@ -217,7 +222,8 @@ class _Follower:
             graph.when_pass_ends(functools.partial(self._cut_short, session, graph.current_pass()))
         current.pending.add(number)
         current.is_custom |= number in self._custom
-        with _carefully(current):
+
+        def note() -> None:
             for (node, _), lead in zip(graph.current_node().next_functions, self._leads[number], strict=True):
                 if lead is None or not graph.is_wanted(node):
                     continue
@@ -230,6 +236,8 @@ class _Follower:
             for place, gradient in enumerate(given):
                 if gradient is not None and not (self.gap or current.gap):
                     self._receive(session, current, (number, place), gradient)
+
+        _carefully(current, note)
 
     def _receive(self, session: Session, current: _Pass, slot: Slot, gradient: torch.Tensor) -> None:
         own = current.sent.pop(slot, None)
@@ -257,17 +265,16 @@ class _Follower:
 
     def _leave(self, number: int, made: Sequence[Any], given: Sequence[Any]) -> None:
         __tracebackhide__ = True
-        session, current, only = state.watching(), self._passes.get(graph.current_pass()), {}
+        session, current, only = state.watching(), self._passes.get(graph.current_pass()), None
         if session is not None and current is not None:
-            with _carefully(current):
-                if number in self._custom:  # a kernel may have written them unseen, over dY or a saved tensor
-                    session.pass_over(given, made, ())
-                if not (self.gap or current.gap):
-                    only = self._send(current, self._leads[number], made)
+            if number in self._custom:  # a kernel may have written them unseen, over dY or a saved tensor
+                _carefully(current, session.pass_over, given, made, ())
+            if not (self.gap or current.gap):
+                only = _carefully(current, self._send, current, self._leads[number], made)
             current.pending.discard(number)
         try:
             if session is not None and current is not None and not current.pending:
-                self._conclude(session, self._passes.pop(graph.current_pass()), only)
+                self._conclude(session, self._passes.pop(graph.current_pass()), only or {})
         finally:
             if not program.backward_keeps_graph():
                 self._unspent.discard(number)
@@ -305,8 +312,7 @@ class _Follower:
             return
         call = None
         if current.results and not (self.gap or current.gap):
-            with _carefully(current):
-                call = self._describe(current, live)
+            call = _carefully(current, self._describe, current, live)
         if reason := self.gap or current.gap or (_NOT_ARGUMENTS if current.reaches_others else ""):
             self._unchecked(session, reason)
         if call is not None:
@@ -344,15 +350,17 @@ class _Follower:
         )
 
 
-@contextlib.contextmanager
-def _carefully(owner: _Follower | _Pass) -> Iterator[None]:
+def _carefully(owner: _Follower | _Pass, work: Callable[..., T], *args: Any) -> T | None:
     """Whatever goes wrong in following a backward, the program goes on."""
     try:
         with dispatch.on_host():
-            yield
-    except Exception as error:
+            return work(*args)
+    except BaseException as error:
         dispatch.recover(error)
         owner.gap = f"checking it raised {first_line(error)}"
+        if not isinstance(error, Exception):
+            raise
+        return None
 
 
 class _Weakly:

@@ -196,7 +196,16 @@ def of_attention(
 
     They leave out errors that many elements share, so they can pass a call but not fail one.
     """
-    query, key, value = attention.query, *map(attention.per_query_head, (attention.key, attention.value))
+    sigmas = torch.empty_like(output), output.new_empty(output.shape[:-1])
+    for index, block in attention.blocks():
+        sigmas[0][index], sigmas[1][index] = _of_block(block, output[index], format)
+    return sigmas
+
+
+def _of_block(
+    attention: Attention, output: torch.Tensor, format: Format
+) -> tuple[torch.Tensor, torch.Tensor]:
+    query, key, value = attention.query, attention.key, attention.value
     rounding = ROUNDING * format.eps * tensors.library_ulps(format)
     summing = accumulator_of(format)
 

@@ -47,6 +47,10 @@ class GoldenProfile:
         return not self.escapes and set(self.roles) <= {"moves", "rounds"}
 
     @property
+    def is_continuous(self) -> bool:
+        return not self.escapes and set(self.roles) <= {"moves", "rounds", "selects"}
+
+    @property
     def pointwise(self) -> bool:
         return all(torch.Tag.pointwise in call.op.tags for call in self.calls)
 

@@ -353,18 +353,19 @@ class Dither:
         self._random = random.Random(seed)
         self._generator = torch.Generator().manual_seed(seed)
 
-    def _gaps(self, values: torch.Tensor, format: Format) -> torch.Tensor:
+    def _gaps(self, values: torch.Tensor, format: Format, times: float) -> torch.Tensor:
         self.roundings += 1
         size = values.abs().unsqueeze(-1) if values.is_complex() else values
-        return tensors.ulp(size, format) * (self.gain * tensors.library_ulps(format))
+        return tensors.ulp(size, format).mul_(times * self.gain * tensors.library_ulps(format))
 
     def rounded(self, values: torch.Tensor, format: Format, times: float = 1.0) -> torch.Tensor:
         """Rounds on a randomly stretched grid. As in real rounding, equal values and zeros stay so."""
         wide = _workable(values)
         stretch = 2.0 ** -self._random.random()
         stretched = wide * stretch
-        gaps = self._gaps(stretched, format).mul_(times)
-        return _restored((tensors.as_real(stretched) / gaps).round_().mul_(gaps).div_(stretch), wide, values)
+        gaps = self._gaps(stretched, format, times)
+        moved = tensors.as_real(stretched).div_(gaps).round_().mul_(gaps).div_(stretch)
+        return stretched.to(values.dtype) if math.isfinite(moved.sum()) else _restored(moved, wide, values)
 
     def shaken(self, values: torch.Tensor, format: Format, times: float = 1.0) -> torch.Tensor:
         """Adds independent noise of up to half a ULP, `times` over, to every value but zero."""
@@ -372,7 +373,7 @@ class Dither:
         real = tensors.as_real(wide)
         noise = torch.rand(real.shape, generator=self._generator, dtype=real.dtype).sub_(0.5)
         nonzero = (wide != 0).unsqueeze(-1) if wide.is_complex() else wide != 0
-        return _restored(real + noise * self._gaps(wide, format) * nonzero * times, wide, values)
+        return _restored(real + noise * self._gaps(wide, format, times) * nonzero, wide, values)
 
     def stored(self, values: torch.Tensor, format: Format) -> torch.Tensor:
         """An input converted to `format`. MX blocks follow the summed axis, which may be either."""

@@ -13,12 +13,14 @@ from dataclasses import dataclass
 import torch
 
 from compmode.compat import schemas
-from compmode.core import formats, tensors
+from compmode.core import formats, memory, tensors
+from compmode.core.formats import Format
 from compmode.judge import closed_forms, metrics
 from compmode.judge.case import Arithmetic, AtenCall, Finding, GoldenRunner
 from compmode.judge.golden_profile import GoldenProfile
 from compmode.judge.jitter import Dither, Jitter
 from compmode.judge.metrics import Difference
+from compmode.ops.ambiguity import Named
 from compmode.ops.info import op_info
 
 # A pass may come early, but a failure only from a good estimate, unless the error is gross.
@@ -40,6 +42,7 @@ _SLOPE_SIGMAS = 4.0
 SIGNAL_SIGMAS = 2.0
 _SLOPE_SAMPLE_MARGIN = 1.5
 _KEPT_ELEMENTS = 1 << 15
+_SCRATCH = 16  # what a jittered run takes, in copies of its largest tensor
 
 
 def examine(
@@ -99,6 +102,24 @@ def spreads(
     return {place: sampler.spread(place) for place in differences}
 
 
+def from_inputs(
+    goldens: dict[int, torch.Tensor], runner: GoldenRunner, format: Format, pointwise: bool
+) -> dict[int, torch.Tensor]:
+    """Lower bounds on sigma, from plain runs of a continuous golden on inputs rounded to `format`.
+
+    Every stable algorithm errs as much as that, and it spares the watching of each sub-op.
+    """
+    squares = {place: torch.zeros_like(golden) for place, golden in goldens.items()}
+    for dither in (Dither(seed, 1.0) for seed in range(_SAMPLES[0])):
+        results = runner.run(
+            [dither.rounded(x, format) if x.is_floating_point() else x for x in runner.inputs]
+        )
+        for place, total in squares.items():
+            deviation = results[place] - goldens[place]
+            total.addcmul_(deviation, deviation, value=1 / _SAMPLES[0])
+    return {place: _floored(total.nan_to_num_(0, 0).sqrt_(), pointwise) for place, total in squares.items()}
+
+
 def _closed_form(
     differences: dict[int, Difference], runner: GoldenRunner, arithmetic: Arithmetic
 ) -> dict[int, Spread] | None:
@@ -110,6 +131,8 @@ def _closed_form(
         name: value for name, value in call.kwargs.items() if name not in schemas.out_arguments(call.op)
     }
     call, info = AtenCall(pure, call.args, kwargs), op_info(pure)
+    if info.is_norm and not format.block:
+        return _of_norms(differences, schemas.bind(pure, call.args, kwargs), arithmetic)
     converts = any(given.bits > format.bits for given in runner.formats)
     if (
         info.sum is None
@@ -139,6 +162,24 @@ def _closed_form(
         if difference.pair.golden.is_complex():
             sigma, bias = (part.unsqueeze(-1).expand_as(difference.golden) for part in (sigma, bias))
         # A sum may be rounded once before its bias is added, and once after.
+        found[place] = Spread(torch.hypot(sigma, difference.arithmetic_ulp / math.sqrt(12)), bias)
+    return found
+
+
+def _of_norms(
+    differences: dict[int, Difference], named: Named, arithmetic: Arithmetic
+) -> dict[int, Spread] | None:
+    """The root of a sum of squares has half the relative error of that sum."""
+    operands = named["self"] if isinstance(named["self"], list | tuple) else [named["self"]]
+    if named["ord"] != 2 or arithmetic.format.tiny > formats.FLOAT32.tiny or operands[0].is_complex():
+        return None
+    found = {}
+    for place, difference in differences.items():
+        norm, given = difference.golden, (named.get("dim"), named.get("keepdim", False))
+        call = AtenCall(torch.ops.aten.sum.dim_IntList, (operands[place].square(), *given), {})
+        (noise,) = closed_forms.of_sum(call, [norm.square()], arithmetic)
+        assert noise is not None
+        sigma, bias = ((part / (2 * norm)).nan_to_num(0.0, 0.0) for part in (noise.sigma, noise.bias))
         found[place] = Spread(torch.hypot(sigma, difference.arithmetic_ulp / math.sqrt(12)), bias)
     return found
 
@@ -189,6 +230,9 @@ class _Sampler:
         profile: GoldenProfile,
         arithmetic: Arithmetic,
     ) -> None:
+        memory.require(
+            _SCRATCH * max(x.nbytes for x in (*runner.inputs, *(d.golden for d in pending.values())))
+        )
         self._pending = pending
         self._runner = runner
         self._profile = profile
@@ -214,7 +258,7 @@ class _Sampler:
         first, second = self._draw(0, 1.0), self._draw(1, 1.0)
         shared = (tensors.norm(first[p]) > _SHARED * tensors.norm(first[p] - second[p]) for p in first)
         if self._profile.smooth and self._arithmetic.format is not formats.FLOAT64 and any(shared):
-            self._shared = self._draw(0, 1.0, Arithmetic(formats.FLOAT64))
+            self._shared = self._draw(0, 1.0, Arithmetic(formats.FLOAT64, is_careful=True))
             return [{p: sample[p] - self._shared[p] for p in sample} for sample in (first, second)]
         return [first, second]
 

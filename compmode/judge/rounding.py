@@ -9,22 +9,25 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
-from compmode.core import formats, tensors
+from compmode.core import formats, memory, tensors
 from compmode.judge import case, grades, metrics, noise_estimate
 from compmode.judge.case import Arithmetic, AtenCall, Finding, GoldenRunner, NoVerdict, Pair, Right, Wrong
 from compmode.judge.golden_profile import GoldenProfile, profile_golden
 from compmode.judge.metrics import Difference
+from compmode.ops import bounds
 from compmode.ops.info import op_info
+from compmode.ops.noise import accumulator_of
 
 _ONE_SIDED_SAMPLE = 2048
 _FEWEST_DROPPED = 16
 _DROPPED_SHARE = 0.4
 _WIDE = (torch.float32, torch.float64)
 _SAMPLE = 4096
+_SCRATCH = 16  # what the full tests take, in copies of the golden
 # The statistics come from a sample here, so each must stay well inside its limit.
 _RMS = 1.1
 _TAIL_SHARE = noise_estimate.TAIL_SHARE / 3
@@ -75,7 +78,8 @@ def passes_quickly(pair: Pair, aten: AtenCall | None, place: int = 0) -> bool:
     """Whether one of the cheap tests passes an output of the right form, with nothing to remark on."""
     if not can_screen(pair):
         return tensors.same_bits(pair.actual, pair.golden)
-    has_bounds = aten is not None and op_info(aten.op).bounds is not None
+    info = None if aten is None else op_info(aten.op)
+    has_bounds = info is not None and (info.bounds is not None or (info.updates and pair.before is not None))
     if not (has_bounds and _is_plainly_beyond_one_ulp(pair)):
         if is_nearest(pair):
             return True
@@ -86,12 +90,15 @@ def passes_quickly(pair: Pair, aten: AtenCall | None, place: int = 0) -> bool:
                 and (aten is not None or not tensors.fits(first.golden, pair.stored))
                 and (pair.arithmetic.format is pair.stored or _is_plainly_careful(pair))
             )
-    if aten is None or not has_bounds:
+    if aten is None or info is None or not has_bounds or not _is_plainly_careful(pair):
         return False
-    sigmas = op_info(aten.op).noise_lower_bounds(
-        aten.args, aten.kwargs, place, pair.golden, pair.arithmetic.format
-    )
-    return any(within_noise(pair, sigma) for sigma in sigmas) and _is_plainly_careful(pair)
+    format = pair.arithmetic.format
+    if info.updates and pair.before is not None:
+        return pair.before.shape == pair.golden.shape and within_noise(
+            pair, bounds.update(pair.before, pair.golden, format).sigma
+        )
+    found = info.noise_lower_bounds(aten.args, aten.kwargs, place, pair.golden, format)
+    return any(within_noise(pair, *bound) for bound in found)
 
 
 def _is_plainly_careful(pair: Pair) -> bool:
@@ -106,17 +113,39 @@ def _is_plainly_careful(pair: Pair) -> bool:
     )
 
 
-def _judge_as_given(pairs: Sequence[Pair], runner: GoldenRunner) -> Right | Wrong:
-    differing: dict[int, Difference] = {}
-    for place, pair in enumerate(pairs):
-        finding = case.check_form(pair)
-        if finding is None and not passes_quickly(pair, runner.aten, place):
-            differing[place] = Difference(pair)
-            finding = metrics.check_specials(differing[place])
-        if finding is not None:
-            return Wrong(finding)
+def _passing_as_stable(
+    pairs: dict[int, Pair], runner: GoldenRunner, profile: Callable[[], GoldenProfile]
+) -> list[int]:
+    """The places of outputs that err no more than rounding the inputs, in float32 or wider, makes them."""
+    info = runner.aten and op_info(runner.aten.op)
+    if info and (info.sum or info.attention or info.is_norm):  # these have closed forms
+        return []
+    pairs = {
+        place: pair
+        for place, pair in pairs.items()
+        if can_screen(pair) and pair.golden.numel() and _is_plainly_careful(pair) and not within_one_ulp(pair)
+    }
+    if not pairs or not profile().is_continuous or len(profile().calls) < (1 if info else 2):
+        return []
+    finest = max((accumulator_of(pair.arithmetic.format) for pair in pairs.values()), key=lambda f: f.bits)
+    goldens = {place: pair.golden for place, pair in pairs.items()}
+    sigmas = noise_estimate.from_inputs(goldens, runner, finest, profile().pointwise)
+    return [place for place, pair in pairs.items() if within_noise(pair, sigmas[place])]
 
+
+def _judge_as_given(pairs: Sequence[Pair], runner: GoldenRunner) -> Right | Wrong:
+    if finding := next(filter(None, map(case.check_form, pairs)), None):
+        return Wrong(finding)
+    rest = {place: pair for place, pair in enumerate(pairs) if not passes_quickly(pair, runner.aten, place)}
+    if not rest:
+        return Right()
+    memory.require(_SCRATCH * sum(pair.golden.nbytes for pair in rest.values()))
     profile = functools.cache(lambda: _profile(pairs, runner))
+    stable = _passing_as_stable(rest, runner, profile)
+    differing = {place: Difference(pair) for place, pair in rest.items() if place not in stable}
+    if finding := next(filter(None, map(metrics.check_specials, differing.values())), None):
+        return Wrong(finding)
+
     may_move = runner.aten is None and any(_may_only_move(d, runner) for d in differing.values())
     if may_move and profile().only_moves:
         differing = {
@@ -271,7 +300,25 @@ def is_nearest(pair: Pair) -> bool:
 
 
 def within_one_ulp(pair: Pair) -> bool:
-    return all(_is_within(pair, *piece) for piece in tensors.pieces(pair.golden, pair.actual))
+    pieces = tensors.pieces(pair.golden, pair.actual)
+    return all(_is_within(pair, *piece) for piece in pieces) and not _may_have_dropped(pair)
+
+
+def _may_have_dropped(pair: Pair) -> bool:
+    """Whether an op in place left a value as it was, over one ULP of the stored format from its golden."""
+    if (
+        pair.before is None
+        or pair.before.shape != pair.actual.shape
+        or pair.before.dtype != pair.actual.dtype
+    ):
+        return False
+    for golden, actual, before in tensors.pieces(pair.golden, pair.actual, pair.before):
+        kept = tensors.bits(actual) == tensors.bits(before)
+        if int(kept.count_nonzero()):
+            error = actual.to(dtype=golden.dtype, copy=True).sub_(golden).abs_()
+            if float(error.sub_(tensors.ulp(golden, pair.stored)).mul_(kept).max()) > 0:
+                return True
+    return False
 
 
 def _is_plainly_beyond_one_ulp(pair: Pair) -> bool:
@@ -281,10 +328,14 @@ def _is_plainly_beyond_one_ulp(pair: Pair) -> bool:
     return not _is_within(pair, *_taken(pair, _sample(pair.golden.numel())))
 
 
-def within_noise(pair: Pair, sigma: torch.Tensor) -> bool:
-    """The four tests of `noise_estimate`, given a lower bound on sigma. It may broadcast."""
+def within_noise(pair: Pair, sigma: torch.Tensor, shared: torch.Tensor | None = None) -> bool:
+    """The four tests of `noise_estimate`, given a lower bound on sigma."""
     pieces = tensors.pieces(pair.golden, pair.actual, sigma)
-    return all(_is_within(pair, *piece) for piece in pieces) and _is_usual(pair, sigma)
+    return (
+        _is_usual(pair, sigma, shared)
+        and all(_is_within(pair, *piece) for piece in pieces)
+        and not _may_have_dropped(pair)
+    )
 
 
 def _head(pair: Pair, count: int) -> Pair:
@@ -300,9 +351,7 @@ def _taken(pair: Pair, places: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor
 def _base_tolerance(pair: Pair, golden: torch.Tensor) -> tuple[torch.Tensor, float]:
     """A tensor and a factor whose product is at most `Difference.base_tolerance`."""
     stored, format = pair.stored, pair.arithmetic.format
-    # A write that was dropped shows as more than one ULP of the stored format.
-    may_drop = pair.before is not None and format is stored
-    factor = stored.eps if may_drop else max(stored.eps, format.eps * tensors.library_ulps(format))
+    factor = max(stored.eps, format.eps * tensors.library_ulps(format))
     return tensors.leading_power(golden).clamp_(min=min(stored.tiny, format.tiny)), factor
 
 
@@ -330,19 +379,23 @@ def _sample(count: int) -> torch.Tensor:
     return torch.randint(count, (_SAMPLE,), generator=torch.Generator().manual_seed(0)).sort().values
 
 
-def _is_usual(pair: Pair, sigma: torch.Tensor) -> bool:
+def _is_usual(pair: Pair, sigma: torch.Tensor, shared: torch.Tensor | None) -> bool:
     places = _sample(pair.golden.numel())
     golden, actual = _taken(pair, places)
+    if int(golden.count_nonzero()) * 4 < len(places) < pair.golden.numel():  # zeros say nothing
+        places = pair.actual.flatten().logical_or(pair.golden.flatten()).nonzero().squeeze(1)
+        places = places[_sample(len(places))]
+        golden, actual = _taken(pair, places)
     error = actual.to(dtype=golden.dtype) - golden
     sigma = sigma.expand(pair.golden.shape).take(places).to(dtype=golden.dtype)
     power, factor = _base_tolerance(pair, golden)
     slack = power.mul_(factor)
     live = int(((golden != 0) | (error != 0)).sum())
-    if live * 4 < len(places) < pair.golden.numel():  # mostly zeros, of which the sample says nothing
-        return False
     if int((error.abs() > slack.add(sigma, alpha=noise_estimate.TAIL_SIGMAS)).sum()) > _TAIL_SHARE * live:
         return False
     unit = torch.hypot(sigma, slack / math.sqrt(3))
+    if shared is not None:
+        slack = slack + sigma * shared.expand(pair.golden.shape).take(places) / _SLOPE_SHARE
     error, golden, slack = error / unit, golden / unit, slack / unit
     if not float(error.dot(error)) <= _RMS**2 * live:
         return False

@@ -4,13 +4,17 @@ The kernels share their arithmetic and the names of their arguments. It is writt
 each intermediate result that a kernel may round is an op of its own.
 """
 
+import dataclasses
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from compmode.compat import dispatch
+from compmode.core import tensors
 from compmode.ops.ambiguity import Named, Outputs
 
 # A call with any other argument, which a new release may add, is not checked.
@@ -19,6 +23,9 @@ return_debug_mask dropout_mask grad_out grad_out_ grad_input_mask out logsumexp 
 max_k philox_seed philox_offset"""
 # Sequence offsets and lengths, random state and the debug mask.
 _BOOKKEEPING = (None,) * 7
+_FEWEST_ROWS = 64
+
+Index = tuple[slice, ...]  # of all axes but the last
 
 
 @dataclass(frozen=True)
@@ -32,8 +39,7 @@ class Attention:
     dropout_p: float
     is_causal: bool
     scale: float | None
-    # Whether the causal diagonal ends at the last key, rather than starting at the first.
-    bottom_right: bool = False
+    diagonal: int = 0  # under a causal mask, the last key that the first query sees
 
     def __post_init__(self) -> None:
         if self.dropout_p > 0:
@@ -41,14 +47,50 @@ class Attention:
         if self.query.is_nested:
             raise NotImplementedError("attention over variable-length sequences")
 
+    def blocks(self) -> Iterator[tuple[Index, "Attention"]]:
+        """Calls for a few heads or queries each, with their places, so that memory is linear in length."""
+        key, value = map(self.per_query_head, (self.key, self.value))
+        for index in _cuts(self.rows, max(_FEWEST_ROWS, tensors.PIECE_SIZE // max(1, key.shape[-2]))):
+            shared = of_keys(index)
+            yield (
+                index,
+                dataclasses.replace(
+                    self,
+                    query=part(self.query, index),
+                    key=part(key, shared),
+                    value=part(value, shared),
+                    bias=None if self.bias is None else part(self.bias, index),
+                    diagonal=self.diagonal + (index[-1].start or 0),
+                ),
+            )
+
+    @property
+    def rows(self) -> tuple[int, ...]:
+        """The shape of the scores, less the keys."""
+        leading = [
+            self.query.shape[:-1],
+            *((*x.shape[:-3], 1, 1) for x in (self.key, self.value) if x.dim() > 2),
+        ]
+        return tuple(torch.broadcast_shapes(*leading))
+
     def forward(self, blind_logsumexp: float = 0.0) -> tuple[Tensor, Tensor]:
         """The output and the logsumexp. A query that sees no key gets zeros and `blind_logsumexp`."""
+        output = self.query.new_empty(*self.rows, self.value.shape[-1])
+        logsumexp = self.query.new_empty(self.rows)
+        for index, block in self.blocks():
+            output[index], logsumexp[index] = block._forward(blind_logsumexp)
+        return output, logsumexp
+
+    def _forward(self, blind_logsumexp: float) -> tuple[Tensor, Tensor]:
         scores = self.scores()
-        blind = scores.isneginf().all(-1, keepdim=True)
-        scores = scores.masked_fill(blind, 0.0)
-        weights = scores.softmax(-1).masked_fill(blind, 0.0)
-        logsumexp = scores.logsumexp(-1).masked_fill(blind.squeeze(-1), blind_logsumexp)
-        return weights @ self.per_query_head(self.value), logsumexp
+        if not scores.numel():
+            return scores @ self.value, scores.new_full(scores.shape[:-1], blind_logsumexp)
+        peak = scores.amax(-1, keepdim=True)
+        blind = peak.isneginf()
+        weights = scores.softmax(-1)
+        weights = weights.masked_fill(blind, 0.0) if blind.any() else weights
+        logsumexp = (peak - weights.amax(-1, keepdim=True).log()).masked_fill(blind, blind_logsumexp)
+        return weights @ self.value, logsumexp.squeeze(-1)
 
     def backward(
         self, grad_out: Tensor, out: Tensor, logsumexp: Tensor
@@ -58,20 +100,35 @@ class Attention:
         Like the kernels, this trusts the saved `out` and `logsumexp`: their rounding, or a fault in the
         forward op, is not this op's error.
         """
-        rows = self.query.shape[:-1]
-        # Drops cuDNN's trailing axis and efficient attention's padding.
-        logsumexp = logsumexp.flatten(2)[..., : rows[-1]].reshape(*rows, 1)
+        query, key, value = self.zero_gradients()
+        bias = None if self.bias is None else torch.zeros_like(self.bias, dtype=query.dtype)
+        for index, block in self.blocks():
+            weights, grad = block.saved_weights(self.per_query(logsumexp)[index]), grad_out[index]
+            grad_scores = weights * (grad @ block.value.mT - (grad * out[index]).sum(-1, keepdim=True))
+            terms = (
+                (query[index], grad_scores @ block.key * self.score_scale()),
+                (key[of_keys(index)], grad_scores.mT @ block.query * self.score_scale()),
+                (value[of_keys(index)], weights.mT @ grad),
+                *([] if bias is None else [(own := part(bias, index), grad_scores.sum_to_size(own.shape))]),
+            )
+            with dispatch.unwatched():  # the blocks are ours, so a kernel has no rounding here
+                for total, term in terms:
+                    total += term
+        return query, sum_groups(key, self.key), sum_groups(value, self.value), bias
+
+    def zero_gradients(self) -> list[Tensor]:
+        """Of query, key and value, with one head for each of the query's."""
+        operands = self.query, self.key, self.value
+        return [self.query.new_zeros(*self.rows[:-1], *x.shape[-2:]) for x in operands]
+
+    def per_query(self, logsumexp: Tensor) -> Tensor:
+        """Drops cuDNN's trailing axis and efficient attention's padding."""
+        return logsumexp.flatten(2)[..., : self.rows[-1]].reshape(*self.rows, 1)
+
+    def saved_weights(self, logsumexp: Tensor) -> Tensor:
+        """The fill keeps a hidden key at zero whatever a backend saves for a row that sees none."""
         scores = self.scores()
-        # The fill keeps a hidden key at zero whatever a backend saves for a row that sees none.
-        weights = (scores - logsumexp).exp().masked_fill(scores.isneginf(), 0.0)
-        grad_weights = grad_out @ self.per_query_head(self.value).mT
-        grad_scores = weights * (grad_weights - (grad_out * out).sum(-1, keepdim=True))
-        return (
-            grad_scores @ self.per_query_head(self.key) * self.score_scale(),
-            _sum_groups(grad_scores.mT @ self.query * self.score_scale(), self.key),
-            _sum_groups(weights.mT @ grad_out, self.value),
-            None if self.bias is None else grad_scores.sum_to_size(self.bias.shape),
-        )
+        return (scores - logsumexp).exp().masked_fill(scores.isneginf(), 0.0)
 
     def score_scale(self) -> float:
         return 1 / math.sqrt(self.query.shape[-1]) if self.scale is None else self.scale
@@ -82,9 +139,7 @@ class Attention:
             is_mask = self.bias.dtype == torch.bool
             scores = scores.masked_fill(~self.bias, -math.inf) if is_mask else scores + self.bias
         if self.is_causal:
-            queries, keys = scores.shape[-2:]
-            diagonal = keys - queries if self.bottom_right else 0
-            later = scores.new_ones(queries, keys, dtype=torch.bool).triu(diagonal + 1)
+            later = scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(self.diagonal + 1)
             scores = scores.masked_fill(later, -math.inf)
         return scores
 
@@ -92,6 +147,25 @@ class Attention:
         if min(self.query.dim(), shared.dim()) < 3 or self.query.shape[-3] <= shared.shape[-3]:
             return shared
         return shared.repeat_interleave(self.query.shape[-3] // shared.shape[-3], -3)
+
+
+def _cuts(shape: Sequence[int], most: int) -> Iterator[Index]:
+    """Blocks of at most so many elements."""
+    inner = math.prod(shape[1:])
+    step = max(1, most // max(1, inner))
+    for start in range(0, shape[0], step):
+        rest = _cuts(shape[1:], most) if inner > most else [(slice(None),) * len(shape[1:])]
+        yield from ((slice(start, start + step), *index) for index in rest)
+
+
+def of_keys(index: Index) -> Index:
+    return *index[:-1], slice(None)
+
+
+def part(operand: Tensor, index: Index) -> Tensor:
+    """Its axes may be broadcast."""
+    axes = zip(operand.shape[-2::-1] if operand.dim() > 1 else (), index[::-1], strict=False)
+    return operand[tuple(cut if size > 1 else slice(None) for size, cut in axes)[::-1]]
 
 
 def operands(given: Named, bottom_right: bool = False) -> Attention:
@@ -102,7 +176,9 @@ def operands(given: Named, bottom_right: bool = False) -> Attention:
         raise NotImplementedError("attention over variable-length sequences")
     bias = given.get("attn_mask", given.get("attn_bias"))
     settings = given.get("dropout_p", 0.0), given.get("is_causal", False), given.get("scale")
-    return Attention(given["query"], given["key"], given["value"], bias, *settings, bottom_right)
+    query, key = given["query"], given["key"]
+    diagonal = key.shape[-2] - query.shape[-2] if bottom_right and not query.is_nested else 0
+    return Attention(query, key, given["value"], bias, *settings, diagonal)
 
 
 def flash_operands(given: Named) -> Attention:
@@ -142,13 +218,17 @@ def backward(bottom_right: bool = False, **given: Any) -> Outputs:
     call, logsumexp = operands(given, bottom_right), given["logsumexp"]
     if logsumexp is None or logsumexp.dim() < 3:
         raise NotImplementedError("this backend saves no [B, H, L] logsumexp for attention's backward")
-    grads = call.backward(given["grad_out" if "grad_out" in given else "grad_out_"], given["out"], logsumexp)
+    grads = call.backward(gradient_of(given), given["out"], logsumexp)
     if "grad_input_mask" not in given:
         return grads[:3]
     return tuple(grad if want else None for grad, want in zip(grads, given["grad_input_mask"], strict=True))
 
 
-def _sum_groups(grad: Tensor, shared: Tensor) -> Tensor:
+def gradient_of(given: Named) -> Any:
+    return given["grad_out" if "grad_out" in given else "grad_out_"]
+
+
+def sum_groups(grad: Tensor, shared: Tensor) -> Tensor:
     """Add up the gradients of the query heads that share each head of a key or value."""
     if grad.shape[-3] != shared.shape[-3]:
         grad = grad.unflatten(-3, (shared.shape[-3], -1)).sum(-3)

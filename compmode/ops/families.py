@@ -18,6 +18,7 @@ from compmode.ops import (
     ambiguity,
     attention,
     batch_norms,
+    bounds,
     device_goldens,
     factorizations,
     noise,
@@ -29,6 +30,7 @@ from compmode.ops import (
 )
 from compmode.ops.ambiguity import Named, Outputs, Resolve, any_write_wins
 from compmode.ops.attention import Attention
+from compmode.ops.bounds import Bounder
 from compmode.ops.noise import Sum
 
 Kind = Literal["", "computes nothing", "moves", "selects", "casts", "clamps", "discontinuous", "quantizes"]
@@ -67,7 +69,9 @@ class Family:
     # Its rounding noise
     sum: Sum | None = None
     attention: Callable[[Named], Attention] | None = None  # its operands, if its output 1 is a logsumexp
-    bounds: noise.Bounds | None = None
+    bounds: Bounder | None = None
+    is_norm: bool = False  # of the order `ord`, of `self` or of each tensor in that list
+    updates: bool = False  # in place, it adds a rounded term to each element
     sub_ops: Callable[..., Any] | None = None  # a function with its signature that calls simpler ops
     decomposes: bool = False  # its sub-ops are PyTorch's decomposition
     resamples: bool = False  # its weights come from positions as large as the image
@@ -91,13 +95,16 @@ def _matmul(left: str, right: str = "", diagnosed: bool = True) -> Family:
     return Family(
         product="matmul",
         sum=Sum(lambda named, *_: named[left].shape[-1]),
-        bounds=noise.product_bounds(left, right) if right else None,
+        bounds=bounds.product(left, right) if right else None,
         reduces=left if diagnosed else "",
     )
 
 
 def _fused(golden: Callable[..., Any], operands: Callable[[Named], Attention] = attention.operands) -> Family:
-    return Family(golden=golden, attention=operands, resolve=ambiguity.masked_logsumexp)
+    resolve = ambiguity.masked_logsumexp
+    return Family(
+        golden=golden, attention=operands, resolve=resolve, bounds=bounds.attention_forward(operands)
+    )
 
 
 def _drawn(distribution: random_draws.Distribution) -> Family:
@@ -178,6 +185,8 @@ FAMILIES: dict[str, Family] = {
     # Lists of tensors
     "_foreach*": Family(elementwise_lists=True),
     "_fused_adam* _fused_sgd* _fused_adagrad*": Family(elementwise_lists=True, is_optimizer=True),
+    """lerp addcmul addcdiv _foreach_lerp _foreach_addcmul _foreach_addcdiv _fused_adam* _fused_sgd*
+    _fused_adagrad*""": Family(updates=True),
     # Attention. Its patterns, like those of convolution, cover custom ops too.
     "*attention*": Family(product="attention"),
     f"{_SDPA}_flash_attention.default": _fused(attention.flash, attention.flash_operands),
@@ -186,10 +195,14 @@ FAMILIES: dict[str, Family] = {
     f"{_SDPA}_cudnn_attention.default": _fused(attention.cudnn),
     f"{_SDPA}_fused_attention_overrideable.default": _fused(attention.overrideable),
     f"{_SDPA}_attention_math_for_mps.default": Family(golden=attention.math_for_mps),
-    f"{_SDPA}_flash_attention_backward.default": Family(golden=partial(attention.backward, True)),
+    f"{_SDPA}_flash_attention_backward.default": Family(
+        golden=partial(attention.backward, True), bounds=bounds.attention_backward(attention.flash_operands)
+    ),
     f"""{_SDPA}_flash_attention_for_cpu_backward.default {_SDPA}_efficient_attention_backward.default
     {_SDPA}_cudnn_attention_backward.default
-    {_SDPA}_fused_attention_overrideable_backward.default""": Family(golden=attention.backward),
+    {_SDPA}_fused_attention_overrideable_backward.default""": Family(
+        golden=attention.backward, bounds=bounds.attention_backward(attention.operands)
+    ),
     """_flash_attention_forward.default _efficient_attention_forward.default _cudnn_attention_forward.default
     torch_attn::_varlen_attn""": Family(
         golden_given_outputs=packed_attention.forward, resolve=packed_attention.blind_rows
@@ -238,12 +251,13 @@ FAMILIES: dict[str, Family] = {
     "_conv_depthwise2d conv_depthwise3d": Family(golden=device_goldens.depthwise_convolution),
     "*convolution*": Family(product="convolution", mixes_neighbours=True),
     "_fft_* cumsum avg_pool[23]d": Family(mixes_neighbours=True),
-    "convolution": Family(sum=Sum(noise.convolution_terms), bounds=noise.convolution_bounds),
+    "convolution": Family(sum=Sum(noise.convolution_terms), bounds=bounds.convolution),
     "_convolution convolution_backward": Family(sum=Sum(noise.convolution_terms)),
     # Reductions and pools
     "sum": Family(sum=Sum(noise.reduced_terms, swamps=True), reduces="self"),
     "mean": Family(sum=Sum(noise.reduced_terms, averages=True, swamps=True), reduces="self"),
     "nansum": Family(sum=Sum(noise.reduced_terms, skips_nan=True)),
+    "linalg_vector_norm _foreach_norm": Family(is_norm=True),
     "cumsum trace": Family(sum=Sum()),
     "amax max topk var var_mean linalg_vector_norm _softmax _log_softmax": Family(reduces="self"),
     "topk sort": Family(resolve=ambiguity.ranked),
@@ -271,16 +285,20 @@ FAMILIES: dict[str, Family] = {
     # Softmax and activations
     "_softmax": Family(sub_ops=sub_ops.softmax),
     "_safe_softmax": Family(sub_ops=sub_ops.safe_softmax),
-    "_softmax _safe_softmax": Family(bounds=noise.softmax_bounds, textbook=_textbook_softmax),
+    "_softmax _safe_softmax": Family(bounds=bounds.softmax, textbook=_textbook_softmax),
     "_log_softmax": Family(
         sub_ops=sub_ops.log_softmax,
-        bounds=noise.log_softmax_bounds,
+        bounds=bounds.log_softmax,
         textbook=lambda n: n["self"].softmax(n["dim"]).log(),
     ),
     "logsumexp": Family(textbook=lambda n: n["self"].exp().sum(n["dim"], keepdim=n["keepdim"]).log()),
     "sigmoid": Family(sub_ops=sub_ops.sigmoid, textbook=_textbook_sigmoid),
     "silu": Family(sub_ops=sub_ops.silu, textbook=lambda n: n["self"] * _textbook_sigmoid(n)),
-    "gelu": Family(sub_ops=sub_ops.gelu, bounds=noise.gelu_bounds),
+    "gelu": Family(sub_ops=sub_ops.gelu, bounds=bounds.gelu),
+    "gelu_backward": Family(bounds=bounds.gelu_backward),
+    "silu_backward": Family(bounds=bounds.silu_backward),
+    "_softmax_backward_data": Family(bounds=bounds.softmax_backward),
+    "_log_softmax_backward_data": Family(bounds=bounds.log_softmax_backward),
     "softplus": Family(textbook=lambda n: (n["self"] * n["beta"]).exp().log1p() / n["beta"]),
     "tanh": Family(textbook=lambda n: ((2 * n["self"]).exp() - 1) / ((2 * n["self"]).exp() + 1)),
     "log_sigmoid_forward _ctc_loss": _private(1),
@@ -292,10 +310,13 @@ FAMILIES: dict[str, Family] = {
     linalg_vector_norm upsample_linear1d upsample_bilinear2d upsample_trilinear3d
     upsample_bicubic2d""": Family(decomposes=True),
     "*upsample*": Family(resamples=True),
+    "upsample_linear1d* upsample_bilinear2d* upsample_trilinear3d*": Family(bounds=bounds.interpolation),
     "*grid_sampler*": Family(resamples=True, picks_pixels=True),
     # Normalization
-    "native_layer_norm": Family(bounds=noise.layer_norm_bounds),
-    "native_batch_norm _native_batch_norm_legit_no_training": Family(bounds=noise.batch_norm_bounds),
+    """native_layer_norm native_group_norm native_batch_norm _native_batch_norm_legit_no_training
+    cudnn_batch_norm""": Family(bounds=bounds.norm),
+    """native_layer_norm_backward native_group_norm_backward
+    native_batch_norm_backward cudnn_batch_norm_backward""": Family(bounds=bounds.norm_backward),
     """native_batch_norm _native_batch_norm_legit _batch_norm_with_update cudnn_batch_norm
     miopen_batch_norm""": Family(
         private=ambiguity.saved_statistics, also_writes=ambiguity.running_statistics

@@ -16,7 +16,7 @@ from compmode.compat.pytree import tree_leaves
 from compmode.compat.schemas import OpOverload
 from compmode.core import formats, tensors
 from compmode.core.formats import Format
-from compmode.ops import random_draws
+from compmode.ops import bounds, random_draws
 from compmode.ops.families import FAMILIES, Family
 
 Args = Sequence[Any]
@@ -82,15 +82,17 @@ class OpInfo(Family):
 
     def noise_lower_bounds(
         self, args: Args, kwargs: Kwargs, place: int, golden: torch.Tensor, format: Format
-    ) -> Iterator[torch.Tensor]:
+    ) -> Iterator[bounds.Bound]:
+        """`place` counts only the outputs that were asked for."""
         if self.bounds is None or format.storage_only:
             return
         named = schemas.bind(self.op, args, kwargs)
-        operands = [value for value in named.values() if isinstance(value, torch.Tensor)]
-        if all(operand.dtype == golden.dtype for operand in operands) and operands[0].numel():
-            dtype = torch.float64 if format is formats.FLOAT64 else torch.float32
-            for sigma in self.bounds({**named, "op": self.op}, place, golden, format):
-                yield sigma.to(dtype=dtype).nan_to_num_(0, 0)
+        operands = [value for value in named.values() if tensors.is_float(value)]
+        if operands and all(operand.dtype == golden.dtype for operand in operands) and operands[0].numel():
+            asked = named.get("output_mask") or named.get("grad_input_mask")
+            place = [at for at, wanted in enumerate(asked) if wanted][place] if asked else place
+            for sigma, shared in self.bounds({**named, "op": self.op}, place, golden, format):
+                yield bounds.Bound(sigma.nan_to_num_(0, 0), shared)
 
     def cannot_recur(self, args: Args, kwargs: Kwargs, drawn: torch.Tensor) -> bool:
         if self.distribution is None or not drawn.numel():
@@ -130,8 +132,9 @@ def _work_out(op: OpOverload) -> OpInfo:
     facts = _facts(family, str(twin).removeprefix("aten.") if is_aten else "")
     if written:  # the closed forms run the op again
         facts["sum"] = None
-    if written or "golden" in facts:
         facts["bounds"] = None
+    elif facts.get("sum") and not facts["sum"].skips_nan and "golden" not in facts:
+        facts.setdefault("bounds", bounds.of_sum(facts["sum"]))
     only_metadata = op.is_view or torch.Tag.inplace_view in op.tags or op.namespace == "profiler"
     maps_lists = family.startswith("_foreach") and not family.endswith(("norm", "max", "powsum"))
     return OpInfo(

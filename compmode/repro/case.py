@@ -19,7 +19,6 @@ from compmode.checks.levels import Check
 from compmode.checks.local_level import Local
 from compmode.checks.runner import Runner
 from compmode.core import tensors
-from compmode.core.formats import Format
 from compmode.core.tensors import assign, span
 from compmode.core.tree import Slot
 from compmode.judge import rounding

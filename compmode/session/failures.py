@@ -14,7 +14,6 @@ from compmode.capture.capturing import Capture
 from compmode.capture.location import Site
 from compmode.checks.levels import Check
 from compmode.core import ranks
-from compmode.core.formats import Format
 from compmode.diagnosis import explaining
 from compmode.diagnosis.explaining import Explanation
 from compmode.judge.case import Finding, Wrong

@@ -14,6 +14,7 @@ from compmode.judge.case import Arithmetic, Pair, Right
 from compmode.judge.metrics import Difference
 from compmode.ops.info import op_info
 
+ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 OPS = {
     "mm": lambda r: r(40, 600) @ r(600, 50),
     "addmm": lambda r: torch.addmm(r(50), r(40, 600), r(600, 50), alpha=0.25),
@@ -25,7 +26,25 @@ OPS = {
     "_softmax": lambda r: (r(40, 96) * 3).softmax(-1),
     "_log_softmax": lambda r: (r(40, 96) * 9).log_softmax(-1),
     "gelu": lambda r: F.gelu(r(40, 96) * 2),
+    "native_group_norm": lambda r: F.group_norm(r(3, 12, 9, 9) + 1, 4, r(12), r(12)),
+    "sum": lambda r: r(200, 300).sum(0),
+    "upsample_bilinear2d": lambda r: F.interpolate(r(2, 3, 12, 12), scale_factor=2, mode="bilinear"),
+    ATTENTION: lambda r: F.scaled_dot_product_attention(*r(3, 1, 2, 80, 32), is_causal=True),
+    "embedding_dense_backward": lambda r: F.embedding(torch.randint(50, (400,)), r(60, 40)),
 }
+BACKWARDS = {
+    "gelu_backward": OPS["gelu"],
+    "silu_backward": lambda r: F.silu(r(40, 96) * 2),
+    "_softmax_backward_data": OPS["_softmax"],
+    "_log_softmax_backward_data": OPS["_log_softmax"],
+    "native_layer_norm_backward": OPS["native_layer_norm"],
+    "native_group_norm_backward": OPS["native_group_norm"],
+    "native_batch_norm_backward": lambda r: F.batch_norm(r(4, 30, 8, 8), None, None, r(30), r(30), True),
+    "convolution_backward": OPS["convolution"],
+    "upsample_bilinear2d_backward": OPS["upsample_bilinear2d"],
+    f"{ATTENTION}_backward": OPS[ATTENTION],
+}
+OPS |= BACKWARDS
 
 
 def judged(name, dtype, monkeypatch):
@@ -36,7 +55,9 @@ def judged(name, dtype, monkeypatch):
         compmode.comparison_mode(devices="cpu", levels="local", include=f"aten.{name}"),
     ):
         patch.setattr(rounding, "judge", lambda *case: seen.append(case) or judge(*case))
-        OPS[name](lambda *shape: torch.randn(shape).to(dtype))
+        result = OPS[name](lambda *shape: torch.randn(shape).to(dtype).requires_grad_("backward" in name))
+        if result.requires_grad:
+            result.backward(torch.randn_like(result))
     return seen[-1]
 
 
@@ -44,18 +65,19 @@ def judged(name, dtype, monkeypatch):
 @pytest.mark.parametrize("name", OPS)
 def test_each_bound_is_below_the_full_estimate(name, dtype, monkeypatch):
     pairs, runner = judged(name, dtype, monkeypatch)
-    pair = pairs[0]
-    found = rounding._profile(pairs, runner)
-    sigma = noise_estimate.spreads({0: Difference(pair)}, runner, found, pair.arithmetic)[0].sigma
-    call = runner.aten
-    bounds = list(
-        op_info(call.op).noise_lower_bounds(call.args, call.kwargs, 0, pair.golden, pair.arithmetic.format)
-    )
-    assert bounds
-    for bound in bounds:
-        # The full estimate comes from 24 samples, so a few of its own values fall short.
-        assert (bound > 1.01 * sigma).float().mean() < 0.02
-        assert (bound > 0).any()
+    found, call, count = rounding._profile(pairs, runner), runner.aten, 0
+    for place, pair in enumerate(pairs):
+        difference, format = Difference(pair), pair.arithmetic.format
+        spread = noise_estimate.spreads({place: difference}, runner, found, pair.arithmetic)[place]
+        # An error far below the ULP is never asked about.
+        sigma = torch.maximum(spread.sigma + spread.bias, difference.base_tolerance / 20)
+        for bound, _ in op_info(call.op).noise_lower_bounds(
+            call.args, call.kwargs, place, pair.golden, format
+        ):
+            # The full estimate comes from 24 samples, so a few of its own values fall short.
+            assert (bound > 1.01 * sigma).float().mean() < 0.02, place
+            count += bool((bound > 0).any())
+    assert count
 
 
 @pytest.mark.parametrize("name", OPS)
@@ -72,6 +94,7 @@ def test_the_cheap_passes_change_no_verdict(name, monkeypatch):
             if quick:
                 with monkeypatch.context() as patch:
                     patch.setattr(rounding, "passes_quickly", lambda *_: False)
+                    patch.setattr(rounding, "_passing_as_stable", lambda *_: [])
                     assert isinstance(rounding.judge([case], runner), Right)
     assert verdicts == {True, False}
 

@@ -517,7 +517,8 @@ def test_an_out_overload_has_the_golden_of_its_op(error):
 def test_a_narrowed_statistic_is_wrong_though_no_meta_kernel_says_so():
     x = torch.randn(8, 3).half()
     narrow = x.mean(0), x.var(0, correction=0).rsqrt()
-    assert "wrong dtype" in replay(aten.batch_norm_stats.default, {"input": x, "eps": 0.0}, narrow).summary()
+    [culprit] = replay(aten.batch_norm_stats.default, {"input": x, "eps": 0.0}, narrow).culprits
+    assert "wrong dtype" in culprit.detail
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.uint8])
