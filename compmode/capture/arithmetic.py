@@ -41,8 +41,11 @@ def implied_by(call: Call, read: Sequence[Value], outputs: Sequence[Value], outp
     """The narrowest format that the dtypes point to."""
     if call.computed_in is not None:
         return call.computed_in(output.device)
+    if call.elementwise_lists and call.dispatched and _computable([output]):
+        return output.format
     is_aten = call.dispatched and call.name.startswith("aten.")
-    data = [value for value in read if value.host.dim() and not _is_beside(value, read)]
+    is_mixed = len({value.format.bits for value in read}) > 1
+    data = [value for value in read if value.host.dim() and not (is_mixed and _is_beside(value, read))]
     given = _computable(data) or _computable(read)
     if call.elementwise_lists:
         outputs = [output]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from compmode.adapters import registry
+from compmode.checks import guards
 from compmode.checks.captured import CapturedCall, Context, Kwargs, Output, Variant
 from compmode.compat import dispatch, storage
 from compmode.compat.processes import no_warnings
@@ -150,9 +152,11 @@ class Runner:
 
     def golden_runner(self, goldens: Goldens, resolved: dict[int, torch.Tensor]) -> GoldenRunner:
         def rerun(given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            context = contextvars.copy_context()
+            context.run(guards.rerunning.set, True)
             try:
                 with no_warnings():  # the golden has given its warnings once already
-                    results = {**self.run(goldens.variant, given).results, **resolved}
+                    results = {**context.run(self.run, goldens.variant, given).results, **resolved}
             except WrongStructure as error:
                 raise NoVerdict("its golden's structure changes with rounding") from error
             return [results[place] for place in goldens.results]

@@ -173,10 +173,10 @@ def _of_norms(
     operands = named["self"] if isinstance(named["self"], list | tuple) else [named["self"]]
     if named["ord"] != 2 or arithmetic.format.tiny > formats.FLOAT32.tiny or operands[0].is_complex():
         return None
-    found = {}
+    found, width = {}, torch.float64 if arithmetic.format is formats.FLOAT64 else torch.float32
     for place, difference in differences.items():
         norm, given = difference.golden, (named.get("dim"), named.get("keepdim", False))
-        call = AtenCall(torch.ops.aten.sum.dim_IntList, (operands[place].square(), *given), {})
+        call = AtenCall(torch.ops.aten.sum.dim_IntList, (operands[place].to(width).square(), *given), {})
         (noise,) = closed_forms.of_sum(call, [norm.square()], arithmetic)
         assert noise is not None
         sigma, bias = ((part / (2 * norm)).nan_to_num(0.0, 0.0) for part in (noise.sigma, noise.bias))

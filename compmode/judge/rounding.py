@@ -32,6 +32,7 @@ _SCRATCH = 16  # what the full tests take, in copies of the golden
 _RMS = 1.1
 _TAIL_SHARE = noise_estimate.TAIL_SHARE / 3
 _SLOPE_SHARE = 0.6
+_SLOPE_SIGMAS = 2.0
 _CAREFUL_ULPS = 0.8 * grades.CAREFUL_TIMES / math.sqrt(12)
 
 
@@ -90,15 +91,20 @@ def passes_quickly(pair: Pair, aten: AtenCall | None, place: int = 0) -> bool:
                 and (aten is not None or not tensors.fits(first.golden, pair.stored))
                 and (pair.arithmetic.format is pair.stored or _is_plainly_careful(pair))
             )
-    if aten is None or info is None or not has_bounds or not _is_plainly_careful(pair):
+    if aten is None or info is None or not has_bounds:
         return False
-    format = pair.arithmetic.format
+    format, careful = pair.arithmetic.format, pair.arithmetic.careful
+    is_careful = _is_plainly_careful(pair)
+    if not is_careful and (careful is None or careful.format is not format):
+        return False
     if info.updates and pair.before is not None:
-        return pair.before.shape == pair.golden.shape and within_noise(
-            pair, bounds.update(pair.before, pair.golden, format).sigma
-        )
-    found = info.noise_lower_bounds(aten.args, aten.kwargs, place, pair.golden, format)
-    return any(within_noise(pair, *bound) for bound in found)
+        found = bounds.update(pair.before, pair.golden, format)
+    else:
+        found = info.noise_lower_bounds(aten.args, aten.kwargs, place, pair.golden, format)
+    # In a careful kernel's format a bound is on its noise too, but for the terms that a long sum swamps.
+    return any(
+        (is_careful or shared is None) and within_noise(pair, sigma, shared) for sigma, shared in found
+    )
 
 
 def _is_plainly_careful(pair: Pair) -> bool:
@@ -400,4 +406,5 @@ def _is_usual(pair: Pair, sigma: torch.Tensor, shared: torch.Tensor | None) -> b
     if not float(error.dot(error)) <= _RMS**2 * live:
         return False
     golden *= golden.abs() > noise_estimate.SIGNAL_SIGMAS
-    return abs(float(error.dot(golden))) <= _SLOPE_SHARE * float(slack.dot(golden.abs()))
+    by_chance = _SLOPE_SIGMAS * math.sqrt(float(golden.dot(golden)) * len(places) / pair.golden.numel())
+    return abs(float(error.dot(golden))) <= _SLOPE_SHARE * float(slack.dot(golden.abs())) + by_chance

@@ -139,9 +139,10 @@ def interpolation(named: Named, place: int, golden: Tensor, format: Format) -> B
     yield Bound(schemas.call(named["op"], named, **{name: _sizes(values)}).mul_(_rounding(format) / 3))
 
 
-def update(before: Tensor, golden: Tensor, format: Format) -> Bound:
+def update(before: Tensor, golden: Tensor, format: Format) -> Bounds:
     """What is added to a tensor is rounded at its own size, however much of the tensor it cancels."""
-    return Bound(_sizes(before).sub_(_sizes(golden)).clamp_(min=0).mul_(_rounding(format)))
+    if before.shape == golden.shape:
+        yield Bound(golden.to(dtype=torch.float32, copy=True).sub_(before).abs_().mul_(_rounding(format)))
 
 
 def gelu(named: Named, place: int, golden: Tensor, format: Format) -> Bounds:
@@ -335,9 +336,8 @@ def attention_backward(operands: Callable[[Named], Attention]) -> Bounder:
                 variance[attention.of_keys(index)] += _of_product(weights.mT, grad, format).square_()
                 continue
             # A query that sees one key has a gradient of zero, which is all that cancellation leaves.
-            terms = grad * out[index]
-            of_scores = weights * _less_a_sum(terms, [-1], format)
-            scores = weights.mul_(grad @ block.value.mT - terms.sum(-1, keepdim=True))
+            of_scores = _of_product(grad, block.value.mT, format).mul_(weights)
+            scores = weights.mul_(grad @ block.value.mT - (grad * out[index]).sum(-1, keepdim=True))
             if place == 1:
                 scores, of_scores = scores.mT, of_scores.mT
             other, at = (block.query, attention.of_keys(index)) if place else (block.key, index)
