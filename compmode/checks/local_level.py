@@ -85,7 +85,7 @@ def _judge_variants(runner: Runner, reasons: list[NoVerdict]) -> Local:
             goldens = runner.local(variant)
             if not variant.resolve and any(_same(goldens, failed.goldens) for _, failed in failures):
                 continue
-            if failures and variant.op is None and _drops_a_write(runner, goldens, failures[0][1].goldens):
+            if failures and variant.op is None and _is_no_better(runner, goldens, *failures[0]):
                 continue
             local = _judge_goldens(runner, goldens)
         except WrongStructure as error:
@@ -107,6 +107,20 @@ def _judge_variants(runner: Runner, reasons: list[NoVerdict]) -> Local:
         raise reasons[0]
     # A broken rule says most, since ties may differ too; then wrong values; then a wrong form.
     return min(failures, key=lambda failure: (failure[0].cause != "rule", failure[0].bad is None))[1]
+
+
+def _is_no_better(runner: Runner, later: Goldens, finding: Finding, failed: Local) -> bool:
+    """Whether another way to run a user's golden cannot be why the first failed."""
+    first = failed.goldens
+    if _drops_a_write(runner, later, first):
+        return True
+    if first is None or later.variant.resolve or finding.bad is None or _shapes(first) != _shapes(later):
+        return False
+    return not _is_nearer(runner, later, first, finding)
+
+
+def _shapes(goldens: Goldens) -> dict[int, torch.Size]:
+    return {place: x.shape for place, x in goldens.results.items()}
 
 
 def _same(first: Goldens, second: Goldens | None) -> bool:
@@ -303,8 +317,7 @@ def _in_float64(runner: Runner, first: Goldens, decomposed: bool) -> Goldens | N
     except Exception as error:  # no opinion leaves the first standing
         dispatch.recover(error)
         return None
-    shapes = [{place: x.shape for place, x in goldens.results.items()} for goldens in (first, second)]
-    return second if shapes[0] == shapes[1] and not _drops_a_write(runner, second, first) else None
+    return second if _shapes(first) == _shapes(second) and not _drops_a_write(runner, second, first) else None
 
 
 def _drops_a_write(runner: Runner, later: Goldens, first: Goldens | None) -> bool:

@@ -78,7 +78,8 @@ def examine(
         sampler.draw_up_to(count)
         finding = retest(sampler.spread)
         if finding is None or (
-            count >= _GROSS_AFTER and profile.smooth and (settles_early or sampler.is_gross())
+            count >= _GROSS_AFTER
+            and ((settles_early and profile.smooth) or (profile.is_continuous and sampler.is_gross()))
         ):
             return finding, passed
     sampler.draw_amplified()

@@ -46,9 +46,21 @@ def judge(pairs: Sequence[Pair], runner: GoldenRunner) -> Right | Wrong:
         retried = [
             dataclasses.replace(pair, golden=golden) for pair, golden in zip(pairs, goldens, strict=True)
         ]
-        if isinstance(again := _judge_as_given(retried, flushed), Right):
+        if _changes(verdict.finding, pairs, retried) and isinstance(
+            again := _judge_as_given(retried, flushed), Right
+        ):
             return Right(again.imprecise)
     return verdict
+
+
+def _changes(finding: Finding, pairs: Sequence[Pair], retried: Sequence[Pair]) -> bool:
+    """Whether the golden of the worst element has moved by a tenth of its error."""
+    at = finding.stats.worst_index
+    for old, new in zip(pairs, retried, strict=True):
+        if old.label == finding.stats.output and at is not None and old.golden.shape == new.golden.shape:
+            actual, before, after = (x[at].item() for x in (old.actual, old.golden, new.golden))
+            return not abs(after - before) < abs(actual - before) / 10
+    return True
 
 
 def passes_with(pairs: Sequence[Pair], runner: GoldenRunner, arithmetic: Arithmetic) -> bool:

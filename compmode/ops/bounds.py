@@ -46,7 +46,7 @@ def _rounding(format: Format) -> float:
     return _LEAST_ROUNDING * format.eps * tensors.library_ulps(format)
 
 
-def _summing(terms: int, format: Format) -> float:
+def _summing(terms: float, format: Format) -> float:
     return float(worst_order(terms, accumulator_of(format)))
 
 
@@ -193,7 +193,7 @@ def log_softmax(named: Named, place: int, golden: Tensor, format: Format) -> Bou
     yield _of_denominator(golden.to(dtype=torch.float32, copy=True).exp_(), named["dim"], format)
 
 
-def _less_a_sum(terms: Tensor, dims: Sequence[int], format: Format) -> Tensor:
+def _less_a_sum(terms: Tensor, dims: list[int], format: Format) -> Tensor:
     """The noise of a sum over those axes, which is rounded once more as it is subtracted."""
     total, size = terms.sum(dims, keepdim=True), terms.abs().sum(dims, keepdim=True)
     return torch.hypot(
@@ -222,7 +222,7 @@ class _Norm(NamedTuple):
     """A view of a norm's input, the axes of its statistics, and the shape of its weight and bias there."""
 
     shape: Sequence[int]
-    dims: Sequence[int]
+    dims: list[int]
     affine: Sequence[int]
 
     def parameter(self, values: Tensor | None, default: float) -> Tensor:
@@ -298,7 +298,7 @@ def norm_backward(named: Named, place: int, golden: Tensor, format: Format) -> B
 
 
 def _in_float32(call: Attention) -> Attention:
-    operands = {name: x.float() for name, x in vars(call).items() if tensors.is_float(x)}
+    operands: dict[str, Any] = {name: x.float() for name, x in vars(call).items() if tensors.is_float(x)}
     return dataclasses.replace(call, **operands)
 
 

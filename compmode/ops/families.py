@@ -322,6 +322,8 @@ FAMILIES: dict[str, Family] = {
         private=ambiguity.saved_statistics, also_writes=ambiguity.running_statistics
     ),
     "_native_batch_norm_legit_no_training _batch_norm_no_update": _private(1, 2, 3),
+    "_weight_norm_interface": Family(sub_ops=sub_ops.weight_norm),
+    "_weight_norm_interface_backward": Family(sub_ops=sub_ops.weight_norm_backward),
     "batch_norm_update_stats": Family(also_writes=ambiguity.running_statistics),
     "cudnn_batch_norm.default": Family(golden=batch_norms.cudnn_batch_norm),
     "cudnn_batch_norm_backward.default": Family(golden=batch_norms.cudnn_batch_norm_backward),

@@ -47,6 +47,24 @@ def gelu(values: torch.Tensor, *, approximate: str = "none") -> torch.Tensor:
     return values * 0.5 * (inner.tanh() + 1)
 
 
+def _sum_but(values: torch.Tensor, dim: int) -> torch.Tensor:
+    others = [axis for axis in range(values.dim()) if axis != dim % values.dim()]
+    return values.sum(others, keepdim=True) if others else values
+
+
+def weight_norm(v: torch.Tensor, g: torch.Tensor, dim: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
+    norms = _sum_but(v * v, dim).sqrt()
+    return v * (g.reshape(norms.shape) / norms), norms.reshape(g.shape)
+
+
+def weight_norm_backward(
+    grad: torch.Tensor, v: torch.Tensor, g: torch.Tensor, norms: torch.Tensor, dim: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    total = _sum_but(grad * v, dim)
+    gains, norms = g.reshape(total.shape), norms.reshape(total.shape)
+    return (grad - v * (total / norms / norms)) * (gains / norms), (total / norms).reshape(g.shape)
+
+
 @functools.cache
 def own_kernel(op: OpOverload) -> Callable[..., Any] | None:
     """The op's implementation, if that may be made of other ops, as a custom op's or a foreach op's is."""

@@ -212,3 +212,18 @@ def test_rows_that_the_golden_leaves_unattended_must_be_zero(mask):
     with compmode.comparison_mode() as run:
         op(scores, values, (torch.arange(32) < 5)[:, None])
     assert run.ok == (mask == -torch.inf)
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((768, 48, 16), 2), ((16, 30_000), 0)])
+def test_weight_norm_sums_over_all_axes_but_one(shape, dim):
+    def step(device):
+        v = torch.randn(shape, device=device, requires_grad=True)
+        weight = torch._weight_norm(v, torch.norm_except_dim(v.detach(), 2, dim).requires_grad_(), dim)
+        weight.backward(torch.randn_like(weight))
+
+    with compmode.comparison_mode(devices="cpu", require="aten._weight_norm_interface_backward") as run:
+        step("cpu")
+    assert run.ok, run.summary()
+    with sim.fault("scale", "_weight_norm_interface", factor=1.001), compmode.comparison_mode() as run:
+        step("sim")
+    assert [culprit.op for culprit in run.culprits] == ["aten._weight_norm_interface.default"]
