@@ -8,6 +8,7 @@ import compmode
 from benchmarks import zoo
 from benchmarks.zoo.aten import graded_as_aten_op
 from benchmarks.zoo.rules import Grade
+from compmode import sim
 from compmode.core import formats, tensors
 
 DTYPES = st.sampled_from([torch.float64, torch.float32, torch.float16, torch.bfloat16])
