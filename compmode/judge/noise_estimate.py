@@ -171,16 +171,17 @@ def _of_norms(
     differences: dict[int, Difference], named: Named, arithmetic: Arithmetic
 ) -> dict[int, Spread] | None:
     """The root of a sum of squares has half the relative error of that sum."""
+    order = named.get("ord", named.get("p", 2))
     operands = named["self"] if isinstance(named["self"], list | tuple) else [named["self"]]
-    if named["ord"] != 2 or arithmetic.format.tiny > formats.FLOAT32.tiny or operands[0].is_complex():
+    if order not in (1, 2) or arithmetic.format.tiny > formats.FLOAT32.tiny or operands[0].is_complex():
         return None
     found, width = {}, torch.float64 if arithmetic.format is formats.FLOAT64 else torch.float32
     for place, difference in differences.items():
         norm, given = difference.golden, (named.get("dim"), named.get("keepdim", False))
-        call = AtenCall(torch.ops.aten.sum.dim_IntList, (operands[place].to(width).square(), *given), {})
-        (noise,) = closed_forms.of_sum(call, [norm.square()], arithmetic)
+        call = AtenCall(torch.ops.aten.sum.dim_IntList, (operands[place].to(width).abs() ** order, *given), {})
+        (noise,) = closed_forms.of_sum(call, [norm**order], arithmetic)
         assert noise is not None
-        sigma, bias = ((part / (2 * norm)).nan_to_num(0.0, 0.0) for part in (noise.sigma, noise.bias))
+        sigma, bias = ((part / (order * norm ** (order - 1))).nan_to_num(0.0, 0.0) for part in (noise.sigma, noise.bias))
         found[place] = Spread(torch.hypot(sigma, difference.arithmetic_ulp / math.sqrt(12)), bias)
     return found
 

@@ -70,7 +70,7 @@ class Family:
     sum: Sum | None = None
     attention: Callable[[Named], Attention] | None = None  # its operands, if its output 1 is a logsumexp
     bounds: Bounder | None = None
-    is_norm: bool = False  # of the order `ord`, of `self` or of each tensor in that list
+    is_norm: bool = False  # of the order `ord` or `p`, of `self` or of each tensor in that list
     updates: bool = False  # in place, it adds a rounded term to each element
     sub_ops: Callable[..., Any] | None = None  # a function with its signature that calls simpler ops
     decomposes: bool = False  # its sub-ops are PyTorch's decomposition
@@ -257,7 +257,7 @@ FAMILIES: dict[str, Family] = {
     "sum": Family(sum=Sum(noise.reduced_terms, swamps=True), reduces="self"),
     "mean": Family(sum=Sum(noise.reduced_terms, averages=True, swamps=True), reduces="self"),
     "nansum": Family(sum=Sum(noise.reduced_terms, skips_nan=True)),
-    "linalg_vector_norm _foreach_norm": Family(is_norm=True),
+    "linalg_vector_norm norm _foreach_norm": Family(is_norm=True),
     "cumsum trace": Family(sum=Sum()),
     "amax max topk var var_mean linalg_vector_norm _softmax _log_softmax": Family(reduces="self"),
     "topk sort": Family(resolve=ambiguity.ranked),

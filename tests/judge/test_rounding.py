@@ -228,3 +228,10 @@ def test_weight_norm_sums_over_all_axes_but_one(shape, dim):
     with sim.fault("scale", "_weight_norm_interface", factor=1.001), compmode.comparison_mode() as run:
         step("sim")
     assert [culprit.op for culprit in run.culprits] == ["aten._weight_norm_interface.default"]
+
+
+@pytest.mark.parametrize("op", [lambda x: torch.cdist(x.T, -x.T.flip(0), p=1), lambda x: x.renorm(2, 1, 1.0)])
+def test_an_opaque_op_may_add_a_long_sum_term_by_term(op):
+    with compmode.comparison_mode(devices="cpu") as run:
+        op(torch.randn(40_000, 8))
+    assert run.ok, run.summary()
