@@ -17,16 +17,21 @@ class Replaced(TorchDispatchMode):
         return (self.kernel if func is self.op else func)(*args, **(kwargs or {}))
 
 
-@contextlib.contextmanager
 def cpu_bug(name, spoil):
-    """A bug in PyTorch's own CPU kernel, which goldens meet too. `spoil` gets its result and arguments."""
-    original = torch.library.get_kernel(f"aten::{name}", "CPU")
+    """A bug in PyTorch's own CPU kernel, which goldens meet too."""
+    return kernel_bug("CPU", name, spoil)
+
+
+@contextlib.contextmanager
+def kernel_bug(key, name, spoil):
+    """A bug in the kernel for that dispatch key. `spoil` gets its result and arguments."""
+    original = torch.library.get_kernel(f"aten::{name}", key)
 
     def kernel(keys, *args, **kwargs):
         return spoil(original.call_boxed(keys, *args, **kwargs), *args)
 
     with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl(name, kernel, "CPU", with_keyset=True)
+        library.impl(name, kernel, key, with_keyset=True)
         yield
 
 

@@ -94,3 +94,13 @@ def test_cuda_graphs(method):
     with compmode.comparison_mode(), refused("without graph capture"):
         getattr(torch.cuda.CUDAGraph, method)(None)  # refused before the graph is touched
     assert getattr(torch.cuda.CUDAGraph, method) is original
+
+
+@pytest.mark.skipif(not hasattr(torch.accelerator, "Graph"), reason="this PyTorch has no accelerator graphs")
+@pytest.mark.parametrize("method", ["capture_begin", "replay"])
+def test_accelerator_graphs(method):
+    graph = torch.accelerator.Graph
+    original = getattr(graph, method)
+    with compmode.comparison_mode(), refused(f"Graph.{method} was called.*without graph capture"):
+        getattr(graph, method)(None)
+    assert getattr(graph, method) is original
