@@ -8,6 +8,7 @@ from hypothesis import settings
 from loguru import logger
 
 from compmode.frontends import goldens
+from tests import python_backend
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -15,7 +16,8 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     # The simulator must be there before the first backward, but it breaks CUDA's backward and pinned memory.
-    if config.option.markexpr != "cuda":
+    if config.option.markexpr not in ("cuda", "xla"):
+        python_backend.supply()
         import compmode.sim  # noqa: F401
 
 
@@ -43,7 +45,7 @@ def python(tmp_path):
         script = tmp_path / "script.py"
         script.write_text(source)
         environment = {**os.environ, **variables}
-        return subprocess.run(
+        result = subprocess.run(
             [sys.executable, script],
             cwd=tmp_path,
             env=environment,
@@ -51,5 +53,8 @@ def python(tmp_path):
             text=True,
             timeout=300,
         )
+        if torch.__version__ < "2.10" and "the simulator needs torch 2.10" in result.stderr:
+            pytest.skip("a child process has no simulator on this torch")
+        return result
 
     return run

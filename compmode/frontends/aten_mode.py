@@ -75,7 +75,8 @@ class AtenMode(HostMode):
         if type(first) is list and first:
             first = first[0]
         device = (kwargs and kwargs.get("device")) or (first.device if isinstance(first, _Tensor) else None)
-        if not ((facts.is_plain and device in self._ordinary) or types or is_met):
+        # One device does not tell of the rest: a download names the CPU, and may be all that reads a value.
+        if not ((facts.is_plain and device in self._ordinary and not around_opaque_ops) or types or is_met):
             self._meet(facts, args, kwargs)
             if self._opaque:
                 return self._beside_opaque(func, args, kwargs)

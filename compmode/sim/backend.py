@@ -10,7 +10,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+from torch.utils import backend_registration
 
 from compmode.errors import CompmodeError
 from compmode.sim import autocast, device_module, dispatch, kernels, memory, recurrent, sdpa
@@ -48,13 +48,15 @@ _libraries: list[torch.library.Library] = []
 
 
 def install() -> None:
+    if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
+        raise CompmodeError(f"the simulator needs torch 2.10 or later, and this is {torch.__version__}")
     holder = torch._C._get_privateuse1_backend_name()
     if holder != "privateuseone" or hasattr(torch, holder):
         raise CompmodeError(
             f"compmode.sim needs torch's one PrivateUse1 slot, and the backend {holder!r} holds it. "
             "Use the simulator in a process that does not load that backend."
         )
-    _setup_privateuseone_for_python_backend(memory.NAME, backend_module=device_module)
+    backend_registration._setup_privateuseone_for_python_backend(memory.NAME, backend_module=device_module)
     aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     _libraries.extend((aten, everything))
     with dispatch.unobserved(), torch._C.DisableTorchFunction():

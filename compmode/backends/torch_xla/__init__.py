@@ -2,11 +2,13 @@
 
 What is left for here is the work that torch_xla does outside the dispatcher, such as `einsum`, its
 collectives and Pallas kernels. That cannot be checked, but its results give it away: no op made them.
+Its few functions that write in place give no such sign, so they are patched.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -18,14 +20,34 @@ from compmode.compat import lazy, program
 from compmode.compat.patching import patch
 from compmode.compat.pytree import tree_leaves
 from compmode.core.backend import Backend
+from compmode.errors import FastDispatchError
 from compmode.frontends import aten_mode
 from compmode.ops import device_goldens
+from compmode.session import selection, state
 from compmode.session.session import Session
 
 _DEVICE = "xla"
 _MOST_KNOWN = 200_000
 _id = _XLAC._xla_get_tensor_id
 _UNSEEN = "torch_xla ran it outside PyTorch's dispatcher: wrap it with compmode.operation"
+_WRITERS = """adam_optimizer_step_ sgd_optimizer_step_ all_reduce_inplace all_gather_out all_gather_coalesced_out
+reduce_scatter_out reduce_scatter_coalesced_out"""
+_READERS = "_xla_get_cpu_tensors _get_local_shards _to_dlpack"
+
+
+def _listening() -> Session | None:
+    session = state.watching()
+    if session is None or session.skips_now() or not {"auto", _DEVICE} & set(session.options.devices):
+        return None
+    return session
+
+
+def _list_unseen(session: Session, name: str) -> None:
+    # By its name alone: the module that ran it may have ended.
+    if session.selection.choose(name, "").left_out == selection.EXCLUDED:
+        session.leave_out(name, selection.EXCLUDED)
+    else:
+        session.unseen(name, _UNSEEN)
 
 
 def _values_in(nested: Any) -> list[torch.Tensor]:
@@ -53,7 +75,7 @@ class _Origins:
                 found = re.search(r"^IR: .*? (\w+::\w+)", _XLAC._get_xla_tensor_debug_info(value), re.M)
                 name = found[1].replace("::", ".") if found else "xla.*"  # once computed, it has no name
                 if name != "xla.device_data":  # an upload
-                    session.unseen(name, _UNSEEN)
+                    _list_unseen(session, name)
         return self._made(run())
 
     def _made(self, result: Any) -> Any:
@@ -67,6 +89,42 @@ class _Origins:
     def uploading(self, original: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args, **kwargs: self._made(original(*args, **kwargs))
 
+    def reading(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args: self.around_op(_listening(), args, functools.partial(original, *args))
+
+
+def _writing(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    def write(*args: Any, **kwargs: Any) -> Any:
+        if session := _listening():
+            _list_unseen(session, f"xla.{name}")
+        return original(*args, **kwargs)
+
+    return write
+
+
+def _refusing_traces(original: Callable[..., Any]) -> Callable[..., Any]:
+    """To read a placeholder, or anything made from one, is a segmentation fault."""
+
+    def guarded(*args: Any) -> Any:
+        __tracebackhide__ = True
+        if state.watching() is not None:
+            raise FastDispatchError(
+                "torch_xla traced a function in comparison mode, as scan and assume_pure do: its ops have no "
+                "values to compare. Use a plain loop, or check the whole call as one op with compmode.operation"
+            )
+        return original(*args)
+
+    return guarded
+
+
+def _allow_execution(undo: contextlib.ExitStack) -> None:
+    """Under `torch_xla.compile(full_graph=True)`, to read a tensor is a segmentation fault."""
+    allow, asked = _XLAC._set_allow_execution, [_XLAC._get_allow_execution()]
+    undo.callback(lambda: allow(asked[0]))
+    allow(True)
+    patch(undo, _XLAC, "_get_allow_execution", lambda _: lambda: asked[0])
+    patch(undo, _XLAC, "_set_allow_execution", lambda _: lambda allowed: asked.__setitem__(0, allowed))
+
 
 def _install() -> contextlib.ExitStack:
     with contextlib.ExitStack() as undo:
@@ -74,6 +132,12 @@ def _install() -> contextlib.ExitStack:
         aten_mode.around_opaque_ops[_DEVICE] = origins.around_op
         undo.callback(aten_mode.around_opaque_ops.pop, _DEVICE)
         patch(undo, _XLAC, "_xla_tensors_from_aten", origins.uploading)  # as its data loaders do
+        for name in _READERS.split():
+            patch(undo, _XLAC, name, origins.reading)
+        for name in _WRITERS.split():
+            patch(undo, _XLAC, f"_xla_{name}", functools.partial(_writing, name))
+        patch(undo, _XLAC, "_xla_create_placeholder_tensor", _refusing_traces)
+        _allow_execution(undo)
         return undo.pop_all()
 
 
