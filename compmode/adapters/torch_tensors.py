@@ -58,8 +58,7 @@ class TorchAdapter(TensorAdapter):
         elif not is_plain(tensor):
             host = tensor.detach().cpu()
         elif lazy.is_opaque(tensor):
-            # The value itself, so that the device keeps the result that was checked, and computes it once.
-            host = lazy.value_in(tensor, up_to_date=True).cpu().detach()
+            host = lazy.download(tensor)
         else:
             host = tensor.detach() if tensor.is_cpu else _download(tensor.detach())
         if type(host) is not torch.Tensor or not host.is_cpu:

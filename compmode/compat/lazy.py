@@ -8,7 +8,7 @@ the storage or the address of such a value is a segmentation fault.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ _KEY = DispatchKey.Functionalize
 HANDS_OVER = private("torch.ops.aten._propagate_xla_data.default", optional=True)
 
 _opaque: dict[torch.device, bool] = {torch.device("cpu"): False, torch.device("meta"): False}
+before_download: dict[str, Callable[[torch.Tensor], None]] = {}  # by device type
 
 
 def is_opaque_device(device: torch.device) -> bool:
@@ -62,6 +63,14 @@ def value_in(tensor: torch.Tensor, up_to_date: bool = False) -> torch.Tensor:
         _catch_up(tensor)
     value: torch.Tensor = _unwrap(tensor)
     return value
+
+
+def download(tensor: torch.Tensor) -> torch.Tensor:
+    """Of the value itself, so that the device keeps the result that was checked, and computes it once."""
+    value = value_in(tensor, up_to_date=True)
+    if prepare := before_download.get(value.device.type):
+        prepare(value)
+    return value.cpu().detach()
 
 
 def is_involved(arguments: Any) -> bool:

@@ -56,7 +56,8 @@ def origin_of(tensor: Any) -> str:
 
 
 def _on_device(device: str) -> tuple[str, Source | None]:
-    provider = getattr(torch, device.partition(":")[0], None)
+    kind = device.partition(":")[0]
+    provider = sys.modules.get(f"torch_{kind}") or getattr(torch, kind, None)  # as torch_xla is named
     module = getattr(provider, "__name__", None) or type(provider).__module__
     is_plugin = module in sys.modules and module.partition(".")[0] not in ("torch", "builtins")
     return device, Source(

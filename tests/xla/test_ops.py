@@ -45,7 +45,10 @@ def test_views_and_writes_through_them(name, options):
 
 
 def test_a_dropped_write_through_a_view_is_the_culprit():
-    with kernel_bug("XLA", "select_scatter", lambda _, base, *rest: base + 0), compmode.comparison_mode() as run:
+    with (
+        kernel_bug("XLA", "select_scatter", lambda _, base, *rest: base + 0),
+        compmode.comparison_mode() as run,
+    ):
         opaque.through_views("fill a row", "xla")
     assert culprits(run) == ["aten.select_scatter.default"]
 
@@ -66,6 +69,27 @@ def test_the_canaries_leave_its_random_state_alone(monkeypatch):
             draws.append([torch.rand(4, device="xla").tolist() for _ in range(2)])
     assert "xla" in canaries.trials
     assert draws[0] == draws[1]
+
+
+COPIES = {
+    "clone": torch.clone,
+    "copy_": lambda x: torch.zeros_like(x).copy_(x),
+    "to": lambda x: x.to(copy=True),
+}
+
+
+@pytest.mark.parametrize("copy", COPIES)
+@pytest.mark.parametrize("written", [0, 1])
+@pytest.mark.parametrize("options", [{}, {"include": "aten.add"}])
+def test_a_copy_and_its_source_outlive_a_later_write_to_either(copy, written, options):
+    with compmode.comparison_mode(**options):
+        source = torch.ones(2).to("xla") + 1
+        pair = [source, COPIES[copy](source)]
+    for _ in range(2):
+        torch_xla.sync()
+        pair[written].add_(1)
+    torch_xla.sync(wait=True)
+    assert (pair[written].tolist(), pair[1 - written].tolist()) == ([4, 4], [2, 2])
 
 
 def running_variance(device):
@@ -232,8 +256,7 @@ def test_a_faulty_op_can_be_spared(option):
 
 def test_an_unmodified_script_gets_a_reproducer(python, tmp_path):
     result = python(
-        "import torch, torch_xla\n"
-        "torch.nn.BatchNorm1d(3).to('xla')(torch.randn(4, 3).to('xla'))\n",
+        "import torch, torch_xla\ntorch.nn.BatchNorm1d(3).to('xla')(torch.randn(4, 3).to('xla'))\n",
         COMPMODE="log",
         COMPMODE_REPORT="report",
     )
@@ -244,6 +267,11 @@ def test_an_unmodified_script_gets_a_reproducer(python, tmp_path):
 
 
 def test_the_demo_says_that_this_torch_is_too_old_for_the_simulator(tmp_path):
-    result = subprocess.run([sys.executable, "-m", "compmode", "demo"], cwd=tmp_path, capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-m", "compmode", "demo"], cwd=tmp_path, capture_output=True, text=True
+    )
     assert result.returncode == 2
-    assert result.stderr == f"compmode: the simulator needs torch 2.10 or later, and this is {torch.__version__}\n"
+    assert (
+        result.stderr
+        == f"compmode: the simulator needs torch 2.10 or later, and this is {torch.__version__}\n"
+    )

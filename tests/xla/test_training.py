@@ -1,5 +1,7 @@
 """Whole training steps, against plain runs."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -31,19 +33,20 @@ def step(build, optimizer_type=torch.optim.SGD):
     return [tensor.detach().cpu() for tensor in (loss, *(weight.grad for weight in weights), *weights)]
 
 
-def transformer():
-    model = nn.Sequential(nn.Embedding(50, 32), models.Block(32), nn.Dropout(0.1), nn.Linear(32, 50))
+def transformer(dropout=0.1):
+    model = nn.Sequential(nn.Embedding(50, 32), models.Block(32), nn.Dropout(dropout), nn.Linear(32, 50))
     return model, lambda tokens: F.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
 
 
 def test_a_transformer_gives_the_bits_of_a_plain_run_that_is_not_fused():
+    build = functools.partial(transformer, dropout=0)  # eager mode draws other numbers
     with compmode.comparison_mode() as run:
-        results = step(transformer, torch.optim.AdamW)
+        results = step(build, torch.optim.AdamW)
     assert run.ok, run.summary()
     assert run.checked > 300
     torch_xla.experimental.eager_mode(True)
     try:
-        plain = step(transformer, torch.optim.AdamW)
+        plain = step(build, torch.optim.AdamW)
     finally:
         torch_xla.experimental.eager_mode(False)
     assert_close(results, plain, rtol=0, atol=0)
@@ -58,7 +61,9 @@ def test_it_differs_from_a_fused_run_by_rounding_and_only_where_it_is_checked():
         assert_close(step(transformer), plain, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("op", "module"), [("_softmax", "1"), ("embedding_dense_backward", "0"), ("mm", "3")])
+@pytest.mark.parametrize(
+    ("op", "module"), [("_softmax", "1"), ("embedding_dense_backward", "0"), ("mm", "1.qkv")]
+)
 def test_a_fault_in_one_call_is_the_only_culprit(op, module):
     calls = []
 

@@ -27,6 +27,7 @@ from compmode.session import selection, state
 from compmode.session.session import Session
 
 _DEVICE = "xla"
+_BUFFER = "xla.device_data"
 _MOST_KNOWN = 200_000
 _id = _XLAC._xla_get_tensor_id
 _UNSEEN = "torch_xla ran it outside PyTorch's dispatcher: wrap it with compmode.operation"
@@ -48,6 +49,18 @@ def _list_unseen(session: Session, name: str) -> None:
         session.leave_out(name, selection.EXCLUDED)
     else:
         session.unseen(name, _UNSEEN)
+
+
+def _pending_op(value: torch.Tensor) -> str:
+    """Once a value has been computed, its op has no name."""
+    found = re.search(r"^IR: .*? (\w+::\w+).*\nXLAData: None", _XLAC._get_xla_tensor_debug_info(value), re.M)
+    return found[1].replace("::", ".") if found else ""
+
+
+def _give_own_buffer(value: torch.Tensor) -> None:
+    """A copy of a value that checking has computed shares its buffer, which `sync` frees after a write."""
+    if _pending_op(value) == _BUFFER:
+        _XLAC._xla_optimization_barrier_([value])
 
 
 def _values_in(nested: Any) -> list[torch.Tensor]:
@@ -72,11 +85,13 @@ class _Origins:
                 continue
             self._known.add(number)
             if session is not None and not session.shadows.has_seen(value):  # as a wrapped op's output
-                found = re.search(r"^IR: .*? (\w+::\w+)", _XLAC._get_xla_tensor_debug_info(value), re.M)
-                name = found[1].replace("::", ".") if found else "xla.*"  # once computed, it has no name
-                if name != "xla.device_data":  # an upload
+                name = _pending_op(value) or "xla.*"
+                if name != _BUFFER:  # an upload
                     _list_unseen(session, name)
-        return self._made(run())
+        result = run()
+        for value in _values_in(result) if session else ():  # even if this call was left out
+            _give_own_buffer(value)
+        return self._made(result)
 
     def _made(self, result: Any) -> Any:
         self._known.update(map(_id, _values_in(result)))
@@ -131,6 +146,8 @@ def _install() -> contextlib.ExitStack:
         origins = _Origins()
         aten_mode.around_opaque_ops[_DEVICE] = origins.around_op
         undo.callback(aten_mode.around_opaque_ops.pop, _DEVICE)
+        lazy.before_download[_DEVICE] = _give_own_buffer
+        undo.callback(lazy.before_download.pop, _DEVICE)
         patch(undo, _XLAC, "_xla_tensors_from_aten", origins.uploading)  # as its data loaders do
         for name in _READERS.split():
             patch(undo, _XLAC, name, origins.reading)
