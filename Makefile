@@ -71,5 +71,6 @@ $(TTNN_ENV)/.installed: pyproject.toml $(wildcard compmode/boot/*.p*)
 $(XLA_ENV)/.installed: pyproject.toml $(wildcard compmode/boot/*.p*)
 	test -x $(XLA_ENV)/bin/python || micromamba create -y -q -p $(abspath $(XLA_ENV)) -c conda-forge \
 		python=3.11 "pytorch=2.9.1=cpu_generic*" pip
-	$(XLA_ENV)/bin/python -m pip install -q torch==2.9.1 torch_xla==2.9.0 pytest pytest-xdist hypothesis expecttest -e .
+	$(XLA_ENV)/bin/python -m pip install -q torch==2.9.1 torch_xla==2.9.0 pytest pytest-xdist hypothesis expecttest \
+		import-linter ml_dtypes "transformers>=5,<6" accelerate -e .
 	touch $@

@@ -61,7 +61,7 @@ def modes() -> list[Any]:
 
 
 def restack(wanted: Sequence[Any]) -> None:
-    while mode_count():
+    for _held in reversed(modes()):  # in torch 2.9, to pop a mode's last reference is a use after free
         pop_mode()
     for mode in wanted:
         push_mode(mode)
