@@ -20,7 +20,7 @@ from compmode.compat import schemas
 from compmode.compat.schemas import OpOverload
 from compmode.core import formats, tree
 from compmode.core.formats import Format
-from compmode.judge.case import Arithmetic, Finding
+from compmode.judge.case import Arithmetic, AtenCall, Finding
 from compmode.ops.ambiguity import Outputs, Resolved
 
 Args = Sequence[Any]
@@ -48,6 +48,8 @@ class Variant:
     widen: bool = True
     exact: bool = False
     op: OpOverload | None = None  # set if the golden stands for this op and nothing else
+    # For a golden that must run, but may then turn out to be one ATen call: that call, given its arguments.
+    as_aten: Callable[[Args, Kwargs], AtenCall | None] | None = None
     # For an op with several right answers: see `ambiguity.Resolve`.
     resolve: Callable[[Args, Kwargs, Outputs, Outputs], Resolved] | None = None
     pure: bool = False  # it writes only what the call declares, so it can share its inputs

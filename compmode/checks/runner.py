@@ -157,8 +157,10 @@ class Runner:
                 raise NoVerdict("its golden's structure changes with rounding") from error
             return [results[place] for place in goldens.results]
 
-        op = goldens.variant.op
+        op, as_aten = goldens.variant.op, goldens.variant.as_aten
         call = None if op is None else AtenCall(op, *self.call.arguments.filled(goldens.given))
+        if as_aten is not None:
+            call = as_aten(*self.call.arguments.filled(goldens.given))
         return GoldenRunner(goldens.given, [x.format for x in self.call.inputs], rerun, call)
 
 

@@ -171,12 +171,13 @@ class _Attempt:
         resolve = ops.resolver_for(node, nodewise.model.opsets.get("", 0), given, self._dtypes)
         exact, inner = ops.is_exact(node, given, self._dtypes), ops.inner_format(node)
         hidden_draws = resolve is None and ops.draws(node, given)
+        variant = Variant(self.golden, exact=exact, as_aten=self.golden.as_aten, resolve=resolve, pure=True)
         return Call(
             node.op,
             [value if arrays.is_readable(value) else None for value in given.values()],
             {},
             self._run,
-            () if hidden_draws else [Variant(self.golden, exact=exact, resolve=resolve, pure=True)],
+            () if hidden_draws else [variant],
             no_golden="its body draws random numbers",
             argument_names=node.inputs,
             casts=node.standard_op in ops.CASTS,

@@ -13,12 +13,12 @@ import torch
 from compmode.adapters.numpy_arrays import to_torch
 from compmode.checks.captured import Args, Context, Kwargs
 from compmode.core import formats
-from compmode.judge.case import NoVerdict
+from compmode.judge.case import AtenCall, NoVerdict
 from compmode.onnx import arrays, cutting, ops
 from compmode.onnx.cutting import Piece
 from compmode.onnx.model import Model, Node
 from compmode.onnx.runtime import NoResult, Runtime
-from compmode.onnx.torch_goldens import TORCH_GOLDENS
+from compmode.onnx.torch_goldens import ATEN_CALLS, TORCH_GOLDENS
 
 # At this many input elements, the evaluator's loops in Python take seconds.
 _SLOW_ELEMENTS = 100_000
@@ -139,6 +139,11 @@ class Golden:
         if not self._uses_torch:
             return arrays.as_result(outputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def as_aten(self, args: Args, kwargs: Kwargs) -> AtenCall | None:
+        describe = ATEN_CALLS.get(self._node.standard_op) if self._uses_torch else None
+        known = dict(zip(self._node.inputs, args, strict=True))
+        return describe(self._node, *map(known.get, self._node.proto.input)) if describe else None
 
     def in_dtypes(self, dtypes: Sequence[Any]) -> list[Any]:
         """The reference's outputs as a right runtime would give them."""

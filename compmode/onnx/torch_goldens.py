@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from compmode.judge.case import AtenCall
 from compmode.onnx.model import Node
 
 TorchGolden = Callable[..., Any]
@@ -42,10 +43,10 @@ def _einsum(node: Node, *operands: Tensor) -> Tensor:
     return torch.einsum(node.attribute("equation"), *operands)
 
 
-def _gemm(node: Node, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
+def _gemm(node: Node, a: Tensor, b: Tensor, c: Tensor | None = None) -> AtenCall:
     a, b = (x.T if node.attribute(flag, 0) else x for x, flag in ((a, "transA"), (b, "transB")))
-    beta = 0 if c is None else node.attribute("beta", 1)
-    return torch.addmm(a.new_zeros(()) if c is None else c, a, b, beta=beta, alpha=node.attribute("alpha", 1))
+    factors = {"beta": 0 if c is None else node.attribute("beta", 1), "alpha": node.attribute("alpha", 1)}
+    return AtenCall(torch.ops.aten.addmm.default, (a.new_zeros(()) if c is None else c, a, b), factors)
 
 
 def _window(node: Node, x: Tensor, kernel: Sequence[int]) -> tuple[list[int], list[int], list[int]]:
@@ -63,12 +64,13 @@ def _window(node: Node, x: Tensor, kernel: Sequence[int]) -> tuple[list[int], li
     return strides, dilations, [pads[side * rank + axis] for axis in reversed(range(rank)) for side in (0, 1)]
 
 
-def _conv(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _conv(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> AtenCall:
     strides, dilations, pads = _window(node, x, weight.shape[2:])
-    zeros, padded = [0] * len(strides), functional.pad(x, pads) if any(pads) else x
-    return torch.convolution(
-        padded, weight, bias, strides, zeros, dilations, False, zeros, node.attribute("group", 1)
-    )
+    zeros, padding = [0] * len(strides), pads[::-2]
+    if pads[::2] != pads[1::2]:
+        x, padding = functional.pad(x, pads), zeros
+    settings = strides, padding, dilations, False, zeros, node.attribute("group", 1)
+    return AtenCall(torch.ops.aten.convolution.default, (x, weight, bias, *settings), {})
 
 
 def _conv_transpose(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -172,13 +174,22 @@ def _plain(function: Callable[..., Any]) -> TorchGolden:
     return golden
 
 
+def _running(describe: Callable[..., AtenCall]) -> TorchGolden:
+    def golden(node: Node, *inputs: Tensor) -> Any:
+        call = describe(node, *inputs)
+        return call.op(*call.args, **call.kwargs)
+
+    return golden
+
+
+# These are one ATen call each, whose noise the judge knows without running the golden again.
+ATEN_CALLS: dict[str, Callable[..., AtenCall]] = {"Conv": _conv, "Gemm": _gemm}
 TORCH_GOLDENS: dict[str, TorchGolden] = {
+    **{op: _running(describe) for op, describe in ATEN_CALLS.items()},
     "Pow": lambda node, x, power: x ** (power.item() if power.numel() == 1 else power),
     "Sum": _sum,
     "Mean": _mean,
-    "Gemm": _gemm,
     "Einsum": _einsum,
-    "Conv": _conv,
     "ConvTranspose": _conv_transpose,
     "MaxPool": _max_pool,
     "AveragePool": _average_pool,
