@@ -20,6 +20,7 @@ from typing import Any
 from compmode.config import values
 from compmode.core import versions
 from compmode.errors import ConfigError, unknown
+from compmode.onnx.worker import wire
 
 NAMES = ("onnxruntime", "openvino", "tract", "wonnx", "reference")
 DEFAULT_TIMEOUT = 60.0
@@ -148,12 +149,12 @@ class Runtime(contextlib.AbstractContextManager["Runtime"]):
         self._output.truncate(0)
         deadline = time.monotonic() + seconds
         try:
-            self._connection.send_bytes(pickle.dumps(request, protocol=5))
+            wire.send(self._connection, request)
             while not self._connection.poll(min(_LONGEST_POLL, max(0.0, deadline - time.monotonic()))):
                 if time.monotonic() >= deadline:
                     self.stop()
                     raise NoResult("hang", f"it gave no answer within {seconds:.3g} s")
-            status, content = self._connection.recv()
+            status, content = wire.receive(self._connection)
         except (EOFError, OSError):
             raise NoResult("abort", self._death()) from None
         if status != "ok":

@@ -2,4 +2,5 @@
 
 A runtime may crash or hang, so it never runs in the user's process. Start at `serving`, the main loop.
 `runtimes` loads and runs a model on each, and `corrections` mends ONNX's own reference.
+The parent shares `wire`, which carries the messages.
 """

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import pickle
 import re
 import threading
 import time
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from compmode.compat import native
-from compmode.onnx.worker import runtimes
+from compmode.onnx.worker import runtimes, wire
 from compmode.onnx.worker.runtimes import Prepare, Runner
 
 _DECLINES = re.compile(r"not.?implemented|unimplemented|not supported|unsupported", re.IGNORECASE)
@@ -27,10 +26,10 @@ def main(descriptor: int, parent: int) -> None:
     connection = Connection(descriptor)
 
     def reply(status: str, content: Any) -> None:
-        connection.send_bytes(pickle.dumps((status, content), protocol=5))
+        wire.send(connection, (status, content))
 
     try:
-        prepare = runtimes.opened(connection.recv())
+        prepare = runtimes.opened(wire.receive(connection))
     except BaseException as error:
         reply("unavailable", _text(error))
         return
@@ -38,7 +37,7 @@ def main(descriptor: int, parent: int) -> None:
     server = _Server(prepare)
     while True:
         try:
-            reply(*server.answer(*connection.recv()))
+            reply(*server.answer(*wire.receive(connection)))
         except (EOFError, OSError):
             return
 
@@ -89,7 +88,7 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
-    array = np.array(np.asarray(value), order="C")
+    array = np.require(np.asarray(value), requirements=["C", "OWNDATA", "WRITEABLE"])
     if array.dtype.kind not in "OUS":
         return array
     texts = [text.decode(errors="replace") if isinstance(text, bytes) else str(text) for text in array.flat]
