@@ -44,7 +44,7 @@ benchmarks: $(VENV)/.installed-libraries
 	$(BIN)/python -m benchmarks.op_db
 	$(BIN)/python -m benchmarks.planted_faults
 
-speed: $(VENV)/.installed-dev $(TTNN_ENV)/.installed
+speed: $(VENV)/.installed-speed $(TTNN_ENV)/.installed
 	$(BIN)/python -m benchmarks.speed --ttnn-python $(TTNN_ENV)/bin/python
 
 $(VENV)/.installed: pyproject.toml $(wildcard compmode/boot/*.p*)
@@ -60,6 +60,10 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 $(VENV)/.installed-libraries: $(VENV)/.installed-dev tests/libraries.txt
 	$(BIN)/pip install -q "$(TORCH)" -r tests/libraries.txt
 	$(BIN)/pip install -q --no-deps openvino==2026.5.1 liger-kernel==0.8.7
+	touch $@
+
+$(VENV)/.installed-speed: $(VENV)/.installed-dev tests/libraries.txt
+	$(BIN)/pip install -q $$(grep ^onnx tests/libraries.txt) polygraphy==0.53.6 onnx-graphsurgeon==0.6.1
 	touch $@
 
 $(TTNN_ENV)/.installed: pyproject.toml $(wildcard compmode/boot/*.p*)

@@ -100,8 +100,10 @@ def tree_memory(pid):
 
 
 def measure(tool, path):
+    """What it names, its seconds, its CPU seconds and its peak GB."""
     root = str(Path(__file__).parents[1])
     variables = {**os.environ, "PYTHONPATH": os.pathsep.join((root, os.environ.get("PYTHONPATH", "")))}
+    variables["ORT_DISABLE_TELEMETRY"] = "1"
     began, spent, peak = time.perf_counter(), sum(os.times()[2:4]), 0
     with (path.parent / "log").open("w+") as log:
         command = [sys.executable, "-m", MODULE, tool, path]
@@ -118,25 +120,28 @@ def measure(tool, path):
         if found == [FAULTY_NODE]
         else f"{len(found)} nodes, {'with' if FAULTY_NODE in found else 'without'} it"
     )
-    return (
-        f"{named} | {time.perf_counter() - began:.0f} | {sum(os.times()[2:4]) - spent:.0f} | {peak / 1e9:.2f}"
-    )
+    return named, time.perf_counter() - began, sum(os.times()[2:4]) - spent, peak / 1e9
+
+
+def resnet_at(batch, folder):
+    from benchmarks.onnx_models import resnet
+
+    model, path = onnx.load(resnet(folder)), folder / "batch.onnx"
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.shape.dim[0].dim_value = batch
+    onnx.save(model, path)
+    return path
 
 
 def main():
-    from benchmarks.onnx_models import resnet
-
     tools = list(TOOLS) if importlib.util.find_spec("polygraphy") else ["compmode"]
     print("| batch | tool | names | seconds | CPU seconds | peak GB |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        model = onnx.load(resnet(Path(folder)))
         for batch in BATCHES:
-            for value in (*model.graph.input, *model.graph.output):
-                value.type.tensor_type.shape.dim[0].dim_value = batch
-            path = Path(folder) / "batch.onnx"
-            onnx.save(model, path)
+            path = resnet_at(batch, Path(folder))
             for tool in tools:
-                print(f"| {batch} | {tool} | {measure(tool, path)} |", flush=True)
+                named, wall, cpu, peak = measure(tool, path)
+                print(f"| {batch} | {tool} | {named} | {wall:.0f} | {cpu:.0f} | {peak:.2f} |", flush=True)
     if len(tools) == 1:
         print("Polygraphy is not installed: pip install polygraphy onnx-graphsurgeon")
 

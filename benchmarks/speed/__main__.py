@@ -6,6 +6,7 @@ import os
 import pkgutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -22,6 +23,7 @@ CASES = {
     "wrong": "failing_ops:wrong_ops",
     "add": "beside_ttnn:chained_add",
     "bus": "transfers:decode",
+    "onnx": "beside_polygraphy:resnet",
     "cliffs": "cliffs:cliffs",
     "off": "idle:mode_off",
     "skipped": "idle:skipped_steps",
@@ -62,17 +64,21 @@ def main():
 
 def rows(name, python):
     variables = {name: value for name, value in os.environ.items() if "COMPMODE" not in name}
-    variables |= {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
-    try:
-        command = [python, "-m", "benchmarks.speed", "--here", name]
-        done = subprocess.run(command, env=variables, cwd=ROOT, capture_output=True, text=True)
-    except OSError as error:
-        return [(name, f"not measured: {error}", "", False)]
-    found = [json.loads(line[4:]) for line in done.stdout.splitlines() if line.startswith("ROW ")]
-    if done.returncode:
-        print(done.stderr[-3000:], file=sys.stderr)
-        found.append((name, f"not measured: exit status {done.returncode}", "", False))
-    return found
+    paths = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
+    variables |= {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "PYTHONPATH": paths}
+    command = [python, "-m", "benchmarks.speed", "--here", name]
+    with tempfile.TemporaryFile("w+") as log:
+        try:
+            case = subprocess.Popen(command, env=variables, cwd=ROOT, stdout=subprocess.PIPE, stderr=log)
+        except OSError as error:
+            yield name, f"not measured: {error}", "", False
+            return
+        with case:
+            yield from (json.loads(line[4:]) for line in case.stdout if line.startswith(b"ROW "))
+        if case.returncode:
+            log.seek(0)
+            print(log.read()[-3000:], file=sys.stderr)
+            yield name, f"not measured: exit status {case.returncode}", "", False
 
 
 if __name__ == "__main__":

@@ -45,6 +45,7 @@ _DISCONTINUOUS = _names(
     ThresholdedRelu"""
 )
 _SCATTERS = _names("Scatter ScatterElements ScatterND")
+_PLAIN_POINTWISE = _names("Add Div Mul Relu Sub")
 CASTS = _names("Cast CastLike")
 RANDOM = _names("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")
 # A wider input would change what these mean.
@@ -100,6 +101,14 @@ def settings(node: Node, values: Mapping[str, Any]) -> set[str]:
     if node.standard_op == "Pow" and names[0] != names[1] and bool(np.all(values[names[1]] % 1 == 0)):
         places = (1,)  # a negative number has only whole powers
     return {name for place, name in enumerate(names) if name and place in places}
+
+
+def batched_inputs(node: Node, values: Mapping[str, Any], rank: int) -> set[str]:
+    """If the op does the same to each item of a batch, whatever its finite values, those that hold items."""
+    if node.standard_op == "Conv":
+        return set(node.proto.input[:1]) - set(node.proto.input[1:])
+    is_plain = node.standard_op in _PLAIN_POINTWISE and not node.proto.attribute and rank > 1
+    return {name for name in node.inputs if is_plain and values[name].ndim == rank}
 
 
 def widenable(model: Model, node: Node, values: Mapping[str, Any]) -> set[str]:

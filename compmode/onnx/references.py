@@ -12,6 +12,7 @@ import torch
 
 from compmode.adapters.numpy_arrays import to_torch
 from compmode.checks.captured import Args, Context, Kwargs
+from compmode.checks.local_level import is_finite
 from compmode.core import formats
 from compmode.judge.case import AtenCall, NoVerdict
 from compmode.onnx import arrays, cutting, ops
@@ -166,6 +167,9 @@ class Golden:
             in_torch = self._in_torch(given)
         except Exception:  # it has no torch golden, or one that lacks this form of the op
             in_torch = None
+        if in_torch is not None and self._agrees_on_first_item(given, in_torch[0]):
+            self.source, self._uses_torch = self._references.first, True
+            return in_torch
         reasons: list[str] = []
         answer = None
         for runtime in self._references.for_node(self._node, self._values):
@@ -174,9 +178,7 @@ class Golden:
             except NoResult as failure:
                 reasons.append(_cannot(runtime, failure))
                 continue
-            # Even where it is given doubles, a reference may compute in float32.
-            format = formats.narrowest((formats.FLOAT32, arrays.format_of(outputs)))
-            if in_torch is not None and arrays.agree(outputs, in_torch, format):
+            if in_torch is not None and _agree(outputs, in_torch):
                 self.source, self._uses_torch = runtime, True
                 return in_torch
             if self._references.is_under_test(runtime) and not ops.draws(self._node, self._values):
@@ -189,6 +191,17 @@ class Golden:
             raise NoVerdict("; ".join(reasons))
         self.source = answer[0]
         return answer[1]
+
+    def _agrees_on_first_item(self, given: Mapping[str, Any], result: torch.Tensor) -> bool:
+        """Of a batch. A user's reference may have faults that depend on the values, so it sees them all."""
+        batched = ops.batched_inputs(self._node, given, result.dim())
+        if not batched or self._references.first.spec != "reference" or not is_finite(result):
+            return False
+        first = {name: value[:1] if name in batched else value for name, value in given.items()}
+        try:
+            return _agree(self._on(self._references.first, first), [result[:1]])
+        except NoResult:
+            return False
 
     def _on(self, runtime: Runtime, given: Mapping[str, Any]) -> list[Any]:
         arrays.to_numpy(torch.zeros(1))  # with no float input, the judge would take the op to be exact
@@ -206,6 +219,11 @@ class Golden:
         results = golden(self._node, *(known.get(name) for name in proto.input))
         results = results if isinstance(results, tuple) else (results,)
         return [results[place] for place, name in enumerate(proto.output) if name]
+
+
+def _agree(outputs: Sequence[Any], in_torch: Sequence[torch.Tensor]) -> bool:
+    """Even where it is given doubles, a reference may compute in float32."""
+    return arrays.agree(outputs, in_torch, formats.narrowest((formats.FLOAT32, arrays.format_of(outputs))))
 
 
 def _cannot(runtime: Runtime, failure: NoResult) -> str:
