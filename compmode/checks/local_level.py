@@ -322,10 +322,11 @@ def _is_nearer(runner: Runner, second: Goldens, first: Goldens, finding: Finding
     place = runner.place_of(finding.stats.output)
     if place is None or finding.bad is None:
         return finding.cause == "rule"
-    distances = []
-    for goldens in (second, first):
-        difference = Difference(runner.pair(place, goldens.results[place]))
-        distances.append(
-            math.inf if difference.misplaced is not None else tensors.norm(difference.error[finding.bad])
-        )
+    distances = [0.0, 0.0]
+    for side, goldens in enumerate((second, first)):
+        pair = runner.pair(place, goldens.results[place])
+        for at in tensors.slabs(pair.golden.shape):
+            piece = Difference(dataclasses.replace(pair, actual=pair.actual[at], golden=pair.golden[at]))
+            size = tensors.norm(piece.error[finding.bad[at]]) if piece.misplaced is None else math.inf
+            distances[side] = math.hypot(distances[side], size)
     return distances[0] < _NEARER * distances[1]

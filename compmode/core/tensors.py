@@ -192,6 +192,16 @@ def is_power_of_two(values: torch.Tensor) -> torch.Tensor:
     return leading_power(values) == values.abs()
 
 
+def slabs(shape: Sequence[int]) -> list[tuple[slice, ...]]:
+    """Indices that cut a tensor into pieces along one axis, for work that needs all of its axes."""
+    count = math.ceil(math.prod(shape) / PIECE_SIZE)
+    if count <= 1:
+        return [()]
+    axis = next(axis for axis, size in enumerate(shape) if size >= min(count, max(shape)))
+    step = math.ceil(shape[axis] / count)
+    return [(*[slice(None)] * axis, slice(start, start + step)) for start in range(0, shape[axis], step)]
+
+
 def pieces(*tensors: torch.Tensor) -> Iterable[Sequence[torch.Tensor]]:
     """Views of the same elements of each tensor, in the first one's memory order. The rest may broadcast."""
     first = tensors[0]

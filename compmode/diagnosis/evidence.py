@@ -25,6 +25,13 @@ FEWEST_BITS = 14
 _PROBED = 1024
 _DEFAULT_ULPS = 8
 
+Slab = tuple[slice, ...]
+
+
+def count(mask: torch.Tensor) -> int:
+    """A sum would first widen the whole mask to int64."""
+    return int(mask.count_nonzero())
+
 
 class Cause(NamedTuple):
     name: str
@@ -83,6 +90,14 @@ class Evidence:
             return self.finding.bad
         return self.difference.error.abs() > self.allowance
 
+    @functools.cached_property
+    def bad_count(self) -> int:
+        return count(self.bad)
+
+    @functools.cached_property
+    def slabs(self) -> list[Slab]:
+        return tensors.slabs(self.pair.golden.shape)
+
     def rerun(
         self, inputs: Mapping[int, torch.Tensor] | None = None, settings: Mapping[str, Any] | None = None
     ) -> torch.Tensor | None:
@@ -94,40 +109,43 @@ class Evidence:
             return None
         return result if result.shape == self.pair.golden.shape else None
 
-    def agrees(self, candidate: torch.Tensor) -> torch.Tensor:
-        """Where the output is within rounding of the candidate."""
-        if self.difference.is_float or not self._is_exact:
-            return self._near(candidate)
+    def _agrees(self, candidate: torch.Tensor, at: Slab) -> torch.Tensor:
+        """Where a slab of the output is within rounding of the candidate's."""
+        if not self._is_exact:
+            return self._near(candidate, at)
         if candidate.is_floating_point():  # a fitted factor or offset, which is not quite whole
-            return (self.actual - candidate).abs() < 0.01
-        return self.pair.actual.long() == candidate.long()
+            return (self.actual[at] - candidate).abs() < 0.01
+        return self.pair.actual[at].long() == candidate.long()
 
-    @property
+    @functools.cached_property
     def _is_exact(self) -> bool:
-        return not bool(self.allowance.any())
+        return not (self.difference.is_float or self.allowance.any())
 
-    def _near(self, candidate: torch.Tensor) -> torch.Tensor:
-        values = self.difference.real(candidate)
-        slack = self.allowance
+    def _near(self, candidate: torch.Tensor, at: Slab) -> torch.Tensor:
+        actual, values, slack = self.actual[at], self.difference.real(candidate), self.allowance[at]
         if self.difference.is_float:
             stored = self.pair.stored
             values = torch.where(
                 values.abs() > stored.largest * (1 + stored.eps / 2), values * math.inf, values
             )
             # The tolerance was made for the golden's size, and the candidate may be far larger.
-            larger = (values.abs() - self.golden.abs()).clamp(min=0).nan_to_num(0.0, 0.0)
+            larger = (values.abs() - self.golden[at].abs()).clamp(min=0).nan_to_num(0.0, 0.0)
             rounding = tensors.library_ulps(self.pair.arithmetic.format) * max(
                 stored.eps, self.pair.arithmetic.format.eps
             )
             slack = slack + larger * (_DEFAULT_ULPS * rounding)
-        same = (self.actual == values) | (self.actual.isnan() & values.isnan())
-        return same | ((self.actual - values).abs() <= slack)
+        same = (actual == values) | (actual.isnan() & values.isnan())
+        return same | ((actual - values).abs() <= slack)
 
     @functools.cached_property
     def _probe(self) -> torch.Tensor:
         """The flat indices of some wrong elements, from all over the output."""
-        wrong = self.bad.flatten().nonzero().flatten()
-        return wrong[:: max(1, len(wrong) // _PROBED)]
+        every, seen, found = max(1, self.bad_count // _PROBED), 0, []
+        for number, piece in enumerate(self.bad.flatten().split(tensors.PIECE_SIZE)):
+            wrong = piece.nonzero().flatten()
+            found.append(wrong[-seen % every :: every] + number * tensors.PIECE_SIZE)
+            seen += len(wrong)
+        return torch.cat(found)
 
     def is_explained_by(
         self, candidate: torch.Tensor | None, where: torch.Tensor | None = None, fitted: bool = False
@@ -138,31 +156,40 @@ class Evidence:
         """
         if time.monotonic() >= self.deadline:
             raise OutOfTime
-        if candidate is None:
+        if candidate is None or self._predicted_bits(candidate, where is None) < FEWEST_BITS:
             return False
-        values = self.difference.real(candidate)
-        if self._predicted_bits(values, where is None) < FEWEST_BITS:
-            return False
-        # Any NaN equals any other, so a wrong one is never predicted.
-        agrees = self.agrees(candidate) & ~(self.bad & self.actual.isnan())
-        if where is not None:
-            agrees = agrees | ~where
-        if int((~agrees).sum()) > _STRAYS * int(self.bad.sum()):
-            return False
-        if not self.difference.is_float and self._is_exact:
-            return True
-        actual, error = self.actual[self.bad], (self.actual - self.golden)[self.bad]
-        left = (actual - values[self.bad]).nan_to_num(0.0, 0.0, 0.0).abs()
-        if self.difference.is_float and not fitted:  # the output's own rounding needs no explaining
-            left = (left - tensors.ulp(actual, self.pair.stored) / 2).clamp(min=0)
-        # The tolerance was made for the golden's size: under it, any two far smaller outputs would match.
-        size = torch.fmin(error.abs(), actual.abs()).nan_to_num(0.0, 0.0)
-        limit = size * (_UNEXPLAINED_BY_A_FIT if fitted else _UNEXPLAINED)
-        return tensors.norm(left) <= tensors.norm(limit) and float((left <= limit).float().mean()) > 0.5
+        strays = 0
+        for at in self.slabs:
+            # Any NaN equals any other, so a wrong one is never predicted.
+            astray = ~self._agrees(candidate[at], at) | (self.bad[at] & self.actual[at].isnan())
+            strays += count(astray if where is None else astray & where[at])
+            if strays > _STRAYS * self.bad_count:
+                return False
+        return self._is_exact or self._leaves_little(candidate, fitted)
 
-    def _predicted_bits(self, values: torch.Tensor, predicts_place: bool) -> float:
-        """How much closer to the wrong elements the values are than the golden or zero is, in bits."""
-        actual, golden, values = (x.take(self._probe).double() for x in (self.actual, self.golden, values))
+    def _leaves_little(self, candidate: torch.Tensor, fitted: bool) -> bool:
+        """Of the error: overall, and in most of the wrong elements."""
+        all_left, all_allowed, within = 0.0, 0.0, 0
+        for at in self.slabs:
+            whole = self.actual[at], self.golden[at], self.difference.real(candidate[at])
+            actual, golden, values = (each.masked_select(self.bad[at]) for each in whole)
+            left = (actual - values).nan_to_num(0.0, 0.0, 0.0).abs()
+            if self.difference.is_float and not fitted:  # the output's own rounding needs no explaining
+                left = (left - tensors.ulp(actual, self.pair.stored) / 2).clamp(min=0)
+            # The tolerance was made for the golden's size: under it, any two far smaller outputs would match.
+            size = torch.fmin((actual - golden).abs(), actual.abs()).nan_to_num(0.0, 0.0)
+            limit = size * (_UNEXPLAINED_BY_A_FIT if fitted else _UNEXPLAINED)
+            all_left = math.hypot(all_left, tensors.norm(left))
+            all_allowed = math.hypot(all_allowed, tensors.norm(limit))
+            within += count(left <= limit)
+        return all_left <= all_allowed and within > self.bad_count / 2
+
+    def _predicted_bits(self, candidate: torch.Tensor, predicts_place: bool) -> float:
+        """How much closer to the wrong elements the candidate is than the golden or zero is, in bits."""
+        actual, golden, values = (
+            self.difference.real(_taken(x, self._probe)).double()
+            for x in (self.actual, self.golden, candidate)
+        )
         ulp = tensors.ulp(actual, self.pair.stored) if self.difference.is_float else torch.ones_like(actual)
         if not bool(actual.frac().any() | golden.frac().any()):  # whole numbers meet by chance
             ulp = ulp.clamp(min=1)
@@ -181,9 +208,9 @@ class Evidence:
     @functools.cached_property
     def bits_of_place(self) -> float:
         """What it takes to say which elements are wrong, of those that could have shown it."""
-        hidden = ~self.bad & (self.golden.abs() <= self.allowance)  # zero is right there anyway
-        total = self.bad.numel() - (0 if self.actual[self.bad].any() else int(hidden.sum()))
-        wrong = int(self.bad.sum())
+        total, wrong = self.bad.numel(), self.bad_count
+        if not (self.bad & (self.actual != 0)).any():  # so it would not show where zero is right anyway
+            total -= count(~self.bad & (self.golden.abs() <= self.allowance))
         ways = math.lgamma(total + 1) - math.lgamma(wrong + 1) - math.lgamma(total - wrong + 1)
         return ways / math.log(2)
 
@@ -197,3 +224,8 @@ class Evidence:
         gaps = tensors.ulp(values.double(), format).to(values.dtype)
         in_ulps = values / gaps
         return (in_ulps.trunc() if truncate else in_ulps.round()) * gaps
+
+
+def _taken(values: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    """By way of the bits, as some dtypes have no `take`."""
+    return tensors.bits(values).take(places).view(tensors.as_real(values).dtype)

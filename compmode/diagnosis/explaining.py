@@ -122,7 +122,7 @@ def diagnose(evidence: Evidence, deadline: float, isolated: Isolated | None) -> 
         return Diagnosis(causes)
     found = places.region(evidence)
     where = places.location(evidence, found)
-    part = found if found and found.is_block and int(evidence.bad.sum()) >= _FEWEST_IN_A_PART else None
+    part = found if found and found.is_block and evidence.bad_count >= _FEWEST_IN_A_PART else None
 
     in_a_block = found is None or found.is_block
     is_placed = where is not None and in_a_block

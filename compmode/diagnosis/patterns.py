@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from compmode.core import tensors
-from compmode.diagnosis.evidence import FEWEST_BITS, Cause, Evidence
+from compmode.diagnosis.evidence import FEWEST_BITS, Cause, Evidence, count
 from compmode.diagnosis.places import Region
 
 _FEWEST_TO_FIT = 8
@@ -15,6 +15,7 @@ _SMALLEST_FACTOR = 1e-6  # below it the output is as good as zero, which any gol
 _MOST_SHIFT = 2
 _MOST_SORTED = 65_536
 _ROUGHNESS = 0.5
+_SEEN = 4096  # values, to tell whether they vary
 
 
 def _is_plain(evidence: Evidence) -> bool:
@@ -23,7 +24,7 @@ def _is_plain(evidence: Evidence) -> bool:
 
 def rearranged(evidence: Evidence) -> Iterator[Cause]:
     golden, rank = evidence.pair.golden, evidence.pair.golden.dim()
-    if golden.numel() < 4 or not _is_plain(evidence) or len(evidence.golden.flatten()[:4096].unique()) < 3:
+    if golden.numel() < 4 or not _is_plain(evidence) or len(evidence.golden.flatten()[:_SEEN].unique()) < 3:
         return
     if rank >= 2 and evidence.is_explained_by(golden.mT.reshape(golden.shape)):
         yield Cause("transposed", "the output is the golden transposed")
@@ -39,10 +40,9 @@ def rearranged(evidence: Evidence) -> Iterator[Cause]:
             inner = torch.zeros_like(evidence.bad)
             kept = slice(shift, None) if shift > 0 else slice(None, shift)
             inner[tuple(kept if axis in axes else slice(None) for axis in range(rank))] = True
-            moved = torch.where(inner, evidence.golden.roll([shift] * len(axes), axes), evidence.actual)
-            if int((evidence.bad & inner).sum()) >= 0.5 * int(
-                evidence.bad.sum()
-            ) > 1 and evidence.is_explained_by(moved):
+            if count(evidence.bad & inner) >= 0.5 * evidence.bad_count > 1 and evidence.is_explained_by(
+                evidence.golden.roll([shift] * len(axes), axes).where(inner, evidence.actual)
+            ):
                 along = " and ".join(map(str, axes))
                 yield Cause("shifted", f"the output is the golden shifted by {shift} along dimension {along}")
     for axis in long_axes:
@@ -71,47 +71,51 @@ def permuted(evidence: Evidence) -> Iterator[Cause]:
         yield Cause("permuted", "the output has the right values in the wrong places")
 
 
-def _fit(error: torch.Tensor, basis: torch.Tensor, weight: torch.Tensor, dims: list[int]) -> torch.Tensor:
-    """Weighted least squares of the error against one basis, over these dimensions."""
-    scaled = basis.double() * weight
-    return (
-        (error.double() * weight * scaled).sum(dims, keepdim=True) / scaled.square().sum(dims, keepdim=True)
-    ).nan_to_num(0.0)
-
-
-def _weights(evidence: Evidence, where: torch.Tensor | None) -> torch.Tensor:
-    unit = (evidence.allowance + evidence.difference.ulp).double()
-    return (unit.min() / unit) * (1 if where is None else where)
+def _fit(
+    evidence: Evidence, basis: torch.Tensor | None, dims: list[int], where: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Weighted least squares of the error against one basis, or a constant, over these dimensions."""
+    error, allowance, ulp = evidence.difference.error, evidence.allowance, evidence.difference.ulp
+    least = min(float((allowance[at] + ulp[at]).min()) for at in evidence.slabs)
+    shape = [1 if dim in dims else size for dim, size in enumerate(error.shape)]
+    cross, squares = torch.zeros((2, *shape), dtype=torch.float64)
+    for at in evidence.slabs:
+        unit = (allowance[at] + ulp[at]).double()
+        weight = (unit.new_tensor(least) / unit) * (1 if where is None else where[at])
+        scaled, into = weight if basis is None else basis[at] * weight, () if len(at) - 1 in dims else at
+        cross[into] += (error[at] * weight * scaled).sum(dims, keepdim=True)
+        squares[into] += scaled.square().sum(dims, keepdim=True)
+    return (cross / squares).nan_to_num(0.0)
 
 
 def _has_variety(evidence: Evidence, where: torch.Tensor | None) -> bool:
     """Any one number is some multiple of any other, so a fit needs several."""
-    values = evidence.golden.flatten() if where is None else evidence.golden[where]
-    return len(values[values != 0][:4096].unique()) >= 3
+    first = evidence.golden.new_empty(0)
+    for at in evidence.slabs:
+        values = evidence.golden[at]
+        first = torch.cat((first, values[(values != 0) & (True if where is None else where[at])]))[:_SEEN]
+        if len(first) == _SEEN:
+            break
+    return len(first.unique()) >= 3
 
 
 def scale_or_offset(evidence: Evidence, found: Region | None) -> Iterator[Cause]:
     if not _is_plain(evidence):
         return
-    golden, error, everywhere = (
-        evidence.difference.golden,
-        evidence.difference.error,
-        list(range(evidence.golden.dim())),
-    )
+    golden, everywhere = evidence.difference.golden, list(range(evidence.golden.dim()))
     for where in (None, *([found.mask] if found else [])):
         if not _has_variety(evidence, where):
             continue
-        weight = _weights(evidence, where)
         subject = (
             "the output is" if found is None or where is None else f"only in {found.text}, the output is"
         )
-        slope = float(_fit(error, golden, weight, everywhere))
+        slope = float(_fit(evidence, golden, everywhere, where))
         if abs(1 + slope) > _SMALLEST_FACTOR and evidence.is_explained_by(golden * (1 + slope), where):
             yield Cause(
                 "scale" if where is None else "part scaled",
                 f"{subject} the golden times {_factor(1 + slope)}",
             )
-        offset = float(_fit(error, torch.ones_like(golden), weight, everywhere))
+        offset = float(_fit(evidence, None, everywhere, where))
         if evidence.is_explained_by(golden + offset, where):
             yield Cause(
                 "offset" if where is None else "part offset", f"{subject} the golden plus {offset:.4g}"
@@ -124,7 +128,7 @@ def scale_or_offset(evidence: Evidence, found: Region | None) -> Iterator[Cause]
     before = evidence.pair.before
     if before is not None and before.shape == golden.shape and _has_variety(evidence, None):
         change = golden - evidence.difference.real(before)
-        slope = float(_fit(error, change, _weights(evidence, None), everywhere))
+        slope = float(_fit(evidence, change, everywhere))
         if evidence.is_explained_by(golden + change * slope):
             yield Cause("scale", f"the change to the tensor is {_factor(1 + slope)} times what it should be")
 
@@ -146,10 +150,11 @@ def per_line(evidence: Evidence) -> Iterator[Cause]:
         varies = golden.amax(dims) > golden.amin(dims)
         if golden.numel() < _FEWEST_TO_FIT * varies.numel() or not bool(varies.any()):
             continue
-        for name, basis in (("scale", golden), ("offset", torch.ones_like(golden))):
-            fitted = _fit(evidence.difference.error, basis, _weights(evidence, None), dims)
-            vanishes = name == "scale" and float((1 + fitted).abs().max()) < _SMALLEST_FACTOR
-            if not vanishes and evidence.is_explained_by(golden + basis * fitted):
+        for name, basis in (("scale", golden), ("offset", None)):
+            fitted = _fit(evidence, basis, dims)
+            if name == "scale" and float((1 + fitted).abs().max()) < _SMALLEST_FACTOR:
+                continue
+            if evidence.is_explained_by(golden + fitted if basis is None else golden * (1 + fitted)):
                 low, high = (float(bound) for bound in torch.aminmax(fitted))
                 span = (
                     f"factor, from {_factor(1 + low)} to {_factor(1 + high)}"
@@ -172,8 +177,12 @@ def clipped(evidence: Evidence) -> Iterator[Cause]:
 
 
 def one_sided(evidence: Evidence) -> Iterator[Cause]:
-    error, golden = evidence.difference.error[evidence.bad], evidence.difference.golden[evidence.bad]
-    if evidence.pair.actual.dtype == torch.bool or len(error) < FEWEST_BITS or bool((error.abs() != 1).any()):
+    error, golden, bad = evidence.difference.error, evidence.difference.golden, evidence.bad
+    if (
+        evidence.pair.actual.dtype == torch.bool
+        or evidence.bad_count < FEWEST_BITS
+        or (bad & (error.abs() != 1)).any()
+    ):
         return
     ways: dict[str, int | torch.Tensor] = {
         "too low": -1,
@@ -182,7 +191,7 @@ def one_sided(evidence: Evidence) -> Iterator[Cause]:
         "further from zero": golden.sign(),
     }
     for way, along in ways.items():
-        if bool(error.eq(along).all()):
+        if not (bad & (error != along)).any():
             yield Cause("off by one", f"each wrong value is 1 {way}")
 
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
-from compmode.diagnosis.evidence import Cause, Evidence
+from compmode.core import tensors
+from compmode.diagnosis.evidence import Cause, Evidence, count
 from compmode.records import HeatMap
 
 _TILES = (32, 128, 64, 16, 8)
@@ -36,10 +37,10 @@ def _axis_name(axis: int, rank: int) -> str:
 
 
 def _spans(wrong: torch.Tensor) -> list[tuple[int, int]]:
-    edges = (
-        torch.diff(wrong.int(), prepend=torch.zeros(1), append=torch.zeros(1)).nonzero().flatten().tolist()
-    )
-    return list(zip(edges[::2], edges[1::2], strict=True))
+    """The first few runs, enough to tell that there are more, and the last."""
+    edge = wrong.new_zeros(1)
+    edges = torch.diff(wrong, prepend=edge, append=edge).nonzero().view(-1, 2)
+    return [(a, b) for a, b in torch.cat((edges[:-1][:_MOST_SPANS], edges[-1:])).tolist()]
 
 
 def _tile_note(spans: list[tuple[int, int]], length: int) -> str:
@@ -70,40 +71,40 @@ def region(evidence: Evidence) -> Region | None:
 
 def _product(bad: torch.Tensor, telling: torch.Tensor) -> Region | None:
     mask, parts, tiles, is_block = torch.ones_like(bad), [], [], True
+    is_mostly_wrong = count(bad) >= _MOSTLY * count(telling)
     for axis, length in enumerate(bad.shape):
         wrong = bad.movedim(axis, 0).reshape(length, -1).any(1)
         spans = _spans(wrong)
         if not spans:
             return None
         hull = (spans[0][0], spans[-1][1])
-        if int(wrong.sum()) >= 0.8 * (
-            hull[1] - hull[0]
-        ):  # gaps that small are values which happen to be right
-            spans, wrong = [hull], (torch.arange(length) >= hull[0]) & (torch.arange(length) < hull[1])
-        right = (telling & mask).movedim(axis, 0)[~wrong]
+        if count(wrong) >= 0.8 * (hull[1] - hull[0]):  # gaps that small are values which happen to be right
+            spans, wrong = [hull], torch.zeros_like(wrong)
+            wrong[slice(*hull)] = True
+        wrong = wrong.reshape([-1 if dim == axis else 1 for dim in range(bad.dim())])
         # A few right values at the edge of a mostly wrong tensor may be chance.
-        if int(right.sum()) < (1 if bool(bad[telling].float().mean() < _MOSTLY) else 8):
+        if count(telling & mask & ~wrong) < (8 if is_mostly_wrong else 1):
             continue
         shown = ", ".join(str(a) if b == a + 1 else f"{a}-{b - 1}" for a, b in spans[:_MOST_SPANS])
-        more = f", ... ({int(wrong.sum()):,} of {length:,})" if len(spans) > _MOST_SPANS else ""
+        more = f", ... ({count(wrong):,} of {length:,})" if len(spans) > _MOST_SPANS else ""
         parts.append(f"{_axis_name(axis, bad.dim())} {shown}{more}")
         if axis >= bad.dim() - 2 or _tile_note(spans, length):  # batches and heads need not come in tiles
             tiles.append(_tile_note(spans, length))
         is_block = is_block and len(spans) == 1
-        mask = mask & wrong.reshape([-1 if dim == axis else 1 for dim in range(bad.dim())])
-    if not parts or float(bad[mask & telling].float().mean()) < _MOSTLY:
+        mask = mask & wrong
+    if not parts or count(bad & mask) < _MOSTLY * count(telling & mask):
         return None
     return Region(mask, " and ".join(parts), tiles[-1] if tiles and all(tiles) else "", is_block)
 
 
 def location(evidence: Evidence, found: Region | None) -> Cause | None:
-    count, total = int(evidence.bad.sum()), evidence.bad.numel()
-    if evidence.finding.test == "worst" and 0 < count <= _MOST_ISOLATED and total >= 100 * count:
+    wrong, total = evidence.bad_count, evidence.bad.numel()
+    if evidence.finding.test == "worst" and 0 < wrong <= _MOST_ISOLATED and total >= 100 * wrong:
         where = ", ".join(str(index) for index in evidence.bad.nonzero().tolist())
-        return Cause("isolated", f"the only wrong {'value is' if count == 1 else 'values are'} at {where}")
+        return Cause("isolated", f"the only wrong {'value is' if wrong == 1 else 'values are'} at {where}")
     if found is None:
         return None
-    small = found.is_block and int(found.mask.sum()) <= _SMALL_BLOCK * total
+    small = found.is_block and count(found.mask) <= _SMALL_BLOCK * total
     name = "tile" if found.tile else "isolated" if small else "region"
     # Not "wrong": the same fault may touch other values by less than rounding could.
     return Cause(name, f"only {found.text} are beyond tolerance" + (f": {found.tile}" if found.tile else ""))
@@ -114,16 +115,16 @@ def uncomputed(evidence: Evidence, found: Region | None) -> Iterator[Cause]:
     actual, before = evidence.actual, evidence.pair.before
     inside = torch.ones_like(evidence.bad) if found is None else found.mask
     # Scattered booleans that are wrong have only one other value to be.
-    if int(inside.sum()) < 2 or (found and not found.is_block and evidence.pair.actual.dtype == torch.bool):
+    if count(inside) < 2 or (found and not found.is_block and evidence.pair.actual.dtype == torch.bool):
         return
     subject = "the values" if found is None else found.text
     tile = f": {found.tile}" if found and found.tile else ""
-    if not bool(actual[inside].any()):
+    if not bool((inside & (actual != 0)).any()):
         yield Cause("zeros", f"{subject} are all zero{tile}")
-    if before is not None and before.shape == actual.shape and bool((before == actual)[inside].all()):
+    if before is not None and before.shape == actual.shape and not (inside & (before != actual)).any():
         yield Cause("unwritten", f"{subject} are as they were before the call{tile}")
     for entry in evidence.inputs:
-        if entry.values.shape == actual.shape and bool((entry.values == actual)[inside].all()):
+        if entry.values.shape == actual.shape and not (inside & (entry.values != actual)).any():
             yield Cause("copied", f"{subject} equal those of {entry.label}{tile}")
 
 
@@ -159,11 +160,14 @@ def heat_map(evidence: Evidence) -> HeatMap | None:
     difference = evidence.difference
     if not difference.error.numel():
         return None
-    size = difference.error.abs().double() / (float(difference.golden.double().square().mean().sqrt()) or 1.0)
+    size, golden = difference.error.abs(), difference.golden
     if difference.misplaced is not None:
-        size = size.masked_fill(difference.misplaced, math.inf)
+        size.masked_fill_(difference.misplaced, math.inf)
     size = torch.atleast_1d(size.amax(-1) if evidence.pair.actual.is_complex() else size)
     grid = size.reshape(1, -1, size.shape[-1])
     rows, columns = grid.shape[1:]
     cells = torch.nn.functional.adaptive_max_pool2d(grid, (min(rows, _HEAT_CELLS), min(columns, _HEAT_CELLS)))
-    return HeatMap(rows, columns, tuple(map(tuple, cells[0].tolist())))
+    typical = math.hypot(*(tensors.norm(golden[at].double()) for at in evidence.slabs)) / math.sqrt(
+        golden.numel()
+    )
+    return HeatMap(rows, columns, tuple(map(tuple, (cells[0].double() / (typical or 1.0)).tolist())))

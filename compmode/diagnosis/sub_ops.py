@@ -159,7 +159,7 @@ def overflow(evidence: Evidence, sub_ops: list[SubOp]) -> Iterator[Cause]:
         return values if makes_nan else values.masked_fill(values.abs() < format.tiny * format.eps / 2, 0.0)
 
     # A lost eps or a full mask gives 0 / 0 just where an underflow would, so only an overflow explains a NaN.
-    makes_nan = bool(evidence.actual[evidence.bad].isnan().any())
+    makes_nan = bool((evidence.bad & evidence.actual.isnan()).any())
     overflowed: list[bool] = []
     entered: list[bool] = []
     ways: list[tuple[Replace, str]] = [

@@ -110,7 +110,7 @@ def case_of(capture: Capture, check: Check, finding: Finding, declared: Declared
         args,
         kwargs,
         call.argument_names,
-        _expectations(check.runner, check.local, finding),
+        _expectations(check.runner, check.local, finding, budget),
     )
 
 
@@ -140,7 +140,7 @@ def _arguments(operands: list[Operand], budget: int) -> list[Argument]:
     return arguments
 
 
-def _expectations(runner: Runner, local: Local, finding: Finding) -> list[Expectation] | None:
+def _expectations(runner: Runner, local: Local, finding: Finding, budget: int) -> list[Expectation] | None:
     """None if stored values cannot stand in for compmode's own verdict."""
     goldens = local.goldens
     if (
@@ -152,6 +152,10 @@ def _expectations(runner: Runner, local: Local, finding: Finding) -> list[Expect
         return None
     places = list(goldens.results)
     pairs = [runner.pair(place, goldens.results[place], goldens.variant.exact) for place in places]
+    # The allowances take dozens of runs of the golden. Each has at least 4 bytes.
+    saved = (pair.golden for place, pair in zip(places, pairs, strict=True) if place not in local.followed)
+    if sum(golden.nbytes + 4 * golden.numel() for golden in saved) > budget:
+        raise NoReproducer("its tensors would pass report_budget")
     allowances = rounding.allowances(pairs, runner.golden_runner(goldens, {}))
     expectations = []
     for place, pair, allowance in zip(places, pairs, allowances, strict=True):

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import compmode
 from benchmarks import diagnoses, zoo
+from compmode.core import tensors
 
 
 def mismatch(kernel, reference, *args, **options):
@@ -53,6 +54,27 @@ A, B, BIAS = (
 )
 def test_states_what_holds(kernel, said):
     assert said in diagnosis(kernel, lambda a, b, bias: torch.addmm(bias, a, b), A.clone(), B.roll(7), BIAS)
+
+
+@pytest.mark.parametrize("piece", [16, 700])
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda y: y * 1.03,
+        lambda y: y + 0.25,
+        lambda y: y * torch.linspace(1, 2, 40)[:, None],
+        lambda y: y + torch.linspace(1, 2, 70),
+        lambda y: y.roll(1, 0),
+        lambda y: torch.cat((y[:32], y[32:] * 3)),
+        lambda y: torch.cat((y[:39] * 3, y[39:] + 1)),
+    ],
+)
+def test_working_in_pieces_changes_nothing(monkeypatch, spoil, piece):
+    whole = mismatch(lambda x: spoil(-x), torch.neg, A)
+    monkeypatch.setattr(tensors, "PIECE_SIZE", piece)
+    in_pieces = mismatch(lambda x: spoil(-x), torch.neg, A)
+    assert in_pieces.diagnosis == whole.diagnosis
+    torch.testing.assert_close(in_pieces.heat_map.cells, whole.heat_map.cells)
 
 
 def test_strides_and_offset_ignored():

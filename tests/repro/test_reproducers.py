@@ -158,6 +158,14 @@ def test_budget_and_ops_that_cannot_be_imported_are_said(tmp_path):
     assert (len(run.culprits), list(tmp_path.glob("repro/*"))) == (2, [])
 
 
+def test_no_allowance_is_worked_out_for_a_reproducer_that_cannot_fit(tmp_path, monkeypatch):
+    monkeypatch.delattr("compmode.judge.rounding.allowances")
+    column, row = torch.randn(200, 1).to("sim"), torch.randn(1, 200).to("sim")
+    with compmode.comparison_mode(report=tmp_path, report_budget="100 kB") as run, sim.fault("nan"):
+        column @ row
+    assert "would pass report_budget" in run.summary()
+
+
 def shrunk(folder, work, fault):
     path = reproducer(folder, work, fault())
     with fault():
