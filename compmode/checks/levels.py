@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Collection
 from typing import NamedTuple
 
-from compmode.checks import local_level
+from compmode.checks import local_level, products
 from compmode.checks.captured import CapturedCall, History, merged
 from compmode.checks.global_level import GlobalLevel, Outcome
 from compmode.checks.local_level import Local
@@ -26,6 +26,7 @@ class Policy(NamedTuple):
     known: float | None = None  # the bound of an accepted deviation
     restarts: str = ""  # if set, why its results are judged locally and then reseeded
     measures: bool = False  # a report wants the errors of calls that pass
+    checksums: bool = False  # they may stand for the local golden of a large product
 
 
 _LOCAL = Policy()
@@ -46,8 +47,21 @@ class Check:
     @property
     def local(self) -> Local:
         if self._local is None:
-            self._local = local_level.judge(self.runner)
+            self._local = self._by_checksums() or local_level.judge(self.runner)
         return self._local
+
+    def _by_checksums(self) -> Local | None:
+        levels = self._policy.levels
+        if not self._policy.checksums or "local" not in levels:
+            return None
+        if "global" in levels and all(x.shadow is None for x in self._call.inputs):
+            return None  # one golden serves both levels
+        try:
+            sample = products.passing_sample(self.runner)
+        except Exception as error:  # the full check meets it again, and says what it means
+            dispatch.recover(error)
+            return None
+        return None if sample is None else Local(Right(), pairs=[sample], by_checksums=True)
 
     def verdict(self) -> Verdict:
         policy = self._policy
@@ -80,7 +94,7 @@ class Check:
             return self._unless_known(local.verdict.finding) or self._culprit(local.verdict.finding)
         if "global" not in levels:
             return local.verdict
-        if local.goldens is None or local.goldens.variant is not self._call.variants[0]:
+        if not (local.by_checksums or (local.goldens and local.goldens.variant is self._call.variants[0])):
             restarts = restarts or "where the golden depends on the device's dtype or choices"
         if restarts:
             return self._reseeded(restarts, local.verdict)

@@ -39,6 +39,7 @@ class Local:
     pairs: Sequence[Pair] = ()
     golden_runner: GoldenRunner | None = None
     by_user_checker: bool = False
+    by_checksums: bool = False  # then no golden has run, and the pairs are a sample
 
 
 def judge(runner: Runner) -> Local:

@@ -49,16 +49,16 @@ class Runner:
         self.values = {place: o.value for place, o in enumerate(call.outputs) if o.value is not None}
         self.context = Context(call.width, [o.value and o.value.host for o in call.outputs])
 
+    def widened(self, place: int) -> torch.Tensor:
+        return self._widen(place, self.call.width)
+
     def local(self, variant: Variant) -> Goldens:
-        inputs, width = enumerate(self.call.inputs), self.call.width
-        return self.run(
-            variant, [self._widen(place, width) if variant.widen else x.host for place, x in inputs]
-        )
+        inputs = enumerate(self.call.inputs)
+        return self.run(variant, [self.widened(place) if variant.widen else x.host for place, x in inputs])
 
     def global_(self, variant: Variant) -> Goldens:
-        width = self.call.width
         given = [
-            self._widen(place, width) if x.shadow is None else tensors.widened(x.shadow, width)
+            self.widened(place) if x.shadow is None else tensors.widened(x.shadow, self.call.width)
             for place, x in enumerate(self.call.inputs)
         ]
         return self.run(variant, given)

@@ -192,6 +192,7 @@ class Checking:
             known.bound if known else None,
             restarts,
             run.reporting.is_on,
+            checksums=not (self._strict or self._options.required_by),  # as reproducers are
         )
         check = Check(captured, policy, self._capture.widened)
         verdict, self._figures, repaired = check.verdict(), check.figures, None

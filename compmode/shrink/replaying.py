@@ -58,7 +58,10 @@ class Replayer:
             )
         precision = {"precision": target.precision} if target.precision else {}
         options = sources.resolve(precision).options
-        self._options = dataclasses.replace(options, levels=("local",), report=None, repair=False, known=())
+        # A call that is required gets its whole golden, and no checksums.
+        self._options = dataclasses.replace(
+            options, levels=("local",), report=None, repair=False, known=(), require=("*",)
+        )
         # Some goldens cannot run in a forked child, and some systems cannot fork.
         self._isolates = self._runs_in_a_child(case)
 

@@ -1,0 +1,134 @@
+"""Which calls `judge.checksums` may pass, and each of them as a matrix product.
+
+With no golden to compare with, the form of the output is checked here. Any other form gets the full check.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from compmode.checks.captured import CapturedCall, Computed
+from compmode.checks.runner import Runner
+from compmode.compat import schemas
+from compmode.core import formats
+from compmode.judge import checksums
+from compmode.judge.case import Pair
+from compmode.judge.checksums import Product
+from compmode.ops.ambiguity import Named
+
+# Below these, the golden costs about as little.
+_FEWEST_PRODUCTS = 1 << 27
+_SHORTEST_SIDE, _FEWEST_COLUMNS = 128, 256
+
+_aten = torch.ops.aten
+_OPERANDS = {  # the left, the right and the bias
+    _aten.mm.default: ("self", "mat2", ""),
+    _aten.bmm.default: ("self", "mat2", ""),
+    _aten.addmm.default: ("mat1", "mat2", "self"),
+    _aten.baddbmm.default: ("batch1", "batch2", "self"),
+    _aten.convolution.default: ("weight", "input", "bias"),
+}
+_FORMATS = (formats.BFLOAT16, formats.FLOAT16, formats.TF32, formats.FLOAT32)
+
+# A product's output, its left operand, the two ways to its right operand, and its bias
+Parts = tuple[Tensor, Tensor, Callable[[Tensor], Tensor], Callable[[Tensor], Tensor], Tensor | None]
+
+
+def passing_sample(runner: Runner) -> Pair | None:
+    """A part of the output beside its golden, if checksums pass the whole call."""
+    call = runner.call
+    op = call.variants[0].op  # a golden of the user's stands for no op
+    if op not in _OPERANDS or op is None or (value := _plain_output(call)) is None:
+        return None
+    places = schemas.bind(op, *call.arguments.filled(range(len(call.inputs))))
+    left, right, bias = map(places.get, _OPERANDS[op])
+    assert left is not None and right is not None
+    actual, matrix = value.host, call.inputs[left].host
+    is_convolution = op is _aten.convolution.default
+    rows, terms = (len(matrix), math.prod(matrix.shape[1:])) if is_convolution else matrix.shape[-2:]
+    columns = actual.numel() // max(1, matrix.numel() // max(1, terms))
+    if actual.numel() * terms < _FEWEST_PRODUCTS or min(rows, terms) < _SHORTEST_SIDE or columns < _FEWEST_COLUMNS:
+        return None
+    beta = places.get("beta", 1)
+    added = None if bias is None or not beta else runner.widened(bias) * beta
+    given = actual, matrix, runner.widened(right), added
+    parts = _convolution(*given, places) if is_convolution else _matmul(*given)
+    if parts is None:
+        return None
+    product = Product(*parts, places.get("alpha", 1), value.stored, value.arithmetic, call.width)
+    return checksums.passing_sample(product, seed=call.number)
+
+
+def _plain_output(call: CapturedCall) -> Computed | None:
+    """The one output, if nothing but its shape and its values is left to judge."""
+    value = call.outputs[0].value if len(call.outputs) == 1 else None
+    if value is None or value.region is None or value.astray or not call.is_aten:
+        return None
+    if call.checker is not None or call.damage is not None or call.flaw is not None:
+        return None
+    careful = value.arithmetic.careful
+    is_plain = (
+        value.stored in _FORMATS
+        and value.arithmetic.format in _FORMATS
+        and (careful is None or careful.format is formats.FLOAT32)
+        and all(
+            x.host.dtype == value.host.dtype and x.region is not None and x.region.key != value.region.key
+            for x in call.inputs
+        )
+    )
+    return value if is_plain else None
+
+
+def _batched(matrix: Tensor) -> Tensor:
+    return matrix[(None,) * (3 - matrix.dim())]
+
+
+def _matmul(actual: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> Parts | None:
+    if actual.shape != (*left.shape[:-1], right.shape[-1]):
+        return None
+    right = _batched(right)
+
+    def columns(places: Tensor) -> Tensor:
+        if len(right) > 1:
+            return right.mT[torch.arange(len(right))[:, None], places]
+        if right.is_contiguous():  # each of these ways is several times faster for its layout
+            return right[0].index_select(1, places[0]).mT.contiguous()[None]
+        return right[0].mT.index_select(0, places[0])[None]
+
+    added = None if bias is None else _batched(bias)
+    actual, left = _batched(actual.contiguous()), _batched(left.contiguous())
+    return actual, left, lambda rows: torch.bmm(rows, right), columns, added
+
+
+def _convolution(actual: Tensor, weight: Tensor, x: Tensor, bias: Tensor | None, named: Named) -> Parts | None:
+    """Its rows are the output's channels, and its columns the pixels of all images."""
+    if named["transposed"] or named["groups"] != 1:
+        return None
+    rank = x.dim() - 2
+    strides, pads, gaps = ((list(named[name]) * rank)[:rank] for name in ("stride", "padding", "dilation"))
+    # [image, *pixel, channel, *place in the kernel]
+    windows = F.pad(x, [side for pad in reversed(pads) for side in (pad, pad)])
+    for dim, (size, stride, gap) in enumerate(zip(weight.shape[2:], strides, gaps, strict=True), 2):
+        windows = windows.unfold(dim, (size - 1) * gap + 1, stride)[..., ::gap]
+    windows = windows.movedim(1, rank + 1)
+    pixels = windows.shape[: rank + 1]
+    if actual.shape != (len(x), len(weight), *pixels[1:]):
+        return None
+
+    def by_channel(images: Tensor) -> Tensor:
+        return images.transpose(0, 1).flatten(1).contiguous()[None]
+
+    def times_right(rows: Tensor) -> Tensor:
+        kernels = rows.view(-1, *weight.shape[1:])
+        return by_channel(torch.convolution(x, kernels, None, strides, pads, gaps, False, [0] * rank, 1))
+
+    def columns(places: Tensor) -> Tensor:
+        return windows[torch.unravel_index(places, pixels)].flatten(2)
+
+    added = None if bias is None else bias.view(1, -1, 1)
+    return by_channel(actual), weight.flatten(1).contiguous()[None], times_right, columns, added
