@@ -52,7 +52,11 @@ def passing_sample(runner: Runner) -> Pair | None:
     is_convolution = op is _aten.convolution.default
     rows, terms = (len(matrix), math.prod(matrix.shape[1:])) if is_convolution else matrix.shape[-2:]
     columns = actual.numel() // max(1, matrix.numel() // max(1, terms))
-    if actual.numel() * terms < _FEWEST_PRODUCTS or min(rows, terms) < _SHORTEST_SIDE or columns < _FEWEST_COLUMNS:
+    if (
+        actual.numel() * terms < _FEWEST_PRODUCTS
+        or min(rows, terms) < _SHORTEST_SIDE
+        or columns < _FEWEST_COLUMNS
+    ):
         return None
     beta = places.get("beta", 1)
     added = None if bias is None or not beta else runner.widened(bias) * beta
@@ -105,7 +109,9 @@ def _matmul(actual: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) ->
     return actual, left, lambda rows: torch.bmm(rows, right), columns, added
 
 
-def _convolution(actual: Tensor, weight: Tensor, x: Tensor, bias: Tensor | None, named: Named) -> Parts | None:
+def _convolution(
+    actual: Tensor, weight: Tensor, x: Tensor, bias: Tensor | None, named: Named
+) -> Parts | None:
     """Its rows are the output's channels, and its columns the pixels of all images."""
     if named["transposed"] or named["groups"] != 1:
         return None

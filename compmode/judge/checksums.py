@@ -30,7 +30,8 @@ _WEIGHT_RANGE = 0.25  # with signs alone, two equal errors would cancel every ot
 # The most noise that the sums may show: in roundings of the output, and in the least that adding makes.
 _MOST_ROUNDINGS, _MOST_SUMMING = 1.5, 3.0
 _TOWERS = 2.5  # times the usual size in its column: one value of such a group would hide the others' errors
-_DWARFED, _MOST_DWARFED = 1 / 16, 1 / 8  # of its group's RMS, as 5% of normal values are; and their share
+# A group's least value is 1% of its norm in normal data. Far less, all down a column, means values of two sizes.
+_DWARFED, _LEAST_SHARE = 0.01 / 8, 1e-4
 _RECOMPUTED_SHARE, _RECOMPUTED_ANYWAY = 1 / 32, 8
 _SMALLEST_SCALE = 2.0**-120
 
@@ -65,17 +66,13 @@ def passing_sample(product: Product, seed: int) -> Pair | None:
 
     draws = torch.rand((batch, *rows.shape), generator=generator, dtype=product.width) * 2 - 1
     weights = (1 + _WEIGHT_RANGE * draws.abs()).copysign(draws)
-    sums, sizes = _fold(product, rows, weights)
+    sums, sizes, least = _fold(product, rows, weights)
     sums.sub_(product.times_right((weights[:, :, None] @ left).squeeze(2)), alpha=product.alpha)
     if (bias := product.bias) is not None:
         is_shared = bias.shape[1] == 1
         sums -= weights.sum(2, True) * bias if is_shared else (weights[:, :, None] @ bias[:, rows]).squeeze(2)
 
-    weighted = sample.golden.view(*weights.shape, -1) * weights[..., None]
-    dwarfed = weighted.abs() + _SMALLEST_SCALE < sizes[:, :, None, sampled] * (_DWARFED / math.sqrt(_GROUP))
-    if float((dwarfed & weighted.any(-1, True)).float().mean()) > _MOST_DWARFED:
-        return None
-    suspects = _suspects(product, sums, sizes)
+    suspects = _suspects(product, sums, sizes, least)
     if suspects is None or (suspects.numel() and _exactly(product, left, rows, suspects) is None):
         return None
     return sample
@@ -86,26 +83,30 @@ def _rows_of(matrices: Tensor, rows: Tensor) -> Tensor:
     return matrices.index_select(1, rows.flatten()).unflatten(1, rows.shape)
 
 
-def _fold(product: Product, rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """The sum and the L2 norm of each group of the weighted output.
+def _fold(product: Product, rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The sum, the L2 norm and the least magnitude of each group of the weighted output.
 
     It divides the weights by the sizes of their rows, so that a large row does not hide a small one's errors.
     """
     batch, _, columns = product.actual.shape
-    sums, sizes = torch.empty((2, batch, len(rows), columns), dtype=product.width)
+    sums, sizes, least = torch.empty((3, batch, len(rows), columns), dtype=product.width)
     groups = max(1, tensors.PIECE_SIZE // (2 * _GROUP * columns))
     entries = max(1, groups // len(rows))
     for entry in range(0, batch, entries):
         for group in range(0, len(rows), groups):
             part = slice(entry, entry + entries), slice(group, group + groups)
             values = _rows_of(product.actual[part[0]], rows[part[1]]).to(dtype=product.width)
-            weights[part] /= values.abs().mean(-1).clamp_(min=max(product.stored.tiny, _SMALLEST_SCALE))
+            scales = values.abs().mean(-1)
+            weights[part] /= scales.clamp(min=max(product.stored.tiny, _SMALLEST_SCALE))
             sums[part] = values.mul_(weights[part][..., None]).sum(2)
             sizes[part] = values.square_().sum(2)
-    return sums, sizes.sqrt_().add_(_SMALLEST_SCALE)
+            if not scales.all():  # a row of zeros has so great a weight that nothing dwarfs it
+                values[scales == 0] = math.inf
+            least[part] = values.amin(2)
+    return sums, sizes.sqrt_().add_(_SMALLEST_SCALE), least.sqrt_().add_(_SMALLEST_SCALE)
 
 
-def _suspects(product: Product, errors: Tensor, sizes: Tensor) -> Tensor | None:
+def _suspects(product: Product, errors: Tensor, sizes: Tensor, least: Tensor) -> Tensor | None:
     """For each group of rows, the columns to compute exactly. None if the sums are too noisy as a whole."""
     arithmetic = product.arithmetic
     format = arithmetic.format if arithmetic.careful is None else product.stored
@@ -115,12 +116,21 @@ def _suspects(product: Product, errors: Tensor, sizes: Tensor) -> Tensor | None:
     # NaN or infinity, in an operand or in the output, ends here.
     if not noise <= math.hypot(_MOST_ROUNDINGS * ROUNDING * format.eps, _MOST_SUMMING * summing):
         return None
-    usual = sizes.log().mean(1, keepdim=True).exp_()
-    scores = torch.maximum(relative.div_(_STANDS_OUT * max(noise, summing)), sizes / (_TOWERS * usual))
+    scores = relative.div_(_STANDS_OUT * max(noise, summing))
+    scores = torch.maximum(scores, sizes / (_TOWERS * _usual(sizes)))
+    scores = torch.maximum(scores, _DWARFED / _usual(least.div_(sizes).clamp_(_LEAST_SHARE, 1)))
     most = int((scores > 1).sum(-1).max())
-    if not math.isfinite(float(sizes.sum())) or most > _RECOMPUTED_ANYWAY + _RECOMPUTED_SHARE * sizes.shape[-1]:
+    if (
+        not math.isfinite(float(sizes.sum()))
+        or most > _RECOMPUTED_ANYWAY + _RECOMPUTED_SHARE * sizes.shape[-1]
+    ):
         return None
     return scores.topk(most, sorted=False).indices
+
+
+def _usual(values: Tensor) -> Tensor:
+    """The geometric mean of each column."""
+    return values.log().mean(1, keepdim=True).exp_()
 
 
 def _exactly(product: Product, left: Tensor, rows: Tensor, columns: Tensor) -> Pair | None:
