@@ -5,6 +5,7 @@ after, and gives the plain `CapturedCall` that `checks` judges. Then it stores e
 
 `shadows` has an entry for each live storage: a `mirror` of the values that were last seen there, and the
 global golden beside it. Every input is read again for every call, so a change that no op explains is noticed.
+Only `weights` are read less often.
 `damage` finds what the op itself changed though it may not. `location` says where in the program a call is.
 
 Nothing here changes a device tensor, except `repairing`, on request.

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from compmode.adapters import registry
-from compmode.capture import damage, values
+from compmode.capture import damage, values, weights
 from compmode.capture.arithmetic import Declared, allowed, implied_by
 from compmode.capture.call import Call
 from compmode.capture.inputs import Inputs
-from compmode.capture.shadows import Shadows
+from compmode.capture.shadows import Corruption, Shadows
 from compmode.capture.values import Operand, Value
 from compmode.checks.captured import CLEAN, CapturedCall, Computed, History, Input, Kwargs, Output
 from compmode.checks.global_level import Outcome
@@ -44,7 +44,7 @@ class Capture:
         number: int,
         before: Mapping[int, Value] | None = None,
     ) -> None:
-        """Before the op runs; or after, given what its tensors held `before`."""
+        """Tensors whose values `before` the call are given are not read. Given all, the op may have run."""
         self.call, self._shadows, self._module, self._number = call, shadows, module, number
         self.name = call_name(call.name, module, number)
         self.inputs = Inputs(call, before)
@@ -117,6 +117,12 @@ class Capture:
         literal = leaf if isinstance(leaf, str | bytes | torch.dtype) else None
         kind = registry.type_name(leaf)
         return Output(output.label, output.path, output.input, computed, kind, literal, output.unreadable)
+
+    def read_weights(self) -> list[Corruption] | None:
+        """Reads those that were recalled. None if each is as it was taken to be."""
+        recalled = (x for x in self.inputs.operands if x.value.is_recalled)
+        found = [weights.read_after_all(x, self.name, self._shadows) for x in recalled]
+        return [change for _, change in found if change] if any(changed for changed, _ in found) else None
 
     def widened(self, place: int, width: torch.dtype) -> torch.Tensor:
         operand = self.inputs.operands[place]

@@ -47,7 +47,8 @@ def _damaged_input(call: Call, inputs: Inputs) -> Finding | None:
     for operand in inputs.untouchable():
         value = operand.value
         assert value.adapter is not None
-        if (value.region is not None and value.region.key in freed) or value.adapter.is_donated(value.device):
+        is_freed = value.region is not None and value.region.key in freed
+        if is_freed or value.is_recalled or value.adapter.is_donated(value.device):
             continue
         try:
             now = registry.read(value.adapter, value.device)

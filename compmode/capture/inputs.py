@@ -31,7 +31,7 @@ class Inputs:
     """The tensors among the arguments, and a template to put others in their places."""
 
     def __init__(self, call: Call, before: Mapping[int, Value] | None = None) -> None:
-        """For a call that has run, `before` has the values that its tensors had, by their ids."""
+        """`before` has the values that some of its tensors had before the call, by their ids."""
         self.operands: list[Operand] = []
         self.has_opaque = False  # an object that may hold tensors of its own, such as `self`
         self._before = before

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 
@@ -15,7 +15,7 @@ from compmode.core.tensors import assign, span
 class Mirror:
     """Covers only the stretch of the storage that views have touched, and grows as more are seen."""
 
-    __slots__ = ("_golden", "_known", "_length", "_seen", "_start", "_wide", "dtype", "layout")
+    __slots__ = ("_golden", "_known", "_length", "_seen", "_start", "_wide", "dtype", "layout", "uses")
 
     def __init__(self, region: Region, device: torch.Tensor, golden: torch.Tensor | None) -> None:
         self.dtype = device.dtype
@@ -23,6 +23,7 @@ class Mirror:
         self._golden: torch.Tensor | None = None  # None while it equals `_seen`
         self._wide: torch.Tensor | None = None  # `_seen` widened, kept until that changes
         self._known: torch.Tensor | None = None  # None once all of `_seen` is filled in
+        self.uses: dict[Hashable, int] = {}  # of a weight, by the kind of call, since it last changed
         # Most storages are only ever seen through one view. Then the buffers have its shape.
         self.layout: Region | None = None
         if device.stride() == region.strides and tensors.is_dense(device):
@@ -116,7 +117,7 @@ class Mirror:
 
     def write(self, region: Region, device: torch.Tensor, golden: torch.Tensor | None) -> None:
         self._grow_to(region)
-        self._wide = None
+        self._wide, self.uses = None, {}
         if self.is_covered_by(region):
             self._replace_golden(region, golden)
             self._known = None

@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,6 +26,14 @@ _MOST_UNWATCHED = 256
 _WORTH_KEEPING = 1 << 14  # elements; fewer are widened again sooner than they are looked up
 
 
+class Unread(NamedTuple):
+    """A weight whose mirror has stood for it since it was last read whole, and the latest such call."""
+
+    weight: Callable[[], torch.Tensor | None]
+    op: str
+    module: str
+
+
 @dataclass(slots=True)
 class Entry:
     handle: object | None
@@ -38,6 +46,7 @@ class Entry:
     last_use: int = 0  # the tick of that call
     given_up: bool = False  # its mirror went to make room
     reads: int = 0  # since an op last wrote it
+    unread: Unread | None = None
 
 
 # An argument's place and tensor, its storage's entry and mirror, its region, and the values last seen there
@@ -50,6 +59,13 @@ class Corruption:
     expected: torch.Tensor
     last_call: str
     certain: bool  # false if an extension's kernel could have written it without being seen
+    is_late: bool  # it is a weight, and calls have taken it with no look at what they left
+
+    def story(self, until: str) -> str:
+        said = f"it changed between {self.last_call} and {until}"
+        if self.is_late:
+            return f"{said}. A weight is not read for every call, so any op that took it may have written it"
+        return f"{said}, and no op wrote it"
 
 
 class Shadows:
@@ -76,6 +92,12 @@ class Shadows:
     def __len__(self) -> int:
         return len(self._entries)
 
+    def find(self, key: Hashable) -> Entry | None:
+        return self._entries.get(key)
+
+    def entries(self) -> list[tuple[Hashable, Entry]]:
+        return list(self._entries.items())
+
     def clear(self) -> None:
         """Forgets the values, but not which storages were exported."""
         for entry in list(self._entries.values()):
@@ -96,18 +118,21 @@ class Shadows:
         entry.last_use = self.tick
         mirror, corruption = entry.mirror, None
         if mirror is None or mirror.dtype != value.host.dtype:
+            entry.unread = None
             if not entry.given_up:
                 self.count_reseed("written by something unchecked" if entry.last_call else "with no shadow")
             self.budget.spend(value.host.nbytes, self.tick)
             mirror = entry.mirror = Mirror(region, value.host, None)
             self.budget.spend(mirror.nbytes - value.host.nbytes, self.tick)
             entry.history, entry.given_up, entry.reads = entry.history.reseeded(), False, 0
-        elif not mirror.holds(region, value.host):
+        elif not (value.is_recalled or mirror.holds(region, value.host)):
             corruption = self._take_in(entry, mirror, value, call)
-        assert value.adapter is not None
-        if mirror.is_covered_by(region) or not entry.last_call:
-            entry.write_count, entry.touched = value.adapter.write_count(value.device), False
-        entry.last_call = call
+        if not value.is_recalled:
+            assert value.adapter is not None
+            if mirror.is_covered_by(region) or not entry.last_call:
+                entry.write_count = value.adapter.write_count(value.device)
+                entry.touched, entry.unread = False, None
+            entry.last_call = call
         value.host = mirror.seen(region)
         operand.shadow, operand.history = mirror.golden(region), entry.history
         entry.reads += 1
@@ -122,7 +147,8 @@ class Shadows:
         if changed is not None:
             if not self._is_explained(entry, value):
                 expected = mirror.seen(region).clone()
-                corruption = Corruption(value, expected, entry.last_call, not unseen_kernels_loaded())
+                certain, is_late = not unseen_kernels_loaded(), entry.unread is not None
+                corruption = Corruption(value, expected, entry.last_call, certain, is_late)
             self.count_reseed("written by something unchecked")
             if bool(changed.all()) and mirror.is_covered_by(region):
                 mirror.write(region, value.host, None)
@@ -135,10 +161,11 @@ class Shadows:
         self.budget.spend(mirror.nbytes - before, self.tick)
         return corruption
 
-    def hold(self, args: Sequence[Any], places: Sequence[int]) -> list[Held] | None:
+    def hold(self, args: Sequence[Any], places: Sequence[int], recalled: Container[int]) -> list[Held] | None:
         """In place of `attach`, for the torch tensors at those places, if each is as it was last seen."""
         try:
-            return self._hold(args, places)
+            held = self._hold(args, places)
+            return held if held is not None and self.are_unchanged(held, recalled) else None
         except Exception as error:  # `attach` meets it again, and says what it means
             dispatch.recover(error)
             return None
@@ -160,28 +187,33 @@ class Shadows:
             if seen is None or tensor.is_conj() or tensor.is_neg():
                 return None
             held.append((place, tensor, entry, mirror, region, seen))
-        return held if self.are_unchanged(held) else None
+        return held
 
-    def are_unchanged(self, held: Sequence[Held]) -> bool:
+    def are_unchanged(self, held: Sequence[Held], recalled: Container[int]) -> bool:
+        """Weights whose ids are among the `recalled` are not read."""
         for _, tensor, _, _, _, seen in held:
             same_form = tensor.is_cpu and tensor.dtype is seen.dtype and tensor.shape == seen.shape
-            if not (
-                same_form
-                and tensor.is_contiguous()
-                and seen.is_contiguous()
-                and tensors.same_bytes(tensor, seen)
+            if (
+                not (
+                    same_form
+                    and tensor.is_contiguous()
+                    and seen.is_contiguous()
+                    and tensors.same_bytes(tensor, seen)
+                )
+                and id(tensor) not in recalled
             ):
                 with dispatch.on_host():
                     if not tensors.same_bits(values.TORCH.to_host(tensor), seen):
                         return False
         return True
 
-    def let_go(self, held: Sequence[Held], call: str) -> None:
+    def let_go(self, held: Sequence[Held], recalled: Container[int], call: str) -> None:
         for _, tensor, entry, mirror, region, _ in held:
-            entry.last_call, entry.last_use = call, self.tick
             entry.reads += 1
-            if region is mirror.layout or mirror.is_covered_by(region):
-                entry.write_count = values.TORCH.write_count(tensor)
+            if id(tensor) not in recalled:
+                entry.last_call, entry.last_use = call, self.tick
+                if region is mirror.layout or mirror.is_covered_by(region):
+                    entry.write_count, entry.unread = values.TORCH.write_count(tensor), None
 
     def widened(
         self, seen: torch.Tensor, entry: Entry | None, region: Region | None, width: torch.dtype
@@ -229,7 +261,7 @@ class Shadows:
         self.budget.spend(mirror.nbytes - before, self.tick)
         entry.mirror, entry.reads = mirror, 0
         if mirror.is_covered_by(region):
-            entry.history, entry.touched = past, False
+            entry.history, entry.touched, entry.unread = past, False, None
         else:
             entry.history = captured.merged((entry.history, past))
         count = value.adapter.write_count(value.device)

@@ -35,6 +35,7 @@ class Value:
     device: Any = None
     adapter: TensorAdapter | None = None  # None for a Python number, or for what a repacked tensor stands for
     region: Region | None = None
+    is_recalled: bool = False  # it is a weight, and `host` is what it held when it was last read
 
 
 def read(label: str, tensor: Any, adapter: TensorAdapter) -> Value:

@@ -46,8 +46,8 @@ def passing_sample(runner: Runner) -> Pair | None:
     if op not in _OPERANDS or op is None or (value := _plain_output(call)) is None:
         return None
     places = schemas.bind(op, *call.arguments.filled(range(len(call.inputs))))
-    left, right, bias = map(places.get, _OPERANDS[op])
-    assert left is not None and right is not None
+    names = _OPERANDS[op]
+    left, right, bias = places[names[0]], places[names[1]], places.get(names[2])
     actual, matrix = value.host, call.inputs[left].host
     is_convolution = op is _aten.convolution.default
     rows, terms = (len(matrix), math.prod(matrix.shape[1:])) if is_convolution else matrix.shape[-2:]

@@ -52,7 +52,7 @@ class comparison_mode:
         # Another task's run goes on beside this one; only a run around it steps aside.
         is_beside = bool(state.thread.sessions) and not set(own) & set(state.thread.sessions)
         if not (is_alone or is_beside) and (outer := state.current()) is not None:
-            outer.shadows.clear()
+            outer.stop_mirroring()
             outer.remark("nested", "the ops inside a nested comparison_mode are counted in its run, not here")
         mode = AtenMode(session) if is_alone else ModeAmongOthers(session)
         life = lifetime.Lifetime(session)

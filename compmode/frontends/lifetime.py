@@ -20,7 +20,7 @@ from compmode.compat import dispatch, patching, processes, program
 from compmode.compat.patching import patch
 from compmode.config.sources import Settings
 from compmode.core import backend, versions
-from compmode.errors import ConfigError, UncheckedError, unknown
+from compmode.errors import CompmodeError, ConfigError, unknown
 from compmode.frontends import goldens, guard
 from compmode.frontends.instrumenting import instrument
 from compmode.printing import first_line
@@ -72,8 +72,8 @@ class Lifetime:
             self._awaited.remove(module.__name__)
             self._undo.enter_context(instrument(module))
 
-    def end(self, quiet: bool = False) -> UncheckedError | None:
-        """Logs the summary, and returns the error that `require` calls for."""
+    def end(self, quiet: bool = False) -> CompmodeError | None:
+        """Logs the summary, and returns the error that `require` or a damaged weight calls for."""
         session = self._session
         for name in sorted(self._awaited):
             session.remark(name, f"the instrument option names {name!r}, which was never imported")

@@ -99,7 +99,7 @@ class ProcessRun:
             self._session.stand_aside()
         unmet = self.lifetime.end(quiet=idle_child)
         if unmet is not None and not idle_child:
-            print(f"compmode.UncheckedError: {unmet}", file=sys.stderr)
+            print(f"compmode.{type(unmet).__name__}: {unmet}", file=sys.stderr)
             _exit_with_failure()
         elif self._session.options.on_mismatch == "raise" and (tally.totals or _FAILED_INSIDE in tally.notes):
             print("compmode: exit status 1, since an op mismatched under COMPMODE=raise", file=sys.stderr)

@@ -30,7 +30,7 @@ _WEIGHT_RANGE = 0.25  # with signs alone, two equal errors would cancel every ot
 # The most noise that the sums may show: in roundings of the output, and in the least that adding makes.
 _MOST_ROUNDINGS, _MOST_SUMMING = 1.5, 3.0
 _TOWERS = 2.5  # times the usual size in its column: one value of such a group would hide the others' errors
-# A group's least value is 1% of its norm in normal data. Far less, all down a column, means values of two sizes.
+# In normal data a group's least value is 1% of its norm. Far less, all down a column, means mixed sizes.
 _DWARFED, _LEAST_SHARE = 0.01 / 8, 1e-4
 _RECOMPUTED_SHARE, _RECOMPUTED_ANYWAY = 1 / 32, 8
 _SMALLEST_SCALE = 2.0**-120
@@ -80,7 +80,7 @@ def passing_sample(product: Product, seed: int) -> Pair | None:
 
 def _rows_of(matrices: Tensor, rows: Tensor) -> Tensor:
     """[batch, group, row of the group, column]"""
-    return matrices.index_select(1, rows.flatten()).unflatten(1, rows.shape)
+    return matrices.index_select(1, rows.flatten()).view(len(matrices), *rows.shape, -1)
 
 
 def _fold(product: Product, rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -134,7 +134,7 @@ def _usual(values: Tensor) -> Tensor:
 
 
 def _exactly(product: Product, left: Tensor, rows: Tensor, columns: Tensor) -> Pair | None:
-    """For each group, its `rows` at its `columns`, as one batched product. None unless that plainly passes."""
+    """For each group, its `rows` at its `columns`, as one batched product. None unless that passes."""
     entries = torch.arange(len(left)).view(-1, 1, 1, 1)
     places = entries, rows[..., None], columns[:, :, None]
     actual = product.actual[places].flatten(0, 1)

@@ -16,7 +16,7 @@ from compmode.checks.captured import CLEAN, merged
 from compmode.compat import dispatch
 from compmode.config.options import Options
 from compmode.core import ranks
-from compmode.errors import UncheckedError, Unverified
+from compmode.errors import CompmodeError, UncheckedError, Unverified
 from compmode.judge.case import Right, Unchecked, Verdict, Wrong
 from compmode.records import CallRecord, Imprecise, Mismatch, shown_path
 from compmode.reports import summary
@@ -200,7 +200,7 @@ class Bookkeeper:
         """For a launcher, whose ranks speak for themselves, and meet `require` by themselves."""
         self.log.silent, self.options = True, dataclasses.replace(self.options, require=())
 
-    def close(self) -> UncheckedError | None:
+    def close(self) -> CompmodeError | None:
         """Frees the shadows. Returns the error for `require`, if it was not met."""
         self.shadows.release()
         self.location.release()

@@ -12,7 +12,7 @@ from torch.nn import Parameter
 
 from compmode.adapters import registry
 from compmode.adapters.torch_tensors import TorchAdapter
-from compmode.capture import capturing, damage, repairing, values
+from compmode.capture import capturing, damage, repairing, values, weights
 from compmode.capture.arithmetic import Declared, allowed
 from compmode.capture.call import Call, RunFailed
 from compmode.capture.capturing import Capture
@@ -51,6 +51,7 @@ class Checking:
         "_mismatches",
         "_number",
         "_options",
+        "_recalled",
         "_result",
         "_run",
         "_site",
@@ -61,18 +62,22 @@ class Checking:
         self._run, self._call, self._options, self._site, self._strict = run, call, options, site, strict
         self._mismatches: list[Mismatch] = []
         self._figures: dict[str, float] = {}
+        self._recalled: dict[int, Value] = {}
 
     def execute(self) -> tuple[Any, Verdict]:
         __tracebackhide__ = True
         run, call = self._run, self._call
         is_plain = "local" in run.options.levels and not run.location.in_optimizer()
+        may_recall = is_plain and call.dispatched and call.device != "cpu"
         key = _plan_key(call, self._options) if is_plain else None
         plan, verdict = call.variants[0].plans.get(key), None
         with run.lock:
             run.shadows.tick = self._number = run.begin(call.name, self._site.module)
-            held = None if plan is None else run.shadows.hold(call.args, plan.places)
+            if may_recall and not (self._strict or run.options.repair):
+                self._recalled = weights.recall(call, self._site.module, run.shadows)
+            held = None if plan is None else run.shadows.hold(call.args, plan.places, self._recalled)
             if held is None:
-                verdict = self._attempt(self._prepare)
+                verdict = self._attempt(self._prepare, self._recalled)
         if verdict is not None:
             return self._conclude(run.run_unchecked(call, hide_inner_ops=True), verdict)
 
@@ -97,7 +102,7 @@ class Checking:
                         call.name, self._site.module, self._number, self._options, _RIGHT, (), self._figures
                     )
                     return result, _RIGHT
-                verdict = self._attempt(self._prepare, _values_before(held))
+                verdict = self._attempt(self._prepare, _values_before(held) | self._recalled)
             verdict = verdict or self._attempt(self._finish, inner_writes, key) or _RIGHT
         if isinstance(verdict, Unchecked):
             run.after_unchecked(call, result)
@@ -159,23 +164,13 @@ class Checking:
     def _name(self) -> str:
         return call_name(self._call.name, self._site.module, self._number)
 
-    def _prepare(self, before: dict[int, Value] | None = None) -> None:
+    def _prepare(self, before: dict[int, Value]) -> None:
         self._capture = Capture(self._call, self._run.shadows, self._site.module, self._number, before)
-        for change in self._capture.changes:
-            self._corrupted(change)
+        self._report(self._capture.changes)
 
-    def _corrupted(self, change: Corruption) -> None:
-        value = change.value
-        what = f"it changed between {change.last_call} and this call, and no op wrote it"
-        if change.certain:
-            finding = damage.changed(value, value.host.clone(), change.expected, what)
-            self._mismatches.append(self._failures.plain(Wrong(finding)))
-        else:
-            self._run.note(
-                "unseen write",
-                f"{value.label} of {self._name}: {what}. Either a C++ extension did, or it is corrupted; "
-                "wrap the extension's kernels with compmode.operation to have them checked",
-            )
+    def _report(self, changes: list[Corruption]) -> None:
+        for change in changes:
+            self._mismatches += self._failures.corrupted(change, "this call")
 
     def _captured(self, inner_writes: list[Any]) -> CapturedCall:
         call, options = self._call, self._options
@@ -196,6 +191,13 @@ class Checking:
         )
         check = Check(captured, policy, self._capture.widened)
         verdict, self._figures, repaired = check.verdict(), check.figures, None
+        if (
+            self._recalled
+            and _counts_against(verdict)
+            and (changes := self._capture.read_weights()) is not None
+        ):
+            self._report(changes)
+            return self._finish(inner_writes, key)
         if isinstance(verdict, Unchecked):  # its cause's traceback leads back to this frame
             verdict = verdict if self._strict else Unchecked(verdict.reason)
             return verdict
@@ -250,7 +252,9 @@ class Checking:
             return False
         try:
             with dispatch.on_host_lightly():
-                return self._run.shadows.are_unchanged(held) and self._follow(plan, held, self._result)
+                return self._run.shadows.are_unchanged(held, self._recalled) and self._follow(
+                    plan, held, self._result
+                )
         except Exception as error:  # the full check meets it again, and says what it means
             dispatch.recover(error)
             return False
@@ -296,10 +300,16 @@ class Checking:
             pair = plan.pair(actual, golden, arithmetic())
             self._figures = {"local": drift.measure(pair), "ulp": pair.arithmetic.narrowest.eps}
             self._figures |= {"drift": kept[1].drift} if is_global else {}
-        run.shadows.let_go(held, name)
+        run.shadows.let_go(held, self._recalled, name)
         run.shadows.store(output, *kept, name, 0)
         run.shadows.end_call()
         return True
+
+
+def _counts_against(verdict: Verdict) -> bool:
+    return isinstance(verdict, Wrong) or (
+        isinstance(verdict, Right) and bool(verdict.imprecise or verdict.known)
+    )
 
 
 def _values_before(held: list[Held]) -> dict[int, Value]:

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from traceback import StackSummary
 
-from compmode.capture import location
+from compmode.capture import damage, location
 from compmode.capture.call import Call
 from compmode.capture.capturing import Capture
 from compmode.capture.location import Site
+from compmode.capture.shadows import Corruption
 from compmode.checks.levels import Check
 from compmode.core import ranks
 from compmode.core.formats import Format
@@ -18,7 +19,7 @@ from compmode.diagnosis import explaining
 from compmode.diagnosis.explaining import Explanation
 from compmode.judge.case import Finding, Wrong
 from compmode.printing import first_line
-from compmode.records import Mismatch
+from compmode.records import Mismatch, call_name
 from compmode.reports.tally import KEPT_PER_LEVEL
 from compmode.repro.case import NoReproducer, case_of
 from compmode.repro.writing import Reproducers, file_name
@@ -80,6 +81,19 @@ class Failures:
             return reproducers.write(case, name, str(mismatch))
 
         return self._saved(mismatch, finding, call, write)
+
+    def corrupted(self, change: Corruption, until: str) -> list[Mismatch]:
+        """Only a warning, where an extension may have written it."""
+        value, what = change.value, change.story(until)
+        if change.certain:
+            return [self.plain(Wrong(damage.changed(value, value.host.clone(), change.expected, what)))]
+        self.run.note(
+            "unseen write",
+            f"{value.label} of {call_name(self.op, self.site.module, self.number)}: {what}. "
+            "Either a C++ extension did, or it is corrupted; "
+            "wrap the extension's kernels with compmode.operation to have them checked",
+        )
+        return []
 
     def without_result(self, call: Call, finding: Finding) -> Mismatch:
         return self._saved(self.plain(Wrong(finding), Explanation("")), finding, call, None)

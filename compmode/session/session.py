@@ -11,17 +11,21 @@ from typing import Any
 import torch
 
 from compmode.adapters import registry
+from compmode.capture import weights
 from compmode.capture.call import Call
 from compmode.capture.location import Site
 from compmode.checks.captured import Args, Kwargs
 from compmode.compat import dispatch
 from compmode.config.options import Options
 from compmode.core import tree
-from compmode.judge.case import Unchecked, Verdict
+from compmode.errors import CompmodeError, MismatchError
+from compmode.judge.case import Right, Unchecked, Verdict
+from compmode.printing import first_line
 from compmode.records import CallRecord
 from compmode.session import selection
 from compmode.session.bookkeeping import Bookkeeper
 from compmode.session.checking import Checking
+from compmode.session.failures import Failures
 from compmode.session.selection import OpOptions, Sampling
 
 
@@ -36,6 +40,7 @@ class Session(Bookkeeper):
         self.may_skip = (self._skips_steps or bool(options.sample)) and not options.fallback
         self.spared: tuple[str, str] | None = None  # an op and module that `blame` wants left wrong
         self._mirroring = False
+        self._late: MismatchError | None = None  # found outside any call, and so raised at the end
         self.skipped_period, self._why = -1, ""  # the latest that is left out whole
 
     def spare(self, op: str, module: str) -> None:
@@ -56,8 +61,32 @@ class Session(Bookkeeper):
         self.leave_out(op, why)
         if self._mirroring:  # writes go unrecorded from here on
             self._mirroring = False
-            self.shadows.clear()
+            self.stop_mirroring()
         return True
+
+    def stop_mirroring(self) -> None:
+        self._read_weights()
+        self.shadows.clear()
+
+    def close(self) -> CompmodeError | None:
+        self._read_weights()
+        unmet = super().close()
+        return self._late or unmet
+
+    def _read_weights(self) -> None:
+        """The last chance to find damage to them. It is laid at the op that took the weight last."""
+        try:
+            with self.lock, dispatch.on_host():
+                for (_, op, module), change in weights.changes(self.shadows):
+                    number, site = self.begin(op, module, announce=False), Site(module, in_graph=True)
+                    found = Failures(self, op, site, number, False).corrupted(change, "the end of checking")
+                    if found:
+                        self.record(op, module, number, self.selection.choose(op, module, ""), Right(), found)
+                    if found and self.options.on_mismatch == "raise":
+                        self._late = self._late or MismatchError(found[0])
+        except Exception as error:  # the device may be lost
+            dispatch.recover(error)
+            self.unseen("weights", f"reading them a last time raised {first_line(error)}")
 
     def skips_now(self) -> str:
         """Why `steps` or `ranks` leaves out every call of this step; "" if neither does."""
