@@ -56,8 +56,8 @@ class Replayer:
             raise ConfigError(
                 f"the golden of {target.name} cannot be imported: register it in the op's module"
             )
-        precision = {"precision": target.precision} if target.precision else {}
-        options = sources.resolve(precision).options
+        declared = {"precision": target.precision, "compute": target.compute, "profile": target.profile}
+        options = sources.resolve({name: value for name, value in declared.items() if value}).options
         # A call that is required gets its whole golden, and no checksums.
         self._options = dataclasses.replace(
             options, levels=("local",), report=None, repair=False, known=(), require=("*",)
