@@ -15,7 +15,6 @@ from compmode.capture.location import Site
 from compmode.capture.shadows import Corruption
 from compmode.checks.levels import Check
 from compmode.core import ranks
-from compmode.core.formats import Format
 from compmode.diagnosis import explaining
 from compmode.diagnosis.explaining import Explanation
 from compmode.judge.case import Finding, Wrong
