@@ -85,7 +85,7 @@ def _fit(
         scaled, into = weight if basis is None else basis[at] * weight, () if len(at) - 1 in dims else at
         cross[into] += (error[at] * weight * scaled).sum(dims, keepdim=True)
         squares[into] += scaled.square().sum(dims, keepdim=True)
-    return (cross / squares).nan_to_num(0.0)
+    return cross.div_(squares).nan_to_num(0.0)
 
 
 def _has_variety(evidence: Evidence, where: torch.Tensor | None) -> bool:

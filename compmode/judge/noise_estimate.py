@@ -178,10 +178,14 @@ def _of_norms(
     found, width = {}, torch.float64 if arithmetic.format is formats.FLOAT64 else torch.float32
     for place, difference in differences.items():
         norm, given = difference.golden, (named.get("dim"), named.get("keepdim", False))
-        call = AtenCall(torch.ops.aten.sum.dim_IntList, (operands[place].to(width).abs() ** order, *given), {})
+        call = AtenCall(
+            torch.ops.aten.sum.dim_IntList, (operands[place].to(width).abs() ** order, *given), {}
+        )
         (noise,) = closed_forms.of_sum(call, [norm**order], arithmetic)
         assert noise is not None
-        sigma, bias = ((part / (order * norm ** (order - 1))).nan_to_num(0.0, 0.0) for part in (noise.sigma, noise.bias))
+        sigma, bias = (
+            (part / (order * norm ** (order - 1))).nan_to_num(0.0, 0.0) for part in (noise.sigma, noise.bias)
+        )
         found[place] = Spread(torch.hypot(sigma, difference.arithmetic_ulp / math.sqrt(12)), bias)
     return found
 

@@ -239,7 +239,7 @@ def test_tracing_is_refused_and_the_fix_works():
 
 
 def test_torch_compile_is_refused():
-    with compmode.comparison_mode(), pytest.raises(compmode.FastDispatchError, match="torch.compile"):
+    with compmode.comparison_mode(), pytest.raises(compmode.FastDispatchError, match=r"torch\.compile"):
         torch.compile(lambda x: x.sin() + 1, backend="openxla")(randn(3))
 
 

@@ -31,8 +31,8 @@ _BUFFER = "xla.device_data"
 _MOST_KNOWN = 200_000
 _id = _XLAC._xla_get_tensor_id
 _UNSEEN = "torch_xla ran it outside PyTorch's dispatcher: wrap it with compmode.operation"
-_WRITERS = """adam_optimizer_step_ sgd_optimizer_step_ all_reduce_inplace all_gather_out all_gather_coalesced_out
-reduce_scatter_out reduce_scatter_coalesced_out"""
+_WRITERS = """adam_optimizer_step_ sgd_optimizer_step_ all_reduce_inplace all_gather_out
+all_gather_coalesced_out reduce_scatter_out reduce_scatter_coalesced_out"""
 _READERS = "_xla_get_cpu_tensors _get_local_shards _to_dlpack"
 
 
@@ -124,8 +124,8 @@ def _refusing_traces(original: Callable[..., Any]) -> Callable[..., Any]:
         __tracebackhide__ = True
         if state.watching() is not None:
             raise FastDispatchError(
-                "torch_xla traced a function in comparison mode, as scan and assume_pure do: its ops have no "
-                "values to compare. Use a plain loop, or check the whole call as one op with compmode.operation"
+                "torch_xla traced a function in comparison mode, as scan and assume_pure do: its ops have "
+                "no values to compare. Use a plain loop, or wrap the whole call with compmode.operation"
             )
         return original(*args)
 
