@@ -78,14 +78,14 @@ def _fit(
     error, allowance, ulp = evidence.difference.error, evidence.allowance, evidence.difference.ulp
     least = min(float((allowance[at] + ulp[at]).min()) for at in evidence.slabs)
     shape = [1 if dim in dims else size for dim, size in enumerate(error.shape)]
-    cross, squares = torch.zeros((2, *shape), dtype=torch.float64)
+    cross, squares = (torch.zeros(shape, dtype=torch.float64) for _ in range(2))
     for at in evidence.slabs:
         unit = (allowance[at] + ulp[at]).double()
         weight = (unit.new_tensor(least) / unit) * (1 if where is None else where[at])
         scaled, into = weight if basis is None else basis[at] * weight, () if len(at) - 1 in dims else at
         cross[into] += (error[at] * weight * scaled).sum(dims, keepdim=True)
         squares[into] += scaled.square().sum(dims, keepdim=True)
-    return cross.div_(squares).nan_to_num(0.0)
+    return (cross / squares).nan_to_num(0.0)
 
 
 def _has_variety(evidence: Evidence, where: torch.Tensor | None) -> bool:
