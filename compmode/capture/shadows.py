@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +18,7 @@ from compmode.capture.values import Operand, Value
 from compmode.checks import captured
 from compmode.checks.captured import CLEAN, History, Region
 from compmode.compat import dispatch, lazy, storage
-from compmode.core import tensors
+from compmode.core import memory, tensors
 
 _MOST_UNWATCHED = 256
 _WORTH_KEEPING = 1 << 14  # elements; fewer are widened again sooner than they are looked up
@@ -336,8 +334,6 @@ class Shadows:
 
 
 _SHARE_OF_HOST = 4
-_UNKNOWN_HOST = 16_000_000_000
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 # Room is made before the budget is quite used up, and more than is needed, so that recounts are rare.
 _FULL = 15 / 16
 _ROOMY = 7 / 8
@@ -349,16 +345,8 @@ OVER_BUDGET = "to stay within memory_budget"
 @functools.cache
 def default_budget() -> int:
     """A quarter of the host's or the container's memory, shared between the ranks that run there."""
-    sizes = []
-    with contextlib.suppress(AttributeError, ValueError, OSError):
-        sizes.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    for path in _CONTAINER_LIMITS:
-        with contextlib.suppress(ValueError, OSError):  # with no limit, it says "max"
-            sizes.append(int(Path(path).read_text()))
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return (
-        min(sizes, default=_UNKNOWN_HOST) // _SHARE_OF_HOST // max(1, int(ranks) if ranks.isdecimal() else 1)
-    )
+    return memory.total() // _SHARE_OF_HOST // max(1, int(ranks) if ranks.isdecimal() else 1)
 
 
 class Budget:

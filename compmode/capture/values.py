@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 from compmode.adapters import registry
-from compmode.adapters.torch_tensors import TorchAdapter
+from compmode.adapters.torch_tensors import TorchAdapter, is_plain
 from compmode.checks.captured import CLEAN, History, Region
-from compmode.core import formats, tensors
+from compmode.core import formats, memory, tensors
 from compmode.core.backend import TensorAdapter
 from compmode.core.formats import Format
 from compmode.errors import FastDispatchError
@@ -25,6 +25,7 @@ from compmode.printing import first_line
 
 TORCH = TorchAdapter()
 TORCH_ID = id(TorchAdapter)  # a storage's key starts with that of its adapter
+_COPIES = 3  # before the op, after it, and in the mirror
 
 
 @dataclass(slots=True)
@@ -41,6 +42,8 @@ class Value:
 def read(label: str, tensor: Any, adapter: TensorAdapter) -> Value:
     """The host values may share the device tensor's memory."""
     try:
+        if type(adapter) is TorchAdapter and tensor.layout is torch.strided and is_plain(tensor):
+            memory.require(_COPIES * tensor.nbytes)
         host = registry.read(adapter, tensor)
         named = adapter.number_format(tensor)
         format = formats.named(named) if named else formats.of_dtype(host.dtype)

@@ -14,7 +14,7 @@ from compmode.checks import guards
 from compmode.checks.captured import CapturedCall, Context, Kwargs, Output, Variant
 from compmode.compat import dispatch, storage
 from compmode.compat.processes import no_warnings
-from compmode.core import tensors, tree
+from compmode.core import memory, tensors, tree
 from compmode.errors import FastDispatchError
 from compmode.judge.case import AtenCall, GoldenRunner, NoVerdict, Pair
 from compmode.printing import first_line
@@ -52,13 +52,21 @@ class Runner:
         self.context = Context(call.width, [o.value and o.value.host for o in call.outputs])
 
     def widened(self, place: int) -> torch.Tensor:
+        memory.require(self.call.inputs[place].host.numel() * self.call.width.itemsize)
         return self._widen(place, self.call.width)
 
+    def _require_memory(self) -> None:
+        """For the widened inputs, the results, and as much again for what a golden makes on the way."""
+        hosts = [*(x.host for x in self.call.inputs), *(value.host for value in self.values.values())]
+        memory.require(2 * sum(host.numel() for host in hosts) * self.call.width.itemsize)
+
     def local(self, variant: Variant) -> Goldens:
+        self._require_memory()
         inputs = enumerate(self.call.inputs)
         return self.run(variant, [self.widened(place) if variant.widen else x.host for place, x in inputs])
 
     def global_(self, variant: Variant) -> Goldens:
+        self._require_memory()
         given = [
             self.widened(place) if x.shadow is None else tensors.widened(x.shadow, self.call.width)
             for place, x in enumerate(self.call.inputs)

@@ -150,3 +150,29 @@ def test_float64_is_not_a_storage_format():
 def test_an_axis_too_long_for_float32_to_count_gets_its_floor():
     length = 2**24 + 4
     assert noise_estimate._floored(torch.ones(1).expand(length), pointwise=True).shape == (length,)
+
+
+@pytest.mark.parametrize(
+    "golden",
+    [
+        lambda x: F.layer_norm(x, (96,)).tanh(),
+        lambda x: x.softmax(-1) * x,
+        lambda x: (x @ x.T).logsumexp(-1),
+        lambda x: F.silu(x) * x.cos(),
+    ],
+)
+def test_the_pass_by_rounded_inputs_changes_no_verdict(golden, monkeypatch):
+    x, verdicts = torch.randn(40, 96) * 2, []
+    exact = golden(x.double())
+    for error in (exact, torch.randn_like(exact) * exact.abs()):
+        for size in (0, 1e-7, 3e-7, 1e-6, 3e-6, 1e-5, 1e-4):
+            result = golden(x) + (size * error).float()
+            op = compmode.operation(golden=golden)(lambda _, result=result: result.clone())
+            with monkeypatch.context() as patch:
+                for _ in ("with it", "without"):
+                    with compmode.comparison_mode(diagnose=0) as run:
+                        op(x)
+                    verdicts.append(run.ok)
+                    patch.setattr(rounding, "_passing_as_stable", lambda *_: [])
+    assert verdicts[::2] == verdicts[1::2]
+    assert set(verdicts) == {True, False}

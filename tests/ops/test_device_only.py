@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
+from compmode.core import tensors
 from compmode.ops import attention
+from compmode.ops.attention import Attention
 from compmode.ops.families import FAMILIES
 from compmode.ops.info import op_info
 
@@ -357,3 +359,23 @@ def test_max_pool_backward(options, shape):
     out = F.max_pool2d(x, *options)
     grad = torch.randn_like(out)
     assert_close(run("max_pool2d_backward", grad, x, *options), torch.autograd.grad(out, x, grad)[0])
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("bias_shape", [(2, 1, 1, 150), (150, 150), (1, 4, 150, 150)])
+def test_attention_in_blocks_is_that_of_the_whole(is_causal, bias_shape, monkeypatch):
+    monkeypatch.setattr(tensors, "PIECE_SIZE", 1)
+    shapes = (2, 4, 150, 8), (2, 2, 150, 8), (2, 2, 150, 5), bias_shape
+    query, key, value, bias = leaves = [
+        torch.randn(s, dtype=torch.float64, requires_grad=True) for s in shapes
+    ]
+    mask = bias + torch.full((150, 150), -torch.inf).triu(1) if is_causal else bias
+    whole = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
+    grad = torch.randn_like(whole)
+    call = Attention(*(x.detach() for x in leaves), 0.0, is_causal, None)
+    assert len(list(call.blocks())) > 8
+    output, logsumexp = call.forward()
+    torch.testing.assert_close(output, whole)
+    torch.testing.assert_close(
+        call.backward(grad, output, logsumexp), torch.autograd.grad(whole, leaves, grad)
+    )

@@ -1,8 +1,10 @@
+import pytest
 import torch
 
 import compmode
 from compmode import sim
 from compmode.capture.shadows import OVER_BUDGET
+from compmode.core import memory
 from compmode.session import state
 
 WEIGHT_BYTES = 64 * 64 * 4
@@ -80,3 +82,17 @@ def test_a_weight_that_changes_is_widened_again():
             change()
         x @ weight
     assert run.ok
+
+
+@pytest.mark.parametrize("work", [torch.add, lambda x, _: x.expand(-1, 4096).sum(0)])
+def test_a_call_that_the_host_has_no_room_for_goes_unchecked(work, monkeypatch):
+    """The first is too large for its golden, and the second to be read at all."""
+    monkeypatch.setattr(memory, "free", lambda: 100 << 20)
+    x, y = torch.ones(2560, 1, device="sim"), torch.ones(2560, device="sim")
+    with compmode.comparison_mode() as run:
+        result = work(x, y)
+    assert float(result.flatten()[0]) > 1
+    assert not run.ok
+    assert not run.mismatches
+    (unchecked,) = run.unchecked
+    assert "and the host has 0.1 free" in unchecked.reason
