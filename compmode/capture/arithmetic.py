@@ -61,8 +61,10 @@ def implied_by(call: Call, read: Sequence[Value], outputs: Sequence[Value], outp
     return formats.narrowest(given + made)
 
 
-def allowed(call: Call, implied: Format, declared: Declared, given: Sequence[Format] = ()) -> Arithmetic:
-    """`given` are the formats of its inputs. Only `compute` can make a call stricter than its dtypes do."""
+def allowed(
+    call: Call, implied: Format, declared: Declared, stored: Format, given: Sequence[Format] = ()
+) -> Arithmetic:
+    """For an output `stored` so, of inputs `given` so. Only `compute` is stricter than the dtypes are."""
     profile = (
         declared.profile or registry.profile_of(call.args, call.kwargs) or backend.profile_of(call.device)
     )
@@ -74,7 +76,8 @@ def allowed(call: Call, implied: Format, declared: Declared, given: Sequence[For
         precision = formats.BFLOAT16
     format = formats.narrowest((arithmetic.format, precision))
     traits = arithmetic.traits or _traits(call, profile, given)
-    return _stated(arithmetic, format, implied, traits, declared.compute, call.computed_in is None)
+    is_wide = stored.bits >= formats.FLOAT32.bits
+    return _stated(arithmetic, format, implied, traits, declared.compute, call.computed_in is None, is_wide)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -85,9 +88,11 @@ def _stated(
     traits: tuple[Trait, ...],
     compute: Format | None,
     is_one_op: bool,
+    is_wide: bool,
 ) -> Arithmetic:
     inside = formats.FLOAT32 if implied.bits < formats.FLOAT32.bits else implied
-    storage = implied if implied is not inside else None  # tensor cores take their operands so
+    # Tensor cores take their operands so, which is no loss unless the output is wider.
+    storage = None if implied is inside or is_wide else implied
     careful = None
     if compute is not None:
         products = formats.narrowest((compute, storage or compute))

@@ -96,7 +96,7 @@ class Capture:
         if value is not None:
             read = [operand.value for operand in self.inputs.operands if operand.read]
             implied, is_tensor = implied_by(call, read, made, value), value.adapter is not None
-            arithmetic = allowed(call, implied, declared, [x.format for x in read])
+            arithmetic = allowed(call, implied, declared, value.format, [x.format for x in read])
             # A Python float holds whatever the op computed, however narrow that was.
             is_wide = not is_tensor and formats.EXACT not in (value.format, arithmetic.format)
             # A list of tensors may span devices.

@@ -88,9 +88,8 @@ def of_sum(
             running = torch.hypot(spread / math.sqrt(2), total / math.sqrt(3))  # its RMS along the way
             if on_tensor_cores:  # they truncate the running sum every few terms
                 bias = bias + running * terms * (accumulator.eps / _TERMS_PER_TRUNCATION)
-            for more in _of_running_sum(
-                arithmetic, info.family, terms, running, total * (total / size).nan_to_num()
-            ):
+            aligned = total * (total / size).nan_to_num()
+            for more in _of_running_sum(arithmetic, info.family, terms, running, total, aligned):
                 sigma, bias = torch.hypot(sigma, more.sigma), bias + more.bias
         if converts:  # tensor cores truncate their operands, which shrinks every term alike
             bias = bias + total * (format.eps / 2)
@@ -114,16 +113,22 @@ def swamped_share(terms: torch.Tensor, accumulator: Format) -> torch.Tensor:
 
 
 def _of_running_sum(
-    arithmetic: Arithmetic, family: str, terms: torch.Tensor, running: torch.Tensor, aligned: torch.Tensor
+    arithmetic: Arithmetic,
+    family: str,
+    terms: torch.Tensor,
+    running: torch.Tensor,
+    total: torch.Tensor,
+    aligned: torch.Tensor,
 ) -> Iterator[Noise]:
     """Where a wide accumulator is narrowed on the way. `aligned` is the total, if its terms have one sign."""
     eps, none = arithmetic.format.eps, torch.zeros(())
     biased = arithmetic.trait("biased sums", family)
     if every := arithmetic.rounds_sums_every or (biased.terms or 1 if biased else 0):
         times = terms / every
-        yield Noise(
-            running * times.sqrt() * (ROUNDING * eps), running * times * (_TIES * eps) if biased else none
-        )
+        yield Noise(running * times.sqrt() * (ROUNDING * eps), none)
+        if biased:  # in proportion to the running sum's mean: half the total, give or take its wandering
+            wandering = (running.square() - total.square() / 3).clamp(min=0).sqrt() / math.sqrt(6)
+            yield Noise(wandering * times * (_TIES * eps), total / 2 * times * (_TIES * eps))
     if arithmetic.trait("split sums", family):
         parts = (terms / _SHORTEST_PART).floor().clamp(max=_MOST_PARTS)
         yield Noise(running * parts.sqrt() * (ROUNDING * eps), none)

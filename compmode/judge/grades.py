@@ -94,7 +94,7 @@ def _explain(
     spreads |= found
     for place, spread in found.items() if algorithm else ():
         difference = doubtful[place]
-        if not (_is_narrow(difference) and is_plainly_careful(difference)) and four_tests(difference, spread):
+        if not _is_slight(difference) and four_tests(difference, spread):
             reasons[place] = algorithm
     if finding is None or not (reason := _trait_reason(arithmetic, profile)):
         return finding
@@ -109,7 +109,7 @@ def _explain(
     for place, difference in rest.items():
         if _error(difference) > _REAL_LOSS:
             return real_loss(finding, reason, _error(difference))
-        if not (_is_narrow(difference) and is_plainly_careful(difference)):
+        if not _is_slight(difference):
             if arithmetic.insists and arithmetic.careful is not None:
                 return _not_as_required(difference, reason, arithmetic.careful)
             reasons[place] = reason
@@ -129,8 +129,9 @@ def _error(difference: Difference) -> float:
     return metrics.relative(tensors.norm(difference.error), tensors.norm(difference.golden))
 
 
-def _is_narrow(difference: Difference) -> bool:
-    return difference.pair.stored.bits < formats.FLOAT32.bits
+def _is_slight(difference: Difference) -> bool:
+    """Whether a narrow output's own rounding all but hides it."""
+    return difference.pair.stored.bits < formats.FLOAT32.bits and _is_within_times(difference, 0.0)
 
 
 def plain_error(pair: Pair) -> float:

@@ -246,6 +246,8 @@ class Jitter(sub_ops.SubOpMode):
         stored = max(filter(None, given), key=lambda format: format.bits, default=arithmetic.format)
         if stored.bits >= arithmetic.narrowest.bits or stored.block:
             return arithmetic
+        if arithmetic.is_careful and not stored.storage_only:  # it says for itself what they are cast to
+            return arithmetic
         if all(given) and stored.storage_only and not all(tensors.fits(factor, stored) for factor in factors):
             return arithmetic  # they were scaled first
         return dataclasses.replace(arithmetic, matmul=stored, convolution=stored)

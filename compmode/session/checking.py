@@ -283,7 +283,7 @@ class Checking:
         golden, shadow = plan.goldens(
             local, drifted if is_global and has_shadow else None, call.kwargs, actual
         )
-        arithmetic = functools.partial(allowed, call, plan.implied, self._declared)
+        arithmetic = functools.partial(allowed, call, plan.implied, self._declared, output.format)
         format = plan.passes_locally(actual, golden, local, call.kwargs, arithmetic)
         if format is None:
             return False

@@ -145,6 +145,15 @@ def test_an_output_wider_than_the_inputs_is_judged_as_that_wide():
     assert wrapped(lambda a, b: product(a, b).half().float(), product, x, x.T, compute="float32") == "wrong"
 
 
+@pytest.mark.parametrize(("out", "grade"), [(torch.bfloat16, "right"), (torch.float32, "imprecise")])
+def test_a_narrowed_factor_is_a_loss_only_to_a_wider_output(out, grade):
+    def kernel(scores, values):
+        return (scores.float().softmax(-1).bfloat16().float() @ values.float()).to(out)
+
+    args = torch.randn(2, 64, 64).bfloat16()
+    assert wrapped(kernel, lambda scores, values: scores.softmax(-1) @ values, *args) == grade
+
+
 def test_float8_products_do_not_hide_a_wrong_scale():
     q, k, v = (torch.randn(2, 64, 32).to(torch.float8_e4m3fn) for _ in range(3))
 
