@@ -8,13 +8,16 @@ to dear ones:
 3. Otherwise four tests hold the error against an estimate of the noise (`noise_estimate`). That comes from
    `closed_forms` for sums and attention, and else from runs of the golden with each sub-op rounded
    (`jitter`), after one plain run has shown what kind of function it is (`golden_profile`).
+4. `grades` asks the same of a careful kernel's arithmetic, of other algorithms and of the device's traits,
+   and so calls the output right, imprecise or wrong.
 
+`checksums` can pass a large product with no golden at all.
 `checkers` has the fixed thresholds and applies a user checker. `drift` measures the global level's error.
 
 Invariants:
 
 - No I/O and no state. Random draws come from private generators with fixed seeds, so a case has one verdict.
-- A cheap test can only pass an output, and only one that the full tests would pass.
+- A cheap test can only pass an output, and but for checksums only one that the full tests would pass.
 - A golden that varies by itself gives `NoVerdict`, since its spread would excuse any error.
 - What is known of a particular op comes from its `OpInfo`.
 """
