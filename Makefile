@@ -5,6 +5,10 @@ BIN := $(VENV)/bin
 TTNN_ENV ?= .venv-ttnn
 # torch_xla stops at the oldest torch that is supported.
 XLA_ENV ?= .venv-xla
+XLA_PYTEST := OMP_NUM_THREADS=1 PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 LD_LIBRARY_PATH=$(abspath $(XLA_ENV))/lib \
+	$(XLA_ENV)/bin/python -m pytest -q
+CORE_TESTS := $(addprefix tests/,acceptance/test_models.py checks compat frontends judge ops session) \
+	--ignore tests/judge/test_outside.py
 # The release that development and CI use. Users get any that pyproject.toml allows.
 TORCH_VERSION ?= 2.13.0
 TORCH ?= torch==$(TORCH_VERSION)
@@ -24,8 +28,10 @@ test-cuda:
 test-ttnn: $(TTNN_ENV)/.installed
 	OMP_NUM_THREADS=1 $(TTNN_ENV)/bin/python -m pytest -q tests/ttnn
 
+# The core tests go without torch_xla, whose import replaces nn.GRU with one that crashes on the CPU.
 test-xla: $(XLA_ENV)/.installed
-	OMP_NUM_THREADS=1 LD_LIBRARY_PATH=$(abspath $(XLA_ENV))/lib $(XLA_ENV)/bin/python -m pytest -q tests/xla
+	$(XLA_PYTEST) -m xla tests/xla
+	TORCH_DEVICE_BACKEND_AUTOLOAD=0 USE_TORCH_XLA=0 $(XLA_PYTEST) -n auto --maxprocesses 4 --dist loadfile $(CORE_TESTS)
 
 libraries: $(VENV)/.installed-libraries
 
@@ -76,5 +82,5 @@ $(XLA_ENV)/.installed: pyproject.toml $(wildcard compmode/boot/*.p*)
 	test -x $(XLA_ENV)/bin/python || micromamba create -y -q -p $(abspath $(XLA_ENV)) -c conda-forge \
 		python=3.11 "pytorch=2.9.1=cpu_generic*" pip
 	$(XLA_ENV)/bin/python -m pip install -q torch==2.9.1 torch_xla==2.9.0 pytest pytest-xdist hypothesis expecttest \
-		import-linter ml_dtypes "transformers>=5,<6" accelerate -e .
+		import-linter ml_dtypes scipy "transformers>=5,<6" accelerate -e .
 	touch $@

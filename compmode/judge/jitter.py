@@ -21,7 +21,7 @@ from compmode.judge.case import Arithmetic, AtenCall, GoldenRunner
 from compmode.judge.golden_profile import Escapes, GoldenProfile
 from compmode.ops import sub_ops
 from compmode.ops.info import op_info, role, sub_ops_of
-from compmode.ops.noise import PER_TERM, accumulator_of
+from compmode.ops.noise import LONGEST_WORST_ORDER, PER_TERM, accumulator_of
 
 _BASIC = frozenset(("add", "sub", "rsub", "mul", "div"))
 _FEWEST_ARITHMETIC_BITS = 7
@@ -287,6 +287,11 @@ class Jitter(sub_ops.SubOpMode):
             values.copy_(
                 dither.rounded(values, format) if pointwise else dither.shaken(values, format, times)
             )
+        if (
+            longest > LONGEST_WORST_ORDER and not resamples
+        ):  # such a sum loses its small terms, which is a bias
+            for values in _floats([named[name] for name in schemas.written(op)] or result):
+                values *= 1 + _SUM_DRIFT * math.sqrt(longest) * self._fine.format.eps * dither.sign()
         if resamples:
             self._misplace(_floats(named), _floats(result), longest)
         if arithmetic.trait("atomics", family) and not schemas.written(op):

@@ -124,6 +124,10 @@ def _textbook_softmax(named: Named) -> Any:
     return named["self"].exp() / named["self"].exp().sum(named["dim"], keepdim=True)
 
 
+def _query_dtype(named: Named) -> Any:
+    return named["query"].dtype
+
+
 def _textbook_sigmoid(named: Named) -> Any:
     return named["self"].exp() / (named["self"].exp() + 1)
 
@@ -212,9 +216,9 @@ FAMILIES: dict[str, Family] = {
     torch_attn::_varlen_attn_backward""": Family(golden=packed_attention.backward),
     """_flash_attention_forward.default _efficient_attention_forward _cudnn_attention_forward
     _flash_attention_backward _efficient_attention_backward _cudnn_attention_backward torch_attn::_varlen_attn
-    torch_attn::_varlen_attn_backward""": Family(
-        product="attention", undefined=packed_attention.padding, dtype=lambda named: named["query"].dtype
-    ),
+    torch_attn::_varlen_attn_backward""": Family(undefined=packed_attention.padding, dtype=_query_dtype),
+    "torch_attn::_varlen_attn torch_attn::_varlen_attn_backward": Family(product="attention"),
+    f"{_SDPA}_fused_attention_overrideable_backward": Family(dtype=_query_dtype),  # no meta kernel in 2.9
     # Matrix products
     "mm bmm": _matmul("self", "mat2"),
     "addmm": _matmul("mat1", "mat2"),

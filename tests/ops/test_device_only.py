@@ -292,6 +292,10 @@ def test_rms_norm_default_eps_is_float32s():
     assert_close(run("_fused_rms_norm", x, [4], None, None)[0].float(), F.rms_norm(x.float(), [4]))
 
 
+has_recipes = pytest.mark.skipif(torch.__version__ < "2.10", reason="_scaled_mm_v2 came with torch 2.10")
+
+
+@has_recipes
 @pytest.mark.parametrize(("recipe", "shape_a", "shape_b"), [(0, (), ()), (1, (3, 1), (1, 2))])
 def test_scaled_mm(recipe, shape_a, shape_b):
     a, b, scale_a, scale_b, bias = rand(3, 4), rand(4, 2), rand(*shape_a), rand(*shape_b), rand(2)
@@ -302,10 +306,12 @@ def test_scaled_mm(recipe, shape_a, shape_b):
     assert_close(v2, expected + bias)
 
 
+@has_recipes
 def test_recipe_numbers_are_torchs():
     assert (F.ScalingType.TensorWise.value, F.ScalingType.RowWise.value) == (0, 1)
 
 
+@has_recipes
 def test_scaled_mm_that_cannot_be_checked():
     a, one = rand(4, 4), torch.ones(())
     with pytest.raises(NotImplementedError, match="block"):
