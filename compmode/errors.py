@@ -36,6 +36,10 @@ class VerificationError(MismatchError, ValueError):
     """What `verify` raises. Tests written for tt-forge expect a `ValueError`."""
 
 
+class NonFiniteError(CompmodeError, FloatingPointError):
+    """What `on_non_finite="raise"` raises."""
+
+
 class UncheckedError(CompmodeError):
     """Something that had to get a verdict got none."""
 

@@ -89,6 +89,35 @@ class Imprecise(NamedTuple):
     error: float  # the largest relative L2 error
 
 
+class _NonFinite(NamedTuple):
+    op: str
+    module: str
+    step: int
+    kind: str  # "overflow", "pole" or "invalid"
+    stack: StackSummary
+    forward_stack: StackSummary | None
+
+
+class NonFinite(_NonFinite):
+    """A call that made NaN or an infinity out of inputs that had none. Its text gives the values."""
+
+    _call: int
+    _message: str
+
+    @classmethod
+    def of(cls, call: Mismatch, kind: str, made: str) -> NonFinite:
+        found = cls(call.op, call.module, call.step, kind, call.stack, call.forward_stack)
+        lines = _where(call, f"made {made}", kind)
+        found._call, found._message = (
+            call.call,
+            message("\n  ".join([*lines, _figures(call.stats, call.detail)])),
+        )
+        return found
+
+    def __str__(self) -> str:
+        return self._message
+
+
 class CallRecord(NamedTuple):
     """One op call that the run looked at, as a report keeps it."""
 
@@ -120,19 +149,23 @@ def step_name(mismatch: Mismatch) -> str:
 
 def describe(mismatch: Mismatch) -> str:
     verb = _VERBS.get(mismatch.kind, "is wrong" if mismatch.level == "local" else "is off the golden run")
+    lines = _where(mismatch, verb, mismatch.level)
+    lines.append(_figures(mismatch.stats, mismatch.detail))
+    lines += [mismatch.diagnosis] if mismatch.diagnosis else []
+    lines += [f"reproduce: pytest {shown_path(mismatch.reproducer)}"] if mismatch.reproducer else []
+    return message("\n  ".join(lines))
+
+
+def _where(mismatch: Mismatch, verb: str, what: str) -> list[str]:
     verb += "" if mismatch.rank is None else f" on rank {mismatch.rank}"
-    facts = [mismatch.level, f"call {mismatch.call}", step_name(mismatch)]
+    facts = [what, f"call {mismatch.call}", step_name(mismatch)]
     facts += ["downstream"] if mismatch.downstream else []
     lines = [
         f"{mismatch.op} {verb} ({', '.join(facts)})" + (f" in {mismatch.module}" if mismatch.module else "")
     ]
     lines += _source(mismatch.stack, "")
     lines += _source(mismatch.forward_stack, "forward: ")
-    lines = list(map(one_line, lines))
-    lines.append(_figures(mismatch.stats, mismatch.detail))
-    lines += [mismatch.diagnosis] if mismatch.diagnosis else []
-    lines += [f"reproduce: pytest {shown_path(mismatch.reproducer)}"] if mismatch.reproducer else []
-    return message("\n  ".join(lines))
+    return list(map(one_line, lines))
 
 
 def shown_path(path: str | Path) -> str:

@@ -68,6 +68,7 @@ class History(NamedTuple):
     unjudged: bool = False  # a call with no local verdict fed it
     drift: float = 0.0
     amplifiers: tuple[tuple[float, str], ...] = ()  # the calls that multiplied the drift most
+    overflow: int = 0  # the number of a call that fed it an infinity, where the shadow is finite
 
     def reseeded(self) -> History:
         """The drift starts again from nothing, but the values still descend from the culprit."""
@@ -87,6 +88,7 @@ def joined(first: History, second: History) -> History:
         first.unjudged or second.unjudged,
         most_drifted.drift,
         most_drifted.amplifiers,
+        first.overflow or second.overflow,
     )
 
 

@@ -23,6 +23,7 @@ _AMPLIFIES = 1.2
 FORK = "at a fork in a step function"
 CANCELLATION = "after cancellation"
 NOISE = "where noise rivalled the value"
+OVERFLOWED = "after an overflow"
 
 
 @dataclass(slots=True)
@@ -34,6 +35,7 @@ class Outcome:
     finding: Finding | None = None
     reseeded: str = ""  # why the shadow was given up
     drifted: History | None = None  # set if accumulated rounding is past the limit here
+    spoilt_by: int = 0  # the number of the call whose overflow took it past the limit
 
 
 @dataclass(slots=True)
@@ -83,6 +85,10 @@ class GlobalLevel:
         excuse = self._excuse(place, history.drift, bound)
         if excuse:
             return Outcome(None, self.past.reseeded(), reseeded=excuse)
+        if self.past.overflow and history.drift > limit:
+            if math.isinf(history.drift) and not bool(pair.actual.isnan().any()):  # it may yet be absorbed
+                return Outcome(pair.golden, self.past)
+            return Outcome(None, self.past.reseeded(), reseeded=OVERFLOWED, spoilt_by=self.past.overflow)
         if self.past.unjudged:
             return Outcome(pair.golden, history, _finding(pair, history, self._allowed(history, limit)))
         if self.max_drift is not None and history.drift > self.max_drift:
@@ -146,7 +152,7 @@ def drifted(past: History, format: formats.Format, measured: float, where: str) 
     amplifiers = past.amplifiers
     if gain > _AMPLIFIES:
         amplifiers = tuple(sorted((*amplifiers, (gain, where)), reverse=True)[:_AMPLIFIERS_KEPT])
-    return History(format, past.culprit, past.unjudged, measured, amplifiers)
+    return History(format, past.culprit, past.unjudged, measured, amplifiers, past.overflow)
 
 
 def warning(history: History, where: str) -> str:

@@ -50,6 +50,12 @@ class Check:
             self._local = self._by_checksums() or local_level.judge(self.runner)
         return self._local
 
+    @property
+    def compared(self) -> Collection[int]:
+        """The places of the outputs that have had a golden. Any other may be junk."""
+        goldens = self._local and self._local.goldens
+        return (goldens.results if goldens else self.outcomes).keys() & self.runner.values.keys()
+
     def _by_checksums(self) -> Local | None:
         levels = self._policy.levels
         if not self._policy.checksums or "local" not in levels:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compmode.checks import global_level, guards, local_level
+from compmode.checks import global_level, guards
 from compmode.checks.captured import Args, Context, History, Kwargs, Variant
 from compmode.checks.levels import Check
 from compmode.core import formats, tensors
@@ -74,10 +74,6 @@ class Plan:
         if not rounding.passes_quickly(pair, None if op is None else AtenCall(op, args, kwargs)):
             return None
         return formats.narrowest((self.stored, pair.arithmetic.narrowest))
-
-    def may_have_made_nan(self, golden: Tensor) -> bool:
-        """Then it needs a second opinion. A drift that could be measured rules that out."""
-        return (self.discontinuous or not self.variant.exact) and not local_level.is_finite(golden)
 
     def passes_globally(
         self,

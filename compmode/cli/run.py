@@ -28,6 +28,7 @@ _POLL_SECONDS = 0.5
 # An option -> what its flag takes, and its help. One that is not here still gets a flag.
 _HELP = {
     "on_mismatch": ("log|raise", "raise stops at the first failure"),
+    "on_non_finite": ("log|raise|ignore", "raise stops where the first NaN or overflow began"),
     "levels": ("LEVELS", "local, global or both"),
     "devices": ("TYPES", "whose PyTorch ops are checked: auto, cpu, cuda, none, ..."),
     "instrument": ("MODULES", "modules whose functions are wrapped as ops"),

@@ -90,7 +90,11 @@ def _raise_when_backward_ends(error: Exception) -> None:
     def raise_it() -> None:
         raise error
 
-    torch.autograd.Variable._execution_engine.queue_callback(raise_it)
+    when_backward_ends(raise_it)
+
+
+def when_backward_ends(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def is_foreign_thread() -> bool:

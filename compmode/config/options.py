@@ -26,6 +26,7 @@ class Options:
     profile: str = ""  # by default each device's own
     checker: tuple[tuple[str, Any], ...] = ()
     max_drift: float | None = None
+    on_non_finite: str = "log"
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     steps: tuple[range | values.OptimizerSteps, ...] = ()
@@ -77,6 +78,7 @@ def _diagnose(value: Any) -> float:
 
 PARSERS: dict[str, Callable[[Any], Any]] = {
     "on_mismatch": lambda value: values.word(value, "value", ("log", "raise")),
+    "on_non_finite": lambda value: values.word(value, "value", ("log", "raise", "ignore")),
     "levels": _levels,
     "devices": _devices,
     "instrument": values.modules,

@@ -33,6 +33,7 @@ _DEVICE_TYPES = ("auto", "cpu", "cuda", "mps", "xpu", "xla", "hpu", "mtia", "sim
 def new_session(settings: Settings) -> Session:
     guard.refuse_fast_dispatch(settings)
     session = Session(settings.options)
+    session.follow_non_finite()
     if guard.left_bare:
         ops = ", ".join(sorted(guard.left_bare)[:5])
         session.note(
@@ -73,7 +74,7 @@ class Lifetime:
             self._undo.enter_context(instrument(module))
 
     def end(self, quiet: bool = False) -> CompmodeError | None:
-        """Logs the summary, and returns the error that `require` or a damaged weight calls for."""
+        """Logs the summary, and returns the error for `require`, or for what was found only now."""
         session = self._session
         for name in sorted(self._awaited):
             session.remark(name, f"the instrument option names {name!r}, which was never imported")

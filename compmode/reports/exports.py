@@ -31,6 +31,7 @@ def as_json(found: Findings) -> str:
         "culprits": [_failure(failure) for failure in found.culprits],
         "global_failures": [_failure(failure) for failure in found.drifted],
         "imprecise": [_with_ranks(one, found.ranks_of(one)) for one in found.imprecise],
+        "non_finite": found.non_finite,
         "unchecked": [_with_ranks(gap, found.ranks_of(gap)) for gap in found.unchecked],
         "left_out": [gap._asdict() for gap in found.left_out],
         "missing_ranks": [missing._asdict() for missing in found.missing],

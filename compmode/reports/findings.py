@@ -179,6 +179,7 @@ class Findings:
     left_out: list[Gap]
     notes: list[str]
     imprecise_by_run: list[tuple[int, Imprecise]] = field(default_factory=list)
+    non_finite: list[dict[str, Any]] = field(default_factory=list)  # rows of that table
     missing: list[MissingRanks] = field(default_factory=list)
     origins: dict[int, Origin] = field(default_factory=dict)  # by run; none if they are all in `path`
 

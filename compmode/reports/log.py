@@ -6,7 +6,7 @@ from loguru import logger
 
 from compmode.core import ranks
 from compmode.printing import message, one_line
-from compmode.records import Mismatch
+from compmode.records import Mismatch, NonFinite
 
 _MOST_MESSAGES = 20
 
@@ -48,6 +48,11 @@ class Log:
                 one_line(mismatch.op),
                 mismatch.call,
             )
+
+    def non_finite(self, found: NonFinite) -> None:
+        self._warnings += 1
+        if self._warnings <= _MOST_MESSAGES and not self.silent:
+            logger.warning("{}", found)
 
     def warning(self, text: str) -> None:
         self._warnings += 1

@@ -14,7 +14,7 @@ from typing import Any
 
 from compmode.core import ranks
 from compmode.printing import one_line, to_json
-from compmode.records import CallRecord, Mismatch
+from compmode.records import CallRecord, Mismatch, NonFinite
 from compmode.reports import findings, invocation, page
 from compmode.reports.store import connection, reading, schema, writing
 from compmode.reports.store.last_op import LastOpFile
@@ -72,6 +72,9 @@ class Recorder:
     def mismatch(self, m: Mismatch) -> None:
         """It is on disk when this returns."""
         self._guarded(self._write, m)
+
+    def non_finite(self, found: NonFinite) -> None:
+        self._guarded(self._write_non_finite, found)
 
     def close(self, tally: Tally, summary: str, keep: bool = True) -> Path | None:
         """Ends the run, and returns the path of its HTML page. Without `keep`, no trace of it stays."""
@@ -160,6 +163,11 @@ class Recorder:
             if mismatch is not None:
                 writing.add_mismatch(db, self._run, mismatch, self.folder)
         self._pending.clear()
+
+    def _write_non_finite(self, found: NonFinite) -> None:
+        self._write()
+        with connection.writing(self._path) as db:
+            writing.add_non_finite(db, self._run, found)
 
     def _finish(self, tally: Tally, summary: str) -> Path:
         self._closed = True

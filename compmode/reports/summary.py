@@ -40,7 +40,14 @@ def summarise(tally: Tally, unmatched: Sequence[tuple[str, str]]) -> str:
         )
     if not tally.checked:
         lines.insert(0, _likely_fix(tally))
-    return "\n  ".join([_headline(tally), *map(one_line, lines)])
+    began = non_finite_lines([str(found) for found in tally.beginnings])
+    return "\n  ".join([_headline(tally), *began, *map(one_line, lines)])
+
+
+def non_finite_lines(messages: Sequence[str]) -> list[str]:
+    """The first in full."""
+    heads = _capped([f"non-finite: {text.splitlines()[0]}" for text in messages])
+    return [*heads[:1], *messages[0].splitlines()[1:], *heads[1:]] if messages else []
 
 
 def _headline(tally: Tally) -> str:

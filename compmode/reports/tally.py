@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from compmode.config.values import Known
-from compmode.records import Imprecise, Mismatch
+from compmode.records import Imprecise, Mismatch, NonFinite
 
 # Culprits and global failures are capped apart, so that a flood of the second cannot crowd out the first.
 KEPT_PER_LEVEL = 1000
@@ -21,6 +21,7 @@ class Tally:
     culprit_groups: Counter[tuple[str, str]] = field(default_factory=Counter)  # by op and module
     downstream_failures: int = 0
     imprecise: dict[tuple[str, str, str], Imprecise] = field(default_factory=dict)  # by op, module and reason
+    non_finite: dict[object, NonFinite] = field(default_factory=dict)  # by op, module, kind and line
     unchecked: Counter[tuple[str, str]] = field(default_factory=Counter)  # by op and reason
     left_out: Counter[tuple[str, str]] = field(default_factory=Counter)  # by the user's choice
     reseeds: Counter[str] = field(default_factory=Counter)
@@ -48,6 +49,20 @@ class Tally:
         if (seen := self.imprecise.get(key)) is not None:
             found = found._replace(calls=seen.calls + found.calls, error=max(seen.error, found.error))
         self.imprecise[key] = found
+
+    def add_non_finite(self, found: NonFinite) -> bool:
+        """Returns whether it is news."""
+        line = (found.forward_stack or found.stack)[-1:]
+        key = found.op, found.module, found.kind, *((frame.filename, frame.lineno) for frame in line)
+        if key in self.non_finite or len(self.non_finite) >= KEPT_PER_LEVEL:
+            return False
+        self.non_finite[key] = found
+        return True
+
+    @property
+    def beginnings(self) -> list[NonFinite]:
+        """In call order, which is not that in which they turn out to matter."""
+        return sorted(self.non_finite.values(), key=lambda found: found._call)
 
     def absorb(self, other: Tally) -> None:
         """Counts another run's verdicts as its own."""

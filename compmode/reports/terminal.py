@@ -17,7 +17,7 @@ from compmode.reports import findings
 from compmode.reports.diff import Change, Diff, State
 from compmode.reports.findings import Failure, Findings
 from compmode.reports.store.reading import Listed
-from compmode.reports.summary import count
+from compmode.reports.summary import count, non_finite_lines
 
 _MOST_ROWS = 30
 _STYLES = {findings.OK: "bold green", findings.MISMATCH: "bold red"}
@@ -70,6 +70,8 @@ def show(found: Findings) -> None:
         out.line(one_line(run.fate), "yellow")
     for missing in found.missing[:_MOST_ROWS]:
         out.line(one_line(missing.text), "yellow")
+    if found.non_finite:
+        out.line("\n".join(["", *non_finite_lines([row["message"] for row in found.non_finite])]), "yellow")
 
     heads = ("op", "module", "where", "calls", "worst error", "first")
     out.table("Culprits", heads, [_failure_row(failure, found) for failure in found.culprits])

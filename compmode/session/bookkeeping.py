@@ -12,17 +12,19 @@ from compmode.adapters.registry import tensors_in
 from compmode.capture.call import Call
 from compmode.capture.location import Location
 from compmode.capture.shadows import Shadows
+from compmode.capture.values import storage_of
 from compmode.checks.captured import CLEAN, merged
 from compmode.compat import dispatch
 from compmode.config.options import Options
 from compmode.core import ranks
 from compmode.errors import CompmodeError, UncheckedError, Unverified
 from compmode.judge.case import Right, Unchecked, Verdict, Wrong
-from compmode.records import CallRecord, Imprecise, Mismatch, shown_path
+from compmode.records import CallRecord, Imprecise, Mismatch, NonFinite, shown_path
 from compmode.reports import summary
 from compmode.reports.log import Log
 from compmode.reports.tally import KEPT_PER_LEVEL, Tally
 from compmode.repro.writing import Reproducers
+from compmode.session.origins import Origins
 from compmode.session.run import Run
 from compmode.session.selection import OpOptions, Selection
 
@@ -44,9 +46,21 @@ class Bookkeeper:
         self.reporting = Reporting(options, self.note)
         self.run = Run(self.tally, self.location.next_step, self.summary)
         self.lock = threading.RLock()
+        self.origins: Origins | None = None
         self._calls = 0
         self._requirements_met: set[str] = set()
         self._requirements_missed: dict[str, str] = {}
+
+    def follow_non_finite(self) -> None:
+        """For a run of a program, in which one call's results are the next one's inputs."""
+        if self.options.on_non_finite != "ignore":
+            self.origins = Origins(self.options, self.location, self._add_non_finite, self._add, self.remark)
+
+    def _add_non_finite(self, found: NonFinite) -> None:
+        if self.tally.add_non_finite(found):
+            self.reporting.non_finite(found)
+            if self.options.on_non_finite == "log":
+                self.log.non_finite(found)
 
     def summary(self) -> str:
         if ranks.is_left_out(self.options.ranks) and not self.tally.checked:
@@ -59,6 +73,8 @@ class Bookkeeper:
         vars(self.tally).update(vars(Tally()))
         self.shadows.clear()
         self.reporting = Reporting(self.options, self.note)
+        if self.origins is not None:
+            self.follow_non_finite()
 
     def remark(self, topic: str, text: str) -> None:
         """A line for the summary, one per topic."""
@@ -83,6 +99,8 @@ class Bookkeeper:
             self.tally.absorb(found)
             for mismatch in found.mismatches:
                 self.reporting.mismatch(mismatch)
+            for began in filter(self.tally.add_non_finite, found.beginnings):
+                self.reporting.non_finite(began)
 
     def _count_reseed(self, why: str) -> None:
         if "global" in self.options.levels:
@@ -128,11 +146,7 @@ class Bookkeeper:
                 CallRecord(number, op, module, self.location.step, status, local, drifted, ulp, why)
             )
         for mismatch in mismatches:
-            tally.add_mismatch(mismatch)
-            if tally.totals[mismatch.level] <= KEPT_PER_LEVEL:
-                self.reporting.mismatch(mismatch)
-            if not strict and self.options.on_mismatch == "log":
-                self.log.mismatch(mismatch)
+            self._add(mismatch, strict)
         if not isinstance(verdict, Unchecked):
             tally.checked += 1
             if options.required_by:
@@ -152,6 +166,13 @@ class Bookkeeper:
             raise Unverified(op, reason) from verdict.cause
         if is_new:
             self.log.warning(text)
+
+    def _add(self, mismatch: Mismatch, strict: bool = False) -> None:
+        self.tally.add_mismatch(mismatch)
+        if self.tally.totals[mismatch.level] <= KEPT_PER_LEVEL:
+            self.reporting.mismatch(mismatch)
+        if not strict and self.options.on_mismatch == "log":
+            self.log.mismatch(mismatch)
 
     def run_op(self, call: Call, hide_inner_ops: bool) -> Any:
         __tracebackhide__ = True
@@ -187,6 +208,9 @@ class Bookkeeper:
     def pass_over(self, arguments: Any, writes: Any, result: Any) -> None:
         """Keeps the shadows truthful around a call that is not checked."""
         with self.lock:
+            if self.origins is not None and self.origins.of_storage:
+                taken, made = (map(storage_of, tensors_in(each)) for each in (arguments, (writes, result)))
+                self.origins.pass_over(taken, filter(None, made))
             past = CLEAN
             if self.tally.totals:
                 past = merged(map(self.shadows.history_of, tensors_in(arguments))).reseeded()
@@ -260,6 +284,10 @@ class Reporting:
     def mismatch(self, mismatch: Mismatch) -> None:
         if self._recorder is not None:
             self._recorder.mismatch(mismatch)
+
+    def non_finite(self, found: NonFinite) -> None:
+        if self._recorder is not None:
+            self._recorder.non_finite(found)
 
     def close(self, tally: Tally, summary: str, keep: bool) -> Path | None:
         return None if self._recorder is None else self._recorder.close(tally, summary, keep)

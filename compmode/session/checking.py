@@ -19,7 +19,7 @@ from compmode.capture.capturing import Capture
 from compmode.capture.location import Site
 from compmode.capture.shadows import Corruption, Held
 from compmode.capture.values import Value
-from compmode.checks import global_level
+from compmode.checks import global_level, non_finite
 from compmode.checks.captured import AFTER_OPTIMIZER, CLEAN, CapturedCall, joined
 from compmode.checks.levels import Check, Policy
 from compmode.checks.plan import Plan, plan_of
@@ -122,10 +122,13 @@ class Checking:
                 self._figures,
                 self._strict,
             )
+            error = None if run.origins is None else run.origins.take_error()
         if mismatches and (self._strict or run.options.on_mismatch == "raise"):
+            error = MismatchError(mismatches[0])
+        if error is not None:
             if call.raise_later is None:
-                raise MismatchError(mismatches[0]) from None
-            call.raise_later(MismatchError(mismatches[0]))
+                raise error from None
+            call.raise_later(error)
         return result, verdict
 
     def _attempt(self, phase: Callable[..., Verdict | None], *args: Any) -> Verdict | None:
@@ -201,14 +204,16 @@ class Checking:
         if isinstance(verdict, Unchecked):  # its cause's traceback leads back to this frame
             verdict = verdict if self._strict else Unchecked(verdict.reason)
             return verdict
-        if isinstance(verdict, Right):
-            self._remark_on(verdict, check)
-        elif check.is_culprit:
+        if isinstance(verdict, Wrong) and check.is_culprit:
             self._mismatches.append(self._failures.examined(self._capture, check, verdict, self._declared))
             repaired = self._repaired(check, verdict) if run.options.repair else None
             check.carry_on(repaired)
-        else:
+        elif isinstance(verdict, Wrong):
             self._mismatches.append(self._failures.plain(verdict))
+        if run.origins is not None and not (call.is_view or self._strict):
+            run.origins.observe(check, self._site)
+        if isinstance(verdict, Right):
+            self._remark_on(verdict, check)
         if check.repacked:
             run.remark("repacked", "repacked weights are checked by the calls that use them")
         spoilt = check.blamed(check.past) if captured.damage and not repaired else None
@@ -262,6 +267,11 @@ class Checking:
         output = values.read("output", result, values.TORCH)
         if call.dispatched and not capturing.is_on_its_device(result, call.args, call.kwargs):
             return False
+        followed = run.origins.of_storage if run.origins else None
+        if followed and any(
+            region and region.key in followed for region in (output.region, *(h[4] for h in held))
+        ):
+            return False
         local, drifted, past, has_shadow = list(call.args), list(call.args), CLEAN, False
         for place, _, entry, mirror, region, seen in held:
             if call.dispatched and output.region and output.region.key == region.key:
@@ -292,7 +302,7 @@ class Checking:
             if is_global
             else (None, past.reseeded())
         )
-        if kept is None or (kept[0] is None and plan.may_have_made_nan(golden)):
+        if kept is None or (kept[0] is None and non_finite.worst_in(actual)):  # a drift is of finite values
             return False
         if run.reporting.is_on:
             pair = plan.pair(actual, golden, arithmetic())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from compmode.records import Imprecise, Mismatch, Unchecked
+from compmode.records import Imprecise, Mismatch, NonFinite, Unchecked
 from compmode.reports.tally import Tally
 
 
@@ -48,6 +48,11 @@ class Run:
     def imprecise(self) -> list[Imprecise]:
         """The calls that are right only in a looser arithmetic, by op, module and reason, in call order."""
         return list(self._tally.imprecise.values())
+
+    @property
+    def non_finite(self) -> list[NonFinite]:
+        """Where each NaN or overflow began, in call order: the first of each op, module, kind and line."""
+        return self._tally.beginnings
 
     @property
     def unchecked(self) -> list[Unchecked]:

@@ -70,8 +70,10 @@ class Session(Bookkeeper):
 
     def close(self) -> CompmodeError | None:
         self._read_weights()
+        if self.origins is not None:
+            self.origins.settle_leftovers()
         unmet = super().close()
-        return self._late or unmet
+        return self._late or (self.origins and self.origins.take_error()) or unmet
 
     def _read_weights(self) -> None:
         """The last chance to find damage to them. It is laid at the op that took the weight last."""

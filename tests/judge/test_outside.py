@@ -13,7 +13,7 @@ from benchmarks.outside.libraries import decompositions
 from benchmarks.outside.mutation import Mutant
 from tests.optional import needs
 
-SLICE = ["liger.layer_norm", "liger.kl_div", "transformers.causal_lm_loss", "torch.layer_norm", "scipy.fft*"]
+SLICE = ["liger.layer_norm", "liger.kl_div", "transformers.mish", "torch.layer_norm", "scipy.fft*"]
 
 
 def test_slice_of_other_peoples_kernels():

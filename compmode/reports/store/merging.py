@@ -129,6 +129,10 @@ class _Folder:
             culprits=_joined([failure for piece in pieces for failure in piece.culprits]),
             drifted=_joined([failure for piece in pieces for failure in piece.drifted]),
             imprecise_by_run=[pair for piece in pieces for pair in piece.imprecise_by_run],
+            non_finite=sorted(
+                (row for piece in pieces for row in piece.non_finite),
+                key=lambda row: (row["step"], row["call"]),
+            ),
             unchecked=findings.summed(gap for piece in pieces for gap in piece.unchecked),
             left_out=findings.summed(gap for piece in pieces for gap in piece.left_out),
             notes=_notes(pieces),
@@ -158,6 +162,7 @@ class _Folder:
             culprits=moved(piece.culprits),
             drifted=moved(piece.drifted),
             imprecise_by_run=[(ids[run], one) for run, one in piece.imprecise_by_run if run in ids],
+            non_finite=[row | {"run": ids[row["run"]]} for row in piece.non_finite if row["run"] in ids],
             origins={ids[r.id]: Origin(piece.path, r.id, first_site) for r in piece.runs if r.id in ids},
         )
 

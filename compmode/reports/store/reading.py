@@ -104,6 +104,7 @@ def load(
             culprits=_failures(db, path, among, "local", sites, rank_of),
             drifted=_failures(db, path, among, "global", sites, rank_of),
             imprecise_by_run=_imprecise(db, among, runs, sites),
+            non_finite=_non_finite(db, among),
             unchecked=unchecked,
             left_out=left_out,
             notes=list(dict.fromkeys(text for (text,) in notes)),
@@ -195,6 +196,13 @@ def _imprecise(
         if site.status == "imprecise" and site.run in unfinished
     ]
     return sorted(found, key=lambda pair: pair[0])
+
+
+def _non_finite(db: sqlite3.Connection, among: str) -> list[dict[str, Any]]:
+    if not has_table(db, "non_finite"):
+        return []
+    rows = map(dict, db.execute(f"SELECT * FROM non_finite WHERE {among} ORDER BY run, call"))
+    return [row | {name: json.loads(row[name]) for name in ("stack", "forward_stack")} for row in rows]
 
 
 def _failures(

@@ -104,6 +104,19 @@ IMPRECISE = """CREATE TABLE IF NOT EXISTS imprecise (
     error REAL NOT NULL          -- the largest
 )"""
 
+# Made by the first run in which NaN or an infinity begins.
+NON_FINITE = """CREATE TABLE IF NOT EXISTS non_finite (
+    run INTEGER NOT NULL REFERENCES runs,
+    call INTEGER NOT NULL,
+    op TEXT NOT NULL,
+    module TEXT NOT NULL,
+    step INTEGER NOT NULL,
+    kind TEXT NOT NULL,          -- overflow, pole or invalid
+    message TEXT NOT NULL,
+    stack TEXT NOT NULL,         -- as in mismatches
+    forward_stack TEXT NOT NULL
+)"""
+
 # Made by the first run that is a rank.
 JOBS = """CREATE TABLE IF NOT EXISTS jobs (
     run INTEGER PRIMARY KEY REFERENCES runs,

@@ -19,7 +19,7 @@ from typing import Any
 
 from compmode.core import ranks
 from compmode.printing import storable, to_json
-from compmode.records import CallRecord, HeatMap, Mismatch
+from compmode.records import CallRecord, HeatMap, Mismatch, NonFinite
 from compmode.reports import invocation
 from compmode.reports.store import schema
 from compmode.reports.store.connection import ReportError, has_table, verify
@@ -141,6 +141,12 @@ def add_mismatch(db: sqlite3.Connection, run: int, mismatch: Mismatch, folder: P
         forward_stack=_frames(mismatch.forward_stack),
         heat_map=mismatch.heat_map and _heat_map(mismatch.heat_map),
     )
+
+
+def add_non_finite(db: sqlite3.Connection, run: int, found: NonFinite) -> None:
+    db.execute(schema.NON_FINITE)
+    stacks = {"stack": _frames(found.stack), "forward_stack": _frames(found.forward_stack)}
+    _insert(db, "non_finite", run=run, call=found._call, message=str(found), **found._asdict() | stacks)
 
 
 def _relative(path: Path, folder: Path) -> str:

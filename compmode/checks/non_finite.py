@@ -1,0 +1,137 @@
+"""What NaN and infinity a call was given and made, and how one came out of inputs that had none."""
+
+from __future__ import annotations
+
+import cmath
+import enum
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from compmode.checks import local_level
+from compmode.checks.captured import CapturedCall, Input
+from compmode.checks.runner import Runner
+from compmode.compat import dispatch
+from compmode.core import formats, tensors
+from compmode.records import Stats
+
+OVERFLOW, POLE, INVALID = "overflow", "pole", "invalid"
+_MASK_SHARE = 0.49  # of a format's largest number: masks are its least, or half of that
+_NUDGE = 1e-9
+_MOST_INPUTS_SHOWN = 4
+
+
+class Worst(enum.IntEnum):
+    FINITE = 0
+    INFINITE = 1
+    NAN = 2
+
+
+class Beginning(NamedTuple):
+    kind: str
+    detail: str
+    stats: Stats
+    is_mask: bool  # a huge negative number became minus infinity, which means the same
+    golden: Tensor | None  # if that is finite where the output overflowed
+
+
+def worst_in(values: Tensor) -> Worst:
+    if not tensors.is_inexact(values.dtype):
+        return Worst.FINITE
+    if values.itemsize == 1:
+        values = values.float()
+    if values.is_floating_point() and local_level.is_finite(values):
+        return Worst.FINITE
+    return Worst.NAN if values.isnan().any() else Worst(bool(values.isinf().any()))
+
+
+def worst_number(call: CapturedCall) -> Worst:
+    """Among the arguments that are no tensors."""
+    numbers = _numbers(call)
+    return Worst.NAN if any(map(cmath.isnan, numbers)) else Worst(any(map(cmath.isinf, numbers)))
+
+
+def _numbers(call: CapturedCall) -> list[complex]:
+    given = (*call.arguments.args, *call.arguments.kwargs.values())
+    flat = (x for each in given for x in (each if isinstance(each, list | tuple) else (each,)))
+    return [x for x in flat if isinstance(x, float | complex)]
+
+
+def beginning(runner: Runner, place: int) -> Beginning:
+    """Of an output that is worse than any input."""
+    value = runner.values[place]
+    actual = tensors.widened(value.host, torch.float64)
+    has_nan = bool(actual.isnan().any())
+    bad = actual.isnan() if has_nan else actual.isinf()
+    first = bad.flatten().byte().argmax()
+    at = tuple(int(index) for index in torch.unravel_index(first, bad.shape)) if bad.dim() else ()
+    inputs = [x for x in runner.call.inputs if x.read and x.host.numel()]
+    count, made = int(bad.count_nonzero()), actual[at].item()
+    detail = f"{count:,} of {bad.numel():,} values are {'NaN' if has_nan else 'infinite'}"
+    detail += f"; {made:.4g} at {list(at)}" if at else ""
+    shown = [_shown(x, actual.shape, at) for x in inputs[:_MOST_INPUTS_SHOWN]]
+    detail += f", from {' and '.join(shown)}" if shown else ""
+    stats = Stats(value.label, tensors.dtype_name(value.host.dtype), tuple(actual.shape), count, bad.numel())
+    if not has_nan and _is_mask(runner.call, inputs, actual, value.stored):
+        return Beginning(OVERFLOW, detail, stats, True, None)
+
+    given = [tensors.widened(x.host, torch.float64) for x in runner.call.inputs]
+    golden = _golden(runner, place, given)
+    if golden is not None and cmath.isfinite(right := golden[at].item()):
+        detail += f"; in float64 it is {right:.4g}"
+        is_overflow = not has_nan and abs(right) > value.stored.largest
+        return Beginning(
+            INVALID if has_nan else OVERFLOW, detail, stats, False, golden if is_overflow else None
+        )
+    if has_nan:
+        return Beginning(INVALID, detail, stats, False, None)
+    return Beginning(POLE if _is_pole(runner, place, given, at) else OVERFLOW, detail, stats, False, None)
+
+
+def _shown(x: Input, shape: torch.Size, at: tuple[int, ...]) -> str:
+    """The element that made this one if the shapes line up, or else the range."""
+    values = tensors.widened(x.host, torch.float64)
+    if values.numel() == 1:
+        return f"{x.label} = {values.item():.4g}"
+    lines_up = values.dim() <= len(shape) and all(
+        size in (1, wanted) for size, wanted in zip(values.shape[::-1], shape[::-1], strict=False)
+    )
+    low, high = (float(end) for end in torch.aminmax(tensors.as_real(values).double()))
+    whole = f"{low:.4g} to {high:.4g}"
+    return (
+        f"{x.label} = {values.expand(shape)[at].item():.4g} (of {whole})"
+        if lines_up
+        else f"{x.label} of {whole}"
+    )
+
+
+def _is_mask(call: CapturedCall, inputs: Sequence[Input], actual: Tensor, stored: formats.Format) -> bool:
+    if actual.is_complex() or bool(actual.isposinf().any()):
+        return False
+    least = [float(x.host.double().min()) for x in inputs if x.host.is_floating_point()]
+    return min([0.0, *least, *(x.real for x in _numbers(call))]) <= -_MASK_SHARE * stored.largest
+
+
+def _golden(runner: Runner, place: int, given: Sequence[Tensor]) -> Tensor | None:
+    call = runner.call
+    try:
+        # A cast's golden is its input, so no variant that keeps the device's dtypes will do.
+        found = Runner(call._replace(width=torch.float64)).run(call.variants[0], given).results[place]
+    except Exception as error:
+        dispatch.recover(error)
+        return None
+    return found if found.shape == runner.values[place].host.shape else None
+
+
+def _is_pole(runner: Runner, place: int, given: Sequence[Tensor], at: tuple[int, ...]) -> bool:
+    """Beside a pole the function is finite, and beside an overflow it is not."""
+    if "div" in runner.call.name and any(
+        type(x) in (int, float) and not x for x in runner.call.arguments.args
+    ):
+        return True
+    nudged = [x * (1 - _NUDGE) + (x == 0) * _NUDGE if x.is_floating_point() else x for x in given]
+    golden = _golden(runner, place, nudged)
+    is_exact = not any(tensors.is_inexact(x.dtype) for x in given)  # integers cannot be nudged, nor overflow
+    return is_exact or (golden is not None and cmath.isfinite(golden[at].item()))

@@ -1,0 +1,262 @@
+"""Follows each NaN and infinity from the call that made it, until it does harm or is absorbed.
+
+An infinity may be meant, as in `log(0)` before a softmax, and autograd's formulas mask NaN of their own. So
+only a NaN in forward is a finding at once. The rest are findings if they are left over: in a result that no
+later op took, when backward or the run ends.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+
+import torch
+
+from compmode.capture import location
+from compmode.capture.location import Location, Site
+from compmode.checks import non_finite
+from compmode.checks.captured import Computed
+from compmode.checks.global_level import OVERFLOWED, Outcome
+from compmode.checks.levels import Check
+from compmode.checks.non_finite import OVERFLOW, Worst, worst_in
+from compmode.compat import program
+from compmode.config.options import Options
+from compmode.core import formats, ranks, tensors
+from compmode.errors import CompmodeError, MismatchError, NonFiniteError
+from compmode.records import Mismatch, NonFinite, call_name
+
+_UNSCALE = "aten._amp_foreach_non_finite_check_and_unscale"
+_MOST_FOLLOWED = 4096
+
+
+@dataclass(eq=False)
+class _Origin:
+    call: Mismatch | None  # it is only a failure if it `can_fail`. None: no checked op made it
+    kind: str = ""
+    made: str = ""
+    is_mask: bool = False
+    in_backward: bool = False
+    can_fail: bool = False
+    has_spread: bool = False
+    is_settled: bool = False
+    left_in: set[Hashable] = field(default_factory=set)  # the storages of results that no op has taken
+
+    @property
+    def may_be_scaled(self) -> bool:
+        return self.in_backward and self.kind == OVERFLOW
+
+    @property
+    def precedence(self) -> tuple[bool, int]:
+        return self.is_mask, self.call.call if self.call else 0
+
+
+_GIVEN = _Origin(None, is_settled=True)
+
+
+class Origins:
+    def __init__(
+        self,
+        options: Options,
+        where: Location,
+        on_finding: Callable[[NonFinite], None],
+        on_failure: Callable[[Mismatch], None],
+        remark: Callable[[str, str], None],
+    ) -> None:
+        # Storages' keys are reused, so an entry counts only while the values there are not finite.
+        self.of_storage: dict[Hashable, _Origin] = {}
+        self._options, self._where = options, where
+        self._on_finding, self._on_failure, self._remark = on_finding, on_failure, remark
+        self._by_call: dict[int, _Origin] = {}
+        self._has_scaler = False
+        self._errors: list[CompmodeError] = []
+
+    def take_error(self) -> CompmodeError | None:
+        """The first that the options call for."""
+        errors, self._errors = self._errors, []
+        return errors[0] if errors else None
+
+    def observe(self, check: Check, site: Site) -> None:
+        """After the verdict, and before the outcomes are stored, which it may change."""
+        call, values = check.runner.call, check.runner.values
+        made = {place: worst for place in check.compared if (worst := worst_in(values[place].host))}
+        taken = {
+            x.region.key: self.of_storage[x.region.key]
+            for x in (call.inputs if self.of_storage else ())
+            if x.read and x.region and x.region.key in self.of_storage and worst_in(x.host)
+        }
+        for place, value in values.items() if self.of_storage else ():
+            if value.region and call.outputs[place].input is None:
+                self.of_storage.pop(value.region.key, None)
+        for outcome in check.outcomes.values():
+            if spoiler := self._by_call.get(outcome.spoilt_by):
+                spoiler.has_spread = True
+                self._settle(spoiler)
+        if call.name.startswith(_UNSCALE):
+            self._has_scaler = True
+        if taken:
+            self._carry(check, taken, made)
+        elif made:
+            self._begin(check, site, made)
+
+    def pass_over(self, taken: Iterable[Hashable], made: Iterable[Hashable]) -> None:
+        """For an unchecked call, which may have carried them on, or absorbed them."""
+        origins = {key: self.of_storage[key] for key in taken if key in self.of_storage}
+        for key, origin in origins.items():
+            origin.left_in.discard(key)
+        if origins:
+            self.of_storage.update(dict.fromkeys(made, min(origins.values(), key=lambda o: o.precedence)))
+
+    def settle_leftovers(self, is_last: bool = True) -> None:
+        for origin in list(self._by_call.values()):
+            if origin.left_in and (is_last or not origin.may_be_scaled):  # a scaler looks after backward
+                self._settle(origin)
+
+    def _begin(self, check: Check, site: Site, made: dict[int, Worst]) -> None:
+        call, place = check.runner.call, max(made, key=made.__getitem__)
+        number = non_finite.worst_number(call)
+        inputs = [(worst_in(x.host), x.label) for x in call.inputs if x.read]
+        worst, label = max(inputs, key=lambda each: each[0], default=(Worst.FINITE, ""))
+        if made[place] <= max(worst, number):
+            if made[place] is Worst.NAN:
+                self._mark(check, made, _GIVEN)
+                if worst is Worst.NAN:
+                    name = call_name(call.name, call.module, call.number)
+                    self._remark("given NaN", f"{label} of {name} holds NaN that no checked op made")
+            return
+        found, in_backward = non_finite.beginning(check.runner, place), program.in_backward()
+        value, forward = check.runner.values[place], site.forward_frames
+        record = Mismatch(
+            op=call.name,
+            level="global",
+            kind="structure",
+            module=site.module,
+            step=self._where.step,
+            call=call.number,
+            downstream=False,
+            detail=found.detail,
+            diagnosis=f"it overflows {value.stored.name}, which spoils later values: {_advice(value)}",
+            stats=found.stats,
+            stack=self._where.stack(),
+            forward_stack=None if forward is None else location.summarised(forward),
+            causes=(OVERFLOW,),
+            rank=ranks.current(),
+            _optimizer_step=self._where.optimizer_step,
+        )
+        what = "NaN" if made[place] is Worst.NAN else "an infinity"
+        origin = _Origin(record, found.kind, what, found.is_mask, in_backward)
+        is_own = check.is_culprit or bool(check.past.culprit)
+        origin.can_fail = "global" in self._options.levels and not (in_backward or is_own)
+        origin.can_fail &= found.is_mask or found.golden is not None
+        self._by_call[call.number] = origin
+        outcome = check.outcomes.get(place)
+        if outcome is not None and found.kind == OVERFLOW and not is_own:
+            check.outcomes[place] = _after_overflow(
+                outcome, value, None if in_backward else found.golden, record
+            )
+        self._follow(check, made, origin)
+
+    def _carry(self, check: Check, taken: dict[Hashable, _Origin], made: dict[int, Worst]) -> None:
+        call, values = check.runner.call, check.runner.values
+        dtypes = {value.host.dtype for value in values.values()}
+        if dtypes == {torch.bool}:  # it only asks
+            return
+        for key, origin in taken.items():
+            # A choice among overflowed values has lost what it should have gone by.
+            if origin.is_mask or origin.kind != OVERFLOW or any(map(tensors.is_inexact, dtypes)):
+                origin.left_in.discard(key)
+            if origin.may_be_scaled and not program.in_backward():
+                self._settle(origin)
+        for place, outcome in check.outcomes.items():
+            outcome.drifted = None  # rounding is not to blame
+            if (
+                place not in made
+                and outcome.history.overflow
+                and not _has_lost_values(values[place], outcome)
+            ):
+                outcome.history = outcome.history._replace(overflow=0)
+        if made:
+            origin = min(taken.values(), key=lambda origin: origin.precedence)
+            origin.has_spread |= not (call.variants[0].exact or call.casts)
+            self._follow(check, made, origin)
+
+    def _follow(self, check: Check, made: dict[int, Worst], origin: _Origin) -> None:
+        values, in_backward = check.runner.values, program.in_backward()
+        self._mark(check, made, origin)
+        if origin.is_settled and not origin.can_fail:
+            return
+        # Statistics beside a result often go unused, and so do the values beside indices.
+        has_indices = any(not tensors.is_inexact(value.host.dtype) for value in values.values())
+        for place, worst in made.items():
+            value = values[place]
+            if origin.is_mask and worst is not Worst.NAN:
+                continue
+            if not in_backward and (worst is Worst.NAN or not value.is_tensor):
+                self._settle(origin)
+            elif value.region and not self._options.sample and (in_backward or not (place or has_indices)):
+                origin.left_in.add(value.region.key)
+        if in_backward and origin.left_in:
+            program.when_backward_ends(self._end_of_backward)
+
+    def _mark(self, check: Check, made: Iterable[int], origin: _Origin) -> None:
+        regions = (check.runner.values[place].region for place in made)
+        self.of_storage.update({region.key: origin for region in regions if region})
+        for table in (self.of_storage, self._by_call):
+            while len(table) > _MOST_FOLLOWED:
+                table.pop(next(iter(table)))  # type: ignore[call-overload]
+
+    def _end_of_backward(self) -> None:
+        self.settle_leftovers(is_last=False)
+        if error := self.take_error():
+            raise error
+
+    def _settle(self, origin: _Origin) -> None:
+        call, options = origin.call, self._options
+        origin.left_in.clear()
+        if call is None:
+            return
+        if not origin.is_settled and origin.may_be_scaled and self._has_scaler:
+            name = f"{call_name(call.op, call.module, call.call)}, step {call.step}"
+            self._remark("scaler", f"gradients overflowed in steps that GradScaler skips, first at {name}")
+        elif not origin.is_settled:
+            found = NonFinite.of(call, origin.kind, origin.made)
+            self._on_finding(found)
+            if options.on_non_finite == "raise":
+                self._errors.append(NonFiniteError(str(found)))
+        origin.is_settled = True
+        if origin.can_fail and origin.has_spread:
+            origin.can_fail = False
+            self._on_failure(call)
+            if options.on_mismatch == "raise":
+                self._errors.append(MismatchError(call))
+
+
+def _advice(value: Computed) -> str:
+    is_narrow = value.stored.largest < formats.BFLOAT16.largest
+    return "keep this op in float32" if is_narrow else "scale its inputs down, or keep it in float64"
+
+
+def _after_overflow(
+    outcome: Outcome, value: Computed, golden: torch.Tensor | None, call: Mismatch
+) -> Outcome:
+    """With a `golden`, the shadow keeps the finite values, so that what follows shows what was lost."""
+    if golden is None:
+        return Outcome(None, outcome.history.reseeded(), outcome.finding, reseeded=OVERFLOWED)
+    base = value.host if outcome.shadow is None else outcome.shadow
+    wide = tensors.shadow_dtype(value.host.dtype)
+    shadow = torch.where(base.to(wide).isinf(), golden.to(wide), base.to(wide))
+    narrowest = formats.narrowest((outcome.history.format, value.stored))
+    history = outcome.history._replace(format=narrowest, overflow=call.call)
+    return dataclasses.replace(outcome, shadow=shadow, history=history)
+
+
+def _has_lost_values(value: Computed, outcome: Outcome) -> bool:
+    if outcome.shadow is None:
+        return False
+    size = outcome.shadow.abs()
+    return bool(
+        (
+            ((value.host.to(outcome.shadow.dtype) - outcome.shadow).abs() > size / 2)
+            & (size >= value.stored.tiny)
+        ).any()
+    )

@@ -1,0 +1,217 @@
+"""Where a NaN or an infinity began, and which of them are no finding."""
+
+import json
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import compmode
+from compmode import sim
+from compmode.cli import main
+
+MIN = torch.finfo(torch.float16).min
+
+
+def on(*values, dtype=torch.float32):
+    return torch.tensor(values, dtype=dtype).to("sim")
+
+
+def half(*values):
+    return on(*values, dtype=torch.float16)
+
+
+def run_of(work, **options):
+    with compmode.comparison_mode(**options) as run:
+        work()
+    return run
+
+
+def found(run):
+    return [(one.op.split(".")[1], one.kind) for one in run.non_finite]
+
+
+@pytest.mark.parametrize("levels", ["local", "global", "local,global"])
+@pytest.mark.parametrize(
+    ("work", "op", "kind", "says"),
+    [
+        (lambda: on(4, -1).sqrt().sum() * 2, "sqrt", "invalid", "nan at [1], from argument 'self' = -1"),
+        (lambda: (on(1, 0).log() * 0).sum(), "log", "pole", "-inf at [1]"),
+        (lambda: on(1, 2) / 0, "div", "pole", "2 of 2 values are infinite"),
+        (lambda: on(1, 0.5).atanh().sum().item(), "atanh", "pole", "= 1 (of 0.5 to 1)"),
+        (lambda: on(1, 1000).exp().sum(), "exp", "overflow", "= 1000"),
+        (lambda: half(1, 12).exp(), "exp", "overflow", "in float64 it is 1.628e+05"),
+        (lambda: on(1, 100, dtype=torch.bfloat16).exp(), "exp", "overflow", "in float64 it is 2.688e+43"),
+        (lambda: on(1, 2).masked_fill(on(1, 1) > 0, -torch.inf).softmax(0), "_softmax", "invalid", "-inf"),
+    ],
+)
+def test_the_models_own_is_listed_once_and_the_run_is_ok(work, op, kind, says, levels):
+    for _ in ("the full check", "its plan"):
+        run = run_of(work, levels=levels)
+        assert found(run) == [(op, kind)]
+        assert says in str(run.non_finite[0])
+        assert run.ok, run.summary()
+        assert run.summary().splitlines()[1].startswith(f"  non-finite: aten.{op}.")
+
+
+def test_a_plan_made_on_finite_values_hides_nothing():
+    def work():
+        for value in (1.0, 1.0, 1e6):
+            on(value, 2).half()
+
+    assert found(run_of(work, levels="local")) == [("_to_copy", "overflow")]
+
+
+def gradient_of(function, *values):
+    x = on(*values).requires_grad_()
+    function(x).sum().backward()
+    return x.grad
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda: (on(1, 2) + on(1, 0).log()).softmax(0),
+        lambda: (half(-30, 2) + half(MIN, 0)).softmax(0),
+        lambda: (half(MIN, 0) + half(MIN, 0)) * 0.5,
+        lambda: on(-1e30, 0).half(),
+        lambda: on(1, 2).masked_fill(on(1, 0) > 0, -torch.inf) * 2,
+        lambda: 1 / (1 + half(12, 1).exp()),
+        lambda: on(0, 0.5).log().argmax(),
+        lambda: gradient_of(lambda x: x.relu().sqrt(), -1, 4),
+        lambda: gradient_of(torch.linalg.vector_norm, 0, 0),
+        lambda: gradient_of(lambda x: x.log().logsumexp(0) + 0 * x.detach(), 1, 2),
+    ],
+)
+def test_what_is_meant_or_absorbed_is_no_finding(work):
+    run = run_of(work)
+    assert not run.non_finite
+    assert run.ok
+    assert "drift" not in run.summary()
+
+
+def rms_norm(x):
+    return x * (x.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt()
+
+
+@pytest.mark.parametrize(
+    ("work", "op"),
+    [
+        (lambda: (half(300, 2) * half(300, 2)).softmax(0), "mul"),  # NaN
+        (lambda: (half(300, 2) * half(300, 2) / 8).sum(), "mul"),  # an infinity
+        (lambda: rms_norm(half([300, 2], [1, 2])), "pow"),  # finite, and wrong
+        (lambda: rms_norm(on([1e5, 2], [1, 2]).half()), "_to_copy"),
+    ],
+)
+def test_an_overflow_that_spoils_later_values_fails_at_its_op(work, op):
+    run = run_of(work)
+    assert found(run) == [(op, "overflow")]
+    (failure,) = run.mismatches
+    assert (failure.op.split(".")[1], failure.level) == (op, "global")
+    assert "keep this op in float32" in str(failure)
+    assert "accumulated rounding" not in run.summary()
+    with pytest.raises(compmode.MismatchError, match="keep this op in float32"):
+        run_of(work, on_mismatch="raise")
+    assert not run_of(work, on_non_finite="ignore").non_finite
+
+
+def test_a_nan_that_a_kernel_makes_is_its_fault():
+    with sim.fault("nan", "exp"):
+        run = run_of(lambda: torch.ones(8, 8, device="sim").exp().sum())
+    assert found(run) == [("exp", "invalid")]
+    assert "in float64 it is 2.718" in str(run.non_finite[0])
+    assert [culprit.op for culprit in run.culprits] == ["aten.exp.default"]
+
+
+def test_nan_in_the_data_is_said_to_come_from_outside():
+    run = run_of(lambda: on(1, torch.nan).exp().sum())
+    assert not run.non_finite
+    assert "holds NaN that no checked op made" in run.summary()
+
+
+def test_an_unchecked_op_carries_it_on():
+    run = run_of(lambda: (on(1, 0).log().neg() * 0).sum(), exclude="aten.neg")
+    assert found(run) == [("log", "pole")]
+
+
+def test_raise_stops_at_it_and_before_the_update():
+    with pytest.raises(FloatingPointError, match=r"aten\.sqrt\.default made NaN \(invalid"):
+        run_of(lambda: (on(-1).sqrt(), pytest.fail("it went on")), on_non_finite="raise")
+    with pytest.raises(compmode.CompmodeError, match="forward: test_non_finite"):
+        run_of(lambda: (gradient_of(torch.sqrt, 0), pytest.fail("it went on")), on_non_finite="raise")
+
+
+@pytest.mark.parametrize("is_scaled", [True, False])
+def test_overflows_that_a_scaler_skips_get_one_line(is_scaled):
+    model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 1))
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.01), torch.amp.GradScaler("cpu", 2.0**22)
+    with compmode.comparison_mode(devices="cpu") as run:
+        for _ in range(10 if is_scaled else 1):
+            optimizer.zero_grad()
+            with torch.autocast("cpu", torch.float16):
+                loss = F.mse_loss(model(torch.randn(4, 8)), torch.ones(4, 1))
+            scaler.scale(loss).backward()
+            (scaler.step(optimizer), scaler.update()) if is_scaled else optimizer.step()
+    assert run.ok, run.summary()
+    assert run.summary().count("GradScaler") == is_scaled
+    assert [one.kind for one in run.non_finite] == ([] if is_scaled else ["overflow"])
+    assert "drift" not in run.summary()
+
+
+def test_the_record_is_a_tuple_that_pickles():
+    (one,) = run_of(lambda: on(-1).sqrt()).non_finite
+    op, module, step, kind, stack, forward_stack = copy = pickle.loads(pickle.dumps(one))
+    assert (op, module, step, kind, forward_stack) == ("aten.sqrt.default", "", 0, "invalid", None)
+    assert stack[-1].filename == __file__
+    assert str(copy) == str(one)
+
+
+TRAINING = """
+import torch
+
+class Distance(torch.nn.Module):
+    def forward(self, a, b):
+        return (a - b).square().sum(-1).sqrt()
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.distance = torch.nn.Linear(4, 4), Distance()
+
+    def forward(self, a, b):
+        return self.distance(self.embed(a), self.embed(b)).mean()
+
+model = Model()
+optimizer = torch.optim.Adam(model.parameters())
+for step in range(40):
+    a, b = torch.randn(2, 3, 4)
+    if step == 37:
+        b[1] = a[1]
+    optimizer.zero_grad()
+    model(a, b).backward()
+    optimizer.step()
+torch.nn.Sequential(torch.nn.Softmax(-1))(torch.full((2,), 300.0).half() ** 2)
+"""
+
+
+def test_the_command_names_op_line_and_step_with_no_change_to_the_script(tmp_path, capsys):
+    (tmp_path / "train.py").write_text(TRAINING)
+    command = [sys.executable, "-m", "compmode", "run", "--devices", "cpu", "--", sys.executable, "train.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1, done.stderr
+    said = done.stdout.splitlines()
+    first = next(n for n, line in enumerate(said) if line.startswith("non-finite"))
+    assert "aten.div.Tensor made an infinity (pole" in said[first]
+    assert said[first].endswith("step 37, optimizer step 37) in distance")
+    assert "forward: train.py:6  return (a - b)" in said[first + 2]
+    assert "train.py:25  torch.nn.Sequential" in done.stdout
+    assert "keep this op in float32" in done.stdout
+
+    main(["show", str(tmp_path / "compmode-report"), "--json"])
+    rows = json.loads(capsys.readouterr().out)["non_finite"]
+    assert [(row["kind"], row["step"]) for row in rows] == [("pole", 37), ("overflow", 39)]
+    assert "Where NaN or infinity began" in (tmp_path / "compmode-report/run-1.html").read_text()
