@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from compmode.frontends.instrumenting import instrument
     from compmode.graphs.checking import checked_backend
     from compmode.graphs.minimizing import Minimized, minimize
+    from compmode.modules.comparing import compare_modules
     from compmode.session.run import Run
     from compmode.verification.config import VerifyConfig
     from compmode.verification.verifying import verify
@@ -47,6 +48,7 @@ __all__ = [  # noqa: RUF022  (grouped by topic)
     # Whole models and compiled graphs
     "verify",
     "VerifyConfig",
+    "compare_modules",
     "minimize",
     "Minimized",
     "checked_backend",
@@ -71,6 +73,7 @@ _HOMES = {
     "Run": "session.run",
     "VerifyConfig": "verification.config",
     "verify": "verification.verifying",
+    "compare_modules": "modules.comparing",
     "minimize": "graphs.minimizing",
     "Minimized": "graphs.minimizing",
     "checked_backend": "graphs.checking",

@@ -51,6 +51,10 @@ def original_of(model: Any) -> Any:
     return model
 
 
+def is_compiled(module: torch.nn.Module) -> bool:
+    return original_of(module) is not module or module._compiled_call_impl is not None
+
+
 def original_path(path: str) -> str:
     """An attribute's dotted path, as it was before a module on the way was compiled."""
     return f".{path}".replace("._orig_mod", "").lstrip(".")

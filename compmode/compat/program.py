@@ -56,6 +56,11 @@ def hook(undo: contextlib.ExitStack, modules: tuple[Hook, Hook], optimizers: tup
         table[_HOOK_KEY] = entry
 
 
+def around_calls(undo: contextlib.ExitStack, owner: Any, wrap: Callable[[Any], Any]) -> None:
+    """Of one module, or of a class's. Unlike a hook, it is outside all others and ends no fast path."""
+    patch(undo, owner, "_call_impl", wrap)
+
+
 def children(module: torch.nn.Module | None) -> Mapping[str, torch.nn.Module | None]:
     """Unlike `named_children`, with every name of one that is held twice."""
     return getattr(module, "_modules", {})

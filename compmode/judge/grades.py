@@ -246,7 +246,15 @@ def _is_noise(place: int, difference: Difference, runner: GoldenRunner, profile:
     careful = difference.pair.arithmetic.careful
     if careful is None:
         return True
-    zero = _as_careful(difference, careful, torch.zeros_like(difference.pair.actual))
+    pair = difference.pair
+    # Its inputs' own rounding may be all that it is. Not so a loss, which is wanted however small it is.
+    if profile.is_continuous and pair.golden.numel() >= _SHORTEST_ROW and not pair.golden.is_complex():
+        moved = noise_estimate.from_inputs(
+            {place: pair.golden}, runner, pair.arithmetic.format, profile.pointwise
+        )
+        if tensors.norm(pair.golden) <= noise_estimate.SIGNAL_SIGMAS * tensors.norm(moved[place]):
+            return True
+    zero = _as_careful(difference, careful, torch.zeros_like(pair.actual))
     return not _beyond(careful, {place: zero}, runner, profile)
 
 

@@ -54,7 +54,9 @@ class Bookkeeper:
     def follow_non_finite(self) -> None:
         """For a run of a program, in which one call's results are the next one's inputs."""
         if self.options.on_non_finite != "ignore":
-            self.origins = Origins(self.options, self.location, self._add_non_finite, self._add, self.remark)
+            self.origins = Origins(
+                self.options, self.location, self._add_non_finite, self.add_mismatch, self.remark
+            )
 
     def _add_non_finite(self, found: NonFinite) -> None:
         if self.tally.add_non_finite(found):
@@ -146,7 +148,7 @@ class Bookkeeper:
                 CallRecord(number, op, module, self.location.step, status, local, drifted, ulp, why)
             )
         for mismatch in mismatches:
-            self._add(mismatch, strict)
+            self.add_mismatch(mismatch, strict)
         if not isinstance(verdict, Unchecked):
             tally.checked += 1
             if options.required_by:
@@ -167,7 +169,7 @@ class Bookkeeper:
         if is_new:
             self.log.warning(text)
 
-    def _add(self, mismatch: Mismatch, strict: bool = False) -> None:
+    def add_mismatch(self, mismatch: Mismatch, strict: bool = False) -> None:
         self.tally.add_mismatch(mismatch)
         if self.tally.totals[mismatch.level] <= KEPT_PER_LEVEL:
             self.reporting.mismatch(mismatch)

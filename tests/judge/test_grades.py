@@ -294,3 +294,8 @@ def test_a_bad_trait_is_refused(trait, message):
 def test_a_misspelt_option_names_the_right_word(options):
     with pytest.raises(ConfigError, match=r"cuda|float32"), compmode.comparison_mode(**options):
         pass
+
+
+def test_a_result_that_is_only_its_inputs_rounding_has_nothing_to_lose():
+    x, y = torch.randn(2, 64, 64).bfloat16()
+    assert wrapped(lambda base, x, y: base + x * y, torch.addcmul, -x * y, x, y) == "imprecise"

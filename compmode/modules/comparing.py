@@ -1,0 +1,386 @@
+"""`compare_modules`: a port against its reference, layer by layer."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from traceback import StackSummary
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from compmode.capture.call import Call
+from compmode.capture.values import TORCH
+from compmode.checks.captured import Args, Kwargs
+from compmode.compat import compiling, dispatch, generators
+from compmode.config import sources
+from compmode.config.options import Options
+from compmode.core import formats, tensors
+from compmode.errors import ConfigError, MismatchError
+from compmode.frontends import backend_flags, goldens
+from compmode.judge import drift
+from compmode.judge.case import Right, Verdict, Wrong
+from compmode.modules import cutting, pairing, tracing, weights
+from compmode.modules.calls import Link, folded
+from compmode.modules.cutting import Goldens
+from compmode.modules.pairing import Pair
+from compmode.modules.tracing import Traced
+from compmode.printing import first_line
+from compmode.records import Mismatch, Stats, call_name
+from compmode.session.run import Run
+from compmode.session.selection import OpOptions
+from compmode.session.session import Session
+
+Arguments = tuple[Args, Kwargs]
+_MOST_LISTED = 24
+
+
+def compare_modules(
+    inputs: Any,
+    reference: nn.Module,
+    candidate: nn.Module,
+    pairs: Mapping[str, Any] | None = None,
+    *,
+    gradients: bool = False,
+    **options: Any,
+) -> Run:
+    """Finds the modules of `candidate` that do not compute what their partners in `reference` do.
+
+    Args:
+        inputs: A list or tuple of positional arguments, a mapping of keyword arguments, or one tensor.
+        pairs: Paths of the candidate's modules, with those of the reference's: `{"blocks.*": "layers.*"}`.
+            A value may also be `(path, function)`, which lays its tensors out as the reference's.
+        gradients: Also check each pair's backward.
+        options: As for `comparison_mode`.
+    """
+    __tracebackhide__ = True
+    if isinstance(inputs, Mapping):
+        arguments: Arguments = (), dict(inputs)
+    elif isinstance(inputs, list | tuple | Tensor):
+        arguments = (inputs,) if isinstance(inputs, Tensor) else tuple(inputs), {}
+    else:
+        raise ConfigError(
+            f"inputs must be a tensor, a list or a dict of arguments, got a {type(inputs).__name__}"
+        )
+    for name, model in (("reference", reference), ("candidate", candidate)):
+        if not isinstance(model, nn.Module):
+            raise ConfigError(f"the {name} must be a torch.nn.Module, got a {type(model).__name__}")
+        if any(map(compiling.is_compiled, model.modules())):
+            raise ConfigError(
+                f"the {name} is compiled, so its modules cannot be seen: use verify or minimize"
+            )
+    return compare(
+        arguments, reference, candidate, sources.resolve(options).options, _parsed(pairs), gradients
+    )
+
+
+def _parsed(pairs: Mapping[str, Any] | None) -> pairing.Given:
+    if not isinstance(pairs, Mapping | None):
+        raise ConfigError(f"pairs must be a dict of paths, got a {type(pairs).__name__}")
+    parsed: dict[str, Any] = {}
+    for pattern, given in (pairs or {}).items():
+        match pattern, given:
+            case str(), str():
+                parsed[pattern] = given, None
+            case str(), (str(target), layout) if callable(layout):
+                parsed[pattern] = target, layout
+            case str(), layout if callable(layout):
+                parsed[pattern] = None, layout
+            case _:
+                raise ConfigError(f"pairs: {pattern!r} needs a path, or a path and a function, got {given!r}")
+    return parsed
+
+
+def compare(
+    arguments: Arguments,
+    reference: nn.Module,
+    candidate: nn.Module,
+    options: Options,
+    given: pairing.Given | None = None,
+    gradients: bool = False,
+    quiet: bool = False,
+) -> Run:
+    __tracebackhide__ = True
+    held = next(itertools.chain(candidate.parameters(), candidate.buffers()), None)
+    device, dtype = None if held is None else held.device, weights.dtype_of(candidate)
+
+    def moved(x: Tensor) -> Tensor:
+        x = x.detach().to(device, dtype if x.is_floating_point() else None, copy=True)
+        return x.requires_grad_().clone() if gradients and x.is_floating_point() else x
+
+    with torch.set_grad_enabled(gradients):
+        ours = tracing.trace(candidate, _for(candidate, tracing.copied(arguments, moved)), False, gradients)
+    autocast = backend_flags.autocast_format(device.type if device else "cpu")
+    with dispatch.on_host(), generators.RngSnapshot(()):
+        theirs, width = _wide_run(reference, candidate, arguments, _format_of(ours))
+        found = Goldens(pairing.paired(ours, theirs, given), theirs, width, _format_of(ours).eps)
+    session = _Session(dataclasses.replace(options, levels=("local",), repair=False), quiet)
+    try:
+        _Comparison(
+            session, found, ours, theirs, options.levels, device.type if device else "cpu", autocast
+        ).run()
+    finally:
+        unmet = session.close()
+        session.publish()
+    if unmet is not None:
+        raise unmet
+    return session.run
+
+
+def _for(model: nn.Module, arguments: Arguments) -> Arguments:
+    """A model that has other names for the keyword arguments is given them in order."""
+    args, kwargs = arguments
+    try:
+        inspect.signature(model.forward).bind(*args, **kwargs)
+    except TypeError:
+        return (*args, *kwargs.values()), {}
+    return arguments
+
+
+def _format_of(calls: Sequence[Traced]) -> formats.Format:
+    dtypes = {x.dtype for call in calls for x in (*call.inputs.values(), *call.outputs.values())}
+    found = [format for format in map(formats.of_dtype, dtypes) if not format.storage_only]
+    return formats.narrowest((formats.FLOAT64, *found))
+
+
+def _wide_run(
+    reference: nn.Module, candidate: nn.Module, arguments: Arguments, format: formats.Format
+) -> tuple[list[Traced], torch.dtype]:
+    """In float32 if that is wider than the candidate, or if the reference's own casts allow no more."""
+    rounded = weights.as_held_by(candidate)
+
+    def run(width: torch.dtype) -> tuple[list[Traced], torch.dtype]:
+        wide = tracing.wide_copy(reference, width, rounded)
+        given = tracing.copied(arguments, lambda x: tensors.widened(TORCH.to_host(x), width).clone())
+        return tracing.trace(wide, _for(wide, given), is_reference=True), width
+
+    try:
+        return run(torch.float64 if format.bits >= formats.FLOAT32.bits else torch.float32)
+    except RuntimeError:
+        try:
+            return run(torch.float32)
+        except RuntimeError as error:
+            raise ConfigError(
+                f"the reference does not run on the CPU in float32: {first_line(error)}"
+            ) from error
+
+
+class _Session(Session):
+    """The global level is the reference's own run, which is known before any verdict."""
+
+    drift: float | None = None
+    last_call = 0
+
+    def record(
+        self,
+        op: str,
+        module: str,
+        number: int,
+        options: OpOptions,
+        verdict: Verdict,
+        mismatches: Sequence[Mismatch] = (),
+        figures: Mapping[str, float] | None = None,
+        strict: bool = False,
+    ) -> None:
+        self.last_call = number
+        figures = {**(figures or {}), **({} if self.drift is None else {"drift": self.drift})}
+        super().record(op, module, number, options, verdict, mismatches, figures, strict)
+
+
+@dataclasses.dataclass
+class _Comparison:
+    session: _Session
+    goldens: Goldens
+    ours: Sequence[Traced]
+    theirs: Sequence[Traced]
+    levels: Sequence[str]
+    device: str
+    autocast: formats.Format | None
+
+    def run(self) -> None:
+        __tracebackhide__ = True
+        session, pairs = self.session, list(self.goldens.root.innermost_first())
+        self._list(pairs)
+        wrong: list[Pair] = []
+        numbers = {}
+        for pair in pairs:
+            ours, outputs = pair.ours, self.goldens.outputs[pair]
+            if not outputs:
+                session.unseen(
+                    ours.kind, f"no output of {ours.name} has the size of one of {pair.theirs.name}"
+                )
+                continue
+            session.drift, session.last_call = self._drift(pair) if "global" in self.levels else None, 0
+            if "local" not in self.levels:
+                chosen = session.selection.choose(ours.kind, ours.path, "")
+                session.record(ours.kind, ours.path, session.begin(ours.kind, ours.path), chosen, Right())
+            elif self._is_wrong(self._forward(pair)):
+                wrong.append(pair)
+            numbers[pair] = session.last_call
+        for pair in (
+            pair for pair in numbers if numbers[pair] and pair not in wrong and "global" in self.levels
+        ):
+            self._judge_drift(pair, numbers[pair], [(each, numbers[each]) for each in wrong])
+        session.drift = None
+        for pair in numbers if "local" in self.levels else ():
+            # A backward is not cut, so it is wrong wherever something inside it is.
+            if not any(each is pair or pair.ours.holds(each.ours) for each in wrong):
+                call = self._backward(pair)
+                wrong += [pair] if call and self._is_wrong(call) else []
+
+    def _is_wrong(self, call: Call) -> bool:
+        __tracebackhide__ = True
+        self.session.shadows.clear()  # no pair is downstream of another
+        return isinstance(self.session.submit(call)[1], Wrong)
+
+    def _list(self, pairs: Sequence[Pair]) -> None:
+        def remark(title: str, rows: Iterator[str]) -> None:
+            listed = folded(rows)
+            more = f", and {len(listed) - _MOST_LISTED} more" if listed[_MOST_LISTED:] else ""
+            if listed:
+                self.session.remark(title, f"{title}: {', '.join(listed[:_MOST_LISTED])}{more}")
+
+        in_order = sorted(pairs, key=lambda pair: pair.ours.start)
+        for row in folded(
+            f"{p.ours.name} = {p.theirs.name}" for p in in_order if p.ours.name != p.theirs.name
+        ):
+            self.session.remark(row, f"paired: {row}")
+        remark("paired by name", (pair.ours.name for pair in in_order if pair.ours.name == pair.theirs.name))
+        dissolved = (f"{pair.ours.name} = {pair.theirs.name}" for pair in self.goldens.dissolved)
+        remark("not alike, but the module around them makes up for it", dissolved)
+        taken = {call for pair in pairs for call in (pair.ours, pair.theirs)}
+        for side, calls in (("candidate", self.ours), ("reference", self.theirs)):
+            alone = (call.name for call in calls if call not in taken and not call.is_idle)
+            remark(f"no partner, so judged with the module around them, in the {side}", alone)
+        root = self.goldens.root
+        compared = {id(link.ours) for link in self.goldens.outputs[root]}
+        for label, x in root.ours.outputs.items() if compared else ():
+            if id(x) not in compared:
+                self.session.unseen(root.ours.kind, f"the reference gives nothing like its {label}")
+
+    def _format(self, pair: Pair) -> formats.Format:
+        inside = [call for call in self.ours if call is pair.ours or pair.ours.holds(call)]
+        return formats.narrowest((_format_of(inside), self.autocast or formats.FLOAT64))
+
+    def _drift(self, pair: Pair) -> float:
+        floats = (link for link in self.goldens.outputs[pair] if tensors.is_inexact(link.ours.dtype))
+        return max((link.distance for link in floats), default=0.0)
+
+    def _call(
+        self, pair: Pair, name: str, given: Sequence[Tensor], made: Any, golden: Callable[..., Any]
+    ) -> Call:
+        format = self._format(pair)
+
+        def bare(named: Mapping[str, Tensor]) -> Any:
+            return named["output"] if named.keys() == {"output"} else named
+
+        return Call(
+            name,
+            given,
+            {},
+            lambda: bare(made),
+            goldens.variants(lambda args, _: bare(golden(*args)))[:1],
+            device=self.device,
+            computed_in=lambda x: format if tensors.is_float(x) else formats.EXACT,
+            backend=functools.partial(backend_flags.for_kernel, None),
+            diagnose=functools.partial(self._cause, pair),
+            node=pair.ours.path,
+        )
+
+    def _forward(self, pair: Pair) -> Call:
+        made = self.goldens.made(pair, pair.inner)
+        actual = {label: cutting.comparable(link.laid_out, link) for label, link in made.items()}
+        runs = itertools.count()
+
+        def golden(*values: Tensor) -> dict[str, Tensor]:
+            found = self.goldens.run(pair, pair.inner, values)
+            if not next(runs):  # in a later run, rounding may route a token to another expert
+                cutting.require_all(found, made)
+            return {
+                label: cutting.comparable(found.get(label, link.theirs), link) for label, link in made.items()
+            }
+
+        given = [link.laid_out for link in self.goldens.given(pair, pair.inner)]
+        return self._call(pair, pair.ours.kind, given, actual, golden)
+
+    def _backward(self, pair: Pair) -> Call | None:
+        ours, theirs = cast(Traced, pair.ours), cast(Traced, pair.theirs)
+        first = next(iter(ours.outputs.values()))
+        output = next((link for link in self.goldens.outputs[pair] if link.ours is first), None)
+        if ours.seed is None or output is None:
+            return None
+        inputs = self.goldens.inputs[pair]
+        wanted: dict[str, Link | Tensor] = {x.label: x for x in inputs if id(x.ours) in ours.gradients}
+        actual = {x.label: x.layout(ours.gradients[id(x.ours)]) for x in inputs if x.label in wanted}
+        for (name, weight), other in itertools.product(
+            ours.module.named_parameters(recurse=False), theirs.module.parameters(recurse=False)
+        ):
+            if id(weight) in ours.gradients and torch.equal(TORCH.to_host(weight).to(other.dtype), other):
+                wanted[name], actual[name] = other, ours.gradients[id(weight)]
+
+        def golden(seed: Tensor, *values: Tensor) -> dict[str, Tensor]:
+            leaves = [x.detach().requires_grad_(x.is_floating_point()) for x in values]
+            of_link = {id(link): leaf for link, leaf in zip(inputs, leaves, strict=True)}
+            with torch.enable_grad():
+                result = self.goldens.run(pair, (), leaves)[output.label]
+                sources = [x if isinstance(x, Tensor) else of_link[id(x)] for x in wanted.values()]
+                found = torch.autograd.grad(result, sources, seed.to(result.dtype), materialize_grads=True)
+            return {f"gradient of {label}": x for label, x in zip(wanted, found, strict=True)}
+
+        given = [output.layout(ours.seed), *(link.laid_out for link in inputs)]
+        made = {f"gradient of {label}": actual[label] for label in wanted}
+        return self._call(pair, f"{ours.kind}.backward", given, made, golden) if wanted else None
+
+    def _cause(self, pair: Pair) -> str:
+        def own(call: Traced, cuts: Sequence[Any]) -> dict[str, Tensor]:
+            theirs = {id(x) for cut in cuts for x in cut.module.parameters()}
+            return {name: x for name, x in call.module.named_parameters(call.path) if id(x) not in theirs}
+
+        ours, theirs = cast(Traced, pair.ours), cast(Traced, pair.theirs)
+        inner = sorted(pair.inner, key=lambda cut: cut.ours.start)
+        lines = [f"its partner is the reference's {theirs.name}"]
+        crossed = [
+            cut
+            for cut, then in zip(inner, sorted(inner, key=lambda cut: cut.theirs.start), strict=True)
+            if cut is not then and cut.ours.size
+        ]
+        if crossed:
+            held = " and ".join(
+                f"{cut.ours.name} is the reference's {cut.theirs.name}" for cut in crossed[:2]
+            )
+            lines.append(f"by their weights, {held}, which it calls in the other order")
+        all_theirs = dict(self.theirs[0].module.named_parameters())
+        lines.append(
+            weights.differences(
+                own(ours, [c.ours for c in inner]), own(theirs, [c.theirs for c in inner]), all_theirs
+            )
+        )
+        return "\n  ".join(filter(None, lines))
+
+    def _judge_drift(self, pair: Pair, number: int, wrong: Sequence[tuple[Pair, int]]) -> None:
+        __tracebackhide__ = True
+        session, ours, measured = self.session, pair.ours, self._drift(pair)
+        format = formats.narrowest((_format_of(self.ours), self.autocast or formats.FLOAT64))
+        cause = next(
+            (call_name(p.ours.kind, p.ours.path, n) for p, n in wrong if p.ours.start < ours.end), ""
+        )
+        limit = drift.limit(format) if cause else drift.accumulated_limit(format)
+        bound = min(limit, session.options.max_drift or math.inf)
+        if measured <= bound:
+            return
+        detail = f"relative error {measured:.3g} against the reference's own run, past {bound:.2g}"
+        if not cause and "local" in self.levels and measured <= (session.options.max_drift or math.inf):
+            session.note(
+                "drift", f"drift from accumulated rounding at {ours.name}, though no pair is wrong: {detail}"
+            )
+            return
+        diagnosis = f"it follows from {cause}" if cause else ""
+        facts = ours.kind, "global", "value", ours.path, 0, number, bool(cause), detail, diagnosis
+        session.add_mismatch(mismatch := Mismatch(*facts, Stats(rel_l2=measured), StackSummary()))
+        if session.options.on_mismatch == "raise":
+            raise MismatchError(mismatch)

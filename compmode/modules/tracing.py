@@ -1,0 +1,188 @@
+"""Runs a model, and keeps on the host what enters and leaves each of its modules."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from compmode.capture.values import TORCH
+from compmode.checks.captured import Args, Kwargs
+from compmode.compat import dispatch, program
+from compmode.core import tensors, tree
+from compmode.modules.calls import ModuleCall, holds_masks
+
+_LEAST = torch.finfo(torch.float32).min
+
+
+@dataclass(eq=False)
+class Traced(ModuleCall):
+    module: nn.Module = field(kw_only=True)
+    # Of the reference: copies, with the very tensors that `inputs` and `outputs` have
+    arguments: tuple[Args, Kwargs] = ((), {})
+    result: Any = None
+    # Of the candidate: a gradient of its first output, and what that gives its inputs and its own weights
+    seed: Tensor | None = None
+    gradients: dict[int, Tensor] = field(default_factory=dict)  # by the id of a host copy, or of a weight
+
+
+def labelled(arguments: tuple[Args, Kwargs]) -> dict[str, Tensor]:
+    return tensors_of("input", {**dict(enumerate(arguments[0])), **arguments[1]})
+
+
+def tensors_of(root: str, nested: Any) -> dict[str, Tensor]:
+    return {
+        tree.show(root, path): x for path, x in tree.leaves(nested, torch.is_tensor) if torch.is_tensor(x)
+    }
+
+
+class _Copying(TorchFunctionMode):
+    def __init__(self, change: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._change = change
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._change(args[0]) if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
+
+
+def copied(value: Any, change: Callable[[Tensor], Tensor], kept: Iterable[object] = ()) -> Any:
+    """A deep copy, with each tensor changed: a cache among the arguments grows with every call."""
+    with _Copying(change):
+        return copy.deepcopy(value, {id(each): each for each in kept})
+
+
+def wide_copy(model: nn.Module, width: torch.dtype, rounded: Callable[[Tensor], Tensor]) -> nn.Module:
+    """On the CPU. `rounded` gives a weight or a buffer as the candidate would hold it."""
+
+    def widened(held: Tensor) -> Tensor:
+        return tensors.widened(rounded(held), width).clone()
+
+    memo: dict[int, Any] = {
+        id(x): nn.Parameter(widened(x), x.is_floating_point()) for x in model.parameters()
+    }
+    with _Copying(widened):
+        wide: nn.Module = copy.deepcopy(model, memo)
+    return wide
+
+
+def without_float64_masks(arguments: tuple[Args, Kwargs]) -> Any:
+    """A mask of float64's least value overflows in a softmax that asks for float32."""
+
+    def clamped(_: object, x: Any) -> Any:
+        is_beyond = torch.is_tensor(x) and x.dtype is torch.float64 and holds_masks(x) and x.min() < _LEAST
+        return x.masked_fill((x < _LEAST) & x.isfinite(), _LEAST) if is_beyond else x
+
+    return tree.replace(arguments, torch.is_tensor, clamped)
+
+
+def trace(
+    model: nn.Module, arguments: tuple[Args, Kwargs], is_reference: bool, gradients: bool = False
+) -> list[Traced]:
+    tracer = _Tracer(model, is_reference, gradients)
+    with contextlib.ExitStack() as undo:
+        for path, module in model.named_modules():
+            program.around_calls(undo, module, functools.partial(tracer.around, path, module))
+        model(*arguments[0], **arguments[1])
+    return tracer.calls
+
+
+class _Tracer:
+    def __init__(self, model: nn.Module, is_reference: bool, gradients: bool) -> None:
+        self.calls: list[Traced] = []
+        self._is_reference, self._gradients = is_reference, gradients
+        self._parts = [*model.modules(), *model.parameters()]
+        self._running: Traced | None = None
+        self._ticks = 0
+        self._copies: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self._digests: dict[int, Tensor] = {}
+
+    def around(self, path: str, module: nn.Module, original: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if program.in_backward():  # a checkpoint's recomputation
+                return original(*args, **kwargs)
+            if self._is_reference:
+                args, kwargs = without_float64_masks((args, kwargs))
+            traced = self._enter(path, module, (args, kwargs))
+            try:
+                result = original(*args, **kwargs)
+            finally:
+                self._ticks += 1
+                self._running, traced.end = traced.parent, self._ticks  # type: ignore[assignment]
+            made = tensors_of("output", result)
+            if self._gradients:
+                self._differentiate(traced, labelled((args, kwargs)), made)
+            with dispatch.on_host():
+                traced.outputs = {label: self._copy(x) for label, x in made.items()}
+                traced.result = copied(result, self._copy, self._parts) if self._is_reference else None
+            return result
+
+        return call
+
+    def _enter(self, path: str, module: nn.Module, arguments: tuple[Args, Kwargs]) -> Traced:
+        self._ticks += 1
+        traced = Traced(path, type(module).__name__, self._running, self._ticks, module=module)
+        with dispatch.on_host():
+            traced.inputs = {label: self._copy(x) for label, x in labelled(arguments).items()}
+            if self._is_reference:
+                traced.arguments = copied(arguments, self._copy, self._parts)
+            weights = [x for x in module.parameters() if x.is_floating_point()]
+            traced.size = sum(x.numel() for x in weights)
+            traced.digest = tuple(sum(map(self._digest, weights), torch.zeros(2).long()).tolist())
+        self.calls.append(traced)
+        self._running = traced
+        return traced
+
+    def _copy(self, live: Tensor) -> Tensor:
+        """The same one for as long as the values stay, so that a tensor is known wherever it goes."""
+        now, known = TORCH.to_host(live), self._copies.get(live)
+        if known is None or not tensors.same_bits(known, now):
+            known = self._copies[live] = now.clone()
+        return cast(Tensor, known)
+
+    def _digest(self, weight: Tensor) -> Tensor:
+        if id(weight) not in self._digests:
+            bits = tensors.bits(TORCH.to_host(weight).bfloat16()).flatten()
+            parts = (part.long() for part in bits.split(tensors.PIECE_SIZE))
+            self._digests[id(weight)] = torch.stack(
+                [torch.stack((x.sum(), (x * x).sum())) for x in parts]
+            ).sum(0)
+        return self._digests[id(weight)]
+
+    def _differentiate(self, traced: Traced, given: dict[str, Tensor], made: dict[str, Tensor]) -> None:
+        """Through this call alone, which is all that lies between its inputs and its output."""
+        output = next(iter(made.values()), None)
+        if output is None or not output.requires_grad or any(output is x for x in given.values()):
+            return
+        with dispatch.on_host():
+            # One that the call wrote to no longer stands for what it was given.
+            wanted = {
+                id(kept): x for label, x in given.items() if (kept := self._copy(x)) is traced.inputs[label]
+            }
+            seed = torch.randn(output.shape, generator=torch.Generator().manual_seed(traced.start)).to(
+                output.dtype
+            )
+        wanted |= {id(x): x for x in traced.module.parameters(recurse=False)}
+        wanted = {key: x for key, x in wanted.items() if x.requires_grad}
+        if wanted:
+            found = torch.autograd.grad(
+                output,
+                [*wanted.values()],
+                seed.to(output.device, copy=True),
+                retain_graph=True,
+                allow_unused=True,
+            )
+            with dispatch.on_host():
+                traced.seed = seed
+                traced.gradients = {
+                    key: TORCH.to_host(x).clone()
+                    for key, x in zip(wanted, found, strict=True)
+                    if x is not None
+                }
