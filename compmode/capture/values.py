@@ -16,7 +16,7 @@ import torch
 from compmode.adapters import registry
 from compmode.adapters.torch_tensors import TorchAdapter, is_plain
 from compmode.checks.captured import CLEAN, History, Region
-from compmode.core import formats, memory, tensors
+from compmode.core import formats, memory, tensors, tree
 from compmode.core.backend import TensorAdapter
 from compmode.core.formats import Format
 from compmode.errors import FastDispatchError
@@ -69,6 +69,12 @@ def _dense_strides(host: torch.Tensor) -> tuple[int, ...]:
     return (
         host if host.is_contiguous() and 1 not in host.shape else torch.empty(host.shape, device="meta")
     ).stride()
+
+
+def tensors_by_label(root: str, nested: Any) -> dict[str, torch.Tensor]:
+    return {
+        tree.show(root, path): x for path, x in tree.leaves(nested, torch.is_tensor) if torch.is_tensor(x)
+    }
 
 
 def storage_of(tensor: Any) -> Hashable | None:

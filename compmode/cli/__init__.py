@@ -46,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
         ("demo", "find a fault planted in a simulated device", _configure_demo),
         ("run", "run a command with every op checked, and show what was found", run.configure),
         ("show", "show a report", show.configure),
-        ("diff", "list the ops that got worse or better between two reports", show.configure_diff),
+        ("diff", "compare two reports: their ops' verdicts, or their recorded values", show.configure_diff),
         ("shrink", "make a reproducer smaller, and state what triggers it", _configure_shrink),
         ("onnx", "check an ONNX runtime", onnx.configure),
     ):

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from compmode.cli import show, targets
 from compmode.cli.status_line import StatusLine
@@ -49,6 +50,7 @@ _HELP = {
     "diagnose": ("SECONDS", "how long explaining one failure may take; 0 turns it off"),
     "fallback": ("PATTERNS", "run these on the CPU"),
     "report": ("FOLDER", f"default: {targets.DEFAULT_FOLDER}"),
+    "record": ("PATTERNS", "save the values of all modules, or of these, for compmode diff --values"),
     "report_budget": ("SIZE", "the most that saved tensors may take, such as 200MB"),
 }
 _SWITCHES = {"repair": "hand on the golden in place of a culprit's output"}
@@ -65,6 +67,7 @@ _LISTS = (
     "ranks",
     "require",
     "fallback",
+    "record",
 )
 
 
@@ -82,7 +85,8 @@ def add_options(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
             parser.add_argument(_flag(name), action="append_const", const="true", help=_SWITCHES[name])
         else:
             metavar, purpose = _HELP.get(name, ("VALUE", None))
-            parser.add_argument(_flag(name), action="append", metavar=metavar, help=purpose)
+            bare: dict[str, Any] = {"nargs": "?", "const": "*"} if name == "record" else {}
+            parser.add_argument(_flag(name), action="append", metavar=metavar, help=purpose, **bare)
 
 
 def _flag(option: str) -> str:

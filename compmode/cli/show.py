@@ -9,6 +9,7 @@ from pathlib import Path
 
 from compmode.cli import targets
 from compmode.errors import ConfigError
+from compmode.printing import one_line
 from compmode.records import shown_path
 from compmode.reports import diff, exports, terminal
 from compmode.reports.findings import Findings
@@ -17,6 +18,7 @@ from compmode.reports.store.connection import ReportError
 
 _FORMATS = ("json", "junit", "html")
 _NO_FILE = "-"
+_VALUES_FOLDER = Path("compmode-diff")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -105,11 +107,34 @@ def configure_diff(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Exit status: 0 nothing got worse; 1 something did; 2 no full comparison, or bad use."
     parser.add_argument("before", metavar="A", help=targets.HELP)
     parser.add_argument("after", metavar="B", help="the same, for the later one")
+    parser.add_argument(
+        "--values", action="store_true", help="compare what `--record` saved, module by module"
+    )
+    parser.add_argument(
+        "--report", metavar="FOLDER", type=Path, help=f"for --values (default: {_VALUES_FOLDER})"
+    )
     parser.set_defaults(action=_diff)
 
 
 def _diff(arguments: argparse.Namespace) -> int:
     before, after = (merging.load(*targets.resolve(text)) for text in (arguments.before, arguments.after))
+    if arguments.values:
+        return _diff_values(before, after, arguments.report or _VALUES_FOLDER)
+    if arguments.report:
+        raise ConfigError("--report goes with --values")
     found = diff.compare(before, after)
     terminal.changes(found)
+    return found.exit_status
+
+
+def _diff_values(before: Findings, after: Findings, folder: Path) -> int:
+    from compmode.modules import diffing, recorded  # they need torch
+
+    found, out = diffing.compare(recorded.load(before), recorded.load(after)), terminal.Terminal()
+    for line in found.lines():
+        out.line(one_line(line))
+    if page := diffing.write_report(
+        found, folder, f"A is {before.path.parent}, and B is {after.path.parent}"
+    ):
+        out.line(f"report: {shown_path(page)}")
     return found.exit_status

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from compmode.config import sources
 from compmode.reports.store import reading
 
-DEFAULT_FOLDER = Path("compmode-report")
+DEFAULT_FOLDER = sources.DEFAULT_FOLDER
 HELP = "a report's folder or file; add @N for its invocation N instead of the latest"
 
 

@@ -39,6 +39,7 @@ class Options:
     repair: bool = False
     fallback: tuple[str, ...] = ()
     report: Path | None = None
+    record: tuple[str, ...] = ()  # patterns
     report_budget: int = 256_000_000  # bytes of tensors that one run may save
     memory_budget: int | None = None  # bytes of shadows and caches; by default a share of the host's
 
@@ -62,6 +63,14 @@ def _profile(value: object) -> str:
     if text in backend.plugins():
         return text
     return values.word(text, "profile", ("", *backend.SHIPPED_PROFILES, *backend.plugins()))
+
+
+def _record(value: object) -> tuple[str, ...]:
+    is_word = isinstance(value, str | int) and values.bare(value).lower() in (
+        *values.TRUE_WORDS,
+        *values.FALSE_WORDS,
+    )
+    return ("*",) * values.boolean(value) if is_word else values.names(value)
 
 
 def _diagnose(value: Any) -> float:
@@ -99,6 +108,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "repair": values.boolean,
     "fallback": values.names,
     "report": values.folder,
+    "record": _record,
     "report_budget": values.size,
     "memory_budget": values.size,
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import dataclasses
 import os
 import re
 import sys
@@ -35,6 +36,7 @@ _VARIABLES = {
     **{f"compmode_{name}": setting for name, setting in _SETTINGS.items()},
     "compmode_fast_dispatch": _ALIASES["enable_fast_runtime_mode"],
 }
+DEFAULT_FOLDER = Path("compmode-report")
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ def resolve(keywords: Mapping[str, Any]) -> Settings:
     given = _parse(keywords, "comparison_mode({})")
     merged = {**_from_file(), **_from_environment(), **given}
     options = Options(**{name: value for name, value in merged.items() if name in PARSERS})
+    if options.record and options.report is None:
+        options = dataclasses.replace(options, report=DEFAULT_FOLDER.absolute())
     return Settings(options, given.get("enabled", True), merged.get("fast_dispatch", False))
 
 

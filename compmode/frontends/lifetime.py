@@ -25,6 +25,7 @@ from compmode.frontends import goldens, guard
 from compmode.frontends.instrumenting import instrument
 from compmode.printing import first_line
 from compmode.session import state
+from compmode.session.recording import Recording
 from compmode.session.session import Session
 
 _DEVICE_TYPES = ("auto", "cpu", "cuda", "mps", "xpu", "xla", "hpu", "mtia", "sim")
@@ -63,6 +64,18 @@ class Lifetime:
         self._awaited = set(session.options.instrument)
         join(session)
         self._undo.callback(leave, session)
+        if session.options.record and session.spared is None:
+            session.recording = Recording(session, session.skips_now)
+            program.around_calls(self._undo, torch.nn.Module, self._recording)
+
+    def _recording(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            if _watching() is not self._session or self._session.recording is None:
+                return original(module, *args, **kwargs)
+            return self._session.recording.around(lambda: original(module, *args, **kwargs), args, kwargs)
+
+        return call
 
     def instrument_on_import(self) -> None:
         for name in self._session.options.instrument:
@@ -251,6 +264,8 @@ def _watching() -> Session | None:
 def _enter_module(module: torch.nn.Module, args: Any) -> None:
     if not (_is_compiling() or dispatch.thread.inside_op) and (session := state.current()) is not None:
         session.location.enter_module(module)
+        if session.recording is not None:
+            session.recording.enter(module)
 
 
 def _leave_module(module: torch.nn.Module, args: Any, output: Any) -> None:

@@ -93,7 +93,8 @@ class ProcessRun:
         state.process_wide.clear()
         self._mode.pop()
         # A data loader's worker has no device ops, and that is no news.
-        idle = not (tally.checked or tally.unchecked)
+        recording = self._session.recording
+        idle = not (tally.checked or tally.unchecked or (recording and recording.calls))
         idle_child = idle and multiprocessing.parent_process() is not None and not _is_spawned_by_torch()
         if idle and (self._has_spawned or _is_torchrun()):
             self._session.stand_aside()

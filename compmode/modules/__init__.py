@@ -7,7 +7,8 @@ golden of a pair is the reference's module on the candidate's inputs, cut at the
 it is handed the candidate's outputs of those, and must give their inputs. So each pair answers for its own
 code alone. `weights` says how a wrong pair's weights differ.
 
-`diffing` is `compmode diff --values`. It has no golden, and holds each difference against the earlier ones.
+`diffing` is `compmode diff --values`, on what `recorded` reads. It has no golden, and holds each
+difference against the earlier ones.
 
 Invariants:
 

@@ -40,6 +40,11 @@ class ModuleCall:
         return self.path or self.kind
 
     @property
+    def bare_path(self) -> str:
+        """As it was before DDP, FSDP or a checkpoint wrapped anything."""
+        return re.sub(r"^module\.|(?<![^.])_(fsdp|checkpoint)_wrapped_module\.", "", self.path)
+
+    @property
     def is_idle(self) -> bool:
         """As dropout is in evaluation."""
         return {*map(id, self.outputs.values())} <= {*map(id, self.inputs.values())}

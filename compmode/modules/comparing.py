@@ -119,7 +119,7 @@ def compare(
     with dispatch.on_host(), generators.RngSnapshot(()):
         theirs, width = _wide_run(reference, candidate, arguments, _format_of(ours))
         found = Goldens(pairing.paired(ours, theirs, given), theirs, width, _format_of(ours).eps)
-    session = _Session(dataclasses.replace(options, levels=("local",), repair=False), quiet)
+    session = _Session(dataclasses.replace(options, levels=("local",), repair=False, record=()), quiet)
     try:
         _Comparison(
             session, found, ours, theirs, options.levels, device.type if device else "cpu", autocast

@@ -18,6 +18,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from compmode.capture.values import tensors_by_label
 from compmode.compat import dispatch, program
 from compmode.core import tensors
 from compmode.judge.case import NoVerdict
@@ -103,7 +104,7 @@ class Goldens:
                 is_inside = True
                 try:
                     with dispatch.unwatched():  # its rounding is not this pair's
-                        own = tracing.tensors_of("output", original(*args, **kwargs))
+                        own = tensors_by_label("output", original(*args, **kwargs))
                 finally:
                     is_inside = False
                 rest = {id(x): own[label] for label, x in theirs.outputs.items() if label in own}
@@ -119,7 +120,7 @@ class Goldens:
                 found,
                 self.outputs[pair],
                 call.outputs,
-                tracing.tensors_of("output", call.module(*args, **kwargs)),
+                tensors_by_label("output", call.module(*args, **kwargs)),
             )
         return {label: found[id(link)] for label, link in self.made(pair, inner).items() if id(link) in found}
 

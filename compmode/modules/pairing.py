@@ -48,7 +48,7 @@ def paired(ours: Calls, theirs: Calls, given: Given | None = None) -> Pair:
     pairing = _Pairing(ours, theirs)
     for pattern, (target, layout) in (given or {}).items():
         pairing.by_user(pattern, target, layout)
-    pairing.alike_in(lambda call, _: call.path)
+    pairing.alike_in(lambda call, _: call.bare_path)
     pairing.alike_in(
         lambda call, _: (call.size, call.digest) if call.size and call.digest else None, once=True
     )

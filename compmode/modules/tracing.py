@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from compmode.capture.values import TORCH
+from compmode.capture.values import TORCH, tensors_by_label
 from compmode.checks.captured import Args, Kwargs
 from compmode.compat import dispatch, program
 from compmode.core import tensors, tree
@@ -35,13 +35,7 @@ class Traced(ModuleCall):
 
 
 def labelled(arguments: tuple[Args, Kwargs]) -> dict[str, Tensor]:
-    return tensors_of("input", {**dict(enumerate(arguments[0])), **arguments[1]})
-
-
-def tensors_of(root: str, nested: Any) -> dict[str, Tensor]:
-    return {
-        tree.show(root, path): x for path, x in tree.leaves(nested, torch.is_tensor) if torch.is_tensor(x)
-    }
+    return tensors_by_label("input", {**dict(enumerate(arguments[0])), **arguments[1]})
 
 
 class _Copying(TorchFunctionMode):
@@ -116,7 +110,7 @@ class _Tracer:
             finally:
                 self._ticks += 1
                 self._running, traced.end = traced.parent, self._ticks  # type: ignore[assignment]
-            made = tensors_of("output", result)
+            made = tensors_by_label("output", result)
             if self._gradients:
                 self._differentiate(traced, labelled((args, kwargs)), made)
             with dispatch.on_host():

@@ -76,6 +76,9 @@ class Recorder:
     def non_finite(self, found: NonFinite) -> None:
         self._guarded(self._write_non_finite, found)
 
+    def values_folder(self) -> Path | None:
+        return schema.values_folder(self.folder, self._run) if self._guarded(self._open) else None
+
     def close(self, tally: Tally, summary: str, keep: bool = True) -> Path | None:
         """Ends the run, and returns the path of its HTML page. Without `keep`, no trace of it stays."""
         path: Path | None = self._guarded(self._finish, tally, summary) if keep else self._guarded(self._drop)

@@ -114,6 +114,8 @@ def _known(tally: Tally) -> list[str]:
 def _likely_fix(tally: Tally) -> str:
     if "disabled" in tally.notes:
         return "switch comparison mode on"
+    if "record" in tally.notes and not tally.unchecked:
+        return "no op was checked, which a recording does not need"
     if tally.unchecked:
         return "every op went unchecked: see the reasons below"
     if tally.left_out:

@@ -31,6 +31,8 @@ from compmode.session.selection import OpOptions, Selection
 if TYPE_CHECKING:
     from compmode.reports.recorder import Recorder
 
+_RECORDING_SHARE = 7 / 8  # of report_budget; the rest is for reproducers
+
 
 class Bookkeeper:
     def __init__(self, options: Options, quiet: bool = False, explains: bool = True) -> None:
@@ -224,7 +226,7 @@ class Bookkeeper:
 
     def stand_aside(self) -> None:
         """For a launcher, whose ranks speak for themselves, and meet `require` by themselves."""
-        self.log.silent, self.options = True, dataclasses.replace(self.options, require=())
+        self.log.silent, self.options = True, dataclasses.replace(self.options, require=(), record=())
 
     def close(self) -> CompmodeError | None:
         """Frees the shadows. Returns the error for `require`, if it was not met."""
@@ -253,7 +255,8 @@ class Reporting:
     def __init__(self, options: Options, note: Callable[[str, str], None]) -> None:
         self._recorder: Recorder | None = None
         self._reproducers: Reproducers | None = None
-        self._budget = options.report_budget
+        self.recording_budget = int(options.report_budget * _RECORDING_SHARE) if options.record else 0
+        self._budget = options.report_budget - self.recording_budget
         if options.report is not None:
             from compmode.reports.recorder import Recorder  # most runs never need its libraries
 
@@ -270,6 +273,12 @@ class Reporting:
     @reproducers.setter
     def reproducers(self, reproducers: Reproducers | None) -> None:
         self._reproducers = reproducers
+
+    def recording_folder(self) -> Path:
+        folder = None if self._recorder is None else self._recorder.values_folder()
+        if folder is None:
+            raise OSError("the report cannot be written")
+        return folder
 
     @property
     def is_on(self) -> bool:

@@ -26,6 +26,7 @@ from compmode.session import selection
 from compmode.session.bookkeeping import Bookkeeper
 from compmode.session.checking import Checking
 from compmode.session.failures import Failures
+from compmode.session.recording import Recording
 from compmode.session.selection import OpOptions, Sampling
 
 
@@ -39,6 +40,7 @@ class Session(Bookkeeper):
         self._skips_steps = bool(options.steps or options.ranks)
         self.may_skip = (self._skips_steps or bool(options.sample)) and not options.fallback
         self.spared: tuple[str, str] | None = None  # an op and module that `blame` wants left wrong
+        self.recording: Recording | None = None
         self._mirroring = False
         self._late: MismatchError | None = None  # found outside any call, and so raised at the end
         self.skipped_period, self._why = -1, ""  # the latest that is left out whole
@@ -64,12 +66,18 @@ class Session(Bookkeeper):
             self.stop_mirroring()
         return True
 
+    def start_over(self) -> None:
+        super().start_over()
+        self.recording = self.recording and Recording(self, self.skips_now)
+
     def stop_mirroring(self) -> None:
         self._read_weights()
         self.shadows.clear()
 
     def close(self) -> CompmodeError | None:
         self._read_weights()
+        if self.recording is not None:
+            self.recording.close()
         if self.origins is not None:
             self.origins.settle_leftovers()
         unmet = super().close()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -28,6 +29,21 @@ class ModelSnapshot:
     def restore(self) -> None:
         for undo in self._undo:
             undo()
+
+
+@contextlib.contextmanager
+def restored(model: Any) -> Iterator[None]:
+    """For a run of a model that must leave no trace in it."""
+    attributes = ModelSnapshot(model)
+    held = (x for module in modules_behind(model) for x in module_tensors(module).values())
+    buffers = [(x, x.detach().clone()) for x in held if storages.has_storage(x)]
+    try:
+        yield
+    finally:
+        attributes.restore()
+        for buffer, values in buffers:
+            if not same(buffer, values):
+                buffer.data.copy_(values)
 
 
 def _undoing(value: Any) -> Iterator[Callable[[], object]]:

@@ -10,11 +10,14 @@ from typing import Any
 
 import torch
 
-from compmode.compat import compiling
+from compmode.compat import compiling, dispatch, program
+from compmode.compat.generators import RngSnapshot
+from compmode.config.options import Options
 from compmode.core import formats, tensors
 from compmode.core.formats import Format
 from compmode.errors import ConfigError, UncheckedError, VerificationError
-from compmode.verification import comparing, object_graph, recording, snapshots, storages
+from compmode.modules.comparing import compare
+from compmode.verification import comparing, object_graph, recording, snapshots
 from compmode.verification.comparing import Item, ValueCheck
 from compmode.verification.config import VerifyConfig, validated_checker
 from compmode.verification.recording import apart_from_any_run
@@ -65,10 +68,16 @@ def verify(
         else:
             items = comparing.matched(reference, compiled.outcome, config)
             check = ValueCheck(reference, compiled.outcome, comparing.options_for(config.precision))
-            if checker is not None:
-                check.with_checker(items, checker)
-            else:
-                compiled.check_by_rounding(check, items)
+            try:
+                if checker is not None:
+                    check.with_checker(items, checker)
+                else:
+                    compiled.check_by_rounding(check, items)
+            except VerificationError as error:
+                if not (said := _first_wrong_pair(reference, framework_model, compiled_model, check.options)):
+                    raise
+                diagnosis = "\n  ".join(filter(None, (error.mismatch.diagnosis, said)))
+                raise VerificationError(dataclasses.replace(error.mismatch, diagnosis=diagnosis)) from None
             if config.verify_values:
                 # A model in another runtime or dtype cannot return a view of its input.
                 may_copy = not reference.is_source_of(compiled_model)
@@ -86,6 +95,31 @@ def as_inputs(inputs: Any, kwargs: Mapping[str, Any] | None) -> Inputs:
             f"got a {type(inputs).__name__}"
         )
     return Inputs(inputs if isinstance(inputs, list | tuple) else [inputs], kwargs or {})
+
+
+def _first_wrong_pair(reference: Reference, framework: Model, compiled: Model, options: Options) -> str:
+    """If both are trees of modules. It only adds to a failure, so it raises nothing."""
+    if not (isinstance(framework, torch.nn.Module) and isinstance(compiled, torch.nn.Module)):
+        return ""
+    if not (program.children(framework) and program.children(compiled)):
+        return ""
+    if any(map(compiling.is_compiled, (*framework.modules(), *compiled.modules()))):
+        return ""
+    devices = {weight.device for weight in compiled.parameters()}
+    try:
+        with snapshots.restored(compiled), RngSnapshot(devices):
+            arguments = reference.fresh_inputs.args, reference.fresh_inputs.kwargs
+            run = compare(arguments, framework, compiled, options, quiet=True)
+    except Exception as error:
+        dispatch.recover(error)
+        return ""
+    if not run.culprits:
+        return ""
+    first = run.culprits[0]
+    causes = first.diagnosis.splitlines()[1:]
+    return "\n".join(
+        [f"the first wrong module is {first.module or first.op}; compare_modules says more", *causes]
+    )
 
 
 class _Compiled:
@@ -128,21 +162,9 @@ class _Compiled:
 
     def _unseen_formats(self, forward_failed: bool) -> dict[int, Format]:
         """Runs the source of any compiled region, since a fused kernel hides its casts."""
-        watcher, attributes = recording.Watcher(), snapshots.ModelSnapshot(self._model)
-        held = (
-            x
-            for module in snapshots.modules_behind(self._model)
-            for x in snapshots.module_tensors(module).values()
-        )
-        buffers = [(x, x.detach().clone()) for x in held if storages.has_storage(x)]
-        try:
-            with compiling.uncompiled():
-                again = self._run(watcher)
-        finally:
-            attributes.restore()
-            for buffer, values in buffers:
-                if not snapshots.same(buffer, values):
-                    buffer.data.copy_(values)
+        watcher = recording.Watcher()
+        with snapshots.restored(self._model), compiling.uncompiled():
+            again = self._run(watcher)
         unseen = self._watcher.formats - watcher.formats  # the compiler's own doing
         # Only if its forward shows that too may its backward follow.
         shown = {self._watcher.history_of(taken.live) for taken in self.outcome.outputs.values()}

@@ -1,9 +1,17 @@
 """Format 1 of the report file. Files in it must stay readable for good: docs/reports.md has the rules."""
 
+from pathlib import Path
+
 FILE_NAME = "report.sqlite"
 APPLICATION_ID = 0x434D504D  # "CMPM"
 FORMAT = 1
 RANK_FOLDER = "rank-{}"  # inside the report's folder, and a whole report itself
+
+
+def values_folder(report: Path, run: int) -> Path:
+    """Of a run's recording."""
+    return report / "values" / f"run-{run}"
+
 
 TABLES = (
     """CREATE TABLE invocations (

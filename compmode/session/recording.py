@@ -1,0 +1,170 @@
+"""The `record` option: saves what enters and leaves each module, and the gradients of those and of weights.
+
+It only reads. A DTensor is saved as this rank's shard, so that no rank waits for another.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
+
+from compmode.capture.values import TORCH, tensors_by_label
+from compmode.compat import dispatch, program
+from compmode.config import patterns
+from compmode.printing import first_line
+from compmode.reports import recordings
+from compmode.reports.summary import count
+from compmode.session.bookkeeping import Bookkeeper
+
+_FLUSH_SECONDS = 5.0
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.running: list[list[Any]] = []  # of each module: its arguments, and its number if it is recorded
+
+
+class Recording:
+    def __init__(self, run: Bookkeeper, skips: Callable[[], str]) -> None:
+        self.calls = 0
+        self._run, self._skips = run, skips
+        self._writer: recordings.Writer | None = None
+        self._has_ended = False
+        self._thread = _Thread()
+        self._numbers = itertools.count()
+        self._weights = WeakIdKeyDictionary()  # described, until a gradient hints at an update
+        self._leaf_hooks = WeakIdKeyDictionary()  # any other hook goes with its graph
+        self._flushed = time.monotonic()
+
+    def around(self, run: Callable[[], Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
+        """A module's whole call, inside which `enter` is called."""
+        __tracebackhide__ = True
+        running = self._thread.running
+        entry: list[Any] = [dict([*enumerate(args), *kwargs.items()]), None]
+        running.append(entry)
+        try:
+            result = run()
+        finally:
+            running.pop()
+        if entry[1] is not None:
+            with self._writing() as writer:
+                outputs = self._watched(writer, entry[1], tensors_by_label("output", result))
+                writer.add({"leave": entry[1], "outputs": outputs})
+                if not running and time.monotonic() > self._flushed + _FLUSH_SECONDS:
+                    writer.flush()
+                    self._flushed = time.monotonic()
+        return result
+
+    def enter(self, module: torch.nn.Module) -> None:
+        """Once the run knows the module's path and step."""
+        running, where, chosen = self._thread.running, self._run.location, self._run.options.record
+        path = where.site().module
+        if not running or self._has_ended or program.in_backward() or self._skips():
+            return
+        if "*" not in chosen and not patterns.matching(chosen, path):
+            return
+        if self._writer is None:
+            with self._guarded():  # by now a rank has its own folder
+                reporting = self._run.reporting
+                self._writer = recordings.Writer(reporting.recording_folder(), reporting.recording_budget)
+        if self._has_ended:
+            return
+        with self._writing() as writer:
+            parent = next((number for _, number in reversed(running) if number is not None), None)
+            number, own = next(self._numbers), dict(module.named_parameters(recurse=False))
+            weights = {name: self._weight(writer, number, name, x) for name, x in own.items()}
+            inputs = self._watched(writer, number, tensors_by_label("input", running[-1][0]))
+            facts = {"path": path, "kind": type(module).__name__, "step": where.step, "parent": parent}
+            size = sum(x.numel() for x in module.parameters() if not torch.nn.parameter.is_lazy(x))
+            writer.add({"enter": number, **facts, "size": size, "inputs": inputs, "weights": weights})
+            running[-1][1] = number
+            self.calls += 1
+
+    def close(self) -> None:
+        for handle in list(self._leaf_hooks.values()):
+            handle.remove()
+        if self._writer is not None and not self._has_ended:
+            with self._writing() as writer:
+                writer.flush(is_last=True)
+                unsaved = f"; past report_budget, only statistics of {count(writer.unsaved, 'tensor')}"
+                said = f"recorded {count(self.calls, 'module call')} for compmode diff --values"
+                self._run.remark("record", said + unsaved * bool(writer.unsaved))
+        elif self._run.options.record and not self._has_ended:
+            self._run.note(
+                "record", "nothing was recorded: no module that `record` names ran in a chosen step"
+            )
+        self._has_ended = True
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """Whatever goes wrong, the model goes on. The recording then lacks its end, and so is never whole."""
+        try:
+            with self._run.lock, dispatch.on_host():
+                yield
+        except Exception as error:
+            dispatch.recover(error)
+            self._has_ended = True
+            self._run.unseen("record", f"recording raised {first_line(error)}")
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[recordings.Writer]:
+        assert self._writer is not None
+        with self._guarded():
+            yield self._writer
+
+    def _watched(self, writer: recordings.Writer, number: int, named: Mapping[str, Tensor]) -> dict[str, Any]:
+        for label, x in named.items():
+            self._hook(number, label, x)
+        return {label: _described(writer, x) for label, x in named.items()}
+
+    def _weight(self, writer: recordings.Writer, number: int, name: str, weight: Tensor) -> Any:
+        if torch.nn.parameter.is_lazy(weight):
+            return None
+        self._hook(number, name, weight)
+        version = TORCH.write_count(weight), self._run.location.optimizer_step
+        if self._weights.get(weight, (None,))[0] != version:
+            self._weights[weight] = version, _described(writer, weight, is_weight=True)
+        return self._weights[weight][1]
+
+    def _hook(self, number: int, label: str, x: Tensor) -> None:
+        if not x.requires_grad:
+            return
+        handle: RemovableHandle = x.register_hook(functools.partial(self._gradient, number, label))
+        if x.is_leaf:
+            if earlier := self._leaf_hooks.get(x):
+                earlier.remove()
+            self._leaf_hooks[x] = handle
+
+    def _gradient(self, number: int, label: str, gradient: Tensor | None) -> None:
+        if gradient is not None and not self._has_ended and not self._skips():
+            self._weights.clear()
+            with self._writing() as writer:
+                writer.add({"gradient": number, "label": label, "tensor": _described(writer, gradient)})
+
+
+def _described(writer: recordings.Writer, x: Tensor, is_weight: bool = False) -> dict[str, Any] | None:
+    """None for what cannot be read, such as a sparse tensor."""
+    distributed, spread = sys.modules.get("torch.distributed.tensor"), {}
+    if distributed is not None and isinstance(x, distributed.DTensor):
+        mesh = x.device_mesh
+        spread = {"placements": list(map(repr, x.placements)), "mesh": mesh.mesh.tolist()}
+        spread |= {"coordinate": mesh.get_coordinate(), "whole": list(x.shape)}
+        x = x.to_local()
+    if hasattr(x, "trigger_wait"):  # the result of a collective that has been started
+        x = x.trigger_wait()
+    try:
+        host = TORCH.to_host(x)
+    except (TypeError, ValueError):
+        return None
+    return writer.described(host, is_weight) | spread
