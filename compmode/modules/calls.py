@@ -63,7 +63,7 @@ def holds_masks(values: Tensor) -> bool:
     return (
         values.is_floating_point()
         and bool(values.numel())
-        and float(values.float().min()) < -tensors.MASK_SIZE
+        and float(values.detach().float().min()) < -tensors.MASK_SIZE
     )
 
 

@@ -286,7 +286,7 @@ class _Comparison:
             lambda: bare(made),
             goldens.variants(lambda args, _: bare(golden(*args)))[:1],
             device=self.device,
-            computed_in=lambda x: format if tensors.is_float(x) else formats.EXACT,
+            computed_in=lambda _: format,
             backend=functools.partial(backend_flags.for_kernel, None),
             diagnose=functools.partial(self._cause, pair),
             node=pair.ours.path,

@@ -28,7 +28,7 @@ from compmode.reports.summary import count
 from compmode.reports.tally import Tally
 
 # docs/layers.md gives the reasons.
-_GAIN = 10.0
+_GAIN, _KINKS = 10.0, 2.0
 _NARROW_ULPS, _WIDE_ULPS = 3, 128
 _MOST_LISTED = 10
 
@@ -279,6 +279,7 @@ def _in_order(events: Sequence[Event]) -> list[Event]:
 
 def _judge(diff: ValuesDiff) -> None:
     fed: defaultdict[Pair | None, float] = defaultdict(float)
+    forward: defaultdict[Pair | None, float] = defaultdict(float)
     coarsest: defaultdict[Pair | None, formats.Format] = defaultdict(lambda: formats.FLOAT64)
     leaving = defaultdict(list)
     may_have_trained = False
@@ -294,6 +295,8 @@ def _judge(diff: ValuesDiff) -> None:
         event.allowed = _GAIN * event.fed + format.eps * (
             _NARROW_ULPS if format.bits < formats.FLOAT32.bits else _WIDE_ULPS
         )
+        if event.is_gradient:  # a share of the values, as large as their difference, crosses a kink
+            event.allowed += _KINKS * math.sqrt(forward[owner])
         may_have_trained |= event.is_gradient
         is_update = event.is_weight and not event.is_gradient and may_have_trained  # Adam amplifies noise
         is_fork = not event.ours.format.bits and event.fed > 0
@@ -301,6 +304,7 @@ def _judge(diff: ValuesDiff) -> None:
         if not event.is_gradient or not event.is_weight:
             taker = pair if event.enters or event.is_weight else pair.outer
             fed[taker] = max(fed[taker], event.distance)
+            forward[taker] = forward[taker] if event.is_gradient else fed[taker]
         if not (event.enters or event.is_weight):
             leaving[pair, event.is_gradient].append(event)
     for event in diff.beyond:

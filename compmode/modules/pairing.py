@@ -48,7 +48,7 @@ def paired(ours: Calls, theirs: Calls, given: Given | None = None) -> Pair:
     pairing = _Pairing(ours, theirs)
     for pattern, (target, layout) in (given or {}).items():
         pairing.by_user(pattern, target, layout)
-    pairing.alike_in(lambda call, _: call.bare_path)
+    pairing.alike_in(lambda call, _: call.bare_path, with_idle=True)
     pairing.alike_in(
         lambda call, _: (call.size, call.digest) if call.size and call.digest else None, once=True
     )
@@ -71,8 +71,8 @@ class _Pairing:
         self._all = ours, theirs
         self._of = {ours[0]: self.root, theirs[0]: self.root}
 
-    def _free(self, side: int) -> list[ModuleCall]:
-        return [call for call in self._all[side] if call not in self._of and not call.is_idle]
+    def _free(self, side: int, with_idle: bool = False) -> list[ModuleCall]:
+        return [call for call in self._all[side] if call not in self._of and (with_idle or not call.is_idle)]
 
     def _place(self, call: ModuleCall, side: int) -> Place:
         above = call.parent
@@ -111,14 +111,18 @@ class _Pairing:
         raise ConfigError(f"pairs: no modules that ran match {pattern!r} and {target!r}")
 
     def alike_in(
-        self, key: Callable[[ModuleCall, Place], Hashable], once: bool = False, needs_shapes: bool = False
+        self,
+        key: Callable[[ModuleCall, Place], Hashable],
+        once: bool = False,
+        needs_shapes: bool = False,
+        with_idle: bool = False,
     ) -> None:
         """Calls with the same key, in order. With `once`, only if no other module has that key."""
         groups: defaultdict[Hashable, tuple[list[ModuleCall], list[ModuleCall]]] = defaultdict(
             lambda: ([], [])
         )
         for side in (0, 1):
-            for call in self._free(side):
+            for call in self._free(side, with_idle):
                 if found := key(call, self._place(call, side)):
                     groups[found][side].append(call)
         for ours, theirs in groups.values():
@@ -126,6 +130,9 @@ class _Pairing:
                 continue
             for mine in ours:
                 for yours in theirs:
+                    if mine.is_idle and yours.is_idle:
+                        theirs.remove(yours)
+                        break
                     if (_shapes_fit(mine, yours) or not (needs_shapes or once)) and self._add(mine, yours):
                         theirs.remove(yours)
                         break

@@ -49,8 +49,10 @@ class _Copying(TorchFunctionMode):
 
 def copied(value: Any, change: Callable[[Tensor], Tensor], kept: Iterable[object] = ()) -> Any:
     """A deep copy, with each tensor changed: a cache among the arguments grows with every call."""
+    memo = {id(each): each for each in kept}
+    memo |= {id(x): change(x) for x in tensors_by_label("", value).values()}  # a parameter would copy itself
     with _Copying(change):
-        return copy.deepcopy(value, {id(each): each for each in kept})
+        return copy.deepcopy(value, memo)
 
 
 def wide_copy(model: nn.Module, width: torch.dtype, rounded: Callable[[Tensor], Tensor]) -> nn.Module:
@@ -96,6 +98,8 @@ class _Tracer:
         self._running: Traced | None = None
         self._ticks = 0
         self._copies: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self._aliases: list[dict[int, Tensor]] = []  # of each running call
+        self._barred: dict[int, Tensor] = {}
         self._digests: dict[int, Tensor] = {}
 
     def around(self, path: str, module: nn.Module, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -105,6 +109,8 @@ class _Tracer:
             if self._is_reference:
                 args, kwargs = without_float64_masks((args, kwargs))
             traced = self._enter(path, module, (args, kwargs))
+            if self._gradients:
+                args, kwargs = self._isolated((args, kwargs))
             try:
                 result = original(*args, **kwargs)
             finally:
@@ -113,6 +119,7 @@ class _Tracer:
             made = tensors_by_label("output", result)
             if self._gradients:
                 self._differentiate(traced, labelled((args, kwargs)), made)
+                self._barred = {}
             with dispatch.on_host():
                 traced.outputs = {label: self._copy(x) for label, x in made.items()}
                 traced.result = copied(result, self._copy, self._parts) if self._is_reference else None
@@ -134,6 +141,29 @@ class _Tracer:
         self._running = traced
         return traced
 
+    def _isolated(self, arguments: tuple[Args, Kwargs]) -> Any:
+        """Aliases that only this call uses. No gradient goes back through them to a weight that it shares."""
+        aliases: dict[int, Tensor] = {}
+
+        def alias(x: Any) -> Any:
+            if not (torch.is_tensor(x) and x.requires_grad and torch.is_grad_enabled()):
+                return x
+            if id(x) not in aliases:
+                barrier = x.view_as(x)
+                barrier.register_hook(lambda gradient: gradient * 0 if self._barred is aliases else gradient)
+                aliases[id(x)] = barrier.view_as(x)
+                self._copies[aliases[id(x)]] = self._copies[x]
+            return aliases[id(x)]
+
+        self._aliases.append(aliases)
+        # The call may add to a list or a dict, so those stay the caller's own.
+        args, kwargs = tree.replace(
+            (arguments[0], tuple(arguments[1].values())),
+            lambda x: type(x) is not tuple,
+            lambda _, x: alias(x),
+        )
+        return args, dict(zip(arguments[1], kwargs, strict=True))
+
     def _copy(self, live: Tensor) -> Tensor:
         """The same one for as long as the values stay, so that a tensor is known wherever it goes."""
         now, known = TORCH.to_host(live), self._copies.get(live)
@@ -151,7 +181,8 @@ class _Tracer:
         return self._digests[id(weight)]
 
     def _differentiate(self, traced: Traced, given: dict[str, Tensor], made: dict[str, Tensor]) -> None:
-        """Through this call alone, which is all that lies between its inputs and its output."""
+        self._barred = self._aliases.pop()
+        given = {label: x for label, x in given.items() if any(x is each for each in self._barred.values())}
         output = next(iter(made.values()), None)
         if output is None or not output.requires_grad or any(output is x for x in given.values()):
             return

@@ -74,6 +74,13 @@ def own_kernel(op: OpOverload) -> Callable[..., Any] | None:
     return schemas.kernel(op, key)
 
 
+@functools.cache
+def _composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
+    key = "CompositeImplicitAutograd"
+    is_composite = op.namespace == "aten" and schemas.has_kernel(op, key) and not schemas.has_kernel(op, "CPU")
+    return schemas.kernel(op, key) if is_composite and not op.is_view else None
+
+
 class SubOpMode(HostMode):
     """A mode that can look inside an op."""
 
@@ -90,7 +97,13 @@ class SubOpMode(HostMode):
             self._opened.discard(op)
 
     def _as_aten(self, op: Any, args: Any, kwargs: Any) -> Any:
-        """PyTorch's decompositions end in `prims` ops, each of which stands for an ATen op."""
+        """PyTorch's decompositions end in `prims` ops, each of which stands for an ATen op.
+
+        And inside an op that has been opened, composites such as `matmul` come whole.
+        """
+        if self._opened and (composite := _composite_kernel(op)) is not None:
+            with self:
+                return composite(*args, **kwargs)
         if op.namespace != "prims" or op.is_view or not hasattr(op, "impl_aten"):
             return NotImplemented
         with self:
