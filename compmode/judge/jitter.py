@@ -28,6 +28,7 @@ _FEWEST_ARITHMETIC_BITS = 7
 _TAPS = 4  # interpolation splits each term among this many neighbours
 _SUM_DRIFT = 0.25  # a running sum of n terms is off by about this many ULP times sqrt(n)
 _SUM_RANGE = 0.6  # the width of even noise with the same variance as that of such a sum, likewise
+_SHORT_SUM = 512  # up to here, the ULPs that a library may be off anyway make up the rest
 
 Kwargs = Mapping[str, Any]
 
@@ -263,7 +264,8 @@ class Jitter(sub_ops.SubOpMode):
         sums = format if arithmetic.trait("accumulator", family) else self._fine.format
         unit = sums.eps / (format.eps * tensors.library_ulps(format))
         resamples = op_info(op).resamples
-        times = math.hypot(1.0, unit * (2 * longest if resamples else _SUM_RANGE * math.sqrt(longest)))
+        width = _SUM_RANGE if longest > _SHORT_SUM else _SUM_DRIFT
+        times = math.hypot(1.0, unit * (2 * longest if resamples else width * math.sqrt(longest)))
 
         def moved(values: torch.Tensor) -> torch.Tensor:
             if pointwise:  # the factor stands for a rounded constant, as in exp2(x * log2(e))

@@ -122,7 +122,14 @@ def compare(
     session = _Session(dataclasses.replace(options, levels=("local",), repair=False, record=()), quiet)
     try:
         _Comparison(
-            session, found, ours, theirs, options.levels, device.type if device else "cpu", autocast
+            session,
+            found,
+            ours,
+            theirs,
+            options.levels,
+            device.type if device else "cpu",
+            autocast,
+            gradients,
         ).run()
     finally:
         unmet = session.close()
@@ -201,6 +208,8 @@ class _Comparison:
     levels: Sequence[str]
     device: str
     autocast: formats.Format | None
+    gradients: bool
+    _backwards: int = 0
 
     def run(self) -> None:
         __tracebackhide__ = True
@@ -232,6 +241,9 @@ class _Comparison:
             if not any(each is pair or pair.ours.holds(each.ours) for each in wrong):
                 call = self._backward(pair)
                 wrong += [pair] if call and self._is_wrong(call) else []
+                self._backwards += call is not None
+        if self.gradients and not (self._backwards or wrong):
+            session.unseen("backward", "no gradient could be compared")
 
     def _is_wrong(self, call: Call) -> bool:
         __tracebackhide__ = True

@@ -11,12 +11,13 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from compmode.capture.values import TORCH, tensors_by_label
 from compmode.checks.captured import Args, Kwargs
-from compmode.compat import dispatch, program
+from compmode.compat import dispatch, program, storage
 from compmode.core import tensors, tree
 from compmode.modules.calls import ModuleCall, holds_masks
 
@@ -98,8 +99,6 @@ class _Tracer:
         self._running: Traced | None = None
         self._ticks = 0
         self._copies: WeakIdKeyDictionary = WeakIdKeyDictionary()
-        self._aliases: list[dict[int, Tensor]] = []  # of each running call
-        self._barred: dict[int, Tensor] = {}
         self._digests: dict[int, Tensor] = {}
 
     def around(self, path: str, module: nn.Module, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -109,8 +108,9 @@ class _Tracer:
             if self._is_reference:
                 args, kwargs = without_float64_masks((args, kwargs))
             traced = self._enter(path, module, (args, kwargs))
+            aliases: dict[int, _Alias] = {}
             if self._gradients:
-                args, kwargs = self._isolated((args, kwargs))
+                args, kwargs = self._isolated((args, kwargs), aliases)
             try:
                 result = original(*args, **kwargs)
             finally:
@@ -118,8 +118,7 @@ class _Tracer:
                 self._running, traced.end = traced.parent, self._ticks  # type: ignore[assignment]
             made = tensors_by_label("output", result)
             if self._gradients:
-                self._differentiate(traced, labelled((args, kwargs)), made)
-                self._barred = {}
+                self._differentiate(traced, aliases.values(), next(iter(made.values()), None))
             with dispatch.on_host():
                 traced.outputs = {label: self._copy(x) for label, x in made.items()}
                 traced.result = copied(result, self._copy, self._parts) if self._is_reference else None
@@ -141,28 +140,21 @@ class _Tracer:
         self._running = traced
         return traced
 
-    def _isolated(self, arguments: tuple[Args, Kwargs]) -> Any:
-        """Aliases that only this call uses. No gradient goes back through them to a weight that it shares."""
-        aliases: dict[int, Tensor] = {}
+    def _isolated(self, arguments: tuple[Args, Kwargs], aliases: dict[int, _Alias]) -> Any:
+        """With aliases that only this call uses, so that the gradients that reach them are its own."""
 
-        def alias(x: Any) -> Any:
+        def alias(_: object, x: Any) -> Any:
             if not (torch.is_tensor(x) and x.requires_grad and torch.is_grad_enabled()):
                 return x
             if id(x) not in aliases:
-                barrier = x.view_as(x)
-                barrier.register_hook(lambda gradient: gradient * 0 if self._barred is aliases else gradient)
-                aliases[id(x)] = barrier.view_as(x)
-                self._copies[aliases[id(x)]] = self._copies[x]
-            return aliases[id(x)]
+                aliases[id(x)] = _Alias(x, self._copies[x])
+                self._copies[aliases[id(x)].live] = self._copies[x]
+            return aliases[id(x)].live
 
-        self._aliases.append(aliases)
         # The call may add to a list or a dict, so those stay the caller's own.
-        args, kwargs = tree.replace(
-            (arguments[0], tuple(arguments[1].values())),
-            lambda x: type(x) is not tuple,
-            lambda _, x: alias(x),
-        )
-        return args, dict(zip(arguments[1], kwargs, strict=True))
+        given = arguments[0], tuple(arguments[1].values())
+        args, values = tree.replace(given, lambda x: type(x) is not tuple, alias)
+        return args, dict(zip(arguments[1], values, strict=True))
 
     def _copy(self, live: Tensor) -> Tensor:
         """The same one for as long as the values stay, so that a tensor is known wherever it goes."""
@@ -180,34 +172,41 @@ class _Tracer:
             ).sum(0)
         return self._digests[id(weight)]
 
-    def _differentiate(self, traced: Traced, given: dict[str, Tensor], made: dict[str, Tensor]) -> None:
-        self._barred = self._aliases.pop()
-        given = {label: x for label, x in given.items() if any(x is each for each in self._barred.values())}
-        output = next(iter(made.values()), None)
-        if output is None or not output.requires_grad or any(output is x for x in given.values()):
+    def _differentiate(self, traced: Traced, aliases: Iterable[_Alias], output: Tensor | None) -> None:
+        if output is None or not output.requires_grad:
             return
+        wanted: dict[int, tuple[Any, Tensor]] = {
+            id(x): (x, x) for x in traced.module.parameters(recurse=False) if x.requires_grad
+        }
+        for alias in aliases:
+            alias.is_barred = storage.version(alias.live) == alias.version
+            if source := (get_gradient_edge(alias.live) if alias.is_barred else alias.before):
+                wanted[id(alias.kept)] = source, alias.kept
         with dispatch.on_host():
-            # One that the call wrote to no longer stands for what it was given.
-            wanted = {
-                id(kept): x for label, x in given.items() if (kept := self._copy(x)) is traced.inputs[label]
-            }
-            seed = torch.randn(output.shape, generator=torch.Generator().manual_seed(traced.start)).to(
-                output.dtype
-            )
-        wanted |= {id(x): x for x in traced.module.parameters(recurse=False)}
-        wanted = {key: x for key, x in wanted.items() if x.requires_grad}
-        if wanted:
-            found = torch.autograd.grad(
-                output,
-                [*wanted.values()],
-                seed.to(output.device, copy=True),
-                retain_graph=True,
-                allow_unused=True,
-            )
-            with dispatch.on_host():
-                traced.seed = seed
-                traced.gradients = {
-                    key: TORCH.to_host(x).clone()
-                    for key, x in zip(wanted, found, strict=True)
-                    if x is not None
-                }
+            generator = torch.Generator().manual_seed(traced.start)
+            seed = torch.randn(output.shape, generator=generator).to(output.dtype)
+        given, sources = seed.to(output.device, copy=True), [source for source, _ in wanted.values()]
+        found = (
+            torch.autograd.grad(output, sources, given, retain_graph=True, allow_unused=True)
+            if wanted
+            else ()
+        )
+        with dispatch.on_host():
+            traced.seed = seed
+            for (key, (_, like)), x in zip(wanted.items(), found, strict=True):
+                traced.gradients |= {} if x is None else {key: TORCH.to_host(x).reshape(like.shape).clone()}
+        for alias in aliases:
+            alias.is_barred = False
+
+
+class _Alias:
+    def __init__(self, x: Tensor, kept: Tensor) -> None:
+        # While it is barred, no gradient goes on from it to another input, or to a tied weight.
+        self.kept, self.version, self.is_barred = kept, storage.version(x), False
+        barrier = x.view_as(x)
+        barrier.register_hook(lambda gradient: torch.zeros_like(gradient) if self.is_barred else gradient)
+        self.live = barrier.view_as(x)
+        # A write through a view goes round that view's node, to the one that its base has now.
+        base = x if (found := storage.base_of(x)) is None else found
+        is_whole = base.numel() == x.numel() and base.is_contiguous() and x.is_contiguous()
+        self.before = get_gradient_edge(base) if base is x or is_whole else None

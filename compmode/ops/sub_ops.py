@@ -77,7 +77,9 @@ def own_kernel(op: OpOverload) -> Callable[..., Any] | None:
 @functools.cache
 def _composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
     key = "CompositeImplicitAutograd"
-    is_composite = op.namespace == "aten" and schemas.has_kernel(op, key) and not schemas.has_kernel(op, "CPU")
+    is_composite = (
+        op.namespace == "aten" and schemas.has_kernel(op, key) and not schemas.has_kernel(op, "CPU")
+    )
     return schemas.kernel(op, key) if is_composite and not op.is_view else None
 
 

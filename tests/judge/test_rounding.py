@@ -235,3 +235,15 @@ def test_an_opaque_op_may_add_a_long_sum_term_by_term(op):
     with compmode.comparison_mode(devices="cpu") as run:
         op(torch.randn(40_000, 8))
     assert run.ok, run.summary()
+
+
+def test_fused_attention_as_a_golden_allows_for_the_order_of_its_sums():
+    """Smooth values, as under a positional encoding, make the running sum far larger than the total."""
+    query, key = torch.randn(2, 1, 4, 256, 32) / 4
+    value = torch.linspace(-1, 1, 256)[:, None] * torch.rand(1, 4, 1, 32)
+
+    def one_by_one(query, key, value):
+        weights = (query @ key.mT / 32**0.5).softmax(-1)
+        return sum(weights[..., n, None] * value[..., n, None, :] for n in range(256))
+
+    compmode.check(one_by_one, F.scaled_dot_product_attention, query, key, value)

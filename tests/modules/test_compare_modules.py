@@ -1,0 +1,236 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import compmode
+from compmode import sim
+from compmode.cli import main
+from tests.modules import llama
+
+TOKENS = torch.randint(llama.VOCABULARY, (2, 24), generator=torch.Generator().manual_seed(0))
+
+
+def culprits(run):
+    assert not run.unchecked, run.summary()
+    return [culprit.module for culprit in run.culprits]
+
+
+def wrong_theta(port):
+    port.blocks[1].attn.theta = 500_000.0
+
+
+def swapped(port):
+    ffn = port.blocks[1].ffn
+    ffn.w1, ffn.w3 = ffn.w3, ffn.w1
+
+
+def transposed(port):
+    weight = port.blocks[1].attn.out.weight
+    weight.data = weight.data.T.contiguous()
+
+
+def fused_out_of_order(port):
+    query, key, value = port.blocks[2].attn.qkv.weight.data.split((64, 32, 32))
+    port.blocks[2].attn.qkv.weight.data = torch.cat((query, value, key))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("attention", [llama.Attention, llama.Interleaved])
+def test_the_right_port_is_ok(attention, dtype):
+    reference = llama.reference()
+    run = compmode.compare_modules(
+        {"input_ids": TOKENS}, reference, llama.Port(reference, attention).to(dtype)
+    )
+    assert run.ok, run.summary()
+    assert "paired: blocks.*.ffn.w3 = model.layers.*.mlp.up_proj (3)" in run.summary()
+    assert "in the reference: model, model.rotary_emb" in run.summary()
+    assert ("makes up for it: blocks.*.attn.q" in run.summary()) == (attention is llama.Interleaved)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("fault", "module", "says"),
+    [
+        (wrong_theta, "blocks.1.attn", "its partner is the reference's model.layers.1.self_attn"),
+        (swapped, "blocks.1.ffn", "blocks.1.ffn.w1 is the reference's model.layers.1.mlp.up_proj"),
+        (
+            transposed,
+            "blocks.1.attn.out",
+            "holds the transpose of the reference's model.layers.1.self_attn.o_proj",
+        ),
+        (fused_out_of_order, "blocks.2.attn", "v_proj.weight and model.layers.2.self_attn.k_proj.weight"),
+    ],
+)
+def test_a_fault_is_the_only_culprit(fault, module, says, dtype):
+    reference = llama.reference()
+    fault(port := llama.Port(reference).to(dtype))
+    run = compmode.compare_modules(TOKENS, reference, port)
+    assert culprits(run) == [module]
+    assert says in run.culprits[0].diagnosis
+    assert ("weights differ" in run.culprits[0].diagnosis) == (fault in (transposed, fused_out_of_order))
+    later = [each for each in run.mismatches if each.level == "global"]
+    assert later
+    assert all(each.downstream for each in later)
+
+
+def test_every_wrong_layer_is_found_after_one_that_leaves_nothing_alike():
+    reference = llama.reference()
+    transposed(port := llama.Port(reference, llama.Interleaved))
+    port.embed.weight.data.normal_()
+    port.blocks[2].ffn.w2.weight.data.normal_()
+    port.blocks[2].attn.theta = 100.0
+    found = culprits(compmode.compare_modules(TOKENS, reference, port))
+    assert found == ["embed", "blocks.1.attn.out", "blocks.2.attn", "blocks.2.ffn.w2"]
+
+
+@pytest.mark.parametrize("name", ["Llama", "GPT-2", "BERT", "T5", "Qwen3-MoE"])
+def test_another_dtype_and_another_attention_are_ok(name):
+    from benchmarks import layers
+
+    model, inputs, _ = layers.built(name, 0)
+    for candidate in (copy.deepcopy(model).bfloat16(), layers.eager(model)):
+        run = compmode.compare_modules(layers.unlabelled(model, inputs), model, candidate)
+        assert run.ok, run.summary()
+
+
+class Residual(nn.Module):
+    def __init__(self, scale=1.0, act=F.gelu):
+        super().__init__()
+        torch.manual_seed(1)
+        self.norm, self.up, self.down = nn.BatchNorm1d(16), nn.Linear(16, 32), nn.Linear(32, 16)
+        self.scale, self.act = scale, act
+
+    def forward(self, x):
+        x += 1
+        return x * self.scale + self.down(self.act(self.up(self.norm(x))))
+
+
+def stack(**second):
+    return nn.Sequential(Residual(), Residual(**second))
+
+
+def test_a_modules_own_code_is_told_from_that_of_the_modules_inside():
+    candidate = stack(scale=1.01)
+    candidate[1].up.bias.data += 1
+    assert culprits(compmode.compare_modules(torch.randn(8, 16), stack(), candidate)) == ["1.up", "1"]
+
+
+def test_nothing_is_changed_but_what_one_call_of_the_candidate_changes():
+    x, reference, candidate, plain = torch.randn(8, 16), stack(), stack(), stack()
+    before, random_state = x.clone(), torch.get_rng_state()
+    assert compmode.compare_modules(x, reference, candidate, gradients=True).ok
+    assert torch.equal(x, before)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    torch.testing.assert_close(reference.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    plain(before)
+    torch.testing.assert_close(candidate.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    assert all(weight.grad is None for weight in candidate.parameters())
+    assert vars(candidate).keys() == vars(plain).keys()
+
+
+def test_a_wrong_backward_is_found_on_request():
+    def act(x):
+        return F.gelu(x).detach() + x.relu() - x.relu().detach()
+
+    x = torch.randn(8, 16)
+    assert compmode.compare_modules(x, stack(), stack(act=act)).ok
+    run = compmode.compare_modules(x, stack(), stack(act=act), gradients=True)
+    assert [(culprit.op, culprit.module) for culprit in run.culprits] == [("Residual.backward", "1")]
+
+
+def test_gradients_of_tied_weights_and_of_inputs_that_depend_on_each_other():
+    from benchmarks import layers
+
+    model, inputs, _ = layers.built("BLOOM", 0)
+    run = compmode.compare_modules(
+        layers.unlabelled(model, inputs), model, copy.deepcopy(model), gradients=True
+    )
+    assert run.ok, run.summary()
+
+
+def test_a_candidate_on_a_faulty_device():
+    reference = nn.Sequential(nn.Linear(16, 40), nn.Tanh(), nn.Linear(40, 8))
+    candidate = copy.deepcopy(reference).to("sim", torch.float16)
+    assert compmode.compare_modules(torch.randn(4, 16), reference, candidate).ok
+    with sim.fault("scale", "tanh"):
+        assert culprits(compmode.compare_modules(torch.randn(4, 16), reference, candidate)) == ["1"]
+
+
+def test_given_pairs_and_a_layout():
+    reference = llama.reference(layers=2)
+    port = llama.Port(reference, llama.Interleaved)
+    port.blocks[1].attn.q.weight.data *= 1.5
+
+    def halves(x):
+        return x.unflatten(-1, (llama.HEADS, -1, 2)).transpose(-1, -2).flatten(-3)
+
+    assert culprits(compmode.compare_modules(TOKENS, reference, port)) == ["blocks.1.attn"]
+    pairs = {"model.layers.*": "blocks.*", "blocks.*.attn.q": ("model.layers.*.self_attn.q_proj", halves)}
+    assert culprits(compmode.compare_modules(TOKENS, reference, port, pairs)) == ["blocks.1.attn.q"]
+
+
+class SequenceFirst(nn.Module):
+    def __init__(self, layers):
+        super().__init__()
+        self.stages = copy.deepcopy(layers)
+
+    def forward(self, x):
+        return self.stages(x.transpose(0, 1)).transpose(0, 1)
+
+
+def test_axes_in_another_order():
+    reference = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 4))
+    candidate = SequenceFirst(reference)
+    candidate.stages[2].bias.data += 1
+    assert culprits(compmode.compare_modules(torch.randn(3, 5, 8), reference, candidate)) == ["stages.2"]
+
+
+def test_outputs_that_cannot_be_compared_are_no_pass():
+    run = compmode.compare_modules(torch.randn(2, 4), nn.Linear(4, 3), nn.Linear(4, 5))
+    assert not run.ok
+    assert "no output of Linear has the size" in run.summary()
+
+
+def test_it_is_a_run_like_any_other(tmp_path, capsys):
+    x, candidate = torch.randn(8, 16), stack(scale=2.0)
+    with pytest.raises(compmode.MismatchError, match=r"Residual is wrong \(local.* in 1\n"):
+        compmode.compare_modules(x, stack(), candidate, on_mismatch="raise")
+    assert compmode.compare_modules(x, stack(), candidate, exclude="1", levels="local").ok
+    run = compmode.compare_modules(x, stack(), candidate, levels="global")
+    assert [(each.level, each.module) for each in run.mismatches] == [("global", "1"), ("global", "")]
+    compmode.compare_modules(x, stack(), candidate, report=tmp_path)
+    assert main(["show", str(tmp_path)]) == 1
+    assert "Residual is wrong" in capsys.readouterr().out
+    assert (tmp_path / "run-1.html").exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"inputs": 3}, "inputs must be"),
+        ({"candidate": torch.relu}, "the candidate must be a torch.nn.Module"),
+        ({"candidate": lambda: torch.compile(stack())}, "the candidate is compiled"),
+        ({"pairs": {"nowhere.*": "*"}}, "no modules that ran match 'nowhere.*'"),
+        ({"pairs": {"0": 3}}, "needs a path"),
+        ({"levles": "local"}, "did you mean 'levels'"),
+    ],
+)
+def test_bad_arguments(changes, message):
+    given = {"inputs": torch.randn(8, 16), "reference": stack(), "candidate": stack()} | changes
+    if "compiled" in message:
+        given["candidate"] = given["candidate"]()
+    with pytest.raises(compmode.ConfigError, match=message):
+        compmode.compare_modules(**given)
+
+
+def test_verify_names_the_first_wrong_pair_and_leaves_no_trace():
+    candidate = stack()
+    candidate[1].up.weight.data *= 2
+    with pytest.raises(
+        compmode.MismatchError, match=r"the first wrong module is 1\.up;.*\n.*\n.*weights differ"
+    ):
+        compmode.verify([torch.randn(8, 16)], stack(), candidate)
+    assert candidate[0].norm.num_batches_tracked == 1

@@ -1,0 +1,161 @@
+"""`record`, and `compmode diff --values`."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import compmode
+from compmode import sim
+from compmode.cli import main
+from tests.distributed.jobs import launch
+from tests.distributed.test_launchers import torchrun
+from tests.modules import llama
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def train(device="cpu"):
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Linear(16, 64), nn.ReLU(True), nn.Sequential(nn.LayerNorm(64), nn.Tanh()), nn.Linear(64, 4)
+    )
+    optimizer = torch.optim.Adam(model.to(device).parameters())
+    for batch in torch.randn(3, 32, 16).to(device):
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+    return model
+
+
+def record(folder, work=train, **options):
+    with compmode.comparison_mode(**{"record": True, "report": folder, "devices": ()} | options) as run:
+        work()
+    return run
+
+
+def diff(capsys, first="a", second="b"):
+    status = main(["diff", "--values", first, second])
+    said = capsys.readouterr()
+    return status, said.out + said.err
+
+
+def test_the_same_run_twice_has_the_same_bits_and_recording_changes_nothing(capsys):
+    models = []
+    for folder in "ab":
+        run = record(folder, lambda: models.append(train()))
+    assert "recorded 21 module calls" in run.summary()
+    torch.testing.assert_close(models[0].state_dict(), train().state_dict(), rtol=0, atol=0)
+    assert not any(weight._backward_hooks for weight in models[0].parameters())
+    status, said = diff(capsys)
+    assert (status, said.partition(".")[0]) == (0, "compmode: the runs have the same bits")
+
+
+@pytest.mark.parametrize("budget", ["256MB", "10KB"])
+@pytest.mark.parametrize(
+    ("op", "place"), [("tanh", "2.1 (step 0): output"), ("tanh_backward", "2.1 (backward, step 0)")]
+)
+def test_a_fault_is_named_with_values_or_with_their_statistics(op, place, budget, capsys):
+    record("a", report_budget=budget)
+    record("b", lambda: train("sim"), report_budget=budget)
+    with sim.fault("scale", op, factor=1.02):
+        record("c", lambda: train("sim"), report_budget=budget)
+    assert diff(capsys)[0] == 0
+    status, said = diff(capsys, "a", "c")
+    assert status == 1
+    assert f"first beyond rounding in {place}" in said
+    page = Path("compmode-diff/run-2.html").read_text()
+    assert "<b>Difference</b>" in page
+    saved = sum(
+        x.nbytes
+        for file in Path("c").rglob("*.safetensors")
+        for x in safetensors.torch.load_file(file).values()
+    )
+    assert (saved <= 10_000) == (budget == "10KB")
+
+
+def test_two_implementations_are_paired_by_their_values(capsys):
+    reference, tokens = llama.reference(), torch.randint(200, (2, 16))
+    port = llama.Port(reference)
+    with torch.no_grad():
+        record("a", lambda: reference(tokens))
+        record("b", lambda: port(tokens))
+        port.blocks[1].attn.theta = 500_000.0
+        record("c", lambda: port(tokens))
+    status, said = diff(capsys)
+    assert status == 0, said
+    assert "model.layers.*.self_attn = blocks.*.attn (3)" in said
+    assert "blocks.*.attn.qkv in B" in said
+    assert "first beyond rounding in blocks.1.attn (step 0)" in diff(capsys, "a", "c")[1]
+
+
+def test_patterns_and_steps_and_what_only_one_run_has(capsys):
+    assert "recorded 6 module calls" in record("a", record="2", steps="1:").summary()
+    record("b", record="2", steps=1)
+    status, said = diff(capsys)
+    assert status == 2
+    assert "INCOMPLETE" in said
+    assert "2 in step 2 is only in A" in said
+    assert "nothing was recorded" in record("c", record="nowhere").summary()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda file: file.write_bytes(file.read_bytes()[:-100]), "is truncated"),
+        (lambda file: file.write_text("<html>"), "is truncated, or is no safetensors file"),
+        (lambda file: safetensors.torch.save_file({"x": torch.ones(1)}, file), "is not a recording"),
+        (lambda file: file.rename(file.with_stem("000001")), "000000.safetensors is missing"),
+        (lambda file: file.unlink(), "holds no recording"),
+    ],
+)
+def test_a_damaged_recording_gets_one_line(spoil, message, capsys):
+    record("a"), record("b")
+    capsys.readouterr()
+    spoil(Path("b/values/run-1/000000.safetensors"))
+    status, said = diff(capsys)
+    assert (status, len(said.splitlines())) == (2, 1)
+    assert message in said
+
+
+def test_a_recording_that_cannot_be_written_does_no_harm():
+    Path("a").mkdir()
+    Path("a/values").write_text("in the way")
+    run = record("a", devices="cpu", include="aten.addmm")
+    assert not run.ok
+    assert "recording raised NotADirectoryError" in run.summary()
+
+
+def test_one_process_against_two_ranks(tmp_path, capsys):
+    script = Path(__file__).with_name("train.py")
+    for layout in ("single", "tensor", "unreduced", "data"):
+        start = [sys.executable] if layout == "single" else torchrun()
+        command = [
+            sys.executable,
+            "-m",
+            "compmode",
+            "run",
+            "--report",
+            layout,
+            "--record",
+            "--",
+            *start,
+            script,
+            layout,
+        ]
+        done = launch(command, tmp_path)
+        assert "module calls for compmode diff" in done.stdout, done.stdout + done.stderr
+    for layout in ("tensor", "data"):
+        status, said = diff(capsys, "single", layout)
+        assert status == 0, said
+        assert "182 tensors compared" in said
+    status, said = diff(capsys, "single", "unreduced")
+    assert status == 1
+    assert "first beyond rounding in 1.mlp.down (step 0)" in said
+    assert "an all-reduce is missing" in said
