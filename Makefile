@@ -47,7 +47,8 @@ benchmarks: $(VENV)/.installed-libraries
 	$(BIN)/python -m benchmarks.diagnoses
 	$(BIN)/python -m benchmarks.sensitivity
 	$(BIN)/python -m benchmarks.models
-	$(BIN)/python -m benchmarks.op_db
+	$(BIN)/python -m benchmarks.layers
+	$(BIN)/python -m benchmarks.sweeps
 	$(BIN)/python -m benchmarks.planted_faults
 
 speed: $(VENV)/.installed-speed $(TTNN_ENV)/.installed

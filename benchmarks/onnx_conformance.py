@@ -4,8 +4,9 @@ import importlib.metadata
 import importlib.util
 import sys
 
-from compmode.onnx import conformance, outcomes
+from compmode.onnx import conformance
 from compmode.onnx.runtime import DEFAULT_TIMEOUT, Runtime
+from compmode.reports import outcomes
 
 RUNTIMES = ("onnxruntime", "openvino", "tract", "wonnx")
 
@@ -22,7 +23,7 @@ def main(names):
             continue
         with Runtime(name, DEFAULT_TIMEOUT) as runtime:
             found = conformance.run(runtime, cases, lambda done, total: None)
-        passed, *others = outcomes.totals(found).values()
+        passed, *others = outcomes.totals(outcomes.CONFORMANCE, found).values()
         judged = sum(outcome.status == "pass" and bool(outcome.detail) for outcome in found)
         counts = " | ".join(f"{number:,}" for number in (passed, judged, *others))
         print(f"| {name} {importlib.metadata.version(name)} | {counts} |", flush=True)

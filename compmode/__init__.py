@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from compmode.graphs.minimizing import Minimized, minimize
     from compmode.modules.comparing import compare_modules
     from compmode.session.run import Run
+    from compmode.sweeps.kernels import sweep
     from compmode.verification.config import VerifyConfig
     from compmode.verification.verifying import verify
 
@@ -45,6 +46,7 @@ __all__ = [  # noqa: RUF022  (grouped by topic)
     "get_golden",
     "instrument",
     "check",
+    "sweep",
     # Whole models and compiled graphs
     "verify",
     "VerifyConfig",
@@ -74,6 +76,7 @@ _HOMES = {
     "VerifyConfig": "verification.config",
     "verify": "verification.verifying",
     "compare_modules": "modules.comparing",
+    "sweep": "sweeps.kernels",
     "minimize": "graphs.minimizing",
     "Minimized": "graphs.minimizing",
     "checked_backend": "graphs.checking",

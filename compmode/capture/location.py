@@ -19,7 +19,19 @@ import wrapt
 from compmode.compat import program
 
 _PACKAGE = Path(__file__).parents[1]
-_ENGINE = ("backends", "capture", "checks", "compat", "frontends", "graphs", "session", "sim", "verification")
+_ENGINE = (
+    "backends",
+    "capture",
+    "checks",
+    "compat",
+    "frontends",
+    "graphs",
+    "session",
+    "shrink",
+    "sim",
+    "sweeps",
+    "verification",
+)
 _not_the_users = (
     *(f"{Path(str(module.__file__)).parent}{os.sep}" for module in (torch, wrapt)),
     *(f"{_PACKAGE / name}{os.sep}" for name in _ENGINE),

@@ -1,8 +1,8 @@
 """The `compmode` command.
 
 Each sub-command is a module whose `configure` adds its flags and its action; start at `main`. They only parse
-and print: the work is in `reports`, `shrink` and `onnx`. Exit status 0 is a pass, 1 a mismatch, and 2
-anything less than a full check.
+and print: the work is in `reports`, `shrink`, `sweeps` and `onnx`. Exit status 0 is a pass, 1 a
+mismatch, and 2 anything less than a full check.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from compmode import startup
-from compmode.cli import onnx, run, show, targets
+from compmode.cli import onnx, run, show, sweep, targets
 from compmode.config import values
 from compmode.errors import CompmodeError, ConfigError
 from compmode.printing import one_line, printable
@@ -48,6 +48,7 @@ def _parser() -> argparse.ArgumentParser:
         ("show", "show a report", show.configure),
         ("diff", "compare two reports: their ops' verdicts, or their recorded values", show.configure_diff),
         ("shrink", "make a reproducer smaller, and state what triggers it", _configure_shrink),
+        ("sweep", "run PyTorch's own samples of every op on a device", sweep.configure),
         ("onnx", "check an ONNX runtime", onnx.configure),
     ):
         # An abbreviation that works today would break when a flag is added.

@@ -5,20 +5,16 @@ from __future__ import annotations
 import argparse
 import contextlib
 import re
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from compmode.cli import run, targets
-from compmode.config import sources, values
+from compmode.cli import run, suites, targets
+from compmode.config import sources
 from compmode.errors import ConfigError, MismatchError, UncheckedError
-from compmode.onnx import outcomes, require_onnx
-from compmode.onnx.outcomes import Outcome
+from compmode.onnx import require_onnx
 from compmode.onnx.runtime import DEFAULT_TIMEOUT, Runtime, seconds
 from compmode.printing import one_line
 from compmode.records import shown_path
-from compmode.reports import exports
+from compmode.reports import outcomes, terminal
 from compmode.reports.summary import count
 
 _RUNTIMES = (
@@ -41,7 +37,6 @@ _OPTIONS = (
     "report",
     "report_budget",
 )
-_PRINT = "-"
 _MOST_LISTED = 20
 
 
@@ -80,22 +75,7 @@ def _configure_compare(parser: argparse.ArgumentParser) -> None:
 
 
 def _configure_conformance(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Exit status: 0 ok; 1 a wrong or crashed case, or a regression; 2 no pass, or bad use."
-    for name in ("include", "exclude"):
-        parser.add_argument(
-            f"--{name}", metavar="PATTERNS", action="append", default=[], help="ops or case names"
-        )
-    parser.add_argument(
-        "--baseline", metavar="FILE", type=Path, help="an earlier --json: fail only on regressions"
-    )
-    for name, purpose in (("json", "JSON"), ("junit", "JUnit XML")):
-        parser.add_argument(
-            f"--{name}",
-            metavar="FILE",
-            nargs="?",
-            const=_PRINT,
-            help=f"{purpose}, into FILE or in place of the table",
-        )
+    suites.configure(parser, "ops or case names")
     parser.set_defaults(action=_conformance)
 
 
@@ -126,7 +106,7 @@ def _compare(arguments: argparse.Namespace) -> int:
             ),
             flush=True,
         )
-        with _progress("nodes") as progress, contextlib.suppress(MismatchError, UncheckedError):
+        with terminal.progress("nodes") as progress, contextlib.suppress(MismatchError, UncheckedError):
             comparing.run(session, model, feeds, runtime, references, progress)
     found = session.run
     for mismatch in found.culprits[:_MOST_LISTED] or found.mismatches[:1]:
@@ -156,31 +136,8 @@ def _range(text: str) -> tuple[str, tuple[float, ...]]:
     raise ConfigError(f"--range: expected a name and two numbers, such as ids=0:99, got {text!r}")
 
 
-@contextlib.contextmanager
-def _progress(title: str) -> Iterator[Callable[[int, int], None]]:
-    from rich import console, progress
-
-    terminal = console.Console(stderr=True)
-    columns = (
-        progress.TextColumn(title),
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TimeElapsedColumn(),
-    )
-    with progress.Progress(
-        *columns, console=terminal, transient=True, disable=not terminal.is_terminal
-    ) as bar:
-        task = bar.add_task(title, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
-
-
 def _conformance(arguments: argparse.Namespace) -> int:
-    if arguments.json == arguments.junit == _PRINT:
-        raise ConfigError("--json and --junit cannot both print: give one of them a file")
-    for target in (arguments.json, arguments.junit):
-        if target not in (None, _PRINT) and Path(target).is_dir():
-            raise ConfigError(f"cannot write {target}: it is a folder")
-    baseline = None if arguments.baseline is None else outcomes.read_baseline(arguments.baseline)
+    command = suites.Command(outcomes.CONFORMANCE, arguments)
     require_onnx()
     import onnx
 
@@ -188,51 +145,12 @@ def _conformance(arguments: argparse.Namespace) -> int:
 
     with Runtime(arguments.runtime, seconds(arguments.timeout, "--timeout")) as runtime:
         runtime.start()
-        cases = conformance.cases(
-            *(values.names(",".join(p)) for p in (arguments.include, arguments.exclude))
-        )
-        if baseline is not None and not any(case.name in baseline for _, case in cases):
-            raise ConfigError(
-                f"the baseline {arguments.baseline} has none of these cases, so it would allow anything"
-            )
-        with _progress("cases") as progress:
+        cases = conformance.cases(*command.patterns)
+        command.require_known(case.name for _, case in cases)
+        with terminal.progress("cases") as progress:
             found = conformance.run(runtime, cases, progress)
-
-    if _PRINT not in (arguments.json, arguments.junit):
-        _print_table(found, baseline)
-    for target, text in (
-        (arguments.json, outcomes.as_json(found, runtime.name, onnx.__version__, baseline)),
-        (arguments.junit, outcomes.as_junit(found, runtime.name, baseline)),
-    ):
-        if target == _PRINT:
-            sys.stdout.write(text)
-        elif target is not None:
-            exports.write_whole(Path(target), text)
-    if outcomes.failures(found, baseline):
-        return 1
-    return 0 if baseline is not None or outcomes.totals(found)["pass"] else 2
-
-
-def _print_table(found: Sequence[Outcome], baseline: Mapping[str, str] | None) -> None:
-    rows = {**outcomes.by_op(found), "total": outcomes.totals(found)}
-    width = max(map(len, rows))
-    print(f"{'op':{width}}" + "".join(f"{status:>13}" for status in outcomes.STATUSES))
-    for op, counts in rows.items():
-        print(
-            f"{op:{width}}" + "".join(f"{f'{number:,}' if number else '-':>13}" for number in counts.values())
-        )
-    failures = outcomes.failures(found, baseline)
-    lines = [
-        f"{o.case}: {f'was {baseline[o.case]}, now ' if baseline else ''}{o.status}: {o.detail}"
-        for o in failures
-    ]
-    if baseline is not None:
-        better, new = outcomes.improvements(found, baseline), sum(o.case not in baseline for o in found)
-        lines.append(
-            f"{count(len(failures), 'regression')}; {len(better):,} better than the baseline, {new:,} new"
-        )
-    elif len(lines) > _MOST_LISTED:
-        lines[_MOST_LISTED:] = [
-            f"... and {len(lines) - _MOST_LISTED:,} more: see --json, or narrow with --include"
-        ]
-    print("".join(f"\n{one_line(line)}" for line in lines))
+    rows = {**outcomes.by_op(command.suite, found), "total": outcomes.totals(command.suite, found)}
+    table = suites.table(
+        command.suite.statuses, {op: list(map(suites.number, row.values())) for op, row in rows.items()}
+    )
+    return command.finish(found, {"runtime": runtime.name, "onnx": onnx.__version__}, table)

@@ -55,6 +55,16 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
+@contextlib.contextmanager
+def apart_from_any_run() -> Iterator[None]:
+    """A run neither checks the ops in here one by one, nor refuses a compiled region."""
+    before, thread.inside_op = thread.inside_op, True
+    try:
+        yield
+    finally:
+        thread.inside_op = before
+
+
 def modes() -> list[Any]:
     """This thread's dispatch modes, the outermost first."""
     return list(map(_mode_at, range(mode_count())))

@@ -1,4 +1,4 @@
-"""Raw memory and system calls for the ONNX workers, which import no torch."""
+"""Raw memory and system calls for workers, which import no torch."""
 
 import ctypes
 import signal

@@ -16,6 +16,7 @@ from torch import fx
 from compmode.capture.call import Call
 from compmode.checks.captured import Args
 from compmode.compat import compiling, dispatch, program
+from compmode.compat.dispatch import apart_from_any_run
 from compmode.compat.generators import RngSnapshot
 from compmode.config import sources
 from compmode.config.options import Options
@@ -29,7 +30,6 @@ from compmode.printing import first_line
 from compmode.session import state
 from compmode.session.session import Session
 from compmode.verification import comparing, object_graph
-from compmode.verification.recording import apart_from_any_run
 from compmode.verification.snapshots import Inputs
 
 _MOST_RUNS = 200

@@ -13,6 +13,7 @@ from torch import fx
 from compmode.capture.call import Call
 from compmode.checks.captured import Args, Kwargs
 from compmode.compat import compiling, storage
+from compmode.compat.dispatch import apart_from_any_run
 from compmode.compat.generators import RngSnapshot
 from compmode.core import formats, tensors
 from compmode.core.formats import Format
@@ -23,7 +24,7 @@ from compmode.ops.ambiguity import Outputs, Resolved
 from compmode.printing import first_line
 from compmode.records import Stats
 from compmode.verification import storages
-from compmode.verification.recording import Recorder, apart_from_any_run
+from compmode.verification.recording import Recorder
 from compmode.verification.running import gradients_of
 from compmode.verification.tape import OTHER_DRAWS, Source, Tape, Window, computed_format, taped_call
 

@@ -17,6 +17,7 @@ from torch import fx
 from compmode import search
 from compmode.capture.call import Bundle
 from compmode.compat import compiling
+from compmode.compat.dispatch import apart_from_any_run
 from compmode.compat.generators import RngSnapshot
 from compmode.errors import ConfigError, MismatchError, Unverified, unknown
 from compmode.graphs import capturing, saving
@@ -29,7 +30,6 @@ from compmode.repro.writing import Reproducers
 from compmode.search import Answer
 from compmode.verification import comparing, object_graph
 from compmode.verification.config import VerifyConfig, validated_checker
-from compmode.verification.recording import apart_from_any_run
 from compmode.verification.running import Reference
 from compmode.verification.snapshots import Inputs
 from compmode.verification.verifying import as_inputs

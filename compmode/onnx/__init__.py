@@ -8,7 +8,7 @@
 Invariants:
 
 - A runtime runs only in a `worker` process, under a time limit, so a crash or a hang is a finding.
-- The workers import no torch. Nor may this module, `model`, `inputs`, `runtime`, `conformance` or `outcomes`.
+- The workers import no torch. Nor may this module, `model`, `inputs`, `runtime` or `conformance`.
 - A torch golden is used for a node only after a reference has given the same values there, or ONNX's
   own has on the first item of a batch whose items are all treated alike.
 - A runtime never vouches for itself, unless the user names it as its own reference, and is then warned.

@@ -15,8 +15,9 @@ from onnx.backend.test.loader import load_model_tests
 
 from compmode.config import patterns
 from compmode.errors import ConfigError
-from compmode.onnx.outcomes import Outcome
-from compmode.onnx.runtime import NoResult, Runtime
+from compmode.onnx.runtime import Runtime
+from compmode.reports.outcomes import Outcome
+from compmode.workers.process import NoResult
 
 _EXPANDED = "_expanded"
 _BFLOAT16_RTOL = 2.0**-6  # as in ONNX's own runner

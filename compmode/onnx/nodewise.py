@@ -25,9 +25,10 @@ from compmode.onnx import arrays, cutting, ops
 from compmode.onnx.cutting import Piece
 from compmode.onnx.model import Model, Node, with_last_uses
 from compmode.onnx.references import Golden, References, run_alone
-from compmode.onnx.runtime import NoResult, Runtime
+from compmode.onnx.runtime import Runtime
 from compmode.ops.ambiguity import Outputs
 from compmode.session.session import Session
+from compmode.workers.process import NoResult
 
 _USE_TF32 = ("onnxruntime:cuda", "onnxruntime:tensorrt", "onnxruntime:nvtensorrt")
 # Only literals are filled in, so no name in a model can become code.

@@ -18,8 +18,9 @@ from compmode.judge.case import AtenCall, NoVerdict
 from compmode.onnx import arrays, cutting, ops
 from compmode.onnx.cutting import Piece
 from compmode.onnx.model import Model, Node
-from compmode.onnx.runtime import NoResult, Runtime
+from compmode.onnx.runtime import Runtime
 from compmode.onnx.torch_goldens import ATEN_CALLS, TORCH_GOLDENS
+from compmode.workers.process import NoResult
 
 # At this many input elements, the evaluator's loops in Python take seconds.
 _SLOW_ELEMENTS = 100_000

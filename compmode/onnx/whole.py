@@ -24,9 +24,9 @@ from compmode.onnx import arrays, cutting, ops
 from compmode.onnx.model import Model, Node, ancestors, boundary, with_last_uses
 from compmode.onnx.nodewise import Nodewise, Values, leave_unchecked, quiet_verdict, reproducer
 from compmode.onnx.references import run_alone
-from compmode.onnx.runtime import NoResult
 from compmode.reports.summary import count
 from compmode.search import Answer, Graph, Progress, search
+from compmode.workers.process import NoResult
 
 _MOST_RUNS = 300
 _SLOWER_TOGETHER = 4  # than one by one, since compiling takes time

@@ -39,6 +39,10 @@ class Log:
             if self._mismatches == _MOST_MESSAGES:
                 logger.warning("further mismatches are recorded and summed up at the end, but not logged")
 
+    def start_anew(self) -> None:
+        """The next mismatch is no repeat, even at the same line."""
+        self._said.clear()
+
     def _downstream(self, mismatch: Mismatch) -> None:
         if not self._said_downstream:
             self._said_downstream = True

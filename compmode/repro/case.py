@@ -96,7 +96,7 @@ def case_of(capture: Capture, check: Check, finding: Finding, declared: Declared
     if any(margin.value.label == finding.stats.output for margin in capture.margins):
         raise NoReproducer("the fault lies outside its arguments")
     args, kwargs = capture.inputs.template.filled([Slot(place) for place in range(len(operands))])
-    arguments = _arguments(operands, budget)
+    arguments = arguments_of(operands, budget)
     precision, compute, profile = (given.name if given else "" for given in declared)
     target = dataclasses.replace(call.target(), precision=precision, compute=compute, profile=profile)
     for place, origin in enumerate(target.backward.origins if target.backward else ()):
@@ -114,7 +114,7 @@ def case_of(capture: Capture, check: Check, finding: Finding, declared: Declared
     )
 
 
-def _arguments(operands: list[Operand], budget: int) -> list[Argument]:
+def arguments_of(operands: list[Operand], budget: int) -> list[Argument]:
     """Host tensors with the device's strides and offsets, sharing storage where the device's do."""
     lengths: dict[object, int] = {}
     layouts = []

@@ -35,6 +35,11 @@ class Reproducers:
         self._seen.add(culprit)
         return True
 
+    def anew(self) -> Reproducers:
+        """For a caller that tells culprits apart by itself."""
+        self._seen.clear()
+        return self
+
     def write(self, case: Case, name: str, message: str) -> Path:
         from compmode.repro import encoding, script  # a healthy run never needs safetensors
 

@@ -1,25 +1,26 @@
-"""Runs a saved call again, under the judge."""
+"""Runs a call again, under the judge."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from compmode.capture.call import Source
+from compmode.capture.call import Call, Source
 from compmode.checks import aten_goldens
 from compmode.checks.dtypes import moved_to
 from compmode.compat import dispatch, processes, schemas
-from compmode.compat.schemas import OpOverload
 from compmode.config import sources
-from compmode.core import tree
+from compmode.config.options import Options
+from compmode.core import tensors, tree
 from compmode.errors import ConfigError
-from compmode.frontends import aten_calls, decorators, repeats
+from compmode.frontends import aten_calls, decorators, gradients, repeats
+from compmode.frontends.goldens import Golden
+from compmode.judge.case import Verdict
 from compmode.ops.info import op_info
 from compmode.records import Mismatch
 from compmode.repro import encoding, runtime
@@ -39,28 +40,40 @@ def _find(source: Source) -> Any:
         ) from None
 
 
+class Attempt(NamedTuple):
+    verdict: Verdict | None  # None if the op raised
+    session: Session
+    error: Exception | None = None
+
+    @property
+    def failure(self) -> Mismatch | None:
+        return next(iter(self.session.run.culprits), None)
+
+
+def saved_replayer(case: Case) -> Replayer:
+    """Of a reproducer, whose op and golden are imported."""
+    target = case.target
+    defined = None if target.source is None else _find(target.source)
+    op: Any = schemas.named(target.name) if target.overload else defined
+    golden = None if target.overload else _find(target.golden) if target.golden else decorators.get_golden(op)
+    if not target.overload and golden is None:
+        raise ConfigError(f"the golden of {target.name} cannot be imported: register it in the op's module")
+    declared = {"precision": target.precision, "compute": target.compute, "profile": target.profile}
+    options = sources.resolve({name: value for name, value in declared.items() if value}).options
+    return Replayer(case, op, golden, dataclasses.replace(options, known=()))
+
+
 class Replayer:
-    def __init__(self, case: Case) -> None:
-        target = case.target
+    def __init__(
+        self, case: Case, op: Any, golden: Golden | None, options: Options, wanted: Sequence[int] = ()
+    ) -> None:
+        """Given the places of tensors whose gradients are `wanted`, it judges the op's backward."""
+        self._op, self._wanted = op, wanted
+        self._operation = None if golden is None else decorators.described(op).with_golden(golden)
         self._adapters = {a.source: _find(a.source) for a in case.arguments if a.source is not None}
-        defined = None if target.source is None else _find(target.source)
-        self._op: Any = schemas.named(target.name) if target.overload else defined
-        self._golden = (
-            None
-            if target.overload
-            else _find(target.golden)
-            if target.golden
-            else decorators.get_golden(self._op)
-        )
-        if not target.overload and self._golden is None:
-            raise ConfigError(
-                f"the golden of {target.name} cannot be imported: register it in the op's module"
-            )
-        declared = {"precision": target.precision, "compute": target.compute, "profile": target.profile}
-        options = sources.resolve({name: value for name, value in declared.items() if value}).options
         # A call that is required gets its whole golden, and no checksums.
         self._options = dataclasses.replace(
-            options, levels=("local",), report=None, repair=False, known=(), require=("*",)
+            options, on_mismatch="log", levels=("local",), report=None, repair=False, require=("*",)
         )
         # Some goldens cannot run in a forked child, and some systems cannot fork.
         self._isolates = self._runs_in_a_child(case)
@@ -74,11 +87,14 @@ class Replayer:
         return processes.results([task], time.monotonic() + _PATIENCE) == [True]
 
     def _runs_on_cpu(self, case: Case) -> bool:
-        args, kwargs = _filled(case, [argument.values.clone() for argument in case.arguments])
+        operation, given = self._operation, [argument.values for argument in case.arguments]
+        args, kwargs = _filled(
+            case, [(tensors.widened(x, torch.float64) if operation else x).clone() for x in given]
+        )
         try:
             with dispatch.on_host():
-                if self._golden is not None:
-                    decorators.described(self._op).caller_of(self._golden, False)(args, kwargs)
+                if operation is not None and operation.golden is not None:
+                    operation.caller_of(operation.golden, False)(args, kwargs)
                 elif not aten_goldens.why_no_golden(self._op, args, kwargs):
                     info = op_info(self._op)
                     on_cpu = info.cpu_kernel_serves or not info.is_written_out
@@ -92,32 +108,73 @@ class Replayer:
         self, case: Case, reproducers: Reproducers | None = None, explains: bool = True
     ) -> Mismatch | None:
         """None if the call passes, cannot be judged or raises: none of those is the failure to keep."""
+        return self.attempt(case, reproducers, explains).failure
+
+    def attempt(
+        self,
+        case: Case,
+        reproducers: Reproducers | None = None,
+        explains: bool = True,
+        given: Sequence[Any] | None = None,
+    ) -> Attempt:
+        """`given` are its tensors, if they are on the device already."""
         session = Session(self._options, quiet=True, explains=explains)
         session.reporting.reproducers = reproducers
-        with contextlib.suppress(Exception):
-            args, kwargs = _filled(case, list(self._on_device(case)))
-            session.execute(
-                self._describe(lambda: getattr(self._op, "apply", self._op)(*args, **kwargs), args, kwargs)
-            )
-        return next(iter(session.run.culprits), None)
+        try:
+            given = list(self.on_device(case)) if given is None else given
+            call = self._backward(case, given) if self._wanted else self._forward(*_filled(case, given))
+            return Attempt(session.submit(call)[1], session)
+        except Exception as error:
+            dispatch.recover(error)
+            return Attempt(None, session, error)
 
-    def _describe(self, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
-        if not isinstance(self._op, OpOverload):
-            assert self._golden is not None
-            return decorators.described(self._op).with_golden(self._golden).describe(run, args, kwargs)
+    def _backward(self, case: Case, given: Sequence[Any]) -> Call:
+        assert self._operation is not None
+        forward, live = gradients.Forward(self._operation, None), list(given)
+        with dispatch.on_host():
+            forward.args, forward.kwargs = _filled(case, list(map(forward.copy, given)))
+        for place in self._wanted:
+            live[place] = live[place].detach().requires_grad_()
+        args, kwargs = _filled(case, live)
+        forward.precision = self._operation.describe(lambda: None, args, kwargs).precision
+        with torch.enable_grad(), dispatch.apart_from_any_run():
+            result = gradients.as_tuple(getattr(self._op, "apply", self._op)(*args, **kwargs))
+        outputs, inputs = (
+            {path: x for path, x in tree.leaves(each, torch.is_tensor) if getattr(x, "requires_grad", False)}
+            for each in (result, (*args, *kwargs.values()))
+        )
+        generator = torch.Generator().manual_seed(0)
+        with dispatch.on_host():
+            seeds = [
+                torch.randn(x.shape, generator=generator).to(x.device, x.dtype) for x in outputs.values()
+            ]
+
+        def run() -> Any:
+            found = torch.autograd.grad([*outputs.values()], [*inputs.values()], seeds, allow_unused=True)
+            return gradients.arranged(forward.inputs, dict(zip(inputs, found, strict=True)))
+
+        return gradients.describe(forward, run, seeds, list(outputs), list(inputs))
+
+    def _forward(self, args: Any, kwargs: Any) -> Call:
+        run = functools.partial(getattr(self._op, "apply", self._op), *args, **kwargs)
+        if self._operation is not None:
+            return self._operation.describe(run, args, kwargs)
         devices = [
             x.device for _, x in tree.leaves((args, kwargs), lambda _: False) if isinstance(x, torch.Tensor)
         ]
         device = kwargs.get("device") or next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
         return aten_calls.describe(self._op, args, kwargs, run, device, repeats.Draws())
 
-    def _on_device(self, case: Case) -> Iterator[Any]:
+    def on_device(self, case: Case) -> Iterator[Any]:
         storages: dict[str, torch.Tensor] = {}
         for name, argument in zip(encoding.storage_names(case.arguments), case.arguments, strict=True):
             values, foreign = argument.values, argument.device in ("numpy", "adapter")
             if name not in storages:
-                storages[name] = encoding.storage_of(values).to(
-                    "cpu" if foreign else argument.device, copy=True
+                whole = encoding.storage_of(values)
+                # A kernel that ignores a stride of zero must not read past the end, and die of it.
+                lacking = max(0, int(values.storage_offset()) + values.numel() - len(whole))
+                storages[name] = torch.cat((whole, whole.new_zeros(lacking))).to(
+                    "cpu" if foreign else argument.device
                 )
             yield self._wrapped(
                 storages[name].as_strided(values.shape, values.stride(), values.storage_offset()), argument
@@ -130,5 +187,5 @@ class Replayer:
         return view.numpy() if argument.device == "numpy" else view
 
 
-def _filled(case: Case, tensors: list[Any]) -> Any:
-    return tree.filled((tuple(case.args), dict(case.kwargs)), tensors)
+def _filled(case: Case, given: Sequence[Any]) -> Any:
+    return tree.filled((tuple(case.args), dict(case.kwargs)), given)

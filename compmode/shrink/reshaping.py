@@ -125,3 +125,12 @@ def name_of(case: Case, tensor: int) -> str:
             known = isinstance(name, int) and name < len(case.names)
             return tree.show(f"argument {(case.names[name] if known else name)!r}", tuple(inner))
     return f"tensor {tensor}"
+
+
+def axis_name(case: Case, axis: Axis) -> tuple[str, str]:
+    """Which dimension it is, and of which argument."""
+    tensor, dim = max(
+        axis.dimensions, key=lambda d: (d.dim == case.arguments[d.tensor].values.dim() - 1, d.tensor)
+    )
+    which = "the last dimension" if dim == case.arguments[tensor].values.dim() - 1 else f"dimension {dim}"
+    return which, name_of(case, tensor)

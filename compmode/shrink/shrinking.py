@@ -19,7 +19,7 @@ from compmode.repro import encoding
 from compmode.repro.case import Case
 from compmode.repro.writing import Reproducers
 from compmode.shrink import reshaping, triggers
-from compmode.shrink.replaying import Replayer
+from compmode.shrink.replaying import Replayer, saved_replayer
 from compmode.shrink.reshaping import Axis
 
 _RERUNS = 10
@@ -39,30 +39,30 @@ def shrink_file(path: Path, seconds: float) -> str:
     # pytest would load it too, so it is where a device's set-up goes.
     if (conftest := path.with_name("conftest.py")).exists():
         set_up = runpy.run_path(str(conftest))  # noqa: F841  (what it opened must live as long as the search)
-    search = _Search(case, seconds)
+    search = Search(case, saved_replayer(case), seconds)
     search.shrink()
-    lines = [f"{case.target.name}: {_shapes(case)}", f"  shrunk to: {_shapes(search.case)}"]
-    if search.failures < _RERUNS:
-        lines.append(f"  {search.failures} of {_RERUNS} reruns: not deterministic")
+    lines = [f"{case.target.name}: {shapes_of(case)}", f"  shrunk to: {shapes_of(search.case)}"]
     lines += [f"  {note}" for note in search.notes]
     lines += [f"  it fails {trigger}" for trigger in search.triggers()] or [
         "  no trigger was found among sizes, layouts and dtypes"
     ]
-    saved = search.save(Reproducers(path.parent, 2**62, f"{path.stem}_shrunk"))
+    saved = search.last_failure(Reproducers(path.parent, 2**62, f"{path.stem}_shrunk"))
+    if saved is None or not saved.reproducer:
+        raise CompmodeError("the shrunk call could not be saved beside its reproducer")
     return "\n".join([*lines, f"  {saved.diagnosis}", f"  reproduce: pytest {shown_path(saved.reproducer)}"])
 
 
-def _shapes(case: Case) -> str:
+def shapes_of(case: Case) -> str:
     return ", ".join(
         f"{str(a.values.dtype).removeprefix('torch.')}{list(a.values.shape)}" for a in case.arguments
     )
 
 
-class _Search:
-    def __init__(self, case: Case, seconds: float) -> None:
+class Search:
+    def __init__(self, case: Case, replayer: Replayer, seconds: float) -> None:
         self._start, self._seconds = time.monotonic(), seconds
         self._deadline = self._start + seconds * _SHRINKING_SHARE
-        self._replayer = Replayer(case)
+        self._replayer = replayer
         self.case = case
         self.notes: list[str] = []
         self.failures = sum(self._replayer.failure(case, explains=False) is not None for _ in range(_RERUNS))
@@ -73,6 +73,8 @@ class _Search:
             raise CompmodeError(
                 f"{case.target.name} passed {_RERUNS} reruns: it is fixed, or it needs the calls before it"
             )
+        if self.failures < _RERUNS:
+            self.notes.append(f"{self.failures} of {_RERUNS} reruns: not deterministic")
         self._original = original
         self._axes = reshaping.axes_of(case, self._replayer.is_valid)
 
@@ -102,7 +104,7 @@ class _Search:
         while any(self._keeps(candidate) for candidate in self._smaller()):
             pass
         if time.monotonic() > self._deadline:
-            self.notes.append("time ran out, so it may shrink further with more --seconds")
+            self.notes.append("time ran out, so it may shrink further with more seconds")
         for place in range(len(self.case.arguments)):
             values = self.case.arguments[place].values
             names = encoding.storage_names(self.case.arguments)
@@ -142,9 +144,6 @@ class _Search:
         self._deadline = self._start + self._seconds
         return triggers.find(self.case, self._axes, self._outcome)
 
-    def save(self, reproducers: Reproducers) -> Mismatch:
+    def last_failure(self, reproducers: Reproducers | None) -> Mismatch | None:
         self._tries *= 3
-        found = self._failure(self.case, reproducers)
-        if found is None or not found.reproducer:
-            raise CompmodeError("the shrunk call could not be saved beside its reproducer")
-        return found
+        return self._failure(self.case, reproducers)

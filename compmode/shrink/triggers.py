@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -62,15 +63,14 @@ def _dtype(case: Case, outcome: Outcome) -> Iterator[str]:
 
 def _size(case: Case, axis: Axis, outcome: Outcome) -> str:
     size = axis.size(case)
+    if not size:
+        return ""
 
+    @functools.cache
     def at(other: int) -> bool | None:
         return outcome(reshaping.resized(case, [axis], other))
 
-    tensor, dim = max(
-        axis.dimensions, key=lambda d: (d.dim == case.arguments[d.tensor].values.dim() - 1, d.tensor)
-    )
-    which = "the last dimension" if dim == case.arguments[tensor].values.dim() - 1 else f"dimension {dim}"
-    name = reshaping.name_of(case, tensor)
+    which, name = reshaping.axis_name(case, axis)
     if size <= _MOST_PROBED_SIZE:
         # The largest divisor is tried first; it holds if its multiples pass and the sizes between them fail.
         for multiple in (multiple for multiple in _MULTIPLES if size % multiple):
@@ -80,4 +80,13 @@ def _size(case: Case, axis: Axis, outcome: Outcome) -> str:
                 return f"only when {which} is not a multiple of {multiple} ({name})"
     if size > 1 and at(size - 1) is False and at(size + 1):
         return f"only when {which} is at least {size:,} ({name})"
+    if size <= _MOST_PROBED_SIZE and at(size + 1) is False:
+        for modulus in reversed(_MULTIPLES):
+            if at(size + modulus) and at(size + 2 * modulus):
+                if not all(at(size + n) is False for n in (modulus // 2, modulus - 1)):
+                    break
+                residue = f"{size % modulus} mod {modulus}" if size % modulus else f"a multiple of {modulus}"
+                return f"only when {which} is {residue} ({name})"
+        if size == 1 and all(at(1 + multiple) is False for multiple in _MULTIPLES):
+            return f"only when {which} is 1 ({name})"
     return ""

@@ -235,16 +235,6 @@ class _Unfused(Escapes):
             return func(*args, **(kwargs or {}))
 
 
-@contextlib.contextmanager
-def apart_from_any_run() -> Iterator[None]:
-    """A run neither checks the ops in here one by one, nor refuses a compiled region."""
-    before, dispatch.thread.inside_op = dispatch.thread.inside_op, True
-    try:
-        yield
-    finally:
-        dispatch.thread.inside_op = before
-
-
 def _is_whole(values: torch.Tensor) -> bool:
     head = values[(0,) * (values.dim() - 1)] if values.numel() else values  # one row settles most
     return bool((head == head.trunc()).all()) and bool((values == values.trunc()).all())

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from compmode.compat import compiling, dispatch, program
+from compmode.compat.dispatch import apart_from_any_run
 from compmode.compat.generators import RngSnapshot
 from compmode.config.options import Options
 from compmode.core import formats, tensors
@@ -20,7 +21,6 @@ from compmode.modules.comparing import compare
 from compmode.verification import comparing, object_graph, recording, snapshots
 from compmode.verification.comparing import Item, ValueCheck
 from compmode.verification.config import VerifyConfig, validated_checker
-from compmode.verification.recording import apart_from_any_run
 from compmode.verification.running import Outcome, Reference
 from compmode.verification.snapshots import Inputs
 from compmode.verification.tape import computed_format

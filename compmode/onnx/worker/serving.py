@@ -1,57 +1,22 @@
-"""A worker's main loop: it opens one runtime, and runs the models that its parent sends."""
+"""It opens one runtime, and runs the models that its parent sends."""
 
 from __future__ import annotations
 
-import os
 import re
-import threading
-import time
-import warnings
-from multiprocessing.connection import Connection
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from compmode.compat import native
-from compmode.onnx.worker import runtimes, wire
+from compmode.onnx.worker import runtimes
 from compmode.onnx.worker.runtimes import Prepare, Runner
+from compmode.workers.serving import error_text
 
 _DECLINES = re.compile(r"not.?implemented|unimplemented|not supported|unsupported", re.IGNORECASE)
-_LONGEST_MESSAGE = 400
 
 
-def main(descriptor: int, parent: int) -> None:
-    _end_with(parent)
-    warnings.simplefilter("ignore")
-    connection = Connection(descriptor)
-
-    def reply(status: str, content: Any) -> None:
-        wire.send(connection, (status, content))
-
-    try:
-        prepare = runtimes.opened(wire.receive(connection))
-    except BaseException as error:
-        reply("unavailable", _text(error))
-        return
-    reply("ok", None)
-    server = _Server(prepare)
-    while True:
-        try:
-            reply(*server.answer(*wire.receive(connection)))
-        except (EOFError, OSError):
-            return
-
-
-def _end_with(parent: int) -> None:
-    """A native call that hangs may hold the GIL, so where it can, the kernel does the killing."""
-    native.die_with_parent()
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(1)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
+def opened(description: str | bytes) -> Callable[..., tuple[str, Any]]:
+    return _Server(runtimes.opened(description)).answer
 
 
 class _Server:
@@ -96,7 +61,4 @@ def _plain(value: Any) -> Any:
 
 
 def _text(error: BaseException) -> str:
-    message = " ".join(str(error).partition("Stack backtrace")[0].split())
-    if len(message) > _LONGEST_MESSAGE:  # runtimes put the cause at either end
-        message = f"{message[: _LONGEST_MESSAGE // 2]} ... {message[-_LONGEST_MESSAGE // 2 :]}"
-    return message if isinstance(error, runtimes.Declined) else f"{type(error).__name__}: {message}"
+    return error_text(error).removeprefix("Declined: ")

@@ -1,0 +1,362 @@
+"""`sweep`: varies one working call of a kernel until it fails, or the time is up."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import math
+import random
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from compmode.capture.call import Target
+from compmode.capture.inputs import Inputs
+from compmode.compat import dispatch, generators
+from compmode.config import sources, values
+from compmode.core import tensors, tree
+from compmode.errors import CompmodeError, ConfigError, MismatchError
+from compmode.frontends import decorators
+from compmode.frontends.goldens import Golden
+from compmode.judge.case import Finding, NoVerdict, Right, Verdict, Wrong
+from compmode.printing import first_line
+from compmode.records import Mismatch, Stats
+from compmode.reports import terminal
+from compmode.reports.summary import count
+from compmode.repro.case import Case, NoReproducer, arguments_of
+from compmode.session.run import Run
+from compmode.session.session import Session
+from compmode.shrink.replaying import Attempt, Replayer
+from compmode.shrink.shrinking import Search, shapes_of
+from compmode.sweeps.variations import Variation, Variations
+
+_REPEATS = 4
+_MOST_COMBINED = 1000
+_SHRINKING_SHARE = 0.25  # of all the time, for each failure
+_LEAST_SHRINKING = 1.0  # seconds
+_KINDS = ("sizes", "dtypes", "values", "layouts")  # in the order in which they are applied
+
+
+def sweep(
+    kernel: Callable[..., Any],
+    golden: Golden,
+    /,
+    *example_args: Any,
+    seconds: float = 60,
+    seed: int = 0,
+    **options: Any,
+) -> Run:
+    """Checks `kernel` against `golden` on other sizes, layouts, dtypes and values than the example's.
+
+    Its backward is checked too, if an argument requires a gradient. Each failure is shrunk.
+
+    Args:
+        example_args: Of a call that works. Bind any keyword arguments with `functools.partial`.
+        seconds: About how long it may take.
+        options: As for `comparison_mode`.
+    """
+    __tracebackhide__ = True
+    if not callable(kernel):
+        raise ConfigError(
+            f"sweep takes the kernel first, then its golden, then the arguments; got {kernel!r}"
+        )
+    try:
+        seconds = values.positive(seconds)
+    except ConfigError:
+        raise ConfigError(f"seconds: expected a positive number, got {seconds!r}") from None
+    settings = sources.resolve(options).options
+    operation = decorators.described(kernel).with_golden(decorators.require_callable(golden))
+    try:
+        with dispatch.on_host():
+            inputs = Inputs(operation.describe(lambda: None, example_args, {}))
+            arguments = arguments_of(inputs.operands, 2**62)
+    except (NoVerdict, NoReproducer) as reason:
+        raise ConfigError(f"this call cannot be swept: {reason}") from None
+    if not arguments:
+        raise ConfigError("sweep needs an example call with at least one tensor")
+    slots = inputs.template.filled([tree.Slot(place) for place in range(len(arguments))])
+    example = Case(Target(operation.name), arguments, *slots, operation.positional, None)
+    wanted = [n for n, x in enumerate(inputs.operands) if getattr(x.value.device, "requires_grad", False)]
+
+    session = Session(dataclasses.replace(settings, levels=("local",), record=()))
+    devices = [
+        x.device for x in (each.value.device for each in inputs.operands) if isinstance(x, torch.Tensor)
+    ]
+    try:
+        with (
+            generators.RngSnapshot(devices),
+            dispatch.apart_from_any_run(),
+            terminal.progress("seconds") as progress,
+        ):
+            _Sweep(session, kernel, golden, example, wanted, seconds, seed).run(progress)
+    finally:
+        unmet = session.close()
+        session.publish()
+    if unmet is not None:
+        raise unmet
+    return session.run
+
+
+class _Side(NamedTuple):
+    """The forward, or the backward."""
+
+    name: str
+    replayer: Replayer
+    failed: set[tuple[str, str]]  # the families of variations
+
+
+class _Sweep:
+    def __init__(
+        self,
+        session: Session,
+        kernel: Any,
+        golden: Golden,
+        example: Case,
+        wanted: Sequence[int],
+        seconds: float,
+        seed: int,
+    ) -> None:
+        self._session, self._example, self._seconds, self._seed = session, example, seconds, seed
+        self._start = time.monotonic()
+        name, options = example.target.name, session.options
+        self._sides = [_Side(name, Replayer(example, kernel, golden, options), set())]
+        if wanted:
+            self._sides.append(
+                _Side(f"{name}.backward", Replayer(example, kernel, golden, options, wanted), set())
+            )
+        self._lenient = Replayer(example, *_with_one_non_finite(kernel, golden), options)
+        self._covered: defaultdict[str, dict[str, None]] = defaultdict(dict)
+        self._refusals: Counter[str] = Counter()
+        self._skipped = self._combined = 0
+        self._bugs: set[object] = set()
+        self._slowest: dict[
+            tuple[str, str], tuple[int, float]
+        ] = {}  # by family: its largest size, and the time
+
+    @property
+    def _left(self) -> float:
+        return self._seconds - (time.monotonic() - self._start)
+
+    def run(self, progress: Callable[[int, int], None]) -> None:
+        __tracebackhide__ = True
+        self._sides = [side for side in self._sides if self._works_on_the_example(side)]
+        if not self._sides or self._sides[0].name != self._example.target.name:
+            return
+        variations = Variations(self._example, self._sides[0].replayer.is_valid, self._seed)
+        singles = variations.singles()
+        done = 0
+        try:
+            self._call_again(variations)
+            for changes in ([each] for each in singles):
+                if self._left <= 0:
+                    break
+                self._try(changes)
+                done += 1
+                progress(int(self._seconds - self._left), math.ceil(self._seconds))
+            for changes in self._combinations(singles):
+                self._try(changes)
+                progress(int(self._seconds - self._left), math.ceil(self._seconds))
+        except _DeviceLost:
+            self._session.note("lost", "the sweep stopped, since even the example no longer runs")
+        finally:
+            self._sum_up(len(singles) - done)
+
+    def _works_on_the_example(self, side: _Side) -> bool:
+        __tracebackhide__ = True
+        number = self._session.begin(side.name, "")
+        attempt = side.replayer.attempt(self._example)
+        if attempt.error is not None:
+            raise attempt.error
+        if attempt.failure is not None:
+            self._fail(side, number, self._example, attempt.failure, "the example itself")
+        else:
+            assert attempt.verdict is not None
+            self._record(side, number, attempt.verdict)
+        return isinstance(attempt.verdict, Right)
+
+    def _call_again(self, variations: Variations) -> None:
+        """For a race; then with other values in the same tensors, for a cache that goes by their address."""
+        __tracebackhide__ = True
+        side, example = self._sides[0], self._example
+        given = list(side.replayer.on_device(example))
+        for turn in range(_REPEATS + 1):
+            case = example if turn < _REPEATS else variations.redrawn(example)
+            for old, new in zip(given, side.replayer.on_device(case), strict=True):
+                with contextlib.suppress(RuntimeError, TypeError):  # it is broadcast, or cannot be written
+                    old[...] = new
+            number, attempt = self._session.begin(side.name, ""), side.replayer.attempt(case, given=given)
+            if attempt.failure is not None:
+                story = "the example, called again" + ", with other values in the same tensors" * (
+                    case is not example
+                )
+                self._fail(side, number, case, attempt.failure, story, may_shrink=case is example)
+                return
+            if isinstance(attempt.verdict, Right):
+                self._record(side, number, attempt.verdict)
+        self._covered["repeats"]["the same call, and new values in the same tensors"] = None
+
+    def _combinations(self, singles: Sequence[Variation]) -> Iterator[list[Variation]]:
+        """Of those that pass alone."""
+        rng = random.Random(self._seed)
+        for _ in range(_MOST_COMBINED):
+            passed = [each for each in singles if each.label in self._covered[each.kind]]
+            by_kind = [[each for each in passed if each.kind == kind] for kind in _KINDS]
+            if self._left <= 0 or not passed:
+                return
+            chosen = [rng.choice(some) for some in (by_kind[0], *by_kind) if some and rng.random() < 0.6]
+            if len({each.family for each in chosen}) == len(chosen) > 1:
+                yield chosen
+
+    def _try(self, changes: Sequence[Variation]) -> None:
+        __tracebackhide__ = True
+        families = {change.family for change in changes}
+        if families & self._sides[0].failed or any(map(self._is_too_slow, changes)):
+            return
+        began, case = time.monotonic(), self._example
+        for change in changes:
+            if (changed := change.apply(case)) is None:
+                return
+            case = changed
+        if not self._sides[0].replayer.is_valid(case):
+            self._skipped += 1
+            return
+        for side in self._sides[: None if all(change.is_smooth for change in changes) else 1]:
+            if families & side.failed:
+                continue
+            number, attempt = self._session.begin(side.name, ""), self._attempt(side, case)
+            story = ", and ".join(map(str, changes))
+            if attempt.failure is not None:
+                side.failed.update(families if len(changes) == 1 else sorted(families)[-1:])
+                self._fail(side, number, case, attempt.failure, story)
+            elif attempt.error is not None:
+                self._refused(side, number, attempt.error, story)
+            elif isinstance(attempt.verdict, Right):
+                self._record(side, number, attempt.verdict)
+                self._combined += len(changes) > 1 and side is self._sides[0]
+                for change in changes:
+                    self._covered[change.kind][change.label] = None
+                continue
+            else:
+                self._skipped += 1
+            return
+        for change in (change for change in changes if change.kind == "sizes" and len(changes) == 1):
+            known = self._slowest.get(change.family, (0, 0.0))
+            self._slowest[change.family] = max(known, (int(change.label), time.monotonic() - began))
+
+    def _is_too_slow(self, change: Variation) -> bool:
+        size, took = self._slowest.get(change.family, (0, 0.0))
+        return (
+            bool(size)
+            and took * int(change.label) / size > max(self._left, 0) / 2
+            and int(change.label) > size
+        )
+
+    def _attempt(self, side: _Side, case: Case) -> Attempt:
+        attempt = side.replayer.attempt(case, explains=False)
+        failure = attempt.failure
+        if failure is not None and failure.kind == "structure" and side is self._sides[0]:
+            again = self._lenient.attempt(case, explains=False)
+            return again if isinstance(again.verdict, Right) else attempt
+        return attempt
+
+    def _refused(self, side: _Side, number: int, error: Exception, story: str) -> None:
+        __tracebackhide__ = True
+        if (text := first_line(error)) not in self._refusals and side.replayer.attempt(self._example).error:
+            # As after an illegal address: every later call would raise too, and look like a refusal.
+            facts = (
+                side.name,
+                "local",
+                "crash",
+                "",
+                0,
+                number,
+                False,
+                f"it raised {text}",
+                f"found with {story}",
+            )
+            self._report(side, Mismatch(*facts, Stats(), self._session.location.stack()))
+            raise _DeviceLost
+        self._refusals[text] += 1
+
+    def _fail(
+        self, side: _Side, number: int, case: Case, failure: Mismatch, story: str, may_shrink: bool = True
+    ) -> None:
+        __tracebackhide__ = True
+        lines, bug = [f"found with {story}"], (side.name, story)
+        reproducers = self._session.reporting.reproducers
+        try:
+            if not may_shrink:
+                raise CompmodeError("it needs the call before it, so it has no reproducer")
+            seconds = max(_LEAST_SHRINKING, min(self._left, self._seconds * _SHRINKING_SHARE))
+            search = Search(case, side.replayer, seconds)
+            search.shrink()
+            triggers = search.triggers()
+            bug = (side.name, "; ".join(triggers)) if triggers else bug
+            if bug in self._bugs:
+                return
+            failure = search.last_failure(reproducers and reproducers.anew()) or failure
+            lines += [
+                f"shrunk to {shapes_of(search.case)}",
+                *search.notes,
+                *(f"it fails {each}" for each in triggers),
+            ]
+        except CompmodeError as reason:
+            lines.append(str(reason))
+        self._bugs.add(bug)
+        if reproducers is not None and may_shrink and not failure.reproducer:
+            self._session.note(
+                "reproducer", "a reproducer needs a kernel and a golden that can be imported by name"
+            )
+        diagnosis = "\n  ".join(filter(None, (failure.diagnosis, *lines)))
+        self._report(side, dataclasses.replace(failure, call=number, diagnosis=diagnosis))
+
+    def _report(self, side: _Side, failure: Mismatch) -> None:
+        __tracebackhide__ = True
+        self._record(
+            side, failure.call, Wrong(Finding(failure.kind, failure.detail, failure.stats)), [failure]
+        )
+        if self._session.options.on_mismatch == "raise":
+            raise MismatchError(failure) from None
+
+    def _record(self, side: _Side, number: int, verdict: Verdict, failures: Sequence[Mismatch] = ()) -> None:
+        self._session.log.start_anew()
+        self._session.record(
+            side.name, "", number, self._session.selection.choose(side.name, ""), verdict, failures
+        )
+
+    def _sum_up(self, untried: int) -> None:
+        remark = self._session.remark
+        for kind, labels in self._covered.items():
+            listed = sorted(labels, key=int) if kind == "sizes" else labels
+            if listed:
+                remark(kind, f"{kind} that passed: {', '.join(listed)}")
+        said = [count(self._combined, "combination") + " of those passed"]
+        said += [f"{count(self._skipped, 'call')} that the golden rejects were skipped"] * bool(self._skipped)
+        said += [f"there was no time for {count(untried, 'variation')}"] * bool(untried)
+        remark("covered", "; ".join(said))
+        for text, number in self._refusals.most_common(5):
+            remark(text, f"the kernel refused {count(number, 'call')}: {text}")
+
+
+class _DeviceLost(Exception):
+    pass
+
+
+def _with_one_non_finite(kernel: Any, golden: Golden) -> tuple[Any, Golden]:
+    """Right algebras agree on where a result is not finite, but not on whether it is NaN or an infinity."""
+
+    def folded(function: Any) -> Any:
+        def fold(_: object, x: Any) -> Any:
+            return x.masked_fill(x.isinf(), math.nan) if tensors.is_float(x) else x
+
+        @functools.wraps(function, updated=())
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return tree.replace(getattr(function, "apply", function)(*args, **kwargs), torch.is_tensor, fold)
+
+        return call
+
+    return folded(kernel), folded(golden)
