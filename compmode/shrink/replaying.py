@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +13,11 @@ import torch
 from compmode.capture.call import Call, Source
 from compmode.checks import aten_goldens
 from compmode.checks.dtypes import moved_to
-from compmode.compat import dispatch, processes, schemas
+from compmode.compat import autograd_graph, dispatch, processes, schemas
 from compmode.config import sources
 from compmode.config.options import Options
-from compmode.core import tensors, tree
+from compmode.config.values import Known
+from compmode.core import formats, tensors, tree
 from compmode.errors import ConfigError
 from compmode.frontends import aten_calls, decorators, gradients, repeats
 from compmode.frontends.goldens import Golden
@@ -29,6 +30,7 @@ from compmode.repro.writing import Reproducers
 from compmode.session.session import Session
 
 _PATIENCE = 10.0  # seconds for one call on the CPU
+_AUTOGRAD_ULPS = 16
 
 
 def _find(source: Source) -> Any:
@@ -60,12 +62,18 @@ def saved_replayer(case: Case) -> Replayer:
         raise ConfigError(f"the golden of {target.name} cannot be imported: register it in the op's module")
     declared = {"precision": target.precision, "compute": target.compute, "profile": target.profile}
     options = sources.resolve({name: value for name, value in declared.items() if value}).options
-    return Replayer(case, op, golden, dataclasses.replace(options, known=()))
+    return Replayer(case, op, golden, dataclasses.replace(options, known=()), isolates=True)
 
 
 class Replayer:
     def __init__(
-        self, case: Case, op: Any, golden: Golden | None, options: Options, wanted: Sequence[int] = ()
+        self,
+        case: Case,
+        op: Any,
+        golden: Golden | None,
+        options: Options,
+        wanted: Sequence[int] = (),
+        isolates: bool = False,
     ) -> None:
         """Given the places of tensors whose gradients are `wanted`, it judges the op's backward."""
         self._op, self._wanted = op, wanted
@@ -76,7 +84,7 @@ class Replayer:
             options, on_mismatch="log", levels=("local",), report=None, repair=False, require=("*",)
         )
         # Some goldens cannot run in a forked child, and some systems cannot fork.
-        self._isolates = self._runs_in_a_child(case)
+        self._isolates = isolates and self._runs_in_a_child(case)
 
     def is_valid(self, case: Case) -> bool:
         """Asks the CPU, since bad shapes or indices can take a device down, and a process too."""
@@ -119,16 +127,22 @@ class Replayer:
     ) -> Attempt:
         """`given` are its tensors, if they are on the device already."""
         session = Session(self._options, quiet=True, explains=explains)
-        session.reporting.reproducers = reproducers
         try:
             given = list(self.on_device(case)) if given is None else given
-            call = self._backward(case, given) if self._wanted else self._forward(*_filled(case, given))
+            call, bound = self._backward(case, given) if self._wanted else (self._forward(case, given), 0.0)
+            if bound:
+                options = dataclasses.replace(
+                    self._options, known=(*self._options.known, Known("*", bound, ""))
+                )
+                session = Session(options, quiet=True, explains=explains)
+            session.reporting.reproducers = reproducers
             return Attempt(session.submit(call)[1], session)
         except Exception as error:
             dispatch.recover(error)
             return Attempt(None, session, error)
 
-    def _backward(self, case: Case, given: Sequence[Any]) -> Call:
+    def _backward(self, case: Case, given: Sequence[Any]) -> tuple[Call, float]:
+        """With the relative error that it is allowed besides."""
         assert self._operation is not None
         forward, live = gradients.Forward(self._operation, None), list(given)
         with dispatch.on_host():
@@ -153,9 +167,13 @@ class Replayer:
             found = torch.autograd.grad([*outputs.values()], [*inputs.values()], seeds, allow_unused=True)
             return gradients.arranged(forward.inputs, dict(zip(inputs, found, strict=True)))
 
-        return gradients.describe(forward, run, seeds, list(outputs), list(inputs))
+        # Autograd's own gradient of a right forward cancels terms, as through a softmax's maximum.
+        ulp = max(formats.of_dtype(x.dtype).eps for x in inputs.values())
+        bound = 0.0 if _has_custom_backward(outputs.values()) else _AUTOGRAD_ULPS * ulp
+        return gradients.describe(forward, run, seeds, list(outputs), list(inputs)), bound
 
-    def _forward(self, args: Any, kwargs: Any) -> Call:
+    def _forward(self, case: Case, given: Sequence[Any]) -> Call:
+        args, kwargs = _filled(case, given)
         run = functools.partial(getattr(self._op, "apply", self._op), *args, **kwargs)
         if self._operation is not None:
             return self._operation.describe(run, args, kwargs)
@@ -185,6 +203,17 @@ class Replayer:
             assert argument.source is not None
             return self._adapters[argument.source]().from_host(view, None)
         return view.numpy() if argument.device == "numpy" else view
+
+
+def _has_custom_backward(outputs: Iterable[torch.Tensor]) -> bool:
+    nodes, seen = [x.grad_fn for x in outputs], set()
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            if autograd_graph.is_custom(node):
+                return True
+            seen.add(node)
+            nodes += (earlier for earlier, _ in node.next_functions)
+    return False
 
 
 def _filled(case: Case, given: Sequence[Any]) -> Any:

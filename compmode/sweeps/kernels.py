@@ -36,8 +36,8 @@ from compmode.sweeps.variations import Variation, Variations
 
 _REPEATS = 4
 _MOST_COMBINED = 1000
-_SHRINKING_SHARE = 0.25  # of all the time, for each failure
-_LEAST_SHRINKING = 1.0  # seconds
+_SHRINKING_SHARE = 0.4  # of the time, once there is a failure
+_LEAST_SHRINKING = 2.0  # seconds
 _KINDS = ("sizes", "dtypes", "values", "layouts")  # in the order in which they are applied
 
 
@@ -129,9 +129,10 @@ class _Sweep:
                 _Side(f"{name}.backward", Replayer(example, kernel, golden, options, wanted), set())
             )
         self._lenient = Replayer(example, *_with_one_non_finite(kernel, golden), options)
-        self._covered: defaultdict[str, dict[str, None]] = defaultdict(dict)
+        self._passed: dict[Variation, None] = {}
         self._refusals: Counter[str] = Counter()
         self._skipped = self._combined = 0
+        self._pending: list[tuple[_Side, int, Case, Mismatch, str]] = []
         self._bugs: set[object] = set()
         self._slowest: dict[
             tuple[str, str], tuple[int, float]
@@ -143,24 +144,28 @@ class _Sweep:
 
     def run(self, progress: Callable[[int, int], None]) -> None:
         __tracebackhide__ = True
-        self._sides = [side for side in self._sides if self._works_on_the_example(side)]
-        if not self._sides or self._sides[0].name != self._example.target.name:
+        if not self._works_on_the_example(self._sides[0]):
             return
+        self._sides[1:] = filter(self._works_on_the_example, self._sides[1:])
         variations = Variations(self._example, self._sides[0].replayer.is_valid, self._seed)
         singles = variations.singles()
         done = 0
         try:
             self._call_again(variations)
             for changes in ([each] for each in singles):
-                if self._left <= 0:
+                if self._left <= self._seconds * _SHRINKING_SHARE * bool(self._pending):
                     break
                 self._try(changes)
                 done += 1
                 progress(int(self._seconds - self._left), math.ceil(self._seconds))
-            for changes in self._combinations(singles):
+            self._shrink_pending()
+            for changes in self._combinations():
                 self._try(changes)
+                self._shrink_pending()
                 progress(int(self._seconds - self._left), math.ceil(self._seconds))
         except _DeviceLost:
+            for side, number, _, failure, story in self._pending:
+                self._report(side, dataclasses.replace(failure, call=number, diagnosis=f"found with {story}"))
             self._session.note("lost", "the sweep stopped, since even the example no longer runs")
         finally:
             self._sum_up(len(singles) - done)
@@ -197,13 +202,13 @@ class _Sweep:
                 return
             if isinstance(attempt.verdict, Right):
                 self._record(side, number, attempt.verdict)
-        self._covered["repeats"]["the same call, and new values in the same tensors"] = None
+        self._session.remark("again", "passed: the same call again, and new values in the same tensors")
 
-    def _combinations(self, singles: Sequence[Variation]) -> Iterator[list[Variation]]:
+    def _combinations(self) -> Iterator[list[Variation]]:
         """Of those that pass alone."""
         rng = random.Random(self._seed)
         for _ in range(_MOST_COMBINED):
-            passed = [each for each in singles if each.label in self._covered[each.kind]]
+            passed = [each for each in self._passed if each.family not in self._sides[0].failed]
             by_kind = [[each for each in passed if each.kind == kind] for kind in _KINDS]
             if self._left <= 0 or not passed:
                 return
@@ -231,14 +236,16 @@ class _Sweep:
             story = ", and ".join(map(str, changes))
             if attempt.failure is not None:
                 side.failed.update(families if len(changes) == 1 else sorted(families)[-1:])
-                self._fail(side, number, case, attempt.failure, story)
+                self._pending.append((side, number, case, attempt.failure, story))
+                if self._session.options.on_mismatch == "raise":
+                    self._shrink_pending()
             elif attempt.error is not None:
                 self._refused(side, number, attempt.error, story)
             elif isinstance(attempt.verdict, Right):
                 self._record(side, number, attempt.verdict)
                 self._combined += len(changes) > 1 and side is self._sides[0]
                 for change in changes:
-                    self._covered[change.kind][change.label] = None
+                    self._passed[change] = None
                 continue
             else:
                 self._skipped += 1
@@ -246,6 +253,12 @@ class _Sweep:
         for change in (change for change in changes if change.kind == "sizes" and len(changes) == 1):
             known = self._slowest.get(change.family, (0, 0.0))
             self._slowest[change.family] = max(known, (int(change.label), time.monotonic() - began))
+
+    def _shrink_pending(self) -> None:
+        """Finding comes first, so these wait until each variation has had its turn."""
+        __tracebackhide__ = True
+        while self._pending:
+            self._fail(*self._pending.pop(0))
 
     def _is_too_slow(self, change: Variation) -> bool:
         size, took = self._slowest.get(change.family, (0, 0.0))
@@ -291,7 +304,7 @@ class _Sweep:
         try:
             if not may_shrink:
                 raise CompmodeError("it needs the call before it, so it has no reproducer")
-            seconds = max(_LEAST_SHRINKING, min(self._left, self._seconds * _SHRINKING_SHARE))
+            seconds = max(_LEAST_SHRINKING, self._left / (1 + len(self._pending)))
             search = Search(case, side.replayer, seconds)
             search.shrink()
             triggers = search.triggers()
@@ -323,6 +336,8 @@ class _Sweep:
             raise MismatchError(failure) from None
 
     def _record(self, side: _Side, number: int, verdict: Verdict, failures: Sequence[Mismatch] = ()) -> None:
+        if isinstance(verdict, Right) and side.name.endswith(".backward"):
+            verdict = Right(verdict.imprecise)  # autograd's own rounding is no known deviation
         self._session.log.start_anew()
         self._session.record(
             side.name, "", number, self._session.selection.choose(side.name, ""), verdict, failures
@@ -330,10 +345,15 @@ class _Sweep:
 
     def _sum_up(self, untried: int) -> None:
         remark = self._session.remark
-        for kind, labels in self._covered.items():
-            listed = sorted(labels, key=int) if kind == "sizes" else labels
-            if listed:
-                remark(kind, f"{kind} that passed: {', '.join(listed)}")
+        labels: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+        for each in self._passed:
+            labels[each.kind, each.subject].append(each.label)
+        subjects: defaultdict[str, list[str]] = defaultdict(list)
+        for kind, subject in sorted(labels, key=lambda key: _KINDS.index(key[0])):
+            listed = sorted(labels[kind, subject], key=int) if kind == "sizes" else labels[kind, subject]
+            subjects[", ".join(listed)].append(subject)
+        for text, alike in subjects.items():
+            remark(text, f"passed, for {' and '.join(alike)}: {text}")
         said = [count(self._combined, "combination") + " of those passed"]
         said += [f"{count(self._skipped, 'call')} that the golden rejects were skipped"] * bool(self._skipped)
         said += [f"there was no time for {count(untried, 'variation')}"] * bool(untried)

@@ -43,7 +43,7 @@ SIZES = (
     4096,
     8193,
 )
-_MOST_ELEMENTS = 1 << 18
+_MOST_ELEMENTS = 1 << 15
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -167,7 +167,7 @@ class Variations:
                 if not self._is_valid(smaller := reshaping.resized(case, [other], other.size(case) // 2)):
                     break
                 case = smaller
-        if _largest(case, axis, size) > 16 * limit:
+        if _largest(case, axis, size) > 64 * limit:
             return None
         has_indices = size and any(a.values.dtype in (torch.int64, torch.int32) for a in case.arguments)
         for wraps in (False, True)[: 1 + bool(has_indices)]:
