@@ -1,13 +1,4 @@
-"""What the sweep of `op_db` is known to find. `tests/acceptance/test_op_db.py` shows each inaccuracy."""
-
-INACCURATE = {
-    "bfloat16": {
-        "matrix_exp": "it gives NaN or junk for ordinary matrices",
-        "nn.functional.grid_sample": "it works out positions and bicubic weights in bfloat16",
-        "grid_sampler_2d": "the same kernel",
-        "nn.functional.conv_transpose3d": "it adds the overlapping windows in bfloat16",
-    },
-}
+"""The entries of `op_db` whose results may differ from a plain run's."""
 
 # They reach svdvals or eigvalsh, or a backward formula that asks whether a mode is active.
 OTHER_PATH_UNDER_ANY_MODE = (

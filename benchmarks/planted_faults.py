@@ -22,8 +22,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import compmode
-from benchmarks.op_db import call
 from compmode.compat import dispatch
+from compmode.sweeps.samples import run_sample
 
 PATIENCE = 300  # seconds for one entry
 FAILURES = ("died", "hung", "raised", "diagnosis raised")
@@ -70,7 +70,7 @@ def op_programs(entry):
     if dtype is not None:
         backward = entry.supports_autograd and dtype in entry.supported_backward_dtypes("cpu")
         for sample in entry.sample_inputs("cpu", dtype, requires_grad=backward):
-            yield partial(call, entry, (sample.input, sample.args, sample.kwargs))
+            yield partial(run_sample, entry, (sample.input, sample.args, sample.kwargs))
 
 
 def layer_programs(entry, training):

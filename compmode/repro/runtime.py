@@ -17,6 +17,9 @@ def find(module: str, name: str, file: str) -> Any:
         for _ in range(module.count(".") + 1 + file.endswith("__init__.py")):
             root = os.path.dirname(root)
         sys.path.append(root)
+        if name and not hasattr(importlib.import_module(module), name.partition(".")[0]):
+            del sys.modules[module]  # an installed one of the same name, as "kernels" is
+            sys.path.insert(0, root)
     found: Any = importlib.import_module(module)
     for part in filter(None, name.split(".")):
         found = getattr(found, part)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 import functools
 import time
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -83,6 +84,9 @@ class Replayer:
         self._options = dataclasses.replace(
             options, on_mismatch="log", levels=("local",), report=None, repair=False, require=("*",)
         )
+        self._warnings: Literal["error", "ignore"] = "error"  # as of an `out` that has another shape
+        if isolates or not self._runs_on_cpu(case):
+            self._warnings = "ignore"
         # Some goldens cannot run in a forked child, and some systems cannot fork.
         self._isolates = isolates and self._runs_in_a_child(case)
 
@@ -100,7 +104,8 @@ class Replayer:
             case, [(tensors.widened(x, torch.float64) if operation else x).clone() for x in given]
         )
         try:
-            with dispatch.on_host():
+            with dispatch.on_host(), warnings.catch_warnings():
+                warnings.simplefilter(self._warnings)
                 if operation is not None and operation.golden is not None:
                     operation.caller_of(operation.golden, False)(args, kwargs)
                 elif not aten_goldens.why_no_golden(self._op, args, kwargs):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 import contextlib
 import dataclasses
 import functools
@@ -128,6 +129,7 @@ class _Sweep:
             self._sides.append(
                 _Side(f"{name}.backward", Replayer(example, kernel, golden, options, wanted), set())
             )
+        self._variations = Variations(example, self._sides[0].replayer.is_valid, seed)
         self._lenient = Replayer(example, *_with_one_non_finite(kernel, golden), options)
         self._passed: dict[Variation, None] = {}
         self._refusals: Counter[str] = Counter()
@@ -147,11 +149,10 @@ class _Sweep:
         if not self._works_on_the_example(self._sides[0]):
             return
         self._sides[1:] = filter(self._works_on_the_example, self._sides[1:])
-        variations = Variations(self._example, self._sides[0].replayer.is_valid, self._seed)
-        singles = variations.singles()
+        singles = self._variations.singles()
         done = 0
         try:
-            self._call_again(variations)
+            self._call_again()
             for changes in ([each] for each in singles):
                 if self._left <= self._seconds * _SHRINKING_SHARE * bool(self._pending):
                     break
@@ -183,17 +184,23 @@ class _Sweep:
             self._record(side, number, attempt.verdict)
         return isinstance(attempt.verdict, Right)
 
-    def _call_again(self, variations: Variations) -> None:
+    def _call_again(self) -> None:
         """For a race; then with other values in the same tensors, for a cache that goes by their address."""
         __tracebackhide__ = True
         side, example = self._sides[0], self._example
         given = list(side.replayer.on_device(example))
         for turn in range(_REPEATS + 1):
-            case = example if turn < _REPEATS else variations.redrawn(example)
+            case = (
+                example
+                if turn < _REPEATS
+                else self._variations.as_structured(self._variations.redrawn(example)) or example
+            )
             for old, new in zip(given, side.replayer.on_device(case), strict=True):
                 with contextlib.suppress(RuntimeError, TypeError):  # it is broadcast, or cannot be written
                     old[...] = new
             number, attempt = self._session.begin(side.name, ""), side.replayer.attempt(case, given=given)
+            if attempt.failure is not None and case is not example and side.replayer.failure(case):
+                return  # it is the values, which have their turn later
             if attempt.failure is not None:
                 story = "the example, called again" + ", with other values in the same tensors" * (
                     case is not example
@@ -226,6 +233,9 @@ class _Sweep:
             if (changed := change.apply(case)) is None:
                 return
             case = changed
+        if (kept := self._variations.as_structured(case)) is None:
+            return
+        case = kept
         if not self._sides[0].replayer.is_valid(case):
             self._skipped += 1
             return
@@ -234,7 +244,11 @@ class _Sweep:
                 continue
             number, attempt = self._session.begin(side.name, ""), self._attempt(side, case)
             story = ", and ".join(map(str, changes))
-            if attempt.failure is not None:
+            if attempt.failure is not None and _only_spreads(case, attempt.failure):
+                self._session.remark(
+                    "spreads", f"no failure, but with {story}, NaN reaches further than in the golden"
+                )
+            elif attempt.failure is not None:
                 side.failed.update(families if len(changes) == 1 else sorted(families)[-1:])
                 self._pending.append((side, number, case, attempt.failure, story))
                 if self._session.options.on_mismatch == "raise":
@@ -364,6 +378,16 @@ class _Sweep:
 
 class _DeviceLost(Exception):
     pass
+
+
+def _only_spreads(case: Case, failure: Mismatch) -> bool:
+    """A mask that multiplies lets a NaN through. Minus infinity is no excuse: masks are made of it."""
+    actual, given = (
+        failure.stats.actual,
+        (a.values.float() for a in case.arguments if a.values.is_floating_point()),
+    )
+    is_spread = failure.kind == "structure" and actual is not None and not cmath.isfinite(actual)
+    return is_spread and any(bool((x.isnan() | x.isposinf()).any()) for x in given)
 
 
 def _with_one_non_finite(kernel: Any, golden: Golden) -> tuple[Any, Golden]:

@@ -89,7 +89,7 @@ class _Server:
             layout = list(_LAYOUTS)[(number % len(chosen) + number // len(chosen)) % len(_LAYOUTS)]
             given = sample.input, sample.args, sample.kwargs
             try:
-                _call(entry, _moved(given, torch.device("cpu"), _LAYOUTS[layout]))
+                run_sample(entry, _moved(given, torch.device("cpu"), _LAYOUTS[layout]))
             except Exception:
                 continue  # it is no valid call, in this layout
             tried += 1
@@ -100,7 +100,7 @@ class _Server:
                     "log", report=False, diagnose=0, on_non_finite="ignore", **options
                 ) as run:
                     runs.append((layout, run))
-                    _call(entry, moved)
+                    run_sample(entry, moved)
             except Exception as error:
                 errors.append(error)
                 torch.ones(1).to(self._device).cpu()  # if it left the device broken, this is a crash
@@ -127,7 +127,7 @@ def _moved(given: Any, device: torch.device, layout: Callable[[Tensor], Tensor])
     return tree_map(moved, given)
 
 
-def _call(entry: Any, given: Any) -> None:
+def run_sample(entry: Any, given: Any) -> None:
     torch.manual_seed(0)
     result = entry(given[0], *given[1], **given[2])
     outputs, inputs = (

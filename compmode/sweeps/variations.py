@@ -117,6 +117,23 @@ _VALUES: dict[str, tuple[Callable[[Tensor, torch.Generator], Tensor], bool]] = {
 }
 
 
+# What a kernel may rely on and its golden does not ask, as the two equal halves of a rotary table.
+_STRUCTURES: tuple[Callable[[Tensor], Tensor], ...] = (
+    lambda x: x[..., : x.shape[-1] // 2].tile(2),
+    lambda x: x[..., ::2].repeat_interleave(2, -1),
+    lambda x: x.tril() * torch.ones_like(x).mT,  # of a square
+    lambda x: x.triu() * torch.ones_like(x).mT,
+    lambda x: x.tril() + x.tril(-1).mT,
+)
+
+
+def _imposed(structure: Callable[[Tensor], Tensor], x: Tensor) -> Tensor | None:
+    try:
+        return made if (made := structure(x)).shape == x.shape else None
+    except (RuntimeError, IndexError):
+        return None
+
+
 class Variations:
     def __init__(self, example: Case, is_valid: Callable[[Case], bool], seed: int) -> None:
         self._example, self._is_valid = example, is_valid
@@ -134,6 +151,26 @@ class Variations:
             if a.values.shape[:1] == (1,) and a.values.dim() > 1
         )
         self._axes += [Axis(ones)] if ones else []
+
+    @functools.cached_property
+    def _structures(self) -> list[tuple[int, Callable[[Tensor], Tensor]]]:
+        given = ((place, self._example.arguments[place].values) for place in self._floats)
+        return [
+            (place, structure)
+            for place, x in given
+            if x.unique().numel() > 2
+            for structure in _STRUCTURES
+            if (made := _imposed(structure, x)) is not None and torch.equal(made, x)
+        ]
+
+    def as_structured(self, case: Case) -> Case | None:
+        """As the example is. None if its shapes do not allow that."""
+        for place, structure in self._structures:
+            old = case.arguments[place].values
+            if (made := _imposed(structure, old)) is None:
+                return None
+            case = reshaping.with_values(case, {place: reshaping.laid_out_like(old, made)})
+        return case
 
     def singles(self) -> list[Variation]:
         """The kinds take turns, so that a short sweep meets them all."""

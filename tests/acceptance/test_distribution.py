@@ -36,7 +36,16 @@ def test_example(python, name, variables, expected):
         "README.md",
         *(
             f"docs/{name}.md"
-            for name in ("ops", "simulator", "checkers", "fixing", "verification", "compiled")
+            for name in (
+                "ops",
+                "simulator",
+                "checkers",
+                "fixing",
+                "verification",
+                "compiled",
+                "layers",
+                "sweeps",
+            )
         ),
     ],
 )

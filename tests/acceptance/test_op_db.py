@@ -44,17 +44,6 @@ def test_fused_sgd_really_drops_its_write_in_16_bits():
     assert bool(run.culprits) == bool((weight == 1).any())
 
 
-def test_slice_of_the_sweep(python):
-    """In a process of its own, since importing PyTorch's test tables freezes the backends' flags."""
-    names = ["addmm", "topk", "linalg.svd", "scatter_add", "nn.functional.layer_norm", "cdist", "histogram"]
-    arguments = ["--backward", "--dtype", "float32", "--only", *names]
-    result = python(
-        f"from benchmarks import op_db\nraise SystemExit(op_db.main({arguments}))", PYTHONPATH=str(ROOT)
-    )
-    assert result.returncode == 0, result.stdout
-    assert "7 have a verdict" in result.stdout
-
-
 def test_the_sweep_for_a_real_device_runs_on_the_simulator(python, tmp_path):
     arguments = [
         "--device",
