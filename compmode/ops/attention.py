@@ -78,8 +78,18 @@ class Attention:
         output = self.query.new_empty(*self.rows, self.value.shape[-1])
         logsumexp = self.query.new_empty(self.rows)
         for index, block in self.blocks():
-            output[index], logsumexp[index] = block._forward(blind_logsumexp)
+            output[index], logsumexp[index] = block.without_later_keys()._forward(blind_logsumexp)
         return output, logsumexp
+
+    def without_later_keys(self) -> "Attention":
+        """Those that a causal mask hides from every query."""
+        seen = max(1, self.diagonal + self.query.shape[-2])
+        if not self.is_causal or seen >= self.key.shape[-2]:
+            return self
+        bias = None if self.bias is None else self.bias[..., :seen]
+        return dataclasses.replace(
+            self, key=self.key[..., :seen, :], value=self.value[..., :seen, :], bias=bias
+        )
 
     def _forward(self, blind_logsumexp: float) -> tuple[Tensor, Tensor]:
         scores = self.scores()
@@ -139,8 +149,9 @@ class Attention:
             is_mask = self.bias.dtype == torch.bool
             scores = scores.masked_fill(~self.bias, -math.inf) if is_mask else scores + self.bias
         if self.is_causal:
-            later = scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(self.diagonal + 1)
-            scores = scores.masked_fill(later, -math.inf)
+            rows, keys = (torch.arange(size, device=scores.device) for size in scores.shape[-2:])
+            first = max(0, self.diagonal + 1)  # every query sees the keys before it
+            scores[..., first:].masked_fill_(keys[first:] > rows[:, None] + self.diagonal, -math.inf)
         return scores
 
     def per_query_head(self, shared: Tensor) -> Tensor:

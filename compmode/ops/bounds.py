@@ -317,7 +317,8 @@ def attention_forward(operands: Callable[[Named], Attention]) -> Bounder:
         call = _in_float32(operands({name: x for name, x in named.items() if name != "op"}))
         sigma = torch.empty(golden.shape, dtype=torch.float32)
         for index, block in call.blocks():
-            sigma[index] = _of_product(block.scores().softmax(-1), block.value, format)
+            seen = block.without_later_keys()
+            sigma[index] = _of_product(seen.scores().softmax(-1), seen.value, format)
         yield Bound(sigma)
 
     return bounds

@@ -99,23 +99,28 @@ class Replayer:
         return processes.results([task], time.monotonic() + _PATIENCE) == [True]
 
     def _runs_on_cpu(self, case: Case) -> bool:
+        try:
+            self.on_cpu(case)
+        except Exception:
+            return False
+        return True
+
+    def on_cpu(self, case: Case) -> Any:
         operation, given = self._operation, [argument.values for argument in case.arguments]
         args, kwargs = _filled(
             case, [(tensors.widened(x, torch.float64) if operation else x).clone() for x in given]
         )
-        try:
-            with dispatch.on_host(), warnings.catch_warnings():
-                warnings.simplefilter(self._warnings)
-                if operation is not None and operation.golden is not None:
-                    operation.caller_of(operation.golden, False)(args, kwargs)
-                elif not aten_goldens.why_no_golden(self._op, args, kwargs):
-                    info = op_info(self._op)
-                    on_cpu = info.cpu_kernel_serves or not info.is_written_out
-                    args, kwargs = moved_to("cpu" if on_cpu else "meta", args, kwargs)
-                    self._op(*args, **kwargs)
-        except Exception:
-            return False
-        return True
+        with dispatch.on_host(), warnings.catch_warnings():
+            warnings.simplefilter(self._warnings)
+            if operation is not None and operation.golden is not None:
+                return operation.caller_of(operation.golden, False)(args, kwargs)
+            if aten_goldens.why_no_golden(self._op, args, kwargs):
+                return None
+            info = op_info(self._op)
+            args, kwargs = moved_to(
+                "cpu" if info.cpu_kernel_serves or not info.is_written_out else "meta", args, kwargs
+            )
+            return self._op(*args, **kwargs)
 
     def failure(
         self, case: Case, reproducers: Reproducers | None = None, explains: bool = True

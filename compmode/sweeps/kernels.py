@@ -244,7 +244,7 @@ class _Sweep:
                 continue
             number, attempt = self._session.begin(side.name, ""), self._attempt(side, case)
             story = ", and ".join(map(str, changes))
-            if attempt.failure is not None and _only_spreads(case, attempt.failure):
+            if attempt.failure is not None and _only_spreads(side.replayer, case, attempt.failure):
                 self._session.remark(
                     "spreads", f"no failure, but with {story}, NaN reaches further than in the golden"
                 )
@@ -380,14 +380,16 @@ class _DeviceLost(Exception):
     pass
 
 
-def _only_spreads(case: Case, failure: Mismatch) -> bool:
-    """A mask that multiplies lets a NaN through. Minus infinity is no excuse: masks are made of it."""
-    actual, given = (
-        failure.stats.actual,
-        (a.values.float() for a in case.arguments if a.values.is_floating_point()),
-    )
-    is_spread = failure.kind == "structure" and actual is not None and not cmath.isfinite(actual)
-    return is_spread and any(bool((x.isnan() | x.isposinf()).any()) for x in given)
+def _only_spreads(replayer: Replayer, case: Case, failure: Mismatch) -> bool:
+    """A mask that multiplies lets NaN and infinity through. That is a bug where they are the mask."""
+    actual = failure.stats.actual
+    if failure.kind != "structure" or actual is None or cmath.isfinite(actual):
+        return False
+    given = [a.values.float() for a in case.arguments if a.values.is_floating_point()]
+    if any(bool((x.isnan() | x.isposinf()).any()) for x in given):
+        return True
+    goldens = (x for _, x in tree.leaves(replayer.on_cpu(case), torch.is_tensor) if tensors.is_float(x))
+    return any(bool(x.isinf().any()) for x in given) and not all(bool(x.isfinite().all()) for x in goldens)
 
 
 def _with_one_non_finite(kernel: Any, golden: Golden) -> tuple[Any, Golden]:

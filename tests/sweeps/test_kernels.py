@@ -134,3 +134,17 @@ def test_the_equal_halves_of_a_rotary_table_stay_equal():
     run = sweep(kernel, torch.randn(8, 16), torch.randn(8, 8).tile(2))
     assert run.ok, run.summary()
     assert "refused" not in run.summary()
+
+
+def test_an_infinity_may_spread_unless_it_is_a_mask():
+    def by_matmul(x):
+        return (x.float() @ torch.eye(x.shape[-1])).to(x.dtype)
+
+    x = torch.randn(4, 16)
+    run = sweep(lambda x: by_matmul(x) * 3 if x.shape[-1] < 300 else x * 3, x, golden=lambda x: x * 3)
+    assert run.ok, run.summary()
+    assert "NaN reaches further than in the golden" in run.summary()
+    run = sweep(
+        lambda x: (by_matmul(x) if x.shape[-1] < 300 else x).softmax(-1), x, golden=lambda x: x.softmax(-1)
+    )
+    assert ["minus infinity in places" in culprit.diagnosis for culprit in run.culprits] == [True]
