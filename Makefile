@@ -12,14 +12,23 @@ CORE_TESTS := $(addprefix tests/,acceptance/test_models.py checks compat fronten
 # The release that development and CI use. Users get any that pyproject.toml allows.
 TORCH_VERSION ?= 2.13.0
 TORCH ?= torch==$(TORCH_VERSION)
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+SLOW_TESTS := $(addprefix tests/,acceptance distributed graphs stress)
+LIBRARY_TESTS := $(addprefix tests/,libraries onnx judge/test_outside.py)
 
-.PHONY: demo test test-cuda test-ttnn test-xla libraries lint benchmarks speed
+.PHONY: demo test test-slow test-libraries test-cuda test-ttnn test-xla libraries lint benchmarks speed
 
 demo: $(VENV)/.installed
 	$(BIN)/compmode demo
 
 test: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --ignore tests/ttnn --ignore tests/xla
+	$(PYTEST) $(addprefix --ignore ,$(SLOW_TESTS) $(LIBRARY_TESTS) tests/ttnn tests/xla)
+
+test-slow: $(VENV)/.installed-dev
+	$(PYTEST) $(SLOW_TESTS)
+
+test-libraries: $(VENV)/.installed-libraries
+	$(PYTEST) $(LIBRARY_TESTS)
 
 # It uses the Python at hand, which has the GPU's build of torch, and also needs pytest, expecttest and transformers.
 test-cuda:
