@@ -248,7 +248,10 @@ def _is_noise(place: int, difference: Difference, runner: GoldenRunner, profile:
         return True
     pair = difference.pair
     # Its inputs' own rounding may be all that it is. Not so a loss, which is wanted however small it is.
-    if profile.is_continuous and pair.golden.numel() >= _SHORTEST_ROW and not pair.golden.is_complex():
+    may_be_a_loss = pair.golden.numel() == 1 or (
+        pair.golden.numel() < _SHORTEST_ROW and not pair.actual.any()
+    )
+    if profile.is_continuous and not may_be_a_loss and not pair.golden.is_complex():
         moved = noise_estimate.from_inputs(
             {place: pair.golden}, runner, pair.arithmetic.format, profile.pointwise
         )

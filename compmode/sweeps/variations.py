@@ -151,6 +151,16 @@ class Variations:
             if a.values.shape[:1] == (1,) and a.values.dim() > 1
         )
         self._axes += [Axis(ones)] if ones else []
+        # A kernel may need those to stay equal that are so in the example, as queries and keys often are.
+        equal = (list(axes) for _, axes in itertools.groupby(sorted(self._axes, key=self._size), self._size))
+        self._joint = [
+            Axis(sum((axis.dimensions for axis in axes), ()), sum((axis.numbers for axis in axes), ()))
+            for axes in equal
+            if len(axes) > 1
+        ]
+
+    def _size(self, axis: Axis) -> int:
+        return axis.size(self._example)
 
     @functools.cached_property
     def _structures(self) -> list[tuple[int, Callable[[Tensor], Tensor]]]:
@@ -190,8 +200,9 @@ class Variations:
         return reshaping.with_values(case, drawn)
 
     def _sizes(self) -> Iterator[Variation]:
-        for size, axis in itertools.product(SIZES, self._axes):
+        for size, axis in itertools.product(SIZES, (*self._joint, *self._axes)):
             subject = " of ".join(reshaping.axis_name(self._example, axis))
+            subject += " and its equals" * (axis in self._joint)
             yield Variation("sizes", str(size), subject, functools.partial(self._resized, axis, size))
 
     def _resized(self, axis: Axis, size: int, case: Case) -> Case | None:
@@ -200,7 +211,11 @@ class Variations:
         limit = max(_MOST_ELEMENTS, *(a.values.numel() for a in case.arguments))
         # The others give way, the largest first, so that the golden stays quick.
         for other in sorted(self._axes, key=lambda other: -other.size(case)):
-            while other != axis and other.size(case) > 8 and _largest(case, axis, size) > limit:
+            while (
+                other.dimensions[0] not in axis.dimensions
+                and other.size(case) > 8
+                and _largest(case, axis, size) > limit
+            ):
                 if not self._is_valid(smaller := reshaping.resized(case, [other], other.size(case) // 2)):
                     break
                 case = smaller
@@ -235,7 +250,11 @@ class Variations:
         old = self.redrawn(case, [place]).arguments[place].values
         if not old.numel():
             return None
-        values = change(old.double(), self._generator).to(old.dtype)
+        values = old.double()
+        is_mask = ~values.isfinite() | (values < -tensors.MASK_SIZE)
+        values = torch.where(is_mask, values, change(values.masked_fill(is_mask, 0), self._generator)).to(
+            old.dtype
+        )
         return reshaping.with_values(case, {place: reshaping.laid_out_like(old, values)})
 
     def _dtypes(self) -> Iterator[Variation]:

@@ -148,3 +148,14 @@ def test_an_infinity_may_spread_unless_it_is_a_mask():
         lambda x: (by_matmul(x) if x.shape[-1] < 300 else x).softmax(-1), x, golden=lambda x: x.softmax(-1)
     )
     assert ["minus infinity in places" in culprit.diagnosis for culprit in run.culprits] == [True]
+
+
+def test_sizes_that_are_equal_also_move_together_and_a_mask_stays_one():
+    def kernel(x, mask):
+        assert x.shape[0] == x.shape[1]
+        assert mask.isneginf().any() or len(mask) < 2
+        return (x + mask).exp() * (1 if len(x) < 100 else 1.1)
+
+    mask = torch.randn(16).masked_fill(torch.arange(16) % 2 == 1, -torch.inf)
+    (culprit,) = sweep(kernel, torch.randn(16, 16), mask, golden=lambda x, mask: (x + mask).exp()).culprits
+    assert "and its equals of size 129" in culprit.diagnosis
