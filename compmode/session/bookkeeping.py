@@ -60,10 +60,10 @@ class Bookkeeper:
                 self.options, self.location, self._add_non_finite, self.add_mismatch, self.remark
             )
 
-    def _add_non_finite(self, found: NonFinite) -> None:
+    def _add_non_finite(self, found: NonFinite, is_culprit: bool) -> None:
         if self.tally.add_non_finite(found):
             self.reporting.non_finite(found)
-            if self.options.on_non_finite == "log":
+            if self.options.on_non_finite == "log" and not is_culprit:  # that has its message
                 self.log.non_finite(found)
 
     def summary(self) -> str:

@@ -37,6 +37,7 @@ class _Origin:
     made: str = ""
     is_mask: bool = False
     in_backward: bool = False
+    is_culprit: bool = False
     can_fail: bool = False
     has_spread: bool = False
     is_settled: bool = False
@@ -59,7 +60,7 @@ class Origins:
         self,
         options: Options,
         where: Location,
-        on_finding: Callable[[NonFinite], None],
+        on_finding: Callable[[NonFinite, bool], None],
         on_failure: Callable[[Mismatch], None],
         remark: Callable[[str, str], None],
     ) -> None:
@@ -144,7 +145,7 @@ class Origins:
             _optimizer_step=self._where.optimizer_step,
         )
         what = "NaN" if made[place] is Worst.NAN else "an infinity"
-        origin = _Origin(record, found.kind, what, found.is_mask, in_backward)
+        origin = _Origin(record, found.kind, what, found.is_mask, in_backward, check.is_culprit)
         is_own = check.is_culprit or bool(check.past.culprit)
         origin.can_fail = "global" in self._options.levels and not (in_backward or is_own)
         origin.can_fail &= found.is_mask or found.golden is not None
@@ -220,7 +221,7 @@ class Origins:
             self._remark("scaler", f"gradients overflowed in steps that GradScaler skips, first at {name}")
         elif not origin.is_settled:
             found = NonFinite.of(call, origin.kind, origin.made)
-            self._on_finding(found)
+            self._on_finding(found, origin.is_culprit)
             if options.on_non_finite == "raise":
                 self._errors.append(NonFiniteError(str(found)))
         origin.is_settled = True

@@ -41,4 +41,5 @@ def test_no_accelerator_op_lacks_a_golden_without_a_reason():
         if not op_info(op).computes_nothing and why_no_golden(op, (), {"training": True}, "cuda")
     }
     excused = {name for op in ops for p in patterns for name in fnmatch.filter([str(op)[5:]], p)}
-    assert lacking == excused
+    assert lacking <= excused
+    assert lacking == excused or not torch.__version__.startswith("2.13.")  # later ones add CPU kernels
