@@ -254,7 +254,7 @@ def norm(named: Named, place: int, golden: Tensor, format: Format) -> Bounds:
     count = math.prod(x.shape[dim] for dim in view.dims)
     of_mean = _less_a_sum(x, view.dims, format) / count
     if place == 1:
-        yield Bound(of_mean.view(golden.shape) * 0.7)  # the estimate takes var_mean whole, and gives it less
+        yield Bound(of_mean.view(golden.shape) * 0.4)  # the estimate takes var_mean whole, and gives it less
     elif place == 0:
         centred = x - x.mean(view.dims, keepdim=True)
         scale = (centred.square().mean(view.dims, keepdim=True) + _either(named, "eps", "epsilon")).rsqrt()
