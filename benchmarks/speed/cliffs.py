@@ -51,7 +51,7 @@ class Stopwatch(TorchDispatchMode):
 def _alone(op, arguments, dtypes):
     def cast(x):
         if isinstance(x, torch.Tensor):
-            return x.to(dtypes.get(x.dtype, x.dtype), copy=op._schema.is_mutable)
+            return x.to(dtypes.get(x.dtype, x.dtype), copy=True)  # an LSTM's backward writes its workspace
         return dtypes.get(x, x) if isinstance(x, torch.dtype) else x
 
     args, kwargs = tree_map(cast, arguments)
