@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from compmode.onnx import references, torch_goldens
-from compmode.onnx.worker import wire
+from compmode.workers import wire
 from tests.onnx import making
 from tests.onnx.making import model, normal
 
