@@ -120,7 +120,7 @@ def compare(
         theirs, width = _wide_run(reference, candidate, arguments, _format_of(ours))
         found = Goldens(pairing.paired(ours, theirs, given), theirs, width, _format_of(ours).eps)
     session = _Session(dataclasses.replace(options, levels=("local",), repair=False, record=()), quiet)
-    try:
+    with session.closing(type(candidate).__name__):
         _Comparison(
             session,
             found,
@@ -131,11 +131,6 @@ def compare(
             autocast,
             gradients,
         ).run()
-    finally:
-        unmet = session.close()
-        session.publish()
-    if unmet is not None:
-        raise unmet
     return session.run
 
 

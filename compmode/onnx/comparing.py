@@ -72,19 +72,11 @@ def run(
     __tracebackhide__ = True
     if runtime.spec and runtime.spec == references.first.spec:
         session.note("itself", f"{runtime.name} is its own reference: a fault that it always has will pass")
-    stopped = True
     try:
-        with dispatch.on_host():
+        with session.closing(WHOLE), dispatch.on_host():
             nodewise = Nodewise(session, model, feeds, runtime, references)
             nodewise.run(progress)
             whole.check(nodewise)
-        stopped = False
     finally:
-        if stopped and not session.run.mismatches:
-            session.unseen(WHOLE, "the comparison was stopped before its end")
-        unmet = session.close()
-        session.publish()
         lifetime.ended(session)
-    if unmet is not None:
-        raise unmet
     return session.run

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 from collections import defaultdict
@@ -82,6 +83,22 @@ class Session(Bookkeeper):
             self.origins.settle_leftovers()
         unmet = super().close()
         return self._late or (self.origins and self.origins.take_error()) or unmet
+
+    @contextlib.contextmanager
+    def closing(self, subject: str) -> Iterator[None]:
+        """Around a comparison that compmode drives itself. One that is cut short is no pass."""
+        __tracebackhide__ = True
+        try:
+            yield
+        except BaseException:
+            if not self.run.mismatches:
+                self.unseen(subject, "the comparison was stopped before its end")
+            raise
+        finally:
+            unmet = self.close()
+            self.publish()
+        if unmet is not None:
+            raise unmet
 
     def _read_weights(self) -> None:
         """The last chance to find damage to them. It is laid at the op that took the weight last."""

@@ -87,18 +87,13 @@ def sweep(
     devices = [
         x.device for x in (each.value.device for each in inputs.operands) if isinstance(x, torch.Tensor)
     ]
-    try:
-        with (
-            generators.RngSnapshot(devices),
-            dispatch.apart_from_any_run(),
-            terminal.progress("seconds") as progress,
-        ):
-            _Sweep(session, kernel, golden, example, wanted, seconds, seed).run(progress)
-    finally:
-        unmet = session.close()
-        session.publish()
-    if unmet is not None:
-        raise unmet
+    with (
+        session.closing(operation.name),
+        generators.RngSnapshot(devices),
+        dispatch.apart_from_any_run(),
+        terminal.progress("seconds") as progress,
+    ):
+        _Sweep(session, kernel, golden, example, wanted, seconds, seed).run(progress)
     return session.run
 
 
@@ -188,7 +183,7 @@ class _Sweep:
         """For a race; then with other values in the same tensors, for a cache that goes by their address."""
         __tracebackhide__ = True
         side, example = self._sides[0], self._example
-        given = list(side.replayer.on_device(example))
+        given, all_passed = list(side.replayer.on_device(example)), True
         for turn in range(_REPEATS + 1):
             case = (
                 example
@@ -209,7 +204,10 @@ class _Sweep:
                 return
             if isinstance(attempt.verdict, Right):
                 self._record(side, number, attempt.verdict)
-        self._session.remark("again", "passed: the same call again, and new values in the same tensors")
+            else:
+                all_passed = False
+        if all_passed:
+            self._session.remark("again", "passed: the same call again, and new values in the same tensors")
 
     def _combinations(self) -> Iterator[list[Variation]]:
         """Of those that pass alone."""
