@@ -168,10 +168,10 @@ def amplified_by(history: History) -> str:
 
 
 def _finding(pair: Pair, history: History, allowed: str) -> Finding:
-    difference = Difference(pair)
-    finding = metrics.check_specials(difference)
+    finding = metrics.check_specials(pair)
     if finding is None:
-        stats = metrics.describe(difference, difference.error.abs() > difference.base_tolerance)
+        marked = ((at, d, d.error.abs() > d.base_tolerance, None) for at, d in metrics.in_slabs(pair))
+        stats = metrics.describe_slabs(pair, marked)
         finding = Finding("value", f"relative error {history.drift:.3g}, and {allowed}", stats)
     cause = f"it follows from {history.culprit}" if history.culprit else amplified_by(history)
     return dataclasses.replace(finding, diagnosis=cause)

@@ -20,9 +20,8 @@ from compmode.checks.runner import Goldens, GoldenThrew, Runner, WrongStructure
 from compmode.compat import dispatch, storage
 from compmode.core import profiles, tensors
 from compmode.core.profiles import Trait
-from compmode.judge import case, checkers, drift, grades, rounding
+from compmode.judge import case, checkers, drift, grades, metrics, rounding
 from compmode.judge.case import Finding, GoldenRunner, Imprecision, NoVerdict, Pair, Right, Wrong
-from compmode.judge.metrics import Difference
 from compmode.ops.ambiguity import Violation
 from compmode.records import Stats
 
@@ -339,8 +338,7 @@ def _is_nearer(runner: Runner, second: Goldens, first: Goldens, finding: Finding
     distances = [0.0, 0.0]
     for side, goldens in enumerate((second, first)):
         pair = runner.pair(place, goldens.results[place])
-        for at in tensors.slabs(pair.golden.shape):
-            piece = Difference(dataclasses.replace(pair, actual=pair.actual[at], golden=pair.golden[at]))
+        for at, piece in metrics.in_slabs(pair):
             size = tensors.norm(piece.error[finding.bad[at]]) if piece.misplaced is None else math.inf
             distances[side] = math.hypot(distances[side], size)
     return distances[0] < _NEARER * distances[1]

@@ -24,6 +24,7 @@ MASK_SIZE = 1e4  # scores this far below zero are masks, which all round alike
 _EXPONENT_BITS = {torch.float32: (torch.int32, 0x7F800000), torch.float64: (torch.int64, 0x7FF << 52)}
 # A piece fits in the processor's cache, so that several passes over it cost about one.
 PIECE_SIZE = 1 << 18
+Slab = tuple[slice, ...]
 
 
 def is_inexact(dtype: torch.dtype) -> bool:
@@ -192,7 +193,7 @@ def is_power_of_two(values: torch.Tensor) -> torch.Tensor:
     return leading_power(values) == values.abs()
 
 
-def slabs(shape: Sequence[int]) -> list[tuple[slice, ...]]:
+def slabs(shape: Sequence[int]) -> list[Slab]:
     """Indices that cut a tensor into pieces along one axis, for work that needs all of its axes."""
     count = math.ceil(math.prod(shape) / PIECE_SIZE)
     if count <= 1:

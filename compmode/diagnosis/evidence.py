@@ -13,6 +13,7 @@ import torch
 
 from compmode.core import tensors
 from compmode.core.formats import Format
+from compmode.core.tensors import Slab
 from compmode.judge.case import Finding, Pair
 from compmode.judge.metrics import Difference
 
@@ -24,8 +25,6 @@ _UNEXPLAINED_BY_A_FIT = 0.02  # a free number lets a mechanism come close to man
 FEWEST_BITS = 14
 _PROBED = 1024
 _DEFAULT_ULPS = 8
-
-Slab = tuple[slice, ...]
 
 
 def count(mask: torch.Tensor) -> int:

@@ -11,6 +11,7 @@ to dear ones:
 4. `grades` asks the same of a careful kernel's arithmetic, of other algorithms and of the device's traits,
    and so calls the output right, imprecise or wrong.
 
+A large call takes steps 3 and 4 a few rows at a time (`blocks`).
 `checksums` can pass a large product with no golden at all.
 `checkers` has the fixed thresholds and applies a user checker. `drift` measures the global level's error.
 

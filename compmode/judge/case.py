@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from compmode.compat.pytree import tree_map
 from compmode.compat.schemas import OpOverload
 from compmode.core import formats, tensors
 from compmode.core.formats import Format
@@ -68,6 +69,11 @@ class Pair:
     exact: bool = False  # the op only moves or selects data
     before: torch.Tensor | None = None  # what an in-place op found in this tensor
 
+    def part(self, at: tensors.Slab) -> Pair:
+        fits = self.before is not None and self.before.shape == self.actual.shape
+        before = self.before[at] if self.before is not None and fits else None
+        return dataclasses.replace(self, actual=self.actual[at], golden=self.golden[at], before=before)
+
 
 @dataclass(slots=True)
 class AtenCall:
@@ -84,6 +90,13 @@ class GoldenRunner:
     formats: Sequence[Format]  # of the same inputs on the device
     run: Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]  # one tensor for each pair, in order
     aten: AtenCall | None = None  # set if the golden stands for that one call
+
+    def on(self, inputs: Sequence[torch.Tensor]) -> GoldenRunner:
+        """As if the call had been given these."""
+        call, swapped = self.aten, {id(old): new for old, new in zip(self.inputs, inputs, strict=True)}
+        if call is not None:
+            call = AtenCall(call.op, *tree_map(lambda x: swapped.get(id(x), x), (call.args, call.kwargs)))
+        return dataclasses.replace(self, inputs=inputs, aten=call)
 
 
 @dataclass(frozen=True)

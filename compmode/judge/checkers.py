@@ -211,7 +211,7 @@ def judge(pairs: Sequence[Pair], checker: Checker, op: str, module: str, level: 
         if not result:
             difference = Difference(pair)
             stats = metrics.describe(difference, difference.error.abs() > difference.ulp / 2)
-            return metrics.check_specials(difference) or Finding("value", result.message, stats)
+            return metrics.check_specials(difference.pair) or Finding("value", result.message, stats)
     return None
 
 

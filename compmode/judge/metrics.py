@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Iterator
+import operator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from compmode.core import formats, tensors
-from compmode.core.tensors import dtype_name
+from compmode.core.tensors import Slab, dtype_name
 from compmode.judge.case import Finding, Pair
 from compmode.records import Stats
 
@@ -113,6 +116,9 @@ class Difference:
         self.error = self.error.masked_fill(flushed | saturated, 0.0)
 
 
+Marked = tuple[Slab, Difference, torch.Tensor, torch.Tensor | None]  # its bad elements, and their allowance
+
+
 def pcc(actual: torch.Tensor, golden: torch.Tensor) -> float | None:
     """Pearson's correlation where both are finite; None where it is undefined, as for a constant."""
     extents = Extents.of(actual, golden)
@@ -167,50 +173,94 @@ def relative(error: float, scale: float) -> float:
     return error / scale if scale else (math.inf if error else 0.0)
 
 
-def describe(difference: Difference, bad: torch.Tensor, allowance: torch.Tensor | None = None) -> Stats:
-    """Statistics of one output, with the worst element taken from among the `bad` ones."""
-    pair, size = difference.pair, difference.error.abs()
-    blank = Stats(pair.label, pair.stored.name if difference.is_float else dtype_name(pair.actual.dtype))
-    if size.numel() == 0:
-        return blank
-    severity = size if allowance is None else (size / allowance).nan_to_num(0.0, math.inf)
-    if bool(severity.isinf().any()):  # nothing is allowed there, so the largest error is the worst
-        severity = size * severity.isinf()
-    place = int(torch.where(bad, severity, -1.0).argmax())
-    index = tuple(int(i) for i in np.unravel_index(place, size.shape))
-    element = index[: pair.actual.dim()]
-    return Stats(
-        output=blank.output,
-        dtype=blank.dtype,
-        shape=tuple(pair.actual.shape),
-        bad_count=int((bad.any(-1) if pair.actual.is_complex() else bad).sum()),
-        count=pair.actual.numel(),
-        worst_index=element,
-        actual=pair.actual[element].item(),
-        golden=pair.golden[element].item(),
-        allowance=None if allowance is None else float(allowance[index]),
-        max_abs=float(size.max()),
-        rel_l2=relative(tensors.norm(size), tensors.norm(difference.golden)),
-        max_ulp=float((size / difference.ulp).max()),
-        pcc=None
-        if difference.misplaced is not None
-        else pcc(difference.golden + difference.error, difference.golden),
+class _Summary(NamedTuple):
+    """Of one slab of an output."""
+
+    severity: tuple[bool, float]  # of its worst bad element; where nothing is allowed, that is its error
+    worst_index: tuple[int, ...]
+    allowance: float | None
+    bad_count: int
+    max_abs: float
+    max_ulp: float
+    error: float
+    scale: float
+    has_misplaced: bool
+
+
+def _summary(at: Slab, difference: Difference, bad: torch.Tensor, allowance: torch.Tensor | None) -> _Summary:
+    size = difference.error.abs()
+    severity = size if allowance is None else (size / allowance).nan_to_num_(0.0, math.inf)
+    unbounded = severity.isinf() & bad
+    if is_unbounded := bool(unbounded.any()):
+        severity = size * unbounded
+    severity, place = torch.where(bad, severity, -1.0).flatten().max(0)
+    index = tuple(int(i) for i in np.unravel_index(int(place), size.shape))
+    starts = (*(cut.start or 0 for cut in at), *[0] * len(index))
+    return _Summary(
+        (is_unbounded, float(severity)),
+        tuple(map(operator.add, index, starts))[: difference.pair.actual.dim()],
+        None if allowance is None else float(allowance[index]),
+        int((bad.any(-1) if difference.pair.actual.is_complex() else bad).count_nonzero()),
+        float(size.max()),
+        float((size / difference.ulp).max()),
+        tensors.norm(size),
+        tensors.norm(difference.golden),
+        difference.misplaced is not None,
     )
 
 
-def check_specials(difference: Difference) -> Finding | None:
-    misplaced = difference.misplaced
-    if misplaced is None:
+def _stats(pair: Pair, parts: Sequence[_Summary]) -> Stats:
+    dtype = pair.stored.name if tensors.is_inexact(pair.actual.dtype) else dtype_name(pair.actual.dtype)
+    if not parts:
+        return Stats(pair.label, dtype)
+    worst = max(parts, key=lambda part: part.severity)
+    return Stats(
+        output=pair.label,
+        dtype=dtype,
+        shape=tuple(pair.actual.shape),
+        bad_count=sum(part.bad_count for part in parts),
+        count=pair.actual.numel(),
+        worst_index=worst.worst_index,
+        actual=pair.actual[worst.worst_index].item(),
+        golden=pair.golden[worst.worst_index].item(),
+        allowance=worst.allowance,
+        max_abs=max(part.max_abs for part in parts),
+        rel_l2=relative(math.hypot(*(p.error for p in parts)), math.hypot(*(p.scale for p in parts))),
+        max_ulp=max(part.max_ulp for part in parts),
+        pcc=None if any(part.has_misplaced for part in parts) else pcc(pair.actual, pair.golden),
+    )
+
+
+def describe(difference: Difference, bad: torch.Tensor, allowance: torch.Tensor | None = None) -> Stats:
+    """Statistics of one output, with the worst element taken from among the `bad` ones."""
+    return _stats(difference.pair, [_summary((), difference, bad, allowance)] if bad.numel() else [])
+
+
+def in_slabs(pair: Pair) -> Iterator[tuple[Slab, Difference]]:
+    return ((at, Difference(pair.part(at))) for at in tensors.slabs(pair.golden.shape))
+
+
+def describe_slabs(pair: Pair, marked: Iterable[Marked]) -> Stats:
+    """`describe`, with no copy of the whole output."""
+    return _stats(pair, [_summary(*slab) for slab in marked if slab[2].numel()])
+
+
+def check_specials(pair: Pair) -> Finding | None:
+    if all(difference.misplaced is None for _, difference in in_slabs(pair)):
         return None
-    actual = difference.real(difference.pair.actual)[misplaced]
-    golden = difference.real(difference.pair.golden)[misplaced]
-    counts = {
-        "NaN made": actual.isnan(),
-        "NaN swallowed": golden.isnan(),
-        "infinity made": actual.isinf() & ~golden.isnan(),
-        "infinity lost": golden.isinf() & actual.isfinite(),
-    }
-    diagnosis = ", ".join(f"{what} in {int(at.sum()):,} places" for what, at in counts.items() if at.any())
-    stats = describe(difference, misplaced)
+    misplaced, counts = torch.zeros(tensors.as_real(pair.golden).shape, dtype=torch.bool), Counter[str]()
+
+    def marked(at: Slab, difference: Difference) -> Marked:
+        if (bad := difference.misplaced) is not None:
+            misplaced[at] = bad
+            actual, golden = (difference.real(x[at])[bad] for x in (pair.actual, pair.golden))
+            counts["NaN made"] += int(actual.isnan().sum())
+            counts["NaN swallowed"] += int(golden.isnan().sum())
+            counts["infinity made"] += int((actual.isinf() & ~golden.isnan()).sum())
+            counts["infinity lost"] += int((golden.isinf() & actual.isfinite()).sum())
+        return at, difference, misplaced[at], None
+
+    stats = describe_slabs(pair, itertools.starmap(marked, in_slabs(pair)))
+    diagnosis = ", ".join(f"{what} in {count:,} places" for what, count in counts.items() if count)
     detail = f"{stats.bad_count:,} of {stats.count:,} values differ in being NaN or infinite"
     return Finding("structure", detail, stats, diagnosis, "nan", bad=misplaced)

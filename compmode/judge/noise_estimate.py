@@ -91,14 +91,15 @@ def spreads(
     runner: GoldenRunner,
     profile: GoldenProfile,
     arithmetic: Arithmetic,
+    rough: bool = False,
 ) -> dict[int, Spread]:
-    """The best estimate for each output, with no early stop."""
+    """The best estimate for each output, with no early stop; or a `rough` one, from the fewest samples."""
     known = _closed_form(differences, runner, arithmetic)
     if known is not None:
         return known
     sampler = _Sampler(dict(differences), runner, profile, arithmetic)
-    sampler.draw_up_to(_SAMPLES[-1])
-    if not profile.smooth:
+    sampler.draw_up_to(_SAMPLES[0 if rough else -1])
+    if not (profile.is_continuous if rough else profile.smooth):
         sampler.draw_amplified()
     return {place: sampler.spread(place) for place in differences}
 

@@ -8,13 +8,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 
 import torch
 
 from compmode.core import formats, memory, tensors
-from compmode.judge import case, grades, metrics, noise_estimate
+from compmode.judge import blocks, case, grades, metrics, noise_estimate
+from compmode.judge.blocks import Block
 from compmode.judge.case import Arithmetic, AtenCall, Finding, GoldenRunner, NoVerdict, Pair, Right, Wrong
 from compmode.judge.golden_profile import GoldenProfile, profile_golden
 from compmode.judge.metrics import Difference
@@ -68,7 +71,7 @@ def passes_with(pairs: Sequence[Pair], runner: GoldenRunner, arithmetic: Arithme
     return isinstance(_judge_as_given(relaxed, runner), Right)
 
 
-def allowances(pairs: Sequence[Pair], runner: GoldenRunner) -> list[torch.Tensor]:
+def allowances(pairs: Sequence[Pair], runner: GoldenRunner, rough: bool = False) -> list[torch.Tensor]:
     """How far each element of a right answer can be from the golden, whatever the device gave this time."""
     differences = [
         Difference(dataclasses.replace(pair, actual=pair.golden.to(pair.actual.dtype))) for pair in pairs
@@ -82,7 +85,7 @@ def allowances(pairs: Sequence[Pair], runner: GoldenRunner) -> list[torch.Tensor
         if not exact and pair.arithmetic.format is not formats.EXACT and pair.golden.numel():
             groups.setdefault(pair.arithmetic, {})[place] = difference
     for arithmetic, group in groups.items():
-        for place, spread in noise_estimate.spreads(group, runner, found, arithmetic).items():
+        for place, spread in noise_estimate.spreads(group, runner, found, arithmetic, rough).items():
             allowed[place] = noise_estimate.allowance_of(group[place], spread)
     return allowed
 
@@ -151,19 +154,62 @@ def _passing_as_stable(
     return [place for place, pair in pairs.items() if within_noise(pair, sigmas[place])]
 
 
-def _judge_as_given(pairs: Sequence[Pair], runner: GoldenRunner) -> Right | Wrong:
+def _judge_as_given(pairs: Sequence[Pair], runner: GoldenRunner, is_block: bool = False) -> Right | Wrong:
     if finding := next(filter(None, map(case.check_form, pairs)), None):
         return Wrong(finding)
     rest = {place: pair for place, pair in enumerate(pairs) if not passes_quickly(pair, runner.aten, place)}
     if not rest:
         return Right()
-    memory.require(_SCRATCH * sum(pair.golden.nbytes for pair in rest.values()))
+    if finding := next(filter(None, map(metrics.check_specials, rest.values())), None):
+        return Wrong(finding)
     profile = functools.cache(lambda: _profile(pairs, runner))
+    cut = [] if is_block else blocks.cut(pairs, runner, profile)
+    return _in_blocks(pairs, cut) or _in_full(rest, runner, profile)
+
+
+def _in_blocks(pairs: Sequence[Pair], cut: Sequence[Block]) -> Right | Wrong | None:
+    """None where the blocks differ in a matter of statistics, which is then for the whole to settle."""
+    verdicts: list[Right] = []
+    for number, block in enumerate(cut):
+        verdict = _judge_as_given(block.pairs, block.runner, is_block=True)
+        if isinstance(verdict, Wrong):
+            finding = verdict.finding
+            is_of_elements = finding.test == "worst" and not finding.cause
+            return Wrong(_over_all(pairs, cut, number, finding)) if is_of_elements else None
+        verdicts.append(verdict)
+        if len({each.imprecise and each.imprecise.reason for each in verdicts}) > 1:
+            return None
+    return max(verdicts, key=lambda v: v.imprecise.error if v.imprecise else not v.one_sided, default=None)
+
+
+def _over_all(pairs: Sequence[Pair], cut: Sequence[Block], first: int, finding: Finding) -> Finding:
+    """The finding of the first block that fails, for the whole output. A rough estimate marks the rest."""
+    place = [pair.label for pair in pairs].index(finding.stats.output)
+    pair = pairs[place]
+    bad = torch.zeros(tensors.as_real(pair.golden).shape, dtype=torch.bool)
+    allowance = torch.empty(bad.shape, dtype=torch.promote_types(pair.actual.dtype.to_real(), torch.float32))
+
+    def marked(number: int, block: Block) -> metrics.Marked:
+        difference = Difference(block.pairs[place])
+        difference.forgive_range_ends()
+        allowed = finding.allowance if number == first else allowances(block.pairs, block.runner, True)[place]
+        assert allowed is not None
+        allowance[block.at] = allowed
+        if number >= first:
+            bad[block.at] = difference.error.abs() > allowed
+        return block.at, difference, bad[block.at], allowed
+
+    stats = metrics.describe_slabs(pair, itertools.starmap(marked, enumerate(cut)))
+    detail = f"{stats.bad_count:,} of {stats.count:,} values{finding.detail.partition(' values')[2]}"
+    return dataclasses.replace(finding, detail=detail, stats=stats, bad=bad, allowance=allowance)
+
+
+def _in_full(
+    rest: dict[int, Pair], runner: GoldenRunner, profile: Callable[[], GoldenProfile]
+) -> Right | Wrong:
+    memory.require(_SCRATCH * sum(pair.golden.nbytes for pair in rest.values()))
     stable = _passing_as_stable(rest, runner, profile)
     differing = {place: Difference(pair) for place, pair in rest.items() if place not in stable}
-    if finding := next(filter(None, map(metrics.check_specials, differing.values())), None):
-        return Wrong(finding)
-
     may_move = runner.aten is None and any(_may_only_move(d, runner) for d in differing.values())
     if may_move and profile().only_moves:
         differing = {
@@ -284,17 +330,11 @@ def _with_subnormals_flushed(runner: GoldenRunner) -> GoldenRunner | None:
     """The runner as a device that reads subnormal inputs as zero sees it; None if there are none."""
     inputs = list(runner.inputs)
     for place, (values, format) in enumerate(zip(inputs, runner.formats, strict=True)):
-        if values.is_floating_point() and not format.storage_only:
-            subnormal = (values.abs() < format.tiny) & (values != 0)
-            if bool(subnormal.any()):
-                inputs[place] = values * ~subnormal
-    if all(new is old for new, old in zip(inputs, runner.inputs, strict=True)):
-        return None
-    swapped = {id(old): new for old, new in zip(runner.inputs, inputs, strict=True)}
-    call = runner.aten
-    if call is not None:
-        call = dataclasses.replace(call, args=[swapped.get(id(arg), arg) for arg in call.args])
-    return dataclasses.replace(runner, inputs=inputs, aten=call)
+        if (values.is_floating_point() and not format.storage_only) and any(
+            ((piece.abs() < format.tiny) & (piece != 0)).any() for (piece,) in tensors.pieces(values)
+        ):
+            inputs[place] = values * ~(values.abs() < format.tiny)
+    return None if all(map(operator.is_, inputs, runner.inputs)) else runner.on(inputs)
 
 
 def can_screen(pair: Pair) -> bool:

@@ -46,6 +46,7 @@ class Family:
     copies: bool = False  # it only moves, unless it is told to accumulate or to convert
     elementwise_lists: bool = False  # it treats each tensor of a list on its own
     is_optimizer: bool = False
+    by_rows: bool = False  # it may treat rows on their own, and its golden refuses shapes that do not fit
 
     # Its golden
     golden: Callable[..., Any] | None = None  # in place of the CPU kernel; it takes the arguments by name
@@ -102,9 +103,8 @@ def _matmul(left: str, right: str = "", diagnosed: bool = True) -> Family:
 
 def _fused(golden: Callable[..., Any], operands: Callable[[Named], Attention] = attention.operands) -> Family:
     resolve = ambiguity.masked_logsumexp
-    return Family(
-        golden=golden, attention=operands, resolve=resolve, bounds=bounds.attention_forward(operands)
-    )
+    least = bounds.attention_forward(operands)
+    return Family(golden=golden, attention=operands, resolve=resolve, bounds=least, by_rows=True)
 
 
 def _drawn(distribution: random_draws.Distribution) -> Family:
@@ -186,6 +186,8 @@ FAMILIES: dict[str, Family] = {
     """floor_divide fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask
     _fake_quantize_per_tensor_affine_cachemask_tensor_qparams""": Family(kind="quantizes", rounds_first=True),
     "div divide": Family(rounds_first=True),
+    """mm bmm addmm baddbmm convolution sum mean var var_mean logsumexp linalg_vector_norm cumsum _softmax
+    _safe_softmax _log_softmax native_layer_norm""": Family(by_rows=True),
     # Lists of tensors
     "_foreach*": Family(elementwise_lists=True),
     "_fused_adam* _fused_sgd* _fused_adagrad*": Family(elementwise_lists=True, is_optimizer=True),

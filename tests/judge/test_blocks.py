@@ -1,0 +1,72 @@
+"""A large call is judged a few rows at a time, to the same effect."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import compmode
+from compmode.core import memory, tensors
+from compmode.judge import blocks
+
+GOLDENS = {  # and whether it can be cut
+    "pointwise": (lambda x, w: F.silu(x) * w[0], True),
+    "rows": (lambda x, w: (x * w[0]).softmax(-1), True),
+    "columns": (lambda x, w: x.softmax(0), True),
+    "product": (lambda x, w: (x @ w).tanh(), True),
+    "all of it": (lambda x, w: x / x.square().mean().sqrt(), False),
+    "positions": (lambda x, w: x * torch.arange(x.numel()).view(x.shape).cos().to(x.dtype), False),
+    "a fixed shape": (lambda x, w: x.exp().view(512, 64), False),
+}
+ERRORS = {
+    "none": lambda y: y,
+    "a late element": lambda y: y.index_put((torch.tensor(500), torch.tensor(60)), y.max() * 2),
+    "the last columns": lambda y: y.index_fill(1, torch.arange(60, 64), 0),
+    "NaN": lambda y: y.index_fill(0, torch.tensor([3, 400]), torch.nan),
+    "a slight scale": lambda y: y * (1 + 10 * torch.finfo(y.dtype).eps),
+}
+
+
+@pytest.fixture
+def cuts(monkeypatch):
+    """The numbers of blocks."""
+    found, cut = [], blocks.cut
+    monkeypatch.setattr(blocks, "cut", lambda *case: found.append(len(made := cut(*case))) or made)
+    return found
+
+
+def checked(golden, result, *inputs):
+    with compmode.comparison_mode(levels="local", diagnose=0) as run:
+        compmode.operation(golden=golden)(lambda *_: result.clone())(*inputs)
+    return run
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("error", ERRORS)
+@pytest.mark.parametrize("name", GOLDENS)
+def test_blocks_give_the_finding_of_the_whole(name, error, dtype, cuts, monkeypatch):
+    golden, can_be_cut = GOLDENS[name]
+    inputs = torch.randn(512, 64).to(dtype), (torch.randn(64, 64) / 8).to(dtype)
+    result = ERRORS[error](golden(*inputs))
+    whole = checked(golden, result, *inputs)
+    assert not any(cuts)
+    monkeypatch.setattr(tensors, "PIECE_SIZE", 4096)
+    run = checked(golden, result, *inputs)
+    assert (run.ok, len(run.imprecise), run.checked) == (whole.ok, len(whole.imprecise), 1)
+    assert any(cuts) == can_be_cut or error in ("none", "NaN")
+    if error in ("a late element", "the last columns", "NaN"):
+        found, wanted = run.culprits[0].stats, whole.culprits[0].stats
+        assert found.bad_count == pytest.approx(wanted.bad_count, rel=0.03)
+        for figure in ("max_abs", "rel_l2", "max_ulp", "pcc"):
+            assert (getattr(found, figure) or 0) == pytest.approx(getattr(wanted, figure) or 0, rel=1e-4)
+        assert found.worst_index == wanted.worst_index or error == "the last columns"
+
+
+@pytest.mark.parametrize(("op", "name"), [(torch.exp, "exp"), (lambda x: x.flip(0), "flip")])
+def test_a_wrong_output_too_large_for_whole_copies_is_still_a_culprit(op, name, monkeypatch):
+    monkeypatch.setattr(memory, "free", lambda: 90 << 20)
+    x = torch.randn(1024, 2050, device="sim")
+    with compmode.sim.fault("tail_tile", name), compmode.comparison_mode() as run:
+        op(x)
+    (culprit,) = run.culprits
+    assert culprit.stats.bad_count == 2 * 1024
+    assert "2048" in culprit.diagnosis
