@@ -182,6 +182,11 @@ def get_golden(op: Any) -> Golden | None:
     return goldens.latest(_name_of(op)) if known is None else known.golden
 
 
+def entry_of(kernel: Any) -> Any:
+    """An autograd Function is called by its `apply`, which means something else to a module."""
+    return getattr(kernel, "apply", kernel) if isinstance(kernel, type) else kernel
+
+
 def described(kernel: Any) -> Operation:
     """What is known of a kernel, wrapped or not."""
     known = wrappers.operation_of(kernel)
@@ -201,7 +206,7 @@ def check(kernel: Callable[..., T], golden: Golden, /, *args: Any, **kwargs: Any
             f"check takes the kernel first, then its golden, then the arguments; got {kernel!r}"
         )
     described_op = described(kernel)
-    run = getattr(kernel, "apply", kernel) if isinstance(kernel, type) else kernel
+    run = entry_of(kernel)
     instance = getattr(kernel, "_self_instance", None) if wrappers.operation_of(kernel) else None
     given = (
         args

@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import random
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from compmode.core import ranks
 from compmode.printing import figure, one_line, printable
@@ -19,6 +15,14 @@ from compmode.reports.diff import Change, Diff, State
 from compmode.reports.findings import Failure, Findings
 from compmode.reports.store.reading import Listed
 from compmode.reports.summary import count, non_finite_lines
+
+_random_state = random.getstate()  # rich draws from the program's generator as it is imported
+from rich import box  # noqa: E402
+from rich.console import Console  # noqa: E402
+from rich.table import Table  # noqa: E402
+from rich.text import Text  # noqa: E402
+
+random.setstate(_random_state)
 
 _MOST_ROWS = 30
 _STYLES = {findings.OK: "bold green", findings.MISMATCH: "bold red"}

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -75,9 +75,10 @@ class Replayer:
         options: Options,
         wanted: Sequence[int] = (),
         isolates: bool = False,
+        gradient_layout: Callable[[torch.Tensor], torch.Tensor] = lambda x: x,
     ) -> None:
         """Given the places of tensors whose gradients are `wanted`, it judges the op's backward."""
-        self._op, self._wanted = op, wanted
+        self._op, self._wanted, self._gradient_layout = op, wanted, gradient_layout
         self._operation = None if golden is None else decorators.described(op).with_golden(golden)
         self._adapters = {a.source: _find(a.source) for a in case.arguments if a.source is not None}
         # A call that is required gets its whole golden, and no checksums.
@@ -162,16 +163,17 @@ class Replayer:
         args, kwargs = _filled(case, live)
         forward.precision = self._operation.describe(lambda: None, args, kwargs).precision
         with torch.enable_grad(), dispatch.apart_from_any_run():
-            result = gradients.as_tuple(getattr(self._op, "apply", self._op)(*args, **kwargs))
+            result = gradients.as_tuple(decorators.entry_of(self._op)(*args, **kwargs))
         outputs, inputs = (
             {path: x for path, x in tree.leaves(each, torch.is_tensor) if getattr(x, "requires_grad", False)}
             for each in (result, (*args, *kwargs.values()))
         )
         generator = torch.Generator().manual_seed(0)
         with dispatch.on_host():
-            seeds = [
+            drawn = (
                 torch.randn(x.shape, generator=generator).to(x.device, x.dtype) for x in outputs.values()
-            ]
+            )
+            seeds = list(map(self._gradient_layout, drawn))
 
         def run() -> Any:
             found = torch.autograd.grad([*outputs.values()], [*inputs.values()], seeds, allow_unused=True)
@@ -184,7 +186,7 @@ class Replayer:
 
     def _forward(self, case: Case, given: Sequence[Any]) -> Call:
         args, kwargs = _filled(case, given)
-        run = functools.partial(getattr(self._op, "apply", self._op), *args, **kwargs)
+        run = functools.partial(decorators.entry_of(self._op), *args, **kwargs)
         if self._operation is not None:
             return self._operation.describe(run, args, kwargs)
         devices = [

@@ -33,7 +33,7 @@ from compmode.session.run import Run
 from compmode.session.session import Session
 from compmode.shrink.replaying import Attempt, Replayer
 from compmode.shrink.shrinking import Search, shapes_of
-from compmode.sweeps.variations import Variation, Variations
+from compmode.sweeps.variations import GRADIENT_LAYOUTS, Variation, Variations
 
 _REPEATS = 4
 _MOST_COMBINED = 1000
@@ -69,6 +69,8 @@ def sweep(
         seconds = values.positive(seconds)
     except ConfigError:
         raise ConfigError(f"seconds: expected a positive number, got {seconds!r}") from None
+    if isinstance(getattr(kernel, "__self__", None), type) and kernel.__name__ == "apply":
+        kernel = kernel.__self__  # type: ignore[attr-defined]  # which has a name of its own
     settings = sources.resolve(options).options
     operation = decorators.described(kernel).with_golden(decorators.require_callable(golden))
     try:
@@ -120,10 +122,9 @@ class _Sweep:
         self._start = time.monotonic()
         name, options = example.target.name, session.options
         self._sides = [_Side(name, Replayer(example, kernel, golden, options), set())]
+        self._backward = functools.partial(Replayer, example, kernel, golden, options, wanted)
         if wanted:
-            self._sides.append(
-                _Side(f"{name}.backward", Replayer(example, kernel, golden, options, wanted), set())
-            )
+            self._sides.append(_Side(f"{name}.backward", self._backward(), set()))
         self._variations = Variations(example, self._sides[0].replayer.is_valid, seed)
         self._lenient = Replayer(example, *_with_one_non_finite(kernel, golden), options)
         self._passed: dict[Variation, None] = {}
@@ -148,6 +149,8 @@ class _Sweep:
         done = 0
         try:
             self._call_again()
+            for side in self._sides[1:]:
+                self._lay_out_gradients(side)
             for changes in ([each] for each in singles):
                 if self._left <= self._seconds * _SHRINKING_SHARE * bool(self._pending):
                     break
@@ -208,6 +211,24 @@ class _Sweep:
                 all_passed = False
         if all_passed:
             self._session.remark("again", "passed: the same call again, and new values in the same tensors")
+
+    def _lay_out_gradients(self, backward: _Side) -> None:
+        __tracebackhide__ = True
+        passed = []
+        for label, layout in GRADIENT_LAYOUTS.items():
+            side = backward._replace(replayer=self._backward(gradient_layout=layout))
+            number, story = self._session.begin(side.name, ""), f"the output's gradient {label}"
+            attempt = side.replayer.attempt(self._example, explains=False)
+            if attempt.failure is not None:
+                self._pending.append((side, number, self._example, attempt.failure, story))
+                return
+            if attempt.error is not None:
+                self._refused(side, number, attempt.error, story)
+            elif isinstance(attempt.verdict, Right):
+                self._record(side, number, attempt.verdict)
+                passed.append(label)
+        if passed:
+            self._session.remark("gradient", f"passed, for the output's gradient: {', '.join(passed)}")
 
     def _combinations(self) -> Iterator[list[Variation]]:
         """Of those that pass alone."""
@@ -399,7 +420,7 @@ def _with_one_non_finite(kernel: Any, golden: Golden) -> tuple[Any, Golden]:
 
         @functools.wraps(function, updated=())
         def call(*args: Any, **kwargs: Any) -> Any:
-            return tree.replace(getattr(function, "apply", function)(*args, **kwargs), torch.is_tensor, fold)
+            return tree.replace(decorators.entry_of(function)(*args, **kwargs), torch.is_tensor, fold)
 
         return call
 

@@ -66,7 +66,7 @@ class Variation(NamedTuple):
 
 def _inside(x: Tensor, shape: Sequence[int], view: Callable[[Tensor], Tensor]) -> Tensor:
     """In a larger storage, whose other elements would show in a result."""
-    made = view(torch.full(tuple(shape), 0 if not x.is_floating_point() else 3, dtype=x.dtype))
+    made = view(x.new_full(tuple(shape), 0 if not x.is_floating_point() else 3))
     return made.copy_(x)
 
 
@@ -91,6 +91,8 @@ _LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
     "channels last": lambda x: x.movedim(1, -1).contiguous().movedim(-1, 1) if x.dim() > 2 else x,
     "transposed inside": lambda x: x.transpose(-2, -3).contiguous().transpose(-2, -3) if x.dim() > 2 else x,
 }
+# As autograd hands them on from a later transpose, cat and sum
+GRADIENT_LAYOUTS = {label: _LAYOUTS[label] for label in ("transposed", "sliced", "broadcast")}
 
 
 def _some(x: Tensor, value: Tensor | float, generator: torch.Generator) -> Tensor:

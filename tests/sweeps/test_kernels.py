@@ -159,3 +159,34 @@ def test_sizes_that_are_equal_also_move_together_and_a_mask_stays_one():
     mask = torch.randn(16).masked_fill(torch.arange(16) % 2 == 1, -torch.inf)
     (culprit,) = sweep(kernel, torch.randn(16, 16), mask, golden=lambda x, mask: (x + mask).exp()).culprits
     assert "and its equals of size 129" in culprit.diagnosis
+
+
+def test_a_module_is_a_kernel():
+    golden = torch.nn.functional.silu
+    assert compmode.sweep(torch.nn.SiLU(), golden, torch.randn(4, 16, requires_grad=True), seconds=1).ok
+
+
+def test_a_backward_that_ignores_its_gradients_strides_is_found():
+    class Doubled(torch.autograd.Function):
+        @staticmethod
+        def forward(_, x):
+            return x * 2
+
+        @staticmethod
+        def backward(_, gradient):
+            return gradient.as_strided(gradient.shape, torch.empty(gradient.shape).stride()) * 2
+
+    run = compmode.sweep(Doubled, lambda x: x * 2, torch.randn(4, 16, requires_grad=True), seconds=1)
+    (culprit,) = run.culprits
+    assert culprit.op.endswith(".backward")
+    assert "found with the output's gradient transposed" in culprit.diagnosis
+
+
+def test_pythons_own_generator_is_left_alone(python):
+    source = """if True:
+        import random, torch, compmode
+        before = random.getstate()
+        compmode.sweep(torch.sin, torch.sin, torch.randn(4), seconds=0.2)
+        assert random.getstate() == before
+    """
+    assert (result := python(source)).returncode == 0, result.stderr
