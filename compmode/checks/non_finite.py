@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import cmath
 import enum
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -59,12 +60,25 @@ def _numbers(call: CapturedCall) -> list[complex]:
     return [x for x in flat if isinstance(x, float | complex)]
 
 
-def beginning(runner: Runner, place: int) -> Beginning:
-    """Of an output that is worse than any input."""
+def overflows(runner: Runner, place: int, golden: Tensor | None) -> Tensor | None:
+    """Where an output is plus infinity though its golden is finite, whatever masks stand beside that."""
+    actual = runner.values[place].host
+    if golden is None or golden.shape != actual.shape or not golden.is_floating_point():
+        return None
+    actual = actual.float() if actual.itemsize == 1 else actual
+    if float(actual.max()) < math.inf:
+        return None
+    found = actual.isposinf() & golden.to(torch.float64).isfinite()
+    return found if found.any() else None
+
+
+def beginning(runner: Runner, place: int, bad: Tensor | None = None) -> Beginning:
+    """Of an output that is worse than any input, or of its `bad` elements."""
     value = runner.values[place]
     actual = tensors.widened(value.host, torch.float64)
     has_nan = bool(actual.isnan().any())
-    bad = actual.isnan() if has_nan else actual.isinf()
+    if bad is None:
+        bad = actual.isnan() if has_nan else actual.isinf()
     first = bad.flatten().byte().argmax()
     at = tuple(int(index) for index in torch.unravel_index(first, bad.shape)) if bad.dim() else ()
     inputs = [x for x in runner.call.inputs if x.read and x.host.numel()]

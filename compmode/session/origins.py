@@ -95,7 +95,7 @@ class Origins:
                 self._settle(spoiler)
         if call.name.startswith(_UNSCALE):
             self._has_scaler = True
-        if taken:
+        if taken and not (all(x.is_mask for x in taken.values()) and _overflows(check, made) is not None):
             self._carry(check, taken, made)
         elif made:
             self._begin(check, site, made)
@@ -118,14 +118,15 @@ class Origins:
         number = non_finite.worst_number(call)
         inputs = [(worst_in(x.host), x.label) for x in call.inputs if x.read]
         worst, label = max(inputs, key=lambda each: each[0], default=(Worst.FINITE, ""))
-        if made[place] <= max(worst, number):
+        bad = None
+        if made[place] <= max(worst, number) and (bad := _overflows(check, made)) is None:
             if made[place] is Worst.NAN:
                 self._mark(check, made, _GIVEN)
                 if worst is Worst.NAN:
                     name = call_name(call.name, call.module, call.number)
                     self._remark("given NaN", f"{label} of {name} holds NaN that no checked op made")
             return
-        found, in_backward = non_finite.beginning(check.runner, place), program.in_backward()
+        found, in_backward = non_finite.beginning(check.runner, place, bad), program.in_backward()
         value, forward = check.runner.values[place], site.forward_frames
         record = Mismatch(
             op=call.name,
@@ -230,6 +231,14 @@ class Origins:
             self._on_failure(call)
             if options.on_mismatch == "raise":
                 self._errors.append(MismatchError(call))
+
+
+def _overflows(check: Check, made: dict[int, Worst]) -> torch.Tensor | None:
+    """In the first of its outputs with an infinity, if none has NaN."""
+    if set(made.values()) != {Worst.INFINITE} or check.local.goldens is None:
+        return None
+    place = next(iter(made))
+    return non_finite.overflows(check.runner, place, check.local.goldens.results.get(place))
 
 
 def _advice(value: Computed) -> str:

@@ -215,3 +215,12 @@ def test_the_command_names_op_line_and_step_with_no_change_to_the_script(tmp_pat
     rows = json.loads(capsys.readouterr().out)["non_finite"]
     assert [(row["kind"], row["step"]) for row in rows] == [("pole", 37), ("overflow", 39)]
     assert "Where NaN or infinity began" in (tmp_path / "compmode-report/run-1.html").read_text()
+
+
+@pytest.mark.parametrize("mask", [-torch.inf, torch.finfo(torch.float16).min])
+def test_a_mask_does_not_hide_an_overflow_beside_it(mask):
+    attention, x = torch.nn.MultiheadAttention(8, 1).half(), (torch.randn(4, 8) * 600).half()
+    with compmode.comparison_mode(devices="cpu") as run:
+        attention(x, x, x, attn_mask=torch.full((4, 4), mask).triu(1).half() * 2)
+    assert [(found.op, found.kind) for found in run.non_finite] == [("aten.baddbmm.default", "overflow")]
+    assert not run.ok
