@@ -7,6 +7,7 @@ import functools
 import inspect
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from traceback import StackSummary
 from typing import Any, cast
@@ -26,7 +27,7 @@ from compmode.frontends import backend_flags, goldens
 from compmode.judge import drift
 from compmode.judge.case import Right, Verdict, Wrong
 from compmode.modules import cutting, pairing, tracing, weights
-from compmode.modules.calls import Link, folded
+from compmode.modules.calls import Link, ModuleCall, distance, folded
 from compmode.modules.cutting import Goldens
 from compmode.modules.pairing import Pair
 from compmode.modules.tracing import Traced
@@ -67,6 +68,9 @@ def compare_modules(
         raise ConfigError(
             f"inputs must be a tensor, a list or a dict of arguments, got a {type(inputs).__name__}"
         )
+    for label, x in tracing.labelled(arguments).items():
+        if not tracing.is_readable(x):
+            raise ConfigError(f"{label} is sparse or nested, and only dense tensors can be compared")
     for name, model in (("reference", reference), ("candidate", candidate)):
         if not isinstance(model, nn.Module):
             raise ConfigError(f"the {name} must be a torch.nn.Module, got a {type(model).__name__}")
@@ -74,6 +78,8 @@ def compare_modules(
             raise ConfigError(
                 f"the {name} is compiled, so its modules cannot be seen: use verify or minimize"
             )
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            raise ConfigError(f"the {name} has lazy weights: call it once, and give both the same ones")
     return compare(
         arguments, reference, candidate, sources.resolve(options).options, _parsed(pairs), gradients
     )
@@ -121,6 +127,9 @@ def compare(
         found = Goldens(pairing.paired(ours, theirs, given), theirs, width, _format_of(ours).eps)
     session = _Session(dataclasses.replace(options, levels=("local",), repair=False, record=()), quiet)
     with session.closing(type(candidate).__name__):
+        if narrowed := weights.narrowed_buffers(reference, candidate):
+            said = "the golden's buffers are rounded as the candidate's, so that loss is not seen"
+            session.remark("buffers", f"{said}: {', '.join(folded(narrowed)[:_MOST_LISTED])}")
         _Comparison(
             session,
             found,
@@ -205,6 +214,7 @@ class _Comparison:
     autocast: formats.Format | None
     gradients: bool
     _backwards: int = 0
+    _compared: Counter[int] = dataclasses.field(default_factory=Counter)  # elements of each weight's gradient
 
     def run(self) -> None:
         __tracebackhide__ = True
@@ -220,7 +230,9 @@ class _Comparison:
                 )
                 continue
             session.drift, session.last_call = self._drift(pair) if "global" in self.levels else None, 0
-            if "local" not in self.levels:
+            # Integers have no drift, so only their own inputs can tell a fault from a close choice.
+            has_forked = any(x.distance and not tensors.is_inexact(x.ours.dtype) for x in outputs)
+            if "local" not in self.levels and not has_forked:
                 chosen = session.selection.choose(ours.kind, ours.path, "")
                 session.record(ours.kind, ours.path, session.begin(ours.kind, ours.path), chosen, Right())
             elif self._is_wrong(self._forward(pair)):
@@ -231,14 +243,40 @@ class _Comparison:
         ):
             self._judge_drift(pair, numbers[pair], [(each, numbers[each]) for each in wrong])
         session.drift = None
+        if not wrong:
+            self._judge_writes(numbers.get(self.goldens.root, 0))
         for pair in numbers if "local" in self.levels else ():
             # A backward is not cut, so it is wrong wherever something inside it is.
             if not any(each is pair or pair.ours.holds(each.ours) for each in wrong):
                 call = self._backward(pair)
                 wrong += [pair] if call and self._is_wrong(call) else []
                 self._backwards += call is not None
-        if self.gradients and not (self._backwards or wrong):
-            session.unseen("backward", "no gradient could be compared")
+        if self.gradients and not wrong:
+            self._list_gradients_left()
+
+    def _list_gradients_left(self) -> None:
+        if not self._backwards:
+            self.session.unseen("backward", "no gradient could be compared")
+            return
+        wanted = {key for call in self.ours for key in call.gradients}
+        named = self.ours[0].module.named_parameters()
+        left = (name for name, x in named if id(x) in wanted and self._compared[id(x)] < x.numel())
+        for name in folded(left):
+            self.session.unseen("backward", f"the gradient of {name} has no counterpart in the reference")
+
+    def _judge_writes(self, number: int) -> None:
+        """To the arguments, such as a cache. The cuts pass those by, so only the whole runs can tell."""
+        __tracebackhide__ = True
+        ours, theirs = self.ours[0], self.theirs[0]
+        limit = drift.accumulated_limit(self._format(self.goldens.root))
+        for link in self.goldens.inputs[self.goldens.root]:
+            label = next(label for label, x in theirs.inputs.items() if x is link.theirs)
+            mine, yours = ours.written[link.label], theirs.written[label]
+            if yours is link.theirs or mine.shape != link.ours.shape or yours.shape != link.theirs.shape:
+                continue
+            if (measured := distance(link.layout(mine), yours)) > limit:
+                detail = f"what it leaves in {link.label} is {measured:.3g} off the reference's, relatively"
+                self._fail_globally(ours, number, detail, measured)
 
     def _is_wrong(self, call: Call) -> bool:
         __tracebackhide__ = True
@@ -264,11 +302,16 @@ class _Comparison:
         for side, calls in (("candidate", self.ours), ("reference", self.theirs)):
             alone = (call.name for call in calls if call not in taken and not call.is_idle)
             remark(f"no partner, so judged with the module around them, in the {side}", alone)
+        untraced = (path for call in self.ours for path in call.untraced)
+        remark("given sparse or nested tensors, so they have no pair", untraced)
         root = self.goldens.root
         compared = {id(link.ours) for link in self.goldens.outputs[root]}
         for label, x in root.ours.outputs.items() if compared else ():
             if id(x) not in compared:
                 self.session.unseen(root.ours.kind, f"the reference gives nothing like its {label}")
+        given = {id(link.theirs) for link in self.goldens.outputs[root]}
+        lacking = (label for label, x in root.theirs.outputs.items() if id(x) not in given)
+        remark("the candidate gives nothing like the reference's", lacking)
 
     def _format(self, pair: Pair) -> formats.Format:
         inside = [call for call in self.ours if call is pair.ours or pair.ours.holds(call)]
@@ -316,19 +359,23 @@ class _Comparison:
         return self._call(pair, pair.ours.kind, given, actual, golden)
 
     def _backward(self, pair: Pair) -> Call | None:
-        ours, theirs = cast(Traced, pair.ours), cast(Traced, pair.theirs)
+        ours = cast(Traced, pair.ours)
         first = next(iter(ours.outputs.values()))
         output = next((link for link in self.goldens.outputs[pair] if link.ours is first), None)
-        if ours.seed is None or output is None:
+        if ours.no_backward:
+            self.session.unseen(f"{ours.kind}.backward", f"it raised {ours.no_backward}")
+        if ours.seed is None or output is None or ours.no_backward:
             return None
         inputs = self.goldens.inputs[pair]
         wanted: dict[str, Link | Tensor] = {x.label: x for x in inputs if id(x.ours) in ours.gradients}
         actual = {x.label: x.layout(ours.gradients[id(x.ours)]) for x in inputs if x.label in wanted}
-        for (name, weight), other in itertools.product(
-            ours.module.named_parameters(recurse=False), theirs.module.parameters(recurse=False)
-        ):
-            if id(weight) in ours.gradients and torch.equal(TORCH.to_host(weight).to(other.dtype), other):
-                wanted[name], actual[name] = other, ours.gradients[id(weight)]
+        mine, yours = self._own_weights(pair, False)
+        mine = {name: x for name, x in mine.items() if id(x) in ours.gradients}
+        for name, place in weights.matched(mine, {k: x for k, x in yours.items() if x.requires_grad}):
+            label = place.name if place.dim is None else f"{place.name} from {place.offset}"
+            wanted[label] = yours[name]
+            actual[label] = place.part_of(ours.gradients[id(mine[place.name])], yours[name].shape)
+            self._compared[id(mine[place.name])] += yours[name].numel()
 
         def golden(seed: Tensor, *values: Tensor) -> dict[str, Tensor]:
             leaves = [x.detach().requires_grad_(x.is_floating_point()) for x in values]
@@ -336,21 +383,27 @@ class _Comparison:
             with torch.enable_grad():
                 result = self.goldens.run(pair, (), leaves)[output.label]
                 sources = [x if isinstance(x, Tensor) else of_link[id(x)] for x in wanted.values()]
-                found = torch.autograd.grad(result, sources, seed.to(result.dtype), materialize_grads=True)
-            return {f"gradient of {label}": x for label, x in zip(wanted, found, strict=True)}
+                found: Sequence[Tensor] = list(map(torch.zeros_like, sources))
+                if result.requires_grad:
+                    found = torch.autograd.grad(
+                        result, sources, seed.to(result.dtype), materialize_grads=True
+                    )
+            return {f"gradient of {label}": x.to_dense() for label, x in zip(wanted, found, strict=True)}
 
         given = [output.layout(ours.seed), *(link.laid_out for link in inputs)]
         made = {f"gradient of {label}": actual[label] for label in wanted}
         return self._call(pair, f"{ours.kind}.backward", given, made, golden) if wanted else None
 
-    def _cause(self, pair: Pair) -> str:
-        def own(call: Traced, cuts: Sequence[Any]) -> dict[str, Tensor]:
-            theirs = {id(x) for cut in cuts for x in cut.module.parameters()}
-            return {name: x for name, x in call.module.named_parameters(call.path) if id(x) not in theirs}
+    def _own_weights(self, pair: Pair, with_paths: bool) -> list[dict[str, Tensor]]:
+        sides: Any = zip(*((each.ours, each.theirs) for each in (pair, *pair.inner)), strict=True)
+        return [
+            weights.own(call.module, (cut.module for cut in cuts), call.path * with_paths)
+            for call, *cuts in sides
+        ]
 
-        ours, theirs = cast(Traced, pair.ours), cast(Traced, pair.theirs)
+    def _cause(self, pair: Pair) -> str:
         inner = sorted(pair.inner, key=lambda cut: cut.ours.start)
-        lines = [f"its partner is the reference's {theirs.name}"]
+        lines = [f"its partner is the reference's {pair.theirs.name}"]
         crossed = [
             cut
             for cut, then in zip(inner, sorted(inner, key=lambda cut: cut.theirs.start), strict=True)
@@ -362,11 +415,8 @@ class _Comparison:
             )
             lines.append(f"by their weights, {held}, which it calls in the other order")
         all_theirs = dict(self.theirs[0].module.named_parameters())
-        lines.append(
-            weights.differences(
-                own(ours, [c.ours for c in inner]), own(theirs, [c.theirs for c in inner]), all_theirs
-            )
-        )
+        mine, yours = self._own_weights(pair, True)
+        lines.append(weights.differences(mine, yours, all_theirs))
         return "\n  ".join(filter(None, lines))
 
     def _judge_drift(self, pair: Pair, number: int, wrong: Sequence[tuple[Pair, int]]) -> None:
@@ -386,7 +436,13 @@ class _Comparison:
                 "drift", f"drift from accumulated rounding at {ours.name}, though no pair is wrong: {detail}"
             )
             return
-        diagnosis = f"it follows from {cause}" if cause else ""
+        self._fail_globally(ours, number, detail, measured, cause)
+
+    def _fail_globally(
+        self, ours: ModuleCall, number: int, detail: str, measured: float, cause: str = ""
+    ) -> None:
+        __tracebackhide__ = True
+        session, diagnosis = self.session, f"it follows from {cause}" if cause else ""
         facts = ours.kind, "global", "value", ours.path, 0, number, bool(cause), detail, diagnosis
         session.add_mismatch(mismatch := Mismatch(*facts, Stats(rel_l2=measured), StackSummary()))
         if session.options.on_mismatch == "raise":

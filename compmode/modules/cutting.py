@@ -63,7 +63,12 @@ class Goldens:
             for cut in sorted(inner, key=lambda cut: cut.ours.start)
             for link in self.inputs[cut]
         ]
-        found += [(link.label, link) for link in self.outputs[pair]]
+        # Hooks may collect the tensors of modules inside it, which the cuts pass by.
+        inside = (each for cut in inner for each in cut.innermost_first())
+        known = {(id(x.ours), id(x.theirs)) for p in inside for x in (*self.inputs[p], *self.outputs[p])}
+        first = next(iter(pair.ours.outputs.values()), None)
+        own = (x for x in self.outputs[pair] if x.ours is first or (id(x.ours), id(x.theirs)) not in known)
+        found += [(link.label, link) for link in own]
         seen: dict[str, Link] = {}
         for label, link in found:
             while label in seen:  # a module that is called again
@@ -120,7 +125,7 @@ class Goldens:
                 found,
                 self.outputs[pair],
                 call.outputs,
-                tensors_by_label("output", call.module(*args, **kwargs)),
+                tracing.outputs_of(call.module(*args, **kwargs), pair.outer is None),
             )
         return {label: found[id(link)] for label, link in self.made(pair, inner).items() if id(link) in found}
 

@@ -31,6 +31,7 @@ from compmode.reports.tally import Tally
 _GAIN, _KINKS = 10.0, 2.0
 _NARROW_ULPS, _WIDE_ULPS = 3, 128
 _MOST_LISTED = 10
+_ONE_SWAP = 2
 
 
 @dataclass(eq=False)
@@ -150,9 +151,11 @@ def compare(first: Recording, second: Recording) -> ValuesDiff:
         ]
         for letter, calls in (("A", yours), ("B", mine)):
             diff.covered += [f"{c.name} in {letter}" for c in calls if c not in taken and not c.is_idle]
-        is_batch_split = any(e.gap and e.gap.is_split for e in _events(pairs[-1], False, []) if e.enters)
+        is_batch_split = any(
+            e.gap and e.gap.is_split for e in _events(pairs[-1], False, ValuesDiff()) if e.enters
+        )
         for pair in pairs:
-            diff.events += _events(pair, is_batch_split, diff.uncompared)
+            diff.events += _events(pair, is_batch_split, diff)
     diff.events = _in_order(diff.events)
     _judge(diff)
     return diff
@@ -186,27 +189,35 @@ def _linked(ours: Recorded, theirs: Recorded) -> Iterator[_Linked]:
         ):
             yield from (_Linked(label, label, None) for label in mine)
             continue
+        # A name means the same in both runs, but an optional value shifts the places after it.
         for n, link in enumerate(links(mine, yours, ours.bare_path == theirs.bare_path)):
-            if not n or link.distance < NEAR:
-                yield _Linked(
-                    link.label, next(label for label, x in yours.items() if x is link.theirs), link.layout
-                )
+            other = next(label for label, x in yours.items() if x is link.theirs)
+            if not n or link.distance < NEAR or (other == link.label and "'" in other):
+                yield _Linked(link.label, other, link.layout)
 
 
-def _events(pair: Pair, is_batch_split: bool, uncompared: list[str]) -> list[Event]:
-    ours, theirs = cast(Recorded, pair.ours), cast(Recorded, pair.theirs)
-    linked = list(_linked(ours, theirs))
-    if pair.outer is None and not any(link.label in ours.outputs for link in linked):
-        uncompared.append(f"the outputs of {ours.name} have other sizes")
-    own = (
-        [x for x in call.seen if x not in call.inputs and x not in call.outputs] for call in (ours, theirs)
-    )
-    # Weights are told apart by their order, and one of another shape may lie another way.
-    weights = [
+def _weights(ours: Recorded, theirs: Recorded) -> list[_Linked]:
+    """Its own are told apart by their order, and those of children that were not called by their names."""
+    mine, yours = ([x for x in c.seen if x not in c.inputs and x not in c.outputs] for c in (ours, theirs))
+    own = zip(*([x for x in side if "." not in x] for side in (mine, yours)), strict=False)
+    return [
         _Linked(a, b, None)
-        for a, b in zip(*own, strict=False)
+        for a, b in (*own, *((x, x) for x in mine if "." in x and x in yours))
+        # One of another shape may lie another way.
         if ours.bare_path == theirs.bare_path or ours.seen[a].like.shape == theirs.seen[b].like.shape
     ]
+
+
+def _events(pair: Pair, is_batch_split: bool, diff: ValuesDiff) -> list[Event]:
+    ours, theirs = cast(Recorded, pair.ours), cast(Recorded, pair.theirs)
+    linked, weights, uncompared = list(_linked(ours, theirs)), _weights(ours, theirs), diff.uncompared
+    for letter, call, taken in (
+        ("A", theirs, {x.other for x in (*linked, *weights)}),
+        ("B", ours, {x.label for x in (*linked, *weights)}),
+    ):
+        for label in (x for x in call.seen if x not in taken and x not in call.inputs):
+            is_result = pair.outer is None and label in call.outputs
+            (uncompared if is_result else diff.covered).append(f"{label} of {call.name} in {letter}")
     events = [
         Event(
             pair,
@@ -299,8 +310,7 @@ def _judge(diff: ValuesDiff) -> None:
             event.allowed += _KINKS * math.sqrt(forward[owner])
         may_have_trained |= event.is_gradient
         is_update = event.is_weight and not event.is_gradient and may_have_trained  # Adam amplifies noise
-        is_fork = not event.ours.format.bits and event.fed > 0
-        event.is_beyond = event.distance > event.allowed and not (is_update or is_fork)
+        event.is_beyond = event.distance > event.allowed and not (is_update or _is_fork(event))
         if not event.is_gradient or not event.is_weight:
             taker = pair if event.enters or event.is_weight else pair.outer
             fed[taker] = max(fed[taker], event.distance)
@@ -319,6 +329,17 @@ def _judge(diff: ValuesDiff) -> None:
         ):
             event.is_beyond = False
             diff.made_up_for.append(event.what)
+    far = (e for e in diff.events if e.is_beyond or (e.distance > NEAR and e.what not in diff.made_up_for))
+    if (first := next(far, None)) and not first.is_beyond:
+        diff.uncompared.append(f"the runs have drifted too far apart to judge from {first}")
+
+
+def _is_fork(event: Event) -> bool:
+    """Floats that differ a little can tip a few close choices."""
+    if event.ours.format.bits or not event.fed or event.gap is None:
+        return False
+    unequal, total = event.gap.unequal or (0, 0)
+    return unequal <= max(_ONE_SWAP, _KINKS * math.sqrt(event.fed) * total)
 
 
 def write_report(diff: ValuesDiff, folder: Path, names: str) -> Path | None:

@@ -116,7 +116,8 @@ def load(found: Findings) -> Recording:
         for call in whole:
             likes = {label: seen.like for label, seen in call.seen.items()}
             call.inputs, call.outputs = (
-                {k: x for k, x in likes.items() if k.startswith(root)} for root in ("input[", "output")
+                {k: x for k, x in likes.items() if k.partition("[")[0] == root}
+                for root in ("input", "output")
             )
     except (KeyError, TypeError, AttributeError, IndexError) as error:
         raise ReportError(f"the recording in {found.path.parent} is damaged ({error!r})") from None
@@ -132,8 +133,8 @@ def _merge(merged: dict[tuple[str, int], Recorded], runs: Sequence[Any], is_firs
         values = {name: x for _, saved, _ in files for name, x in saved.items()}
         numbered: dict[int | None, Recorded] = {}
 
-        def add(table: dict[Any, Seen], label: Any, facts: Any) -> None:
-            seen = table.setdefault(label, Seen(tick)) if is_first else table.get(label)  # noqa: B023
+        def add(table: dict[Any, Seen], label: Any, facts: Any, tick: int) -> None:
+            seen = table.setdefault(label, Seen(tick)) if is_first else table.get(label)
             if seen is not None:
                 seen.pieces.append(facts and Piece(facts, values.get(facts["hash"])))  # noqa: B023
 
@@ -154,16 +155,13 @@ def _merge(merged: dict[tuple[str, int], Recorded], runs: Sequence[Any], is_firs
             call = numbered.get(event.get("enter", event.get("leave", event.get("gradient"))))
             if call is None:
                 continue
-            for label, facts in {
-                **event.get("inputs", {}),
-                **event.get("weights", {}),
-                **event.get("outputs", {}),
-            }.items():
-                add(call.seen, label, facts)
+            for part in ("inputs", "weights", "outputs"):
+                for label, facts in event.get(part, {}).items():
+                    add(call.seen, label, facts, call.start if part == "weights" else tick)
             if "leave" in event and is_first:
                 call.end = tick
             if "gradient" in event:
-                add(call.gradients, (event["label"], passes[call, event["label"]]), event["tensor"])
+                add(call.gradients, (event["label"], passes[call, event["label"]]), event["tensor"], tick)
                 passes[call, event["label"]] += 1
     return stray
 
@@ -177,6 +175,7 @@ class Gap(NamedTuple):
     same_bits: bool = False
     adds_up: bool = False  # one side's ranks hold parts of a sum, which is the other side
     is_split: bool = False  # one side's ranks hold slices
+    unequal: tuple[int, int] | None = None  # of integers whose values are known: how many, and of how many
 
 
 def gap(ours: Seen, theirs: Seen, layout: Layout | None = None, averaged: bool = False) -> Gap | None:
@@ -211,6 +210,7 @@ def gap(ours: Seen, theirs: Seen, layout: Layout | None = None, averaged: bool =
         all(tensors.same_bits(x, y) for x, y in both),
         adds_up,
         is_split,
+        None if theirs.format.bits else max((int((x != y).sum()), y.numel()) for x, y in both),
     )
 
 

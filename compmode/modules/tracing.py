@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterable
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import CellType, FunctionType
 from typing import Any, cast
 
 import torch
@@ -20,6 +22,7 @@ from compmode.checks.captured import Args, Kwargs
 from compmode.compat import dispatch, program, storage
 from compmode.core import tensors, tree
 from compmode.modules.calls import ModuleCall, holds_masks
+from compmode.printing import first_line
 
 _LEAST = torch.finfo(torch.float32).min
 
@@ -27,16 +30,32 @@ _LEAST = torch.finfo(torch.float32).min
 @dataclass(eq=False)
 class Traced(ModuleCall):
     module: nn.Module = field(kw_only=True)
+    untraced: list[str] = field(default_factory=list)  # modules inside it that got sparse or nested tensors
+    written: dict[str, Tensor] = field(default_factory=dict)  # the outermost call's inputs, as it left them
     # Of the reference: copies, with the very tensors that `inputs` and `outputs` have
     arguments: tuple[Args, Kwargs] = ((), {})
     result: Any = None
-    # Of the candidate: a gradient of its first output, and what that gives its inputs and its own weights
+    # Of the candidate: a gradient of its first output, and what that gives its inputs and its nearest weights
     seed: Tensor | None = None
     gradients: dict[int, Tensor] = field(default_factory=dict)  # by the id of a host copy, or of a weight
+    no_backward: str = ""  # why it has none
 
 
 def labelled(arguments: tuple[Args, Kwargs]) -> dict[str, Tensor]:
     return tensors_by_label("input", {**dict(enumerate(arguments[0])), **arguments[1]})
+
+
+def outputs_of(result: Any, is_outermost: bool) -> dict[str, Tensor]:
+    found = tensors_by_label("output", result)
+    leaves = tree.leaves(result, torch.is_tensor) if is_outermost else ()
+    numbers = {tree.show("output", path): x for path, x in leaves if type(x) in (int, float)}
+    return {label: x for label, x in found.items() if is_readable(x)} | {
+        label: cast(Tensor, tensors.of_number(x)) for label, x in numbers.items()
+    }
+
+
+def is_readable(x: Tensor) -> bool:
+    return x.layout is torch.strided and not x.is_nested
 
 
 class _Copying(TorchFunctionMode):
@@ -67,7 +86,32 @@ def wide_copy(model: nn.Module, width: torch.dtype, rounded: Callable[[Tensor], 
     }
     with _Copying(widened):
         wide: nn.Module = copy.deepcopy(model, memo)
+    for attributes in map(vars, wide.modules()):
+        for table in (attributes, *(x for x in attributes.values() if isinstance(x, dict))):  # hooks too
+            table.update({k: _rebound(x, memo) for k, x in table.items() if isinstance(x, FunctionType)})
     return wide
+
+
+def _rebound(function: FunctionType, copies: Mapping[int, Any]) -> FunctionType:
+    """A deep copy shares functions, so a lambda over `self` would run the user's own model."""
+
+    def moved(cell: CellType) -> CellType:
+        try:
+            held = cell.cell_contents
+        except ValueError:  # it is empty
+            return cell
+        return (
+            CellType(copies[id(held)])
+            if isinstance(held, nn.Module | Tensor) and id(held) in copies
+            else cell
+        )
+
+    cells = tuple(map(moved, function.__closure__ or ()))
+    if all(map(operator.is_, cells, function.__closure__ or ())):
+        return function
+    made = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+    made.__kwdefaults__ = function.__kwdefaults__
+    return cast(FunctionType, functools.update_wrapper(made, function))
 
 
 def without_float64_masks(arguments: tuple[Args, Kwargs]) -> Any:
@@ -105,6 +149,10 @@ class _Tracer:
         def call(*args: Any, **kwargs: Any) -> Any:
             if program.in_backward():  # a checkpoint's recomputation
                 return original(*args, **kwargs)
+            given = labelled((args, kwargs))
+            if self._running and not all(map(is_readable, given.values())):
+                self._running.untraced.append(path)
+                return original(*args, **kwargs)
             if self._is_reference:
                 args, kwargs = without_float64_masks((args, kwargs))
             traced = self._enter(path, module, (args, kwargs))
@@ -116,12 +164,14 @@ class _Tracer:
             finally:
                 self._ticks += 1
                 self._running, traced.end = traced.parent, self._ticks  # type: ignore[assignment]
-            made = tensors_by_label("output", result)
-            if self._gradients:
+            made = outputs_of(result, traced.parent is None)
+            if self._gradients and torch.is_grad_enabled():
                 self._differentiate(traced, aliases.values(), next(iter(made.values()), None))
             with dispatch.on_host():
                 traced.outputs = {label: self._copy(x) for label, x in made.items()}
                 traced.result = copied(result, self._copy, self._parts) if self._is_reference else None
+                if traced.parent is None:
+                    traced.written = {label: self._copy(x) for label, x in given.items()}
             return result
 
         return call
@@ -158,6 +208,8 @@ class _Tracer:
 
     def _copy(self, live: Tensor) -> Tensor:
         """The same one for as long as the values stay, so that a tensor is known wherever it goes."""
+        if not is_readable(live):
+            return live
         now, known = TORCH.to_host(live), self._copies.get(live)
         if known is None or not tensors.same_bits(known, now):
             known = self._copies[live] = now.clone()
@@ -173,10 +225,13 @@ class _Tracer:
         return self._digests[id(weight)]
 
     def _differentiate(self, traced: Traced, aliases: Iterable[_Alias], output: Tensor | None) -> None:
-        if output is None or not output.requires_grad:
+        if output is None or not output.is_floating_point():
             return
+        # A child with no partner, such as a fused projection, is judged with this call.
+        inside = self.calls[self.calls.index(traced) + 1 :]
+        deeper = {id(x) for call in inside if call.parent is not traced for x in call.module.parameters()}
         wanted: dict[int, tuple[Any, Tensor]] = {
-            id(x): (x, x) for x in traced.module.parameters(recurse=False) if x.requires_grad
+            id(x): (x, x) for x in traced.module.parameters() if x.requires_grad and id(x) not in deeper
         }
         for alias in aliases:
             alias.is_barred = storage.version(alias.live) == alias.version
@@ -184,17 +239,19 @@ class _Tracer:
                 wanted[id(alias.kept)] = source, alias.kept
         with dispatch.on_host():
             generator = torch.Generator().manual_seed(traced.start)
-            seed = torch.randn(output.shape, generator=generator).to(output.dtype)
-        given, sources = seed.to(output.device, copy=True), [source for source, _ in wanted.values()]
-        found = (
-            torch.autograd.grad(output, sources, given, retain_graph=True, allow_unused=True)
-            if wanted
-            else ()
-        )
+            traced.seed = torch.randn(output.shape, generator=generator).to(output.dtype)
+        given, sources = traced.seed.to(output.device, copy=True), [source for source, _ in wanted.values()]
+        found: Sequence[Tensor | None] = [None] * len(wanted)
+        try:
+            if wanted and output.requires_grad:
+                found = torch.autograd.grad(output, sources, given, retain_graph=True, allow_unused=True)
+        except RuntimeError as error:
+            traced.no_backward = first_line(error)
         with dispatch.on_host():
-            traced.seed = seed
             for (key, (_, like)), x in zip(wanted.items(), found, strict=True):
-                traced.gradients |= {} if x is None else {key: TORCH.to_host(x).reshape(like.shape).clone()}
+                # A gradient that is lost on the way is zero.
+                host = torch.zeros(like.shape, dtype=like.dtype) if x is None else TORCH.to_host(x.to_dense())
+                traced.gradients[key] = host.reshape(like.shape).clone()
         for alias in aliases:
             alias.is_barred = False
 

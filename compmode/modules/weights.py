@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,21 @@ _HEAD = 8
 _MOST_SAID = 3
 
 
+class Place(NamedTuple):
+    """Where one of the candidate's weights holds one of the reference's."""
+
+    name: str
+    offset: int = 0
+    is_transposed: bool = False
+    dim: int | None = None  # along which it is fused with others
+
+    def part_of(self, whole: Tensor, wanted: torch.Size) -> Tensor:
+        shape = wanted[::-1] if self.is_transposed else wanted
+        if self.dim is not None:
+            whole = whole.narrow(self.dim, self.offset, (*shape, 1)[self.dim])
+        return whole.reshape(shape).T if self.is_transposed else whole.reshape(shape)
+
+
 def dtype_of(model: nn.Module) -> torch.dtype | None:
     """That of most of its weights."""
     sizes: Counter[torch.dtype] = Counter()
@@ -26,7 +42,10 @@ def dtype_of(model: nn.Module) -> torch.dtype | None:
 
 
 def as_held_by(candidate: nn.Module) -> Callable[[Tensor], Tensor]:
-    """Rounding a weight is no fault of the port, so the golden is given the rounded one."""
+    """Rounding a weight is no fault of the port, so the golden is given the rounded one.
+
+    Nor is that of a buffer, unless the port keeps it narrower than its weights.
+    """
     held, usual = defaultdict(list), dtype_of(candidate)
     for each in (*candidate.parameters(), *candidate.buffers()):
         if each.is_floating_point():
@@ -37,16 +56,47 @@ def as_held_by(candidate: nn.Module) -> Callable[[Tensor], Tensor]:
         host = TORCH.to_host(theirs)
         if not host.is_floating_point():
             return host
+        is_weight = isinstance(theirs, nn.Parameter)
         for ours in held[host.shape]:
+            if not is_weight and usual is not None and ours.itemsize < usual.itemsize:
+                continue
             dtype = min(ours.dtype, host.dtype, key=lambda dtype: dtype.itemsize)
             if all(
                 torch.equal(ours.flatten()[:n].to(dtype), host.flatten()[:n].to(dtype)) for n in (_HEAD, None)
             ):
                 return ours
-        is_fused = isinstance(theirs, nn.Parameter) and usual is not None
-        return host.to(usual) if is_fused else host
+        return host.to(usual) if is_weight and usual is not None else host  # it may have been fused
 
     return rounded
+
+
+def narrowed_buffers(reference: nn.Module, candidate: nn.Module) -> list[str]:
+    """The reference's that `as_held_by` changes. Rotary angles do not survive that."""
+    rounded = as_held_by(candidate)
+    return [
+        name
+        for name, x in reference.named_buffers()
+        if (held := rounded(x)).dtype != x.dtype and not torch.equal(held.to(x.dtype), TORCH.to_host(x))
+    ]
+
+
+def own(module: nn.Module, inner: Iterable[nn.Module], prefix: str = "") -> dict[str, Tensor]:
+    """The weights that a pair's own code uses."""
+    taken = {id(x) for each in inner for x in each.parameters()}
+    return {name: x for name, x in module.named_parameters(prefix) if id(x) not in taken}
+
+
+def matched(ours: Named, theirs: Named) -> Iterator[tuple[str, Place]]:
+    """Each of theirs by name, with the one place among ours that holds it."""
+    hosts, offset = {name: TORCH.to_host(x) for name, x in ours.items()}, 0
+    for name, wanted in theirs.items():
+        ranked = defaultdict(list)
+        # Weights that start as all zeros or ones fit anywhere. A bias lies where its weight does.
+        for place in _places(wanted.detach(), {key: x.to(wanted.dtype) for key, x in hosts.items()}):
+            ranked[place.name == name, place.offset == offset, not place.is_transposed].append(place)
+        if ranked and len(best := ranked[max(ranked)]) == 1:
+            offset = best[0].offset
+            yield name, best[0]
 
 
 def differences(ours: Named, theirs: Named, all_theirs: Named) -> str:
@@ -54,7 +104,7 @@ def differences(ours: Named, theirs: Named, all_theirs: Named) -> str:
     ours = {name: TORCH.to_host(x).double() for name, x in ours.items() if x.is_floating_point()}
     said, offsets = [], defaultdict(list)
     for name, wanted in ((name, x.detach().double()) for name, x in theirs.items() if x.is_floating_point()):
-        where, offset, is_transposed = next(_places(wanted, ours), ("", 0, False))
+        where, offset, is_transposed, _ = next(_places(wanted, ours), Place(""))
         if not where:
             said.append(_instead(name, wanted, ours, all_theirs))
         elif is_transposed and wanted.shape[0] == wanted.shape[1]:  # in any other shape, that is a layout
@@ -66,20 +116,22 @@ def differences(ours: Named, theirs: Named, all_theirs: Named) -> str:
     return f"its weights differ: {'; '.join(said[:_MOST_SAID])}" if said else ""
 
 
-def _places(wanted: Tensor, ours: Named) -> Iterator[tuple[str, int, bool]]:
+def _places(wanted: Tensor, ours: Named) -> Iterator[Place]:
     """Where it lies whole in one of ours, which may fuse several along either axis."""
     for is_transposed in (False, True)[: 1 + (wanted.dim() == 2)]:
         part = torch.atleast_1d(wanted.T if is_transposed else wanted)
         for name, whole in ours.items():
-            if whole.numel() == part.numel() and torch.equal(whole.flatten(), part.flatten()):
-                yield name, 0, is_transposed
+            if whole.numel() == part.numel():
+                if torch.equal(whole.flatten(), part.flatten()):
+                    yield Place(name, is_transposed=is_transposed)
+                continue
             for dim in range(min(2, part.dim())) if whole.dim() == part.dim() and part.numel() else ():
                 heads = whole.movedim(dim, 0).reshape(whole.shape[dim], -1)[:, 0]
                 for start in (heads == part.flatten()[0]).nonzero().flatten().tolist():
                     if torch.equal(
                         whole.movedim(dim, 0)[start : start + part.shape[dim]], part.movedim(dim, 0)
                     ):
-                        yield name, start, is_transposed
+                        yield Place(name, start, is_transposed, dim)
 
 
 def _instead(name: str, wanted: Tensor, ours: Named, all_theirs: Named) -> str:

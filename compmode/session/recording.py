@@ -32,7 +32,9 @@ _FLUSH_SECONDS = 5.0
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.running: list[list[Any]] = []  # of each module: its arguments, and its number if it is recorded
+        self.running: list[
+            list[Any]
+        ] = []  # of each call: its arguments; if it is recorded, its number and module
 
 
 class Recording:
@@ -45,13 +47,14 @@ class Recording:
         self._numbers = itertools.count()
         self._weights = WeakIdKeyDictionary()  # described, until a gradient hints at an update
         self._leaf_hooks = WeakIdKeyDictionary()  # any other hook goes with its graph
+        self._called = WeakIdKeyDictionary()
         self._flushed = time.monotonic()
 
     def around(self, run: Callable[[], Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
         """A module's whole call, inside which `enter` is called."""
         __tracebackhide__ = True
         running = self._thread.running
-        entry: list[Any] = [dict([*enumerate(args), *kwargs.items()]), None]
+        entry: list[Any] = [dict([*enumerate(args), *kwargs.items()]), None, None]
         running.append(entry)
         try:
             result = run()
@@ -60,7 +63,9 @@ class Recording:
         if entry[1] is not None:
             with self._writing() as writer:
                 outputs = self._watched(writer, entry[1], tensors_by_label("output", result))
-                writer.add({"leave": entry[1], "outputs": outputs})
+                held = self._of_uncalled(entry[2], "")
+                weights = {name: self._weight(writer, entry[1], name, x) for name, x in held}
+                writer.add({"leave": entry[1], "outputs": outputs, "weights": weights})
                 if not running and time.monotonic() > self._flushed + _FLUSH_SECONDS:
                     writer.flush()
                     self._flushed = time.monotonic()
@@ -69,7 +74,7 @@ class Recording:
     def enter(self, module: torch.nn.Module) -> None:
         """Once the run knows the module's path and step."""
         running, where, chosen = self._thread.running, self._run.location, self._run.options.record
-        path = where.site().module
+        path, self._called[module] = where.site().module, True
         if not running or self._has_ended or program.in_backward() or self._skips():
             return
         if "*" not in chosen and not patterns.matching(chosen, path):
@@ -81,15 +86,22 @@ class Recording:
         if self._has_ended:
             return
         with self._writing() as writer:
-            parent = next((number for _, number in reversed(running) if number is not None), None)
+            parent = next((number for _, number, _ in reversed(running) if number is not None), None)
             number, own = next(self._numbers), dict(module.named_parameters(recurse=False))
             weights = {name: self._weight(writer, number, name, x) for name, x in own.items()}
             inputs = self._watched(writer, number, tensors_by_label("input", running[-1][0]))
             facts = {"path": path, "kind": type(module).__name__, "step": where.step, "parent": parent}
             size = sum(x.numel() for x in module.parameters() if not torch.nn.parameter.is_lazy(x))
             writer.add({"enter": number, **facts, "size": size, "inputs": inputs, "weights": weights})
-            running[-1][1] = number
+            running[-1][1:] = number, module
             self.calls += 1
+
+    def _of_uncalled(self, module: torch.nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
+        """A module may use a child's weights and never call it, as `MultiheadAttention` does."""
+        for name, child in module.named_children():
+            if child not in self._called:
+                yield from child.named_parameters(prefix + name, recurse=False)
+                yield from self._of_uncalled(child, f"{prefix}{name}.")
 
     def close(self) -> None:
         for handle in list(self._leaf_hooks.values()):

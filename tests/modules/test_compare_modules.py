@@ -234,3 +234,122 @@ def test_verify_names_the_first_wrong_pair_and_leaves_no_trace():
     ):
         compmode.verify([torch.randn(8, 16)], stack(), candidate)
     assert candidate[0].norm.num_batches_tracked == 1
+
+
+class Then(nn.Linear):
+    """A layer, and then a function of its output and the other arguments."""
+
+    def __init__(self, function):
+        torch.manual_seed(0)
+        super().__init__(8, 8)
+        self.function = function
+
+    def forward(self, x, *others):
+        return self.function(super().forward(x), *others)
+
+
+def test_a_lost_gradient_is_a_culprit():
+    reference, port = (nn.Sequential(Then(f), Then(F.gelu)) for f in (F.gelu, lambda y: F.gelu(y).detach()))
+    (culprit,) = compmode.compare_modules(torch.randn(4, 8), reference, port, gradients=True).culprits
+    assert (culprit.op, culprit.module) == ("Then.backward", "0")
+    assert compmode.compare_modules(torch.randn(4, 8), port, copy.deepcopy(port), gradients=True).ok
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_the_gradient_of_a_fused_weight_is_compared(factor):
+    reference = llama.reference()
+    port = llama.Port(reference)
+    port.blocks[1].attn.qkv.weight.register_hook(lambda gradient: gradient * factor)
+    run = compmode.compare_modules({"input_ids": TOKENS}, reference, port, gradients=True)
+    assert culprits(run) == ["blocks.1.attn"] * (factor > 1)
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_so_is_that_of_a_transposed_one_and_of_a_child_that_is_never_called(factor):
+    reference = nn.Sequential(nn.Linear(8, 16), nn.TransformerEncoderLayer(16, 2, 32, 0.0))
+    port = copy.deepcopy(reference)
+    port[0] = pytest.importorskip("transformers").Conv1D(16, 8)
+    port[0].weight.data, port[0].bias.data = reference[0].weight.T.clone(), reference[0].bias.clone()
+    for weight in (port[0].weight, port[1].self_attn.out_proj.weight):
+        weight.register_hook(lambda gradient: gradient * factor)
+    run = compmode.compare_modules(torch.randn(4, 2, 8), reference, port, gradients=True)
+    assert culprits(run) == ["0", "1.self_attn"] * (factor > 1)
+
+
+def test_a_gradient_with_no_counterpart_is_unchecked():
+    reference, port = Then(torch.tanh), Then(lambda y: (y * 2).tanh())
+    port.weight.data, port.bias.data = port.weight / 2, port.bias / 2
+    run = compmode.compare_modules(torch.randn(4, 8), reference, port, gradients=True)
+    assert not run.mismatches
+    assert "the gradient of weight has no counterpart" in run.summary()
+    assert not run.ok
+
+
+def filling(at):
+    return lambda y, cache: cache.narrow(0, at, 4).copy_(y) * 2
+
+
+@pytest.mark.parametrize("levels", ["local", "global"])
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        (lambda y, _: (y, y.sum().item()), lambda y, _: (y, 0.0)),
+        (lambda y, _: y.argmax(-1), lambda y, _: y.argmin(-1)),
+        (filling(0), filling(1)),
+    ],
+)
+def test_numbers_indices_and_writes_to_arguments_are_results_too(right, wrong, levels):
+    inputs = [torch.randn(4, 8), torch.zeros(6, 8)]
+    assert compmode.compare_modules(inputs, Then(right), Then(right), levels=levels).ok
+    assert compmode.compare_modules(inputs, Then(right), Then(wrong), levels=levels).mismatches
+
+
+def test_a_result_that_the_port_lacks_is_listed():
+    reference, port = Then(lambda y: {"logits": y, "loss": y.mean()}), Then(lambda y: {"logits": y})
+    run = compmode.compare_modules(torch.randn(4, 8), reference, port)
+    assert "the candidate gives nothing like the reference's: output['loss']" in run.summary()
+
+
+def test_outputs_that_hooks_collect_are_no_obstacle():
+    reference = llama.reference()
+    inputs = {"input_ids": TOKENS, "output_hidden_states": True}
+    assert compmode.compare_modules(inputs, reference, copy.deepcopy(reference)).ok
+
+
+def test_a_buffer_narrower_than_the_weights_is_a_culprit_and_one_as_narrow_is_named():
+    reference = llama.reference()
+    port = copy.deepcopy(reference)
+    port.model.rotary_emb.bfloat16()
+    assert culprits(compmode.compare_modules(TOKENS, reference, port)) == ["model.rotary_emb"]
+    run = compmode.compare_modules(TOKENS, reference, port.bfloat16())
+    assert run.ok
+    assert "that loss is not seen: model.rotary_emb.inv_freq" in run.summary()
+
+
+def test_a_closure_does_not_run_the_users_reference():
+    def model():
+        layer = Then(lambda y: layer.norm(y))
+        layer.norm = nn.BatchNorm1d(8)
+        return layer
+
+    assert compmode.compare_modules(torch.randn(4, 8), reference := model(), model()).ok
+    assert reference.norm.num_batches_tracked == 0
+
+
+def test_what_cannot_be_traced_is_said_plainly():
+    def run(x, model, **options):
+        return compmode.compare_modules(x, model, copy.deepcopy(model), **options)
+
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1).eval()
+    padded = {
+        "src": torch.randn(2, 5, 16),
+        "src_key_padding_mask": torch.arange(5) >= torch.tensor([[5], [3]]),
+    }
+    assert "nested tensors, so they have no pair: layers.0" in run(padded, encoder).summary()
+    reentrant = Then(lambda y: torch.utils.checkpoint.checkpoint(torch.tanh, y, use_reentrant=True))
+    assert "use_reentrant" in run(torch.randn(4, 8), reentrant, gradients=True).unchecked[0].reason
+    assert run(torch.arange(5), nn.Embedding(10, 16, sparse=True), gradients=True).ok
+    with pytest.raises(compmode.ConfigError, match="lazy weights"):
+        run(torch.randn(4, 8), nn.LazyLinear(4))
+    with pytest.raises(compmode.ConfigError, match="sparse or nested"):
+        run(torch.eye(8).to_sparse(), nn.Linear(8, 8))

@@ -159,3 +159,52 @@ def test_one_process_against_two_ranks(tmp_path, capsys):
     assert status == 1
     assert "first beyond rounding in 1.mlp.down (step 0)" in said
     assert "an all-reduce is missing" in said
+
+
+class Then(nn.Linear):
+    def __init__(self, function):
+        torch.manual_seed(0)
+        super().__init__(8, 8)
+        self.function = function
+
+    def forward(self, x):
+        return self.function(super().forward(x))
+
+
+def tipped(y):
+    return y.argmax(-1).index_fill(0, torch.tensor(3), -1)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "status", "says"),
+    [
+        (
+            lambda y: {"y": y, "z": y.sin()},
+            lambda y: {"y": y, "z": y.exp(), "w": y.sum()},
+            1,
+            "output['z'] of",
+        ),
+        (lambda y: {"y": y}, lambda y: {"y": y, "w": y.sum()}, 2, "not compared: output['w'] of Then in B"),
+        (lambda y: y.argmax(-1), lambda y: y.argmin(-1), 1, "beyond rounding in Then"),
+        (lambda y: y.argmax(-1), tipped, 2, "too far apart to judge from Then (step 0)"),
+    ],
+)
+def test_no_output_that_differs_is_taken_for_rounding(first, second, status, says, capsys):
+    x = torch.randn(12, 8)
+    record("a", lambda: Then(first)(x))
+    record("b", lambda: Then(second)(x * (1 + 2e-7)))
+    found, said = diff(capsys)
+    assert (found, says in said) == (status, True), said
+
+
+def test_the_weights_of_a_child_that_is_never_called_are_recorded(capsys):
+    def work(factor):
+        torch.manual_seed(0)
+        layer = nn.TransformerEncoderLayer(8, 2, 16, 0.0)
+        layer.self_attn.out_proj.weight.register_hook(lambda gradient: gradient * factor)
+        layer(torch.randn(3, 2, 8))[..., 0].sum().backward()
+
+    record("a", lambda: work(1))
+    record("b", lambda: work(2))
+    status, said = diff(capsys)
+    assert (status, "the gradient of weights of self_attn" in said) == (1, True)
