@@ -336,7 +336,7 @@ def _judge(diff: ValuesDiff) -> None:
 
 def _is_fork(event: Event) -> bool:
     """Floats that differ a little can tip a few close choices."""
-    if event.ours.format.bits or not event.fed or event.gap is None:
+    if not event.fed or event.gap is None or (event.ours.format.bits and event.gap.unequal is None):
         return False
     unequal, total = event.gap.unequal or (0, 0)
     return unequal <= max(_ONE_SWAP, _KINKS * math.sqrt(event.fed) * total)

@@ -182,7 +182,8 @@ def gap(ours: Seen, theirs: Seen, layout: Layout | None = None, averaged: bool =
     """None if they cannot be compared. `averaged` is for a gradient where the ranks split the batch."""
     a, b = ours.wholes(), theirs.wholes()
     if not (a and b):
-        return _by_statistics(ours, theirs)
+        return _by_statistics(ours, theirs) if bool(ours.format.bits) == bool(theirs.format.bits) else None
+    a, b = [_as_mask(x, b[0]) for x in a], [_as_mask(x, a[0]) for x in b]
     a = a if layout is None or a[0].shape != ours.like.shape else list(map(layout, a))
     is_split = a[0].shape != b[0].shape
     if averaged and len(a) != len(b):
@@ -207,11 +208,16 @@ def gap(ours: Seen, theirs: Seen, layout: Layout | None = None, averaged: bool =
         distance,
         norm,
         _coarser(ours, theirs),
-        all(tensors.same_bits(x, y) for x, y in both),
+        all(tensors.same_bits(x, y) for x, y in both) and ours.format is theirs.format,
         adds_up,
         is_split,
-        None if theirs.format.bits else max((int((x != y).sum()), y.numel()) for x, y in both),
+        None if tensors.is_inexact(b[0].dtype) else max((int((x != y).sum()), y.numel()) for x, y in both),
     )
+
+
+def _as_mask(x: Tensor, other: Tensor) -> Tensor:
+    """Eager attention adds a mask of floats where fused attention takes one of what may be seen."""
+    return x > -tensors.MASK_SIZE if other.dtype is torch.bool and x.is_floating_point() else x
 
 
 def _coarser(*seen: Seen) -> formats.Format:

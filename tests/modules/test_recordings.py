@@ -208,3 +208,19 @@ def test_the_weights_of_a_child_that_is_never_called_are_recorded(capsys):
     record("b", lambda: work(2))
     status, said = diff(capsys)
     assert (status, "the gradient of weights of self_attn" in said) == (1, True)
+
+
+def test_a_mask_of_floats_and_one_of_booleans_are_alike_and_excuse_nothing(capsys):
+    class Attention(nn.Module):
+        def forward(self, x, mask):
+            return nn.functional.scaled_dot_product_attention(x, x, x, mask, scale=self.scale)
+
+    def work(mask, scale):
+        attention.scale = scale
+        attention(x, mask)
+
+    attention, x, seen = Attention(), torch.randn(1, 12, 8), torch.ones(12, 12).bool().tril()
+    record("a", lambda: work(seen, 0.3))
+    for folder, scale in (("b", 0.3), ("c", 0.33)):
+        record(folder, lambda scale=scale: work(torch.where(seen, 0, -torch.inf), scale))
+    assert (diff(capsys)[0], diff(capsys, "a", "c")[0]) == (0, 1)
