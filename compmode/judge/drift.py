@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 
 from compmode.core import formats, tensors
@@ -110,7 +111,11 @@ def is_cancellation(
     A difference of large terms is sensitive to independent noise on them, but not to scaling them all alike.
     An op that really amplifies, such as exp, is sensitive to both.
     """
-    generator = torch.Generator().manual_seed(0)
+    generator = np.random.default_rng(0)
+
+    def noise(x: torch.Tensor) -> torch.Tensor:
+        """Of unit variance. Normal draws would take longer than most goldens."""
+        return torch.from_numpy(generator.integers(-127, 128, x.shape, np.int8)).mul(math.sqrt(3) / 127.5)
 
     def response(change: Callable[[torch.Tensor], torch.Tensor | float]) -> float:
         moved = run([x * (1 + _PROBE * change(x)) if tensors.is_inexact(x.dtype) else x for x in inputs])
@@ -119,7 +124,5 @@ def is_cancellation(
         return tensors.norm((moved.to(result.dtype) - result).nan_to_num(0.0, 0.0, 0.0)) / _PROBE
 
     size = tensors.norm(result.nan_to_num(0.0, 0.0, 0.0))
-    terms = max(
-        response(lambda x: torch.randn(x.shape, generator=generator, dtype=x.dtype)) for _ in range(2)
-    )
+    terms = max(response(noise), response(noise))
     return terms > _CANCELLATION * max(size, response(lambda x: 1.0))

@@ -21,6 +21,7 @@ from compmode.ops import attention
 from compmode.ops.ambiguity import Named
 from compmode.ops.attention import Attention
 from compmode.ops.noise import PER_TERM, ROUNDING, Sum, accumulator_of, worst_order
+from compmode.ops.products import grouped_mm
 
 
 class Bound(NamedTuple):
@@ -86,6 +87,18 @@ def product(left: str, right: str) -> Bounder:
             yield from _by_shares(a.shape[-1], a.shape[-1], golden, format, size_of)
 
     return bounds
+
+
+def grouped_product(named: Named, place: int, golden: Tensor, format: Format) -> Bounds:
+    a, b, ends = named["self"], named["mat2"], named["offs"]
+    terms = torch.tensor(a.shape[-1])
+    if ends is not None and a.dim() == b.dim():
+        terms = ends.diff(prepend=ends.new_zeros(1)).view(-1, 1, 1)
+    terms = terms.float().clamp_(min=1)
+    share = worst_order(terms, accumulator_of(format))
+    if not _is_wide(format):
+        share = torch.maximum(share, ROUNDING * format.eps / terms.sqrt())
+    yield Bound(grouped_mm(_sizes(a), _sizes(b), ends).mul_(share))
 
 
 def convolution(named: Named, place: int, golden: Tensor, format: Format) -> Bounds:
@@ -263,6 +276,11 @@ def norm(named: Named, place: int, golden: Tensor, format: Format) -> Bounds:
         yield Bound(sigma.view(golden.shape))
     elif place == 2:
         yield Bound(_sizes(golden).mul_(_summing(count, format) / 2))
+    elif named.get("running_mean") is not None:  # a share of each statistic is added to its running one
+        noise = (
+            of_mean * 0.4 if place == 3 else x.var(view.dims, correction=0) * (_summing(count, format) / 2)
+        )
+        yield Bound(noise.view(golden.shape) * _either(named, "momentum", "exponential_average_factor"))
 
 
 def norm_backward(named: Named, place: int, golden: Tensor, format: Format) -> Bounds:

@@ -237,7 +237,7 @@ FAMILIES: dict[str, Family] = {
     "_scaled_mm.default": Family(golden=device_goldens.scaled_mm),
     "_scaled_mm_v2.default": Family(golden=device_goldens.scaled_mm_v2),
     "linear_backward.default": Family(golden=device_goldens.linear_backward),
-    "_grouped_mm": Family(product="matmul", golden=products.grouped_mm),
+    "_grouped_mm": Family(product="matmul", golden=products.grouped_mm, bounds=bounds.grouped_product),
     "_scaled_grouped_mm": Family(golden=products.scaled_grouped_mm),
     "_scaled_grouped_mm_v2": Family(golden=products.scaled_grouped_mm_v2),
     "_scaled_grouped_mm*": Family(dtype=lambda named: named["out_dtype"] or torch.bfloat16),

@@ -15,6 +15,7 @@ from compmode.judge.metrics import Difference
 from compmode.ops.info import op_info
 
 ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+ENDS = torch.tensor([16, 16, 48], dtype=torch.int32)
 OPS = {
     "mm": lambda r: r(40, 600) @ r(600, 50),
     "addmm": lambda r: torch.addmm(r(50), r(40, 600), r(600, 50), alpha=0.25),
@@ -22,6 +23,11 @@ OPS = {
     "baddbmm": lambda r: torch.baddbmm(r(30), r(3, 20, 70), r(3, 70, 30)),
     "convolution": lambda r: F.conv2d(r(1, 128, 7, 7), r(8, 64, 3, 3), r(8), padding=1, groups=2),
     "native_batch_norm": lambda r: F.batch_norm(r(4, 30, 8, 8), r(30), r(30).abs() + 0.1, r(30), r(30)),
+    "native_batch_norm.default": lambda r: F.batch_norm(
+        r(8, 30, 16, 16) + 1, r(30), r(30).abs(), None, None, True
+    ),
+    "_grouped_mm": lambda r: torch._grouped_mm(r(48, 96), r(3, 96, 32), ENDS),
+    "_grouped_mm.default": lambda r: torch._grouped_mm(r(48, 32).T, r(48, 64), ENDS),
     "native_layer_norm": lambda r: F.layer_norm(r(40, 96) + 3, (96,), r(96), r(96)),
     "_softmax": lambda r: (r(40, 96) * 3).softmax(-1),
     "_log_softmax": lambda r: (r(40, 96) * 9).log_softmax(-1),
