@@ -46,7 +46,8 @@ class Recording:
         self._thread = _Thread()
         self._numbers = itertools.count()
         self._weights = WeakIdKeyDictionary()  # described, until a gradient hints at an update
-        self._leaf_hooks = WeakIdKeyDictionary()  # any other hook goes with its graph
+        # A leaf has one as an argument, and one as a weight. Any other hook goes with its graph.
+        self._leaf_hooks = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._called = WeakIdKeyDictionary()
         self._flushed = time.monotonic()
 
@@ -104,7 +105,7 @@ class Recording:
                 yield from self._of_uncalled(child, f"{prefix}{name}.")
 
     def close(self) -> None:
-        for handle in list(self._leaf_hooks.values()):
+        for handle in [handle for hooks in self._leaf_hooks for handle in hooks.values()]:
             handle.remove()
         if self._writer is not None and not self._has_ended:
             with self._writing() as writer:
@@ -143,20 +144,20 @@ class Recording:
     def _weight(self, writer: recordings.Writer, number: int, name: str, weight: Tensor) -> Any:
         if torch.nn.parameter.is_lazy(weight):
             return None
-        self._hook(number, name, weight)
+        self._hook(number, name, weight, is_weight=True)
         version = TORCH.write_count(weight), self._run.location.optimizer_step
         if self._weights.get(weight, (None,))[0] != version:
             self._weights[weight] = version, _described(writer, weight, is_weight=True)
         return self._weights[weight][1]
 
-    def _hook(self, number: int, label: str, x: Tensor) -> None:
+    def _hook(self, number: int, label: str, x: Tensor, is_weight: bool = False) -> None:
         if not x.requires_grad:
             return
         handle: RemovableHandle = x.register_hook(functools.partial(self._gradient, number, label))
         if x.is_leaf:
-            if earlier := self._leaf_hooks.get(x):
+            if earlier := self._leaf_hooks[is_weight].get(x):
                 earlier.remove()
-            self._leaf_hooks[x] = handle
+            self._leaf_hooks[is_weight][x] = handle
 
     def _gradient(self, number: int, label: str, gradient: Tensor | None) -> None:
         if gradient is not None and not self._has_ended and not self._skips():

@@ -224,3 +224,14 @@ def test_a_mask_of_floats_and_one_of_booleans_are_alike_and_excuse_nothing(capsy
     for folder, scale in (("b", 0.3), ("c", 0.33)):
         record(folder, lambda scale=scale: work(torch.where(seen, 0, -torch.inf), scale))
     assert (diff(capsys)[0], diff(capsys, "a", "c")[0]) == (0, 1)
+
+
+def test_a_weight_that_is_handed_to_a_child_keeps_its_gradient(capsys):
+    def work(handed):
+        layer = Then(lambda y: y * layer.child(handed(layer.bias)))
+        layer.child = nn.Sigmoid()
+        layer(torch.ones(3, 8)).sum().backward()
+
+    record("a", lambda: work(lambda bias: bias))
+    record("b", lambda: work(torch.clone))
+    assert "only one run has a gradient" not in diff(capsys)[1]
