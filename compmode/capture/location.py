@@ -212,11 +212,12 @@ class Location:
         self.optimizer_step = (self.optimizer_step or 0) - bool(self._just_stepped)
         self.period += 1
 
-    def leave_optimizer(self, optimizer: object, frame: FrameType) -> None:
+    def leave_optimizer(self, optimizer: object, frame: FrameType, has_updated: bool) -> None:
         if frame is self._thread.optimizer_frame:
             self._thread.optimizer_frame = None
-            self._just_stepped.add(id(optimizer))
-            self.optimizer_step = (self.optimizer_step or 0) + 1
+            if has_updated or self._just_stepped:
+                self._just_stepped.add(id(optimizer))
+                self.optimizer_step = (self.optimizer_step or 0) + 1
             self.period += 1
 
     def in_optimizer(self) -> bool:

@@ -280,4 +280,6 @@ def _enter_optimizer(optimizer: object, *_: Any) -> None:
 
 def _leave_optimizer(optimizer: object, *_: Any) -> None:
     if (session := _watching()) is not None:
-        session.location.leave_optimizer(optimizer, sys._getframe(1))
+        with dispatch.on_host():  # a scaler leaves it to a fused optimizer to skip the update
+            is_skipped = bool(getattr(optimizer, "found_inf", False))
+        session.location.leave_optimizer(optimizer, sys._getframe(1), not is_skipped)

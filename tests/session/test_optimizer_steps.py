@@ -132,3 +132,18 @@ def test_from_the_variable_in_an_unmodified_script(python, steps, calls):
         COMPMODE_STEPS=steps,
     )
     assert f"compmode: ok. {calls} op call" in result.stderr
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_update_that_a_scaler_skips_is_not_counted(fused):
+    model, scaler, checked = torch.nn.Linear(8, 1), torch.amp.GradScaler("cpu"), []
+    optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
+    with compmode.comparison_mode(devices="cpu", steps="optimizer:0") as run:
+        for scale in (torch.inf, torch.inf, 1, 1):
+            optimizer.zero_grad()
+            loss, before = model(torch.ones(4, 8)).sum() * scale, run.checked
+            scaler.scale(loss).backward()
+            checked.append(run.checked > before)
+            scaler.step(optimizer)
+            scaler.update()
+    assert checked == [True, True, True, False]
