@@ -41,6 +41,11 @@ def is_custom(node: Node) -> bool:
     return "CppNode" in node.name()
 
 
+def is_checkpoint(node: Node) -> bool:
+    """A reentrant one, whose steps are in no graph until its backward runs them again."""
+    return isinstance(node, _PYTHON) and node._forward_cls.__module__ == _PLUMBING[0]  # type: ignore[attr-defined]
+
+
 def is_reshape(node: Node) -> bool:
     return type(node).__name__ in _RESHAPES
 

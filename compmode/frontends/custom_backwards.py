@@ -34,6 +34,7 @@ from compmode.session.session import Session
 
 _NOT_ARGUMENTS = "gradients also go to tensors that are not its arguments, such as parameters: pass them in"
 _FROM_ELSEWHERE = "a gradient reached its inner steps other than through its outputs"
+_CHECKPOINTED = "a reentrant checkpoint hides a custom backward: give it use_reentrant=False"
 _CUT_SHORT = "the backward pass ended inside it"
 _LET_GO = "its inputs were let go after an earlier backward pass without retain_graph"
 _GONE = "an object that it was given, such as `self`, has changed since the forward, or is gone"
@@ -187,6 +188,11 @@ class _Follower:
             node = waiting.pop()
             self._leads[graph.number(node)] = list(map(lead, node.next_functions))
         self._custom = {number for number, node in nodes.items() if graph.is_custom(node)}
+        for number, node in nodes.items():
+            # Even without a graph a Function takes a number, which then belongs to none of the nodes.
+            if graph.is_checkpoint(node) and number + 1 in made and number + 1 not in nodes:
+                self._custom.add(number)
+                self.gap = _CHECKPOINTED
         leads = {lead for each in self._leads.values() for lead in each}
         if not self._reaches_others:  # or they may be reached by a way that is not the op's own
             self._unreached = [path for path in paths.values() if (_INPUT, path) not in leads]
