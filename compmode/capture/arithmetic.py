@@ -98,6 +98,12 @@ def _stated(
         products = formats.narrowest((compute, storage or compute))
         is_tf32 = compute is formats.TF32  # a format of products' operands alone
         careful = Arithmetic(inside if is_tf32 else compute, matmul=products, convolution=products)
+        if is_tf32 and format is formats.FLOAT32:
+            allowed = (
+                formats.narrowest((compute, x or compute))
+                for x in (arithmetic.matmul, arithmetic.convolution)
+            )
+            arithmetic = dataclasses.replace(arithmetic, matmul=next(allowed), convolution=next(allowed))
     elif is_one_op and format is implied and not (format.block or arithmetic.has_narrow_sums):
         matmul, convolution = (
             formats.narrowest(filter(None, (flagged, storage, inside)))

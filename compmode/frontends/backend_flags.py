@@ -81,8 +81,8 @@ def for_aten(info: OpInfo, format: Format, profile: Profile) -> Arithmetic:
 
 def for_kernel(autocast: Format | None, format: Format, profile: Profile) -> Arithmetic:
     """For a wrapped op, which may use any of the backend's ops inside."""
-    if autocast is not None and format is not formats.FLOAT64 and format is not formats.EXACT:
-        format = formats.narrowest((format, autocast))
+    if autocast and autocast is not formats.FLOAT32 and format not in (formats.FLOAT64, formats.EXACT):
+        return dataclasses.replace(_sums(formats.narrowest((format, autocast)), profile), autocast=True)
     if format is not formats.FLOAT32:
         return _sums(format, profile)
     # A kernel on CPU tensors, or on a library's own, may stand for any device's.

@@ -31,6 +31,7 @@ class _Way(NamedTuple):
     blocks: int
     axis: int  # of the outputs
     input_axes: dict[int, int]  # by the place of each input that is cut
+    is_sparse: bool  # it takes single elements, which is slow
 
 
 def cut(pairs: Sequence[Pair], runner: GoldenRunner, profile: Callable[[], GoldenProfile]) -> list[Block]:
@@ -47,7 +48,7 @@ def cut(pairs: Sequence[Pair], runner: GoldenRunner, profile: Callable[[], Golde
     # Some kernels take their operands' shapes on trust, and would read past the end of a block.
     if profile().escapes or not profile().calls or not all(_is_safe(call.op) for call in profile().calls):
         return []
-    for way in sorted(_ways(pairs, runner.inputs, size), key=lambda way: -way.blocks):
+    for way in sorted(_ways(pairs, runner.inputs, size), key=lambda way: (way.is_sparse, -way.blocks)):
         blocks = list(_blocks(pairs, runner, way))
         if all(map(_gives_the_same, blocks)):
             return blocks
@@ -71,20 +72,23 @@ def _ways(pairs: Sequence[Pair], inputs: Sequence[torch.Tensor], size: int) -> I
         alone = [{place: at} for place, at in alike.items()] if len(alike) == 2 else []
         for axes in (alike, *alone):
             whole = sum(x.numel() for place, x in enumerate(inputs) if place not in axes)
-            count = min(length, size // max(tensors.PIECE_SIZE, whole))
+            count = min(length, size // max(tensors.PIECE_SIZE, whole) | 1)  # odd, as few periods are
             if axes and count >= _FEWEST_BLOCKS:
-                yield _Way(count, axis, axes)
+                yield _Way(count, axis, axes, pairs[0].golden.stride(axis) == 1)
 
 
 def _blocks(pairs: Sequence[Pair], runner: GoldenRunner, way: _Way) -> Iterator[Block]:
-    length = pairs[0].golden.shape[way.axis]
-    for number in range(way.blocks):
-        start, stop = (math.ceil(edge * length / way.blocks) for edge in (number, number + 1))
+    """Rows are dealt out in turn, so that each block is a fair sample of sorted or padded ones."""
+
+    def rows(axis: int, first: int) -> tensors.Slab:
+        return *[slice(None)] * axis, slice(first, None, way.blocks)
+
+    for first in range(way.blocks):
         inputs = [
-            x.narrow(way.input_axes[place], start, stop - start) if place in way.input_axes else x
+            x[rows(way.input_axes[place], first)] if place in way.input_axes else x
             for place, x in enumerate(runner.inputs)
         ]
-        at = (*[slice(None)] * way.axis, slice(start, stop))
+        at = rows(way.axis, first)
         yield Block(at, [pair.part(at) for pair in pairs], runner.on(inputs))
 
 

@@ -31,6 +31,7 @@ class Arithmetic:
     # Narrower formats, such as TF32, that only the operands of these sub-ops are converted to.
     matmul: Format | None = None
     convolution: Format | None = None
+    autocast: bool = False  # so a product is in `format` even where both factors are wider
     # What the device's stock kernels may do beyond that. A call that needs one of these is imprecise.
     traits: tuple[Trait, ...] = ()
     may_split_sums: bool = True  # false if a flag has switched that trait off

@@ -120,6 +120,9 @@ class Jitter(sub_ops.SubOpMode):
         if (result := self._as_aten(func, args, kwargs)) is not NotImplemented:
             return result
         on_data = self._all_is_data or any(self._is_data(operand) for operand in _floats((args, kwargs)))
+        if self._arithmetic.autocast and op_info(func).product and not on_data:
+            # Rotary angles are an outer product, for which autocast is switched off.
+            on_data = closed_forms.factors(schemas.bind(func, args, kwargs))[0].shape[-1] > 1
         given = [self._stored.get(x.untyped_storage()) for x in _floats((args, kwargs))]
         kept = given[0] if len(set(given)) == 1 else None
         if func.namespace == "prims" or role(func, args, kwargs) != "rounds":
@@ -289,6 +292,8 @@ class Jitter(sub_ops.SubOpMode):
             values.copy_(
                 dither.rounded(values, format) if pointwise else dither.shaken(values, format, times)
             )
+        if family == "reciprocal" and format.tiny == formats.FLOAT32.tiny and not result.is_complex():
+            result.masked_fill_(result.abs() < format.tiny, 0)  # what it divides by may have overflowed
         if (
             longest > LONGEST_WORST_ORDER and not resamples
         ):  # such a sum loses its small terms, which is a bias

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -195,10 +194,10 @@ def _summary(at: Slab, difference: Difference, bad: torch.Tensor, allowance: tor
         severity = size * unbounded
     severity, place = torch.where(bad, severity, -1.0).flatten().max(0)
     index = tuple(int(i) for i in np.unravel_index(int(place), size.shape))
-    starts = (*(cut.start or 0 for cut in at), *[0] * len(index))
+    whole = [(cut.start or 0) + i * (cut.step or 1) for cut, i in zip(at, index, strict=False)]
     return _Summary(
         (is_unbounded, float(severity)),
-        tuple(map(operator.add, index, starts))[: difference.pair.actual.dim()],
+        (*whole, *index[len(at) :])[: difference.pair.actual.dim()],
         None if allowance is None else float(allowance[index]),
         int((bad.any(-1) if difference.pair.actual.is_complex() else bad).count_nonzero()),
         float(size.max()),

@@ -211,6 +211,15 @@ def _floored(sigma: torch.Tensor, pointwise: bool) -> torch.Tensor:
 
     A kernel's own algebra, such as tanh from exp, errs at the scale of the values around an element.
     """
+    floored = _at_least_usual(sigma, pointwise)
+    if sigma.dim() and int(sigma.count_nonzero()) * 4 < sigma.numel() * 3:
+        # Padding and masks have no noise, and say nothing of the values among them.
+        among = _at_least_usual(sigma.masked_fill(sigma == 0, math.nan), pointwise)
+        floored = torch.fmax(floored, among)
+    return floored
+
+
+def _at_least_usual(sigma: torch.Tensor, pointwise: bool) -> torch.Tensor:
     if sigma.dim() == 0:
         return sigma
     dims = [dim for dim in range(sigma.dim()) if sigma.shape[dim] >= _FLOOR_MIN_LENGTH][-2:]
@@ -218,10 +227,10 @@ def _floored(sigma: torch.Tensor, pointwise: bool) -> torch.Tensor:
     for dim in dims:
         count = min(_FLOOR_SAMPLES, sigma.shape[dim])
         picked = torch.arange(count) * (sigma.shape[dim] - 1) // (count - 1)
-        median = sigma.index_select(dim, picked).median(dim, keepdim=True).values
+        median = sigma.index_select(dim, picked).nanmedian(dim, keepdim=True).values
         floor = median if floor is None else torch.minimum(floor, median)
     if floor is None:
-        floor = sigma.median()
+        floor = sigma.nanmedian()
     if len(dims) < 2 and not pointwise:  # these may be the results of rows of very different scale
         floor = torch.minimum(floor, sigma * _LONE_FLOOR_CAP)
     return torch.maximum(sigma, floor)

@@ -30,6 +30,7 @@ _FEWEST_DROPPED = 16
 _DROPPED_SHARE = 0.4
 _WIDE = (torch.float32, torch.float64)
 _SAMPLE = 4096
+_GROSS = 10  # allowances
 _SCRATCH = 16  # what the full tests take, in copies of the golden
 # The statistics come from a sample here, so each must stay well inside its limit.
 _RMS = 1.1
@@ -183,7 +184,10 @@ def _in_blocks(pairs: Sequence[Pair], cut: Sequence[Block]) -> Right | Wrong | N
 
 
 def _over_all(pairs: Sequence[Pair], cut: Sequence[Block], first: int, finding: Finding) -> Finding:
-    """The finding of the first block that fails, for the whole output. A rough estimate marks the rest."""
+    """The finding of the first block that fails, for the whole output."""
+    worst = finding.stats
+    # Beside a gross error, a rough estimate is enough to mark the rest.
+    rough = abs((worst.actual or 0) - (worst.golden or 0)) > _GROSS * (worst.allowance or 0)
     place = [pair.label for pair in pairs].index(finding.stats.output)
     pair = pairs[place]
     bad = torch.zeros(tensors.as_real(pair.golden).shape, dtype=torch.bool)
@@ -192,7 +196,9 @@ def _over_all(pairs: Sequence[Pair], cut: Sequence[Block], first: int, finding: 
     def marked(number: int, block: Block) -> metrics.Marked:
         difference = Difference(block.pairs[place])
         difference.forgive_range_ends()
-        allowed = finding.allowance if number == first else allowances(block.pairs, block.runner, True)[place]
+        allowed = (
+            finding.allowance if number == first else allowances(block.pairs, block.runner, rough)[place]
+        )
         assert allowed is not None
         allowance[block.at] = allowed
         if number >= first:

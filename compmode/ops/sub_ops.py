@@ -40,6 +40,27 @@ def silu(values: torch.Tensor) -> torch.Tensor:
     return values * sigmoid(values)
 
 
+def silu_backward(grad: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    gate = sigmoid(values)
+    return grad * gate * (values * (1 - gate) + 1)
+
+
+def mish_backward(grad: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    gate = values.logaddexp(values.new_zeros(())).tanh()
+    return grad * (values * sigmoid(values) * (1 - gate * gate) + gate)
+
+
+def glu(values: torch.Tensor, dim: int = -1) -> torch.Tensor:
+    first, second = values.chunk(2, dim)
+    return first * sigmoid(second)
+
+
+def glu_backward(grad: torch.Tensor, values: torch.Tensor, dim: int) -> torch.Tensor:
+    first, second = values.chunk(2, dim)
+    gate = sigmoid(second)
+    return torch.cat((grad * gate, grad * gate * first * (1 - gate)), dim)
+
+
 def gelu(values: torch.Tensor, *, approximate: str = "none") -> torch.Tensor:
     if approximate == "none":
         return values * 0.5 * ((values * math.sqrt(0.5)).erf() + 1)

@@ -352,3 +352,31 @@ def test_the_host_copies_go_with_the_backward():
         gc.collect()
         counts.append(copies())
     assert counts[0] == counts[2]
+
+
+@pytest.mark.parametrize(
+    ("body", "unchecked"), [(lambda x: Cube.apply(x, 2), ["op.backward"]), (lambda x: x**3, [])]
+)
+def test_one_inside_a_reentrant_checkpoint_is_listed(body, unchecked):
+    op = compmode.operation(golden=lambda x: x**3, name="op")(
+        lambda x: checkpoint(body, x, use_reentrant=True) * 1
+    )
+    with compmode.comparison_mode() as run:
+        op(torch.randn(4, 8, requires_grad=True)).sum().backward()
+    assert [each.op for each in run.unchecked] == unchecked
+
+
+def test_autocast_rounds_the_factors_of_its_products():
+    def gated(x, w, v):
+        return torch.nn.functional.silu(x @ w) * (x @ v)
+
+    class Same(torch.autograd.Function):
+        forward = backward = staticmethod(lambda _, x: x.clone())
+
+    op = compmode.operation(golden=gated, name="op")(lambda *inputs: Same.apply(gated(*inputs)))
+    with compmode.comparison_mode(require="op.backward") as run:
+        for _ in range(20):
+            with torch.autocast("cpu"):
+                y = op(*(torch.randn(64, 64, requires_grad=True) for _ in range(3)))
+            y.backward(torch.randn_like(y))
+    assert run.ok, run.summary()

@@ -61,6 +61,17 @@ def test_blocks_give_the_finding_of_the_whole(name, error, dtype, cuts, monkeypa
         assert found.worst_index == wanted.worst_index or error == "the last columns"
 
 
+@pytest.mark.parametrize(
+    "x",
+    [F.pad(torch.randn(rows, 64), (0, 0, 0, 512 - rows)) for rows in (460, 130)]
+    + [torch.linspace(-4, 4, 1 << 15)],
+)
+@pytest.mark.parametrize("piece", [4096, tensors.PIECE_SIZE])
+def test_another_algebra_passes_on_padded_and_sorted_values(x, piece, monkeypatch):
+    monkeypatch.setattr(tensors, "PIECE_SIZE", piece)
+    assert checked(torch.tanh, 2 * (2 * x).sigmoid() - 1, x).ok
+
+
 @pytest.mark.parametrize(("op", "name"), [(torch.exp, "exp"), (lambda x: x.flip(0), "flip")])
 def test_a_wrong_output_too_large_for_whole_copies_is_still_a_culprit(op, name, monkeypatch):
     monkeypatch.setattr(memory, "free", lambda: 90 << 20)

@@ -299,3 +299,22 @@ def test_a_misspelt_option_names_the_right_word(options):
 def test_a_result_that_is_only_its_inputs_rounding_has_nothing_to_lose():
     x, y = torch.randn(2, 64, 64).bfloat16()
     assert wrapped(lambda base, x, y: base + x * y, torch.addcmul, -x * y, x, y) == "imprecise"
+
+
+@pytest.mark.parametrize(("precision", "ok"), [("tf32", True), ("bfloat16", False)])
+def test_compute_tf32_allows_just_that_for_products(precision, ok):
+    a, b = torch.randn(2, 64, 64, device="sim")
+    with sim.precision(precision), compmode.comparison_mode(compute="tf32") as run:
+        a @ b
+    assert run.ok == ok
+
+
+@pytest.mark.parametrize("activation", [F.silu, F.mish, F.glu])
+def test_saturated_gates_are_right_and_a_wrong_scale_in_them_is_not(activation):
+    x = (torch.randn(400, 512) * torch.logspace(-6, 3, 400)[:, None]).to("sim").requires_grad_()
+    with compmode.comparison_mode(levels="local") as run:
+        (y := activation(x)).backward(torch.randn_like(y))
+    assert run.ok, run.summary()
+    with sim.fault("scale", "*_backward", factor=1.001), compmode.comparison_mode(diagnose=0) as run:
+        activation(x).backward(torch.randn_like(y))
+    assert "backward" in run.culprits[0].op
