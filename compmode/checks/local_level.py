@@ -48,7 +48,21 @@ def judge(runner: Runner) -> Local:
         local = _judge_variants(runner, reasons)
     finally:
         reasons.clear()  # their tracebacks hold this frame, and so the call's tensors
-    return _by_traits(runner, local) or _with_second_opinion(runner, local)
+    final = _by_traits(runner, local) or _with_second_opinion(runner, local)
+    is_overturned = isinstance(local.verdict, Right) and isinstance(final.verdict, Wrong)
+    return (is_overturned and _by_rules_alone(runner)) or final
+
+
+def _by_rules_alone(runner: Runner) -> Local | None:
+    """Uninitialised memory may hold NaN by chance, so that the first variant passed before a rule could."""
+    for variant in (
+        variant for variant in runner.call.variants[1:] if variant.resolve and variant.op is None
+    ):
+        with contextlib.suppress(NoVerdict, WrongStructure):
+            local = _judge_goldens(runner, runner.local(variant))
+            if isinstance(local.verdict, Right) and local.followed >= runner.values.keys():
+                return local
+    return None
 
 
 def _traits(runner: Runner) -> Sequence[Trait]:

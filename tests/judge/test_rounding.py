@@ -247,3 +247,14 @@ def test_fused_attention_as_a_golden_allows_for_the_order_of_its_sums():
         return sum(weights[..., n, None] * value[..., n, None, :] for n in range(256))
 
     compmode.check(one_by_one, F.scaled_dot_product_attention, query, key, value)
+
+
+def test_uninitialised_memory_that_holds_nan_by_chance_convicts_nobody():
+    def golden(x):
+        torch.use_deterministic_algorithms(x.dtype != torch.float64)  # which fills it with NaN
+        try:
+            return torch.empty_like(x)
+        finally:
+            torch.use_deterministic_algorithms(False)
+
+    compmode.check(lambda x: torch.full_like(x, torch.nan), golden, torch.randn(37, 100).bfloat16())
