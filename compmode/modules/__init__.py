@@ -5,7 +5,7 @@ Both begin with two lists of module `calls`, which `pairing` matches by names, w
 `comparing` is `compare_modules`. `tracing` runs the candidate once, and a wide copy of the reference. The
 golden of a pair is the reference's module on the candidate's inputs, cut at the pairs inside it (`cutting`):
 it is handed the candidate's outputs of those, and must give their inputs. So each pair answers for its own
-code alone. `weights` says how a wrong pair's weights differ.
+code alone. `judging` gives the verdicts, and `weights` says how a wrong pair's weights differ.
 
 `diffing` is `compmode diff --values`, on what `recorded` reads. It has no golden, and holds each
 difference against the earlier ones.
