@@ -13,7 +13,7 @@ CORE_TESTS := $(addprefix tests/,acceptance/test_models.py checks compat fronten
 TORCH_VERSION ?= 2.13.0
 TORCH ?= torch==$(TORCH_VERSION)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
-SLOW_TESTS := $(addprefix tests/,acceptance distributed graphs stress)
+SLOW_TESTS := $(addprefix tests/,acceptance distributed graphs stress modules/test_recordings.py sweeps/test_devices.py)
 LIBRARY_TESTS := $(addprefix tests/,libraries onnx judge/test_outside.py)
 
 .PHONY: demo test test-slow test-libraries test-cuda test-ttnn test-xla libraries lint benchmarks speed
