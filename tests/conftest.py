@@ -21,6 +21,10 @@ def pytest_configure(config):
         import compmode.sim  # noqa: F401
 
 
+def pytest_collectstart():
+    torch.manual_seed(0)  # for the tensors that a module makes on import
+
+
 @pytest.fixture(autouse=True)
 def _isolated(monkeypatch):
     torch.manual_seed(0)

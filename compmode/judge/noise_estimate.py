@@ -30,6 +30,7 @@ _GROSS_SIGMAS = 100.0
 _AMPLIFIED_SAMPLES = 24
 _GAIN = 4.0
 _FLOOR_MIN_LENGTH = 8
+_MEDIAN_MIN_LENGTH = 16
 _FLOOR_SAMPLES = 33
 _LONE_FLOOR_CAP = 4.0
 _SHARED = 8.0
@@ -211,29 +212,39 @@ def _floored(sigma: torch.Tensor, pointwise: bool) -> torch.Tensor:
 
     A kernel's own algebra, such as tanh from exp, errs at the scale of the values around an element.
     """
-    floored = _at_least_usual(sigma, pointwise)
-    if sigma.dim() and int(sigma.count_nonzero()) * 4 < sigma.numel() * 3:
+    if sigma.dim() == 0:
+        return sigma
+    floored = torch.maximum(sigma, _floor(sigma, pointwise))
+    if int(sigma.count_nonzero()) * 4 < sigma.numel() * 3:
         # Padding and masks have no noise, and say nothing of the values among them.
-        among = _at_least_usual(sigma.masked_fill(sigma == 0, math.nan), pointwise)
-        floored = torch.fmax(floored, among)
+        among = _floor(sigma, pointwise, is_padded=True).nan_to_num(0.0) * (sigma != 0)
+        floored = torch.maximum(floored, among)
     return floored
 
 
-def _at_least_usual(sigma: torch.Tensor, pointwise: bool) -> torch.Tensor:
-    if sigma.dim() == 0:
-        return sigma
+def _floor(sigma: torch.Tensor, pointwise: bool, is_padded: bool = False) -> torch.Tensor:
+    live = sigma.masked_fill(sigma == 0, math.nan) if is_padded else sigma
     dims = [dim for dim in range(sigma.dim()) if sigma.shape[dim] >= _FLOOR_MIN_LENGTH][-2:]
-    floor = None
+    medians, counts = [], []
     for dim in dims:
-        count = min(_FLOOR_SAMPLES, sigma.shape[dim])
-        picked = torch.arange(count) * (sigma.shape[dim] - 1) // (count - 1)
-        median = sigma.index_select(dim, picked).nanmedian(dim, keepdim=True).values
-        floor = median if floor is None else torch.minimum(floor, median)
-    if floor is None:
-        floor = sigma.nanmedian()
-    if len(dims) < 2 and not pointwise:  # these may be the results of rows of very different scale
-        floor = torch.minimum(floor, sigma * _LONE_FLOOR_CAP)
-    return torch.maximum(sigma, floor)
+        length = sigma.shape[dim]
+        count = min(_FLOOR_SAMPLES, length)
+        picked = torch.arange(count) * (length - 1) // (count - 1)
+        medians.append((live if is_padded else live.index_select(dim, picked)).nanmedian(dim, True).values)
+        counts.append(sigma.count_nonzero(dim).unsqueeze(dim) if is_padded else torch.tensor(length))
+    if len(dims) < 2:
+        floor = medians[0] if dims else live.nanmedian()
+        # These may be the results of rows of very different scale.
+        return floor if pointwise else torch.minimum(floor, sigma * _LONE_FLOOR_CAP)
+    floor = torch.minimum(*medians)
+    for short, long in ((0, 1), (1, 0)):
+        # Among many short lines, some have a small median by chance. Such a line only caps the floor.
+        if bool((is_short := counts[short] < _MEDIAN_MIN_LENGTH).any()):
+            cap = sigma.amax(dims[short], keepdim=True)
+            cap = cap.masked_fill((counts[short] < _FLOOR_MIN_LENGTH) & pointwise, math.inf)
+            is_lopsided = is_short & (counts[long] >= _MEDIAN_MIN_LENGTH)
+            floor = torch.where(is_lopsided, torch.minimum(cap, medians[long]), floor)
+    return floor
 
 
 class _Sampler:

@@ -1,5 +1,7 @@
 """A large call is judged a few rows at a time, to the same effect."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -61,15 +63,26 @@ def test_blocks_give_the_finding_of_the_whole(name, error, dtype, cuts, monkeypa
         assert found.worst_index == wanted.worst_index or error == "the last columns"
 
 
-@pytest.mark.parametrize(
-    "x",
-    [F.pad(torch.randn(rows, 64), (0, 0, 0, 512 - rows)) for rows in (460, 130)]
-    + [torch.linspace(-4, 4, 1 << 15)],
-)
+def padded(rows):
+    return F.pad(torch.randn(rows, 64), (0, 0, 0, 512 - rows))
+
+
+UNEVEN = {
+    **{f"{rows} rows and padding": functools.partial(padded, rows) for rows in (460, 130, 20, 2)},
+    "ragged": lambda: torch.stack([padded(rows) for rows in (5, 40, 200)]),
+    "short columns": lambda: torch.randn(8, 4096),
+    "short rows": lambda: torch.randn(4096, 8),
+    "sorted": lambda: torch.linspace(-4, 4, 1 << 15),
+}
+
+
+@pytest.mark.parametrize("values", UNEVEN)
 @pytest.mark.parametrize("piece", [4096, tensors.PIECE_SIZE])
-def test_another_algebra_passes_on_padded_and_sorted_values(x, piece, monkeypatch):
+def test_another_algebra_passes_on_uneven_values_and_a_slight_error_does_not(values, piece, monkeypatch):
     monkeypatch.setattr(tensors, "PIECE_SIZE", piece)
-    assert checked(torch.tanh, 2 * (2 * x).sigmoid() - 1, x).ok
+    for x in (UNEVEN[values]() for _ in range(3)):
+        assert checked(torch.tanh, 2 * (2 * x).sigmoid() - 1, x).ok
+    assert not checked(torch.tanh, x.tanh() + 2e-6 * (x != 0), x).ok
 
 
 @pytest.mark.parametrize(("op", "name"), [(torch.exp, "exp"), (lambda x: x.flip(0), "flip")])
