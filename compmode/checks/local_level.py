@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 import torch
 
 from compmode.checks import traits
-from compmode.checks.captured import CapturedCall, Context
+from compmode.checks.captured import CapturedCall, Context, Variant
 from compmode.checks.runner import Goldens, GoldenThrew, Runner, WrongStructure
 from compmode.compat import dispatch, storage
 from compmode.core import profiles, tensors
@@ -48,21 +48,7 @@ def judge(runner: Runner) -> Local:
         local = _judge_variants(runner, reasons)
     finally:
         reasons.clear()  # their tracebacks hold this frame, and so the call's tensors
-    final = _by_traits(runner, local) or _with_second_opinion(runner, local)
-    is_overturned = isinstance(local.verdict, Right) and isinstance(final.verdict, Wrong)
-    return (is_overturned and _by_rules_alone(runner)) or final
-
-
-def _by_rules_alone(runner: Runner) -> Local | None:
-    """Uninitialised memory may hold NaN by chance, so that the first variant passed before a rule could."""
-    for variant in (
-        variant for variant in runner.call.variants[1:] if variant.resolve and variant.op is None
-    ):
-        with contextlib.suppress(NoVerdict, WrongStructure):
-            local = _judge_goldens(runner, runner.local(variant))
-            if isinstance(local.verdict, Right) and local.followed >= runner.values.keys():
-                return local
-    return None
+    return _by_traits(runner, local) or _with_second_opinion(runner, local)
 
 
 def _traits(runner: Runner) -> Sequence[Trait]:
@@ -169,15 +155,25 @@ def _with_second_opinion(runner: Runner, local: Local) -> Local:
             isinstance(verdict, Wrong) and _is_nearer(runner, second, local.goldens or first, verdict.finding)
         ):
             with contextlib.suppress(NoVerdict):
-                again = _judge_goldens(runner, second)
+                again = _judge_with_rules(runner, second, first.variant)
                 if isinstance(again.verdict, Right):
+                    overruled = how if isinstance(verdict, Wrong) else ""
                     return dataclasses.replace(
-                        again,
-                        verdict=dataclasses.replace(
-                            again.verdict, overruled=how if isinstance(verdict, Wrong) else ""
-                        ),
+                        again, verdict=dataclasses.replace(again.verdict, overruled=overruled)
                     )
                 local = again if is_better else local
+    return local
+
+
+def _judge_with_rules(runner: Runner, second: Goldens, first: Variant) -> Local:
+    """A user's golden has its rules in a later variant. They hold for the second opinion too."""
+    local = _judge_goldens(runner, second)
+    for variant in runner.call.variants if isinstance(local.verdict, Wrong) else ():
+        if variant.golden is first.golden and variant.resolve is not first.resolve and variant.resolve:
+            ruled = dataclasses.replace(second.variant, resolve=variant.resolve)
+            with contextlib.suppress(NoVerdict):
+                again = _judge_goldens(runner, dataclasses.replace(second, variant=ruled))
+                local = again if isinstance(again.verdict, Right) else local
     return local
 
 

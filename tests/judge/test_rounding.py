@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -258,3 +260,17 @@ def test_uninitialised_memory_that_holds_nan_by_chance_convicts_nobody():
             torch.use_deterministic_algorithms(False)
 
     compmode.check(lambda x: torch.full_like(x, torch.nan), golden, torch.randn(37, 100).bfloat16())
+
+
+def test_ties_may_fall_either_way_where_only_float64_gives_a_finite_golden():
+    def golden(x):
+        return (x * x / (1 + x * x)).topk(3)
+
+    def kernel(x, order):
+        return (1 / (1 + 1 / (x * x)))[order], torch.tensor(order)
+
+    x = torch.tensor([2.0, 3e20, 2.0, 0.5]).bfloat16()
+    for order in ([1, 0, 2], [1, 2, 0]):
+        compmode.check(functools.partial(kernel, order=order), golden, x)
+    mismatch(functools.partial(kernel, order=[1, 0, 3]), golden, x)
+    mismatch(golden, golden, x)
