@@ -30,6 +30,7 @@ _NOISE_TRAITS = ("accumulator", "atomics", "split sums", "truncated sums", "bias
 _PLAIN_FLOAT32_ULPS = 1024
 # A float32 output beside 16-bit ones is a sum or a statistic, which has had a few roundings.
 _PLAIN_WIDER_ULPS = 16
+_FAINT_ULPS = 1 / 32  # one rounding makes about a fifth
 _SHORTEST_ROW = 16
 _ALGORITHM_ULPS = 2.0
 _WINOGRAD_ULPS = 24.0  # at the corner of a tile of F(4x4, 3x3), which errs most
@@ -61,7 +62,7 @@ def grade(
     }
     if coarse and careful is not None:
         for place in _beyond(careful, coarse, runner, profile()):
-            reasons[place] = _narrow_reason(arithmetic, profile())
+            reasons[place] = _narrow_reason(arithmetic, profile(), _error(differing[place]))
             if arithmetic.insists:
                 return Wrong(_not_as_required(differing[place], reasons[place], careful))
     for place, reason in reasons.items():
@@ -203,14 +204,17 @@ def _trait_reason(arithmetic: Arithmetic, profile: GoldenProfile) -> str:
     return found and profiles.REASONS[found].format(format=arithmetic.format.name)
 
 
-def _narrow_reason(arithmetic: Arithmetic, profile: GoldenProfile) -> str:
+def _narrow_reason(arithmetic: Arithmetic, profile: GoldenProfile, error: float) -> str:
     """Only a lone op can be held to have a trait: a kernel of several may have rounded anywhere."""
     assert arithmetic.careful is not None
     is_lone = len({call.op for call in profile.calls}) == 1
     if is_lone and (reason := _trait_reason(arithmetic, profile)):
         return reason
     if arithmetic.format.bits < arithmetic.careful.format.bits:
-        return f"it rounds to {arithmetic.format.name} on the way"
+        rounds = f"rounds to {arithmetic.format.name} on the way"
+        # Roundings that a sum has averaged look just like a fast exp.
+        is_faint = error < _FAINT_ULPS * arithmetic.format.eps
+        return f"it approximates a function, or {rounds}" if is_faint else f"it {rounds}"
     if arithmetic.narrowest.bits < arithmetic.careful.narrowest.bits:
         return f"it multiplies in {arithmetic.narrowest.name}"
     return "it adds a long sum one term at a time"

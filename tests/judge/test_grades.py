@@ -318,3 +318,17 @@ def test_saturated_gates_are_right_and_a_wrong_scale_in_them_is_not(activation):
     with sim.fault("scale", "*_backward", factor=1.001), compmode.comparison_mode(diagnose=0) as run:
         activation(x).backward(torch.randn_like(y))
     assert "backward" in run.culprits[0].op
+
+
+@pytest.mark.parametrize(
+    ("exp", "reason"),
+    [
+        (lambda x: x.float().exp() * (1 + 1e-4), "it approximates a function, or rounds to bfloat16"),
+        (torch.exp, "it rounds to bfloat16"),
+    ],
+)
+def test_an_error_far_below_a_rounding_is_not_said_to_be_one(exp, reason):
+    op = compmode.operation(lambda x: exp(x).float() + 1, golden=lambda x: x.float().exp() + 1)
+    with compmode.comparison_mode() as run:
+        op(torch.randn(64, 64).bfloat16())
+    assert run.imprecise[0].reason.startswith(reason)
