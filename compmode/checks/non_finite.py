@@ -72,6 +72,16 @@ def overflows(runner: Runner, place: int, golden: Tensor | None) -> Tensor | Non
     return found if found.any() else None
 
 
+def has_masked_target(runner: Runner, place: int) -> bool:
+    """Whether a loss has picked a mask's minus infinity, which nothing then absorbs."""
+    return (
+        runner.call.name.startswith("aten.nll_loss")
+        and "forward" in runner.call.name
+        and bool(runner.values[place].host.isposinf().any())
+        and bool(runner.call.inputs[0].host.isneginf().any())
+    )
+
+
 def beginning(runner: Runner, place: int, bad: Tensor | None = None) -> Beginning:
     """Of an output that is worse than any input, or of its `bad` elements."""
     value = runner.values[place]
@@ -101,6 +111,8 @@ def beginning(runner: Runner, place: int, bad: Tensor | None = None) -> Beginnin
         )
     if has_nan:
         return Beginning(INVALID, detail, stats, False, None)
+    if has_masked_target(runner, place):
+        return Beginning(POLE, f"{detail}; a target has a probability of zero", stats, False, None)
     return Beginning(POLE if _is_pole(runner, place, given, at) else OVERFLOW, detail, stats, False, None)
 
 

@@ -119,7 +119,8 @@ class Origins:
         inputs = [(worst_in(x.host), x.label) for x in call.inputs if x.read]
         worst, label = max(inputs, key=lambda each: each[0], default=(Worst.FINITE, ""))
         bad = None
-        if made[place] <= max(worst, number) and (bad := _overflows(check, made)) is None:
+        is_new = made[place] > max(worst, number) or non_finite.has_masked_target(check.runner, place)
+        if not is_new and (bad := _overflows(check, made)) is None:
             if made[place] is Worst.NAN:
                 self._mark(check, made, _GIVEN)
                 if worst is Worst.NAN:

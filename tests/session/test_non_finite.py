@@ -224,3 +224,11 @@ def test_a_mask_does_not_hide_an_overflow_beside_it(mask):
         attention(x, x, x, attn_mask=torch.full((4, 4), mask).triu(1).half() * 2)
     assert [(found.op, found.kind) for found in run.non_finite] == [("aten.baddbmm.default", "overflow")]
     assert not run.ok
+
+
+@pytest.mark.parametrize(("target", "wanted"), [(1, []), (2, [("nll_loss_forward", "pole")])])
+def test_a_loss_whose_target_is_masked_is_a_pole(target, wanted):
+    logits, targets = on([1, 2, -torch.inf]), on(target, dtype=torch.int64)
+    run = run_of(lambda: F.cross_entropy(logits, targets).item())
+    assert run.ok
+    assert found(run) == wanted
