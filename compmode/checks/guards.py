@@ -1,15 +1,17 @@
-"""Keeps a golden away from the random state, and off the device, whose kernels are under test."""
+"""Keeps a golden from the random state, the model's tensors and the device, whose kernels are under test."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
 from compmode.adapters.torch_tensors import TorchAdapter
 from compmode.checks.captured import Args, Context, Kwargs
@@ -21,6 +23,7 @@ from compmode.compat.schemas import OpOverload
 from compmode.core import tensors, tree
 from compmode.judge.case import NoVerdict
 from compmode.ops import sub_ops
+from compmode.ops.info import written_arguments
 
 Golden = Callable[[Args, Kwargs], Any]
 Saved = tuple[torch.Tensor, tuple[bytes, Any], tuple[bytes, Any], Any, int]
@@ -150,8 +153,18 @@ def _only_copies(op: OpOverload) -> bool:
     return op.is_view or schemas.family(op) in _COPIES
 
 
-def _written(op: OpOverload, args: Args, kwargs: Kwargs) -> list[Any]:
-    return [schemas.bind(op, args, kwargs)[name] for name in schemas.written(op)]
+def _refuse_writes_to(modules: Sequence[torch.nn.Module], written: Sequence[Any]) -> None:
+    """Before the write, since undoing it would leave a version count that autograd refuses."""
+    keys = {_TORCH.storage_key(x) for x in written if isinstance(x, torch.Tensor) and x.numel()} - {None}
+    for prefix, module in (named for given in modules if keys for named in given.named_modules()):
+        held = (
+            module.named_parameters(recurse=False),
+            module.named_buffers(recurse=False),
+            vars(module).items(),
+        )
+        for name, x in itertools.chain(*held):
+            if isinstance(x, torch.Tensor) and not is_lazy(x) and _TORCH.storage_key(x) in keys:
+                raise NoVerdict(f"its golden would write the program's {f'{prefix}.{name}'.lstrip('.')}")
 
 
 class _Guard(HostMode):
@@ -165,6 +178,7 @@ class _Guard(HostMode):
     is_compiled_under = True
     worked_on = uploaded_to = ""
     has_met_device = False
+    modules: Sequence[torch.nn.Module] = ()  # among its arguments, so they are the program's own
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -174,13 +188,15 @@ class _Guard(HostMode):
         kwargs = kwargs or {}
         if not isinstance(func, OpOverload):
             return func(*args, **kwargs)
+        if self.modules:
+            _refuse_writes_to(self.modules, tree_leaves(written_arguments(func, args, kwargs)))
         leaves = tree_leaves((args, kwargs))
         if (met := next(filter(_is_on_device, leaves), None)) is not None:
             self.has_met_device, device = True, getattr(met, "device", met).type
             is_mixed = any(isinstance(x, torch.Tensor) and x.is_cpu and x.dim() for x in leaves)
             if _only_copies(func):
                 return self._copy(func, args, kwargs, device)
-            if not is_mixed or any(map(_is_on_device, tree_leaves(_written(func, args, kwargs)))):
+            if not is_mixed or any(map(_is_on_device, tree_leaves(written_arguments(func, args, kwargs)))):
                 self.worked_on = device
                 return func(*args, **kwargs)
             args, kwargs = tree_map_only(torch.Tensor, _downloaded, (args, kwargs))
@@ -223,6 +239,7 @@ class HostOnly:
         if is_again and not self._meets_device:
             return self._golden(args, kwargs)  # a rerun of what has just kept to the host
         guard = _Guard()
+        guard.modules = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.nn.Module)]
         try:  # beneath the judge's modes, which must see custom ops whole
             dispatch.restack([guard, *above, *([_Downloads()] if above and self._meets_device else [])])
             result = self._golden(args, kwargs)

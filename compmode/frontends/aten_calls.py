@@ -20,19 +20,7 @@ from compmode.frontends import backend_flags, fallback, goldens, repeats, views
 from compmode.judge import case
 from compmode.judge.case import Finding
 from compmode.ops.ambiguity import Outputs
-from compmode.ops.info import op_info
-
-
-def written_arguments(op: OpOverload, args: Args, kwargs: Kwargs) -> list[Any]:
-    also = op_info(op).also_writes
-    if not schemas.written(op) and also is None:
-        return []
-    named = schemas.bind(op, args, kwargs)
-    return [
-        named[name]
-        for name in dict.fromkeys((*schemas.written(op), *(also(named) if also else ())))
-        if name in named
-    ]
+from compmode.ops.info import op_info, written_arguments
 
 
 def describe(

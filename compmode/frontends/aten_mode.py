@@ -15,7 +15,7 @@ from compmode.compat import dispatch, lazy, program, schemas
 from compmode.compat.dispatch import HostMode
 from compmode.compat.schemas import OpOverload
 from compmode.frontends import aten_calls, canaries, collectives, goldens, repeats, views
-from compmode.ops.info import OpInfo, known_ops, op_info
+from compmode.ops.info import OpInfo, known_ops, op_info, written_arguments
 from compmode.session import state
 from compmode.session.session import Session
 
@@ -113,7 +113,7 @@ class AtenMode(HostMode):
             if func.namespace in collectives.NAMESPACES:
                 run = functools.partial(dispatch.run, func, args, kwargs)
                 return collectives.unseen(self.compmode_session, func, args, kwargs, run)
-            for tensor in _tensors(aten_calls.written_arguments(func, args, kwargs)):
+            for tensor in _tensors(written_arguments(func, args, kwargs)):
                 seen_before = self.compmode_session.shadows.touch(tensor)
                 if (
                     seen_before
@@ -290,7 +290,7 @@ class AtenMode(HostMode):
         if not op_info(op).computes_nothing:
             session.on_other_device(devices[0].type if devices else "cpu")
             if len(session.shadows):
-                session.pass_over((args, kwargs), aten_calls.written_arguments(op, args, kwargs), result)
+                session.pass_over((args, kwargs), written_arguments(op, args, kwargs), result)
         return result
 
     def _decompose(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
@@ -311,7 +311,7 @@ class ModeAmongOthers(AtenMode):
             modes = {mode.compmode_session: mode for mode in stack if isinstance(mode, AtenMode)}
             owner = modes[state.owner_among(list(modes))]
         if owner is not self and isinstance(func, OpOverload):
-            for tensor in _tensors(aten_calls.written_arguments(func, args, kwargs or {})):
+            for tensor in _tensors(written_arguments(func, args, kwargs or {})):
                 self.compmode_session.shadows.touch(tensor)
         return AtenMode.__torch_dispatch__(owner, func, types, args, kwargs)
 

@@ -156,6 +156,18 @@ def _accumulates(named: Kwargs) -> bool:
     return bool(named.get("accumulate") or named.get("reduce"))
 
 
+def written_arguments(op: OpOverload, args: Args, kwargs: Kwargs) -> list[Any]:
+    also = op_info(op).also_writes
+    if not schemas.written(op) and also is None:
+        return []
+    named = schemas.bind(op, args, kwargs)
+    return [
+        named[name]
+        for name in dict.fromkeys((*schemas.written(op), *(also(named) if also else ())))
+        if name in named
+    ]
+
+
 def role(op: OpOverload, args: Args, kwargs: Kwargs) -> Role:
     """What one call does to its values, as far as rounding goes."""
     info = op_info(op)

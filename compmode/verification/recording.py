@@ -19,9 +19,9 @@ from compmode.compat.schemas import OpOverload
 from compmode.core import formats, tensors
 from compmode.core.formats import Format
 from compmode.core.tree import found_in, mapped
-from compmode.frontends import aten_calls, goldens
+from compmode.frontends import goldens
 from compmode.judge.golden_profile import Escapes
-from compmode.ops.info import family_named, op_info, role
+from compmode.ops.info import family_named, op_info, role, written_arguments
 from compmode.verification import storages
 from compmode.verification.tape import Entry, Memory, Source, Tape, Window, computed_format, only_moves
 
@@ -149,7 +149,7 @@ class Recorder(HostMode):
 
     def _record(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         before = mapped(self.window, torch.Tensor, (args, kwargs))
-        targets = found_in(torch.Tensor, aten_calls.written_arguments(op, args, kwargs))
+        targets = found_in(torch.Tensor, written_arguments(op, args, kwargs))
         reads: list[Window] = found_in(Window, before)
         result = dispatch.run(op, args, kwargs)
         made = list(result) if isinstance(result, list | tuple) else [result]
@@ -297,7 +297,7 @@ class Watcher(HostMode):
             return func(*args, **kwargs)
         result = lazy.run(func, args, kwargs)
         reads = [x for x in found_in(torch.Tensor, (args, kwargs)) if storages.has_storage(x)]
-        changed = found_in(torch.Tensor, (result, aten_calls.written_arguments(func, args, kwargs)))
+        changed = found_in(torch.Tensor, (result, written_arguments(func, args, kwargs)))
         changed = list(filter(storages.has_storage, changed))
         inexact = [x for x in reads if storage.of(x) not in self._exact]
         computes = not op_info(func).computes_nothing

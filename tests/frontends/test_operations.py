@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 import compmode
 import golden
@@ -315,3 +316,47 @@ def test_a_methods_golden_may_use_weights_on_the_device():
     for layer.error in (1, 1.01):
         run = checked(layer, x)
         assert (run.checked, run.ok) == (1, layer.error == 1)
+
+
+@pytest.mark.parametrize(
+    ("golden", "written"),
+    [
+        (lambda self, x: self.norm(x), "norm.num_batches_tracked"),
+        (
+            lambda self, x: F.batch_norm(x.float(), *list(self.buffers())[:2], training=True),
+            "",  # on the device's dtypes its steps run on wide copies, which does no harm
+        ),
+        (lambda self, x: self.cache.data[:2].copy_(x[0, :2]), "cache"),
+    ],
+)
+def test_a_golden_cannot_write_the_module_that_it_is_given(golden, written):
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.cache = torch.nn.BatchNorm1d(4), torch.zeros(4)
+
+        @compmode.operation(golden=golden)
+        def forward(self, x):
+            return self.norm(x)
+
+    plain, watched, x = Block(), Block(), torch.randn(8, 4)
+    plain(x)
+    with compmode.comparison_mode() as run:
+        watched(x)
+    assert all(map(torch.equal, plain.buffers(), watched.buffers()))
+    assert not watched.cache.any()
+    assert [call.reason for call in run.unchecked] == [
+        f"its golden would write the program's {written}"
+    ] * bool(written)
+
+
+def test_a_golden_may_write_what_it_makes_from_a_module():
+    class Block(torch.nn.Linear):
+        @compmode.operation(golden=lambda self, x: (x @ self.weight.T.to(x.dtype)).add_(self.bias))
+        def forward(self, x):
+            return super().forward(x)
+
+    with compmode.comparison_mode() as run:
+        Block(4, 4)(torch.randn(8, 4))
+    assert run.ok
+    assert run.checked == 1
