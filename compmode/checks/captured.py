@@ -57,6 +57,7 @@ class Variant:
     last_resort: bool = False  # tried only if every earlier variant threw
     bare: Callable[[Args, Kwargs], Any] | None = None  # `golden`, for a caller that guards the random state
     decomposed: Callable[[Args, Kwargs, Context], Any] | None = None  # for a second opinion
+    uncast: Callable[[Args, Kwargs, Context], Any] | None = None  # with its casts to the device's dtype wide
     plans: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)  # of calls that passed
 
 

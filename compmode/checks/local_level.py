@@ -27,6 +27,7 @@ from compmode.records import Stats
 
 # Under a known deviation, one element may be this many bounds off, relative to the tensor's largest.
 _KNOWN_WORST_ELEMENT = 5.0
+_CASTS_SHARE = 0.1  # the most of the disagreement that may remain without the casts
 _MOST_TOLD_APART = 8  # wrong outputs of one call; each takes another verdict
 
 
@@ -101,12 +102,39 @@ def _judge_variants(runner: Runner, reasons: list[NoVerdict]) -> Local:
             dispatch.recover(error)
             continue  # a later variant that breaks down leaves the first standing
         if isinstance(local.verdict, Right):
-            return local
+            return (failures and _by_casts(runner, local, *failures[0])) or local
         failures.append((local.verdict.finding, local))
     if not failures:
         raise reasons[0]
     # A broken rule says most, since ties may differ too; then wrong values; then a wrong form.
     return min(failures, key=lambda failure: (failure[0].cause != "rule", failure[0].bad is None))[1]
+
+
+def _by_casts(runner: Runner, passed: Local, finding: Finding, failed: Local) -> Local | None:
+    """A call that passes only because its golden rounds too, as by `positions.to(x.dtype)`, is imprecise."""
+    narrow, wide, place = passed.goldens, failed.goldens, runner.place_of(finding.stats.output)
+    if not (narrow and wide and narrow.variant.uncast) or place is None or finding.bad is None:
+        return None
+    arithmetic = runner.values[place].arithmetic
+    if arithmetic.careful is None or arithmetic.format.bits >= arithmetic.careful.format.bits:
+        return None
+    try:
+        uncast = runner.local(dataclasses.replace(narrow.variant, golden=narrow.variant.uncast))
+    except (NoVerdict, WrongStructure):
+        return None
+    if not _shapes(uncast) == _shapes(wide) == _shapes(narrow):
+        return None
+    first, *others = (tensors.as_real(x.results[place])[finding.bad] for x in (wide, uncast, narrow))
+    without, with_casts = (tensors.norm(x.double() - first.double()) for x in others)
+    if not without < _CASTS_SHARE * with_casts:
+        return None
+    reason = "it rounds where its golden casts to an argument's dtype"
+    if arithmetic.insists:
+        said = f"{reason}, but compute is {arithmetic.careful.format.name}"
+        wrong = Wrong(dataclasses.replace(finding, diagnosis=said, cause="compute"))
+        return dataclasses.replace(failed, verdict=wrong)
+    error = drift.measure(runner.pair(place, wide.results[place]))
+    return dataclasses.replace(passed, verdict=Right(Imprecision(reason, error)))
 
 
 def _is_no_better(runner: Runner, later: Goldens, finding: Finding, failed: Local) -> bool:

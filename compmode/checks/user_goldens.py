@@ -25,22 +25,26 @@ from compmode.ops.info import op_info, role
 def variants(golden: Golden) -> tuple[Variant, ...]:
     on_host = HostOnly(golden)
     plain = guarded(on_host)
+    narrow = functools.partial(_in_device_dtypes, plain)
     return (
         Variant(plain, bare=on_host.quickly),
-        Variant(functools.partial(_in_device_dtypes, plain), widen=False),
+        Variant(narrow, widen=False, uncast=functools.partial(narrow, casts=False)),
         Variant(plain, resolve=functools.partial(_by_inner_rules, plain)),
         Variant(functools.partial(_with_device_mask, plain), resolve=functools.partial(_mask_rate, plain)),
     )
 
 
 class _WidensArithmetic(HostMode):
-    def __init__(self, width: torch.dtype, device_dtype: torch.dtype) -> None:
+    def __init__(self, width: torch.dtype, device_dtype: torch.dtype, casts: bool) -> None:
         super().__init__()
+        self._casts = casts
         self._device_dtype = device_dtype
         self._width = width
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if not self._casts and kwargs.get("dtype") == self._device_dtype:
+            kwargs = {**kwargs, "dtype": self._width}
         kind = role(func, args, kwargs)
         if kind == "discontinuous" and not schemas.written(func):  # on the device it meets a rounded value
             args = [x.to(self._device_dtype) if getattr(x, "dtype", None) == self._width else x for x in args]
@@ -54,7 +58,9 @@ class _WidensArithmetic(HostMode):
         return func(*args, **kwargs)
 
 
-def _in_device_dtypes(golden: Golden, args: Args, kwargs: Kwargs, context: Context) -> Any:
+def _in_device_dtypes(
+    golden: Golden, args: Args, kwargs: Kwargs, context: Context, casts: bool = True
+) -> Any:
     """For a golden whose meaning depends on the dtype, as `x == 0.1` or `finfo(x.dtype).min` does.
 
     It sees the device's dtypes, while each step of its arithmetic still runs wide.
@@ -66,7 +72,7 @@ def _in_device_dtypes(golden: Golden, args: Args, kwargs: Kwargs, context: Conte
         return values
 
     floats = (x.dtype for x in tensors_in((args, kwargs)) if x.is_floating_point() and x.element_size() > 1)
-    with Escapes(refuse), _WidensArithmetic(context.width, next(floats, context.width)):
+    with Escapes(refuse), _WidensArithmetic(context.width, next(floats, context.width), casts):
         return golden(args, kwargs)
 
 

@@ -220,3 +220,12 @@ def _split(tensors: Sequence[torch.Tensor]) -> Iterator[Sequence[torch.Tensor]]:
             yield [tensor[start : start + rows] for tensor in tensors]
         else:
             yield from _split([tensor[start] for tensor in tensors])
+
+
+def without_masks(values: torch.Tensor, golden: torch.Tensor) -> torch.Tensor:
+    """Zero where the golden may be a mask, with a score added or not: far below zero, or at a huge peak."""
+    least = MASK_SIZE / 2
+    if not golden.numel() or -least < float(golden.min()) <= float(golden.max()) < least:
+        return values
+    peak = float(golden.nan_to_num(0.0, 0.0, 0.0).max())
+    return values.masked_fill((golden <= -least) | (golden >= max(least, 0.99 * peak)), 0.0)

@@ -36,6 +36,7 @@ class Arithmetic:
     traits: tuple[Trait, ...] = ()
     may_split_sums: bool = True  # false if a flag has switched that trait off
     uses_traits: bool = False  # the noise estimate includes them
+    uses_shortcuts: bool = False  # and here it takes each sub-op's `shortcut`
     # A careful kernel's, by which a call is right rather than imprecise. None: it is not graded.
     careful: Arithmetic | None = None
     insists: bool = False  # on that, so that narrower sub-ops are wrong

@@ -97,10 +97,17 @@ def _explain(
         difference = doubtful[place]
         if not _is_slight(difference) and four_tests(difference, spread):
             reasons[place] = algorithm
-    if finding is None or not (reason := _trait_reason(arithmetic, profile)):
-        return finding
+    if finding is None:
+        return None
 
     rest = {place: difference for place, difference in doubtful.items() if place not in found}
+    if reason := _shortcut_reason(rest, arithmetic, profile):
+        by_shortcuts = dataclasses.replace(arithmetic, uses_shortcuts=True)
+        if noise_estimate.examine(rest, runner, profile, by_shortcuts, test)[0] is None:
+            reasons |= dict.fromkeys(rest, reason)
+            return None
+    if not (reason := _trait_reason(arithmetic, profile)):
+        return finding
     unexplained, found = noise_estimate.examine(
         rest, runner, profile, dataclasses.replace(arithmetic, uses_traits=True), test
     )
@@ -127,7 +134,10 @@ def is_real_loss(error: float) -> bool:
 
 
 def _error(difference: Difference) -> float:
-    return metrics.relative(tensors.norm(difference.error), tensors.norm(difference.golden))
+    error, size = (tensors.without_masks(x, difference.golden) for x in (difference.error, difference.golden))
+    if not (scale := tensors.norm(size)):
+        error, scale = difference.error, tensors.norm(difference.golden)
+    return metrics.relative(tensors.norm(error), scale)
 
 
 def _is_slight(difference: Difference) -> bool:
@@ -158,6 +168,10 @@ def _is_within_times(difference: Difference, sigma: torch.Tensor | float) -> boo
     error, noise = difference.error, torch.hypot(difference.ulp / math.sqrt(12), torch.as_tensor(sigma))
     if not tensors.norm(error) <= _times(error.numel()) * tensors.norm(noise):
         return False
+    if (plain := tensors.without_masks(noise, difference.golden)) is not noise:
+        error, noise = tensors.without_masks(error, difference.golden), plain
+        if not tensors.norm(error) <= _times(max(1, int(noise.count_nonzero()))) * tensors.norm(noise):
+            return False
     if error.dim() < 2 or error.shape[-1] < _SHORTEST_ROW:
         return True
     scale = noise.amax(-1, keepdim=True)  # so that no square overflows
@@ -192,6 +206,15 @@ def _beyond(
 
     passed = noise_estimate.examine(differences, runner, profile, careful, test, settles_early=True)[1]
     return [place for place in coarse if place not in passed]
+
+
+def _shortcut_reason(failed: Differences, arithmetic: Arithmetic, profile: GoldenProfile) -> str:
+    """A shortcut excuses only the last digits of float32 or wider."""
+    found = (op_info(call.op).shortcut for call in profile.calls)
+    reason = next((shortcut.reason for shortcut in found if shortcut), "")
+    if not reason or arithmetic.format.bits < formats.FLOAT32.bits:
+        return ""
+    return reason if max(map(_error, failed.values())) <= _PLAIN_FLOAT32_ULPS * arithmetic.format.eps else ""
 
 
 def _trait_reason(arithmetic: Arithmetic, profile: GoldenProfile) -> str:
@@ -283,8 +306,8 @@ def _other_algorithm(profile: GoldenProfile) -> tuple[str, float]:
 def _at_neighbours_scale(difference: Difference, spread: Spread, ulps: float) -> Spread:
     """With noise of so many ULP, float32's or finer, at the size of an element's tile and of its plane."""
     golden = difference.pair.golden
-    size = torch.atleast_2d(golden.abs().nan_to_num(0.0, 0.0).to(difference.dtype))
-    size = size.masked_fill(size > 1e30, 0.0)  # masks
+    size = golden.abs().nan_to_num(0.0, 0.0).to(difference.dtype)
+    size = torch.atleast_2d(tensors.without_masks(size, golden.real))
     planes = size.reshape(-1, *size.shape[-2:])
     typical = torch.linalg.vector_norm(planes.double(), dim=(1, 2), keepdim=True) / math.sqrt(
         planes[0].numel()

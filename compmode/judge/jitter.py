@@ -162,7 +162,8 @@ class Jitter(sub_ops.SubOpMode):
         pure = schemas.functional(op)
         if pure is not None and pure is not op:
             return self._through(pure, op, args, kwargs, arithmetic)
-        parts = sub_ops_of(op) if pure else None
+        shortcut = op_info(op).shortcut if self._arithmetic.uses_shortcuts else None
+        parts = shortcut.sub_ops if shortcut else sub_ops_of(op) if pure else None
         if parts is not None and op not in self._opened:
             return self._open(op, parts, args, kwargs)
         if arithmetic.format is not self._fine.format and pure is op:

@@ -120,7 +120,10 @@ def from_inputs(
         for place, total in squares.items():
             deviation = results[place] - goldens[place]
             total.addcmul_(deviation, deviation, value=1 / _SAMPLES[0])
-    return {place: _floored(total.nan_to_num_(0, 0).sqrt_(), pointwise) for place, total in squares.items()}
+    return {
+        place: _floored(total.nan_to_num_(0, 0).sqrt_(), goldens[place], pointwise)
+        for place, total in squares.items()
+    }
 
 
 def _closed_form(
@@ -161,7 +164,7 @@ def _closed_form(
         assert noise is not None
         sigma, bias = (part.to(difference.dtype) for part in (noise.sigma, noise.bias))
         if info.product == "convolution":  # Winograd and FFT kernels mix neighbouring pixels
-            sigma = _floored(sigma, pointwise=False)
+            sigma = _floored(sigma, difference.pair.golden.real, pointwise=False)
         if difference.pair.golden.is_complex():
             sigma, bias = (part.unsqueeze(-1).expand_as(difference.golden) for part in (sigma, bias))
         # A sum may be rounded once before its bias is added, and once after.
@@ -207,33 +210,39 @@ def _of_attention(
     return {place: Spread(sigmas[place].reshape(d.golden.shape)) for place, d in differences.items()}
 
 
-def _floored(sigma: torch.Tensor, pointwise: bool) -> torch.Tensor:
+def _floored(sigma: torch.Tensor, golden: torch.Tensor, pointwise: bool) -> torch.Tensor:
     """Raises each spread to what is usual for both its row and its column.
 
     A kernel's own algebra, such as tanh from exp, errs at the scale of the values around an element.
     """
     if sigma.dim() == 0:
         return sigma
-    floored = torch.maximum(sigma, _floor(sigma, pointwise))
-    if int(sigma.count_nonzero()) * 4 < sigma.numel() * 3:
-        # Padding and masks have no noise, and say nothing of the values among them.
-        among = _floor(sigma, pointwise, is_padded=True).nan_to_num(0.0) * (sigma != 0)
+    plain = tensors.without_masks(sigma, golden)
+    floored = torch.maximum(sigma, _floor(plain, pointwise))
+    if int(plain.count_nonzero()) < plain.numel():
+        # Padding and masks say nothing of the values among them.
+        among = _floor(plain, pointwise, is_padded=True).nan_to_num(0.0) * (plain != 0)
         floored = torch.maximum(floored, among)
     return floored
 
 
 def _floor(sigma: torch.Tensor, pointwise: bool, is_padded: bool = False) -> torch.Tensor:
-    live = sigma.masked_fill(sigma == 0, math.nan) if is_padded else sigma
+    def live(values: torch.Tensor) -> torch.Tensor:
+        return values.masked_fill(values == 0, math.nan) if is_padded else values
+
     dims = [dim for dim in range(sigma.dim()) if sigma.shape[dim] >= _FLOOR_MIN_LENGTH][-2:]
     medians, counts = [], []
     for dim in dims:
         length = sigma.shape[dim]
-        count = min(_FLOOR_SAMPLES, length)
-        picked = torch.arange(count) * (length - 1) // (count - 1)
-        medians.append((live if is_padded else live.index_select(dim, picked)).nanmedian(dim, True).values)
-        counts.append(sigma.count_nonzero(dim).unsqueeze(dim) if is_padded else torch.tensor(length))
+        picks = min(_FLOOR_SAMPLES, length)
+        sample = sigma.index_select(dim, torch.arange(picks) * (length - 1) // (picks - 1))
+        count = sigma.count_nonzero(dim) if is_padded else torch.tensor(length)
+        if is_padded and bool((sample.count_nonzero(dim) < count.clamp(max=_MEDIAN_MIN_LENGTH)).any()):
+            sample = sigma
+        medians.append(live(sample).nanmedian(dim, keepdim=True).values)
+        counts.append(count.unsqueeze(dim) if is_padded else count)
     if len(dims) < 2:
-        floor = medians[0] if dims else live.nanmedian()
+        floor = medians[0] if dims else live(sigma).nanmedian()
         # These may be the results of rows of very different scale.
         return floor if pointwise else torch.minimum(floor, sigma * _LONE_FLOOR_CAP)
     floor = torch.minimum(*medians)
@@ -310,7 +319,8 @@ class _Sampler:
         if spread.reach is not None:  # where the golden is smooth, amplified samples only refine sigma
             jumps = spread.reach > 2 * WORST_SIGMAS * sigma
             spread = dataclasses.replace(spread, reach=spread.reach * (jumps | (not self._profile.smooth)))
-        return dataclasses.replace(spread, sigma=_floored(sigma, self._profile.pointwise))
+        floored = _floored(sigma, self._pending[place].golden, self._profile.pointwise)
+        return dataclasses.replace(spread, sigma=floored)
 
     def _draw(self, seed: int, gain: float, other: Arithmetic | None = None) -> dict[int, torch.Tensor]:
         known_sums = {} if other else self._known_sums

@@ -32,6 +32,7 @@ from compmode.ops.ambiguity import Named, Outputs, Resolve, any_write_wins
 from compmode.ops.attention import Attention
 from compmode.ops.bounds import Bounder
 from compmode.ops.noise import Sum
+from compmode.ops.sub_ops import Shortcut
 
 Kind = Literal["", "computes nothing", "moves", "selects", "casts", "clamps", "discontinuous", "quantizes"]
 
@@ -74,6 +75,7 @@ class Family:
     is_norm: bool = False  # of the order `ord` or `p`, of `self` or of each tensor in that list
     updates: bool = False  # in place, it adds a rounded term to each element
     sub_ops: Callable[..., Any] | None = None  # a function with its signature that calls simpler ops
+    shortcut: Shortcut | None = None
     decomposes: bool = False  # its sub-ops are PyTorch's decomposition
     resamples: bool = False  # its weights come from positions as large as the image
     mixes_neighbours: bool = False  # it has stable algorithms, such as an FFT, that err at their scale
@@ -291,9 +293,12 @@ FAMILIES: dict[str, Family] = {
     # Softmax and activations
     "_softmax": Family(sub_ops=sub_ops.softmax),
     "_safe_softmax": Family(sub_ops=sub_ops.safe_softmax),
-    "_softmax _safe_softmax": Family(bounds=bounds.softmax, textbook=_textbook_softmax),
+    "_softmax _safe_softmax": Family(
+        bounds=bounds.softmax, shortcut=sub_ops.SOFTMAX_BY_LOGSUMEXP, textbook=_textbook_softmax
+    ),
     "_log_softmax": Family(
         sub_ops=sub_ops.log_softmax,
+        shortcut=sub_ops.LOG_SOFTMAX_BY_LOGSUMEXP,
         bounds=bounds.log_softmax,
         textbook=lambda n: n["self"].softmax(n["dim"]).log(),
     ),
@@ -309,7 +314,10 @@ FAMILIES: dict[str, Family] = {
     "_softmax_backward_data": Family(bounds=bounds.softmax_backward),
     "_log_softmax_backward_data": Family(bounds=bounds.log_softmax_backward),
     "softplus": Family(textbook=lambda n: (n["self"] * n["beta"]).exp().log1p() / n["beta"]),
-    "tanh": Family(textbook=lambda n: ((2 * n["self"]).exp() - 1) / ((2 * n["self"]).exp() + 1)),
+    "tanh": Family(
+        shortcut=sub_ops.TANH_BY_EXP,
+        textbook=lambda n: ((2 * n["self"]).exp() - 1) / ((2 * n["self"]).exp() + 1),
+    ),
     "log_sigmoid_forward _ctc_loss": _private(1),
     # Jitter on an op's inputs and outputs models a stable algorithm. In these it misses some rounding: of a
     # mean that is subtracted, a sum with 1, a difference of logarithms, a long sum, or a sampling position.

@@ -5,13 +5,26 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from compmode.compat import schemas
 from compmode.compat.dispatch import HostMode
 from compmode.compat.schemas import OpOverload
+
+
+class Shortcut(NamedTuple):
+    """A formula that kernels often take, though it loses a few more digits."""
+
+    reason: str
+    sub_ops: Callable[..., Any]
+
+
+_BY_LOGSUMEXP = "it errs as a softmax by way of logsumexp does"
+LOG_SOFTMAX_BY_LOGSUMEXP = Shortcut(_BY_LOGSUMEXP, lambda x, dim, *_, **__: x - x.logsumexp(dim, True))
+SOFTMAX_BY_LOGSUMEXP = Shortcut(_BY_LOGSUMEXP, lambda x, dim, *_, **__: (x - x.logsumexp(dim, True)).exp())
+TANH_BY_EXP = Shortcut("it errs as a tanh by way of exp does", lambda x: 2 * sigmoid(2 * x) - 1)
 
 
 def _shifted(values: torch.Tensor, dim: int) -> torch.Tensor:

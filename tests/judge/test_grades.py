@@ -332,3 +332,87 @@ def test_an_error_far_below_a_rounding_is_not_said_to_be_one(exp, reason):
     with compmode.comparison_mode() as run:
         op(torch.randn(64, 64).bfloat16())
     assert run.imprecise[0].reason.startswith(reason)
+
+
+def window(dtype, masked):
+    offsets = torch.arange(64)[:, None] - torch.arange(64)
+    return torch.zeros(64, 64, dtype=dtype).masked_fill((offsets < 0) | (offsets >= 16), masked)
+
+
+def scores(query, key, mask):
+    return query @ key.T * 32**-0.5 + mask
+
+
+@pytest.mark.parametrize("golden", [scores, lambda *args: scores(*(x.numpy() for x in args))])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("masked", [-1e4, -1e9, -3e38, 1e9])
+def test_masks_excuse_nothing_in_the_values_among_them(masked, dtype, golden):
+    args = *torch.randn(2, 64, 32).to(dtype), window(dtype, masked)
+    assert wrapped(lambda *args: scores(*(x.float() for x in args)).to(dtype), golden, *args) == "right"
+    assert wrapped(lambda query, key, mask: scores(query * 1.2, key, mask), golden, *args) == "wrong"
+
+
+@pytest.mark.parametrize("masked", [0, -1e4, -1e9])
+def test_masks_do_not_hide_narrow_steps(masked):
+    def centred(x, mask):
+        return x - x.mean(-1, keepdim=True) + mask
+
+    args = (torch.randn(64, 64) + 30).bfloat16(), window(torch.bfloat16, masked)
+    assert wrapped(centred, centred, *args) == "imprecise"
+
+
+@pytest.mark.parametrize(("rows", "op"), [(64, "add"), (64, "_log_softmax"), (1024, "addmm")])
+def test_one_wrong_score_among_masks_is_found(rows, op):
+    query, key = torch.randn(2, rows, 256).to("sim")
+    mask = window(torch.float32, -1e9).repeat(rows // 64, rows // 64).to("sim")
+    work = {
+        "add": lambda: query[:, :64] + mask,
+        "_log_softmax": lambda: mask.log_softmax(-1),
+        "addmm": lambda: torch.addmm(mask, query, key.T),
+    }[op]
+    one = torch.zeros(rows, rows).index_put((torch.tensor(40), torch.tensor(35)), torch.tensor(0.5)).to("sim")
+    overload = aten.add.Tensor if op == "add" else getattr(aten, op).default
+    spoilt = Replaced(overload, lambda *args, **kwargs: overload(*args, **kwargs) + one)
+    with spoilt, compmode.comparison_mode(levels="local", diagnose=0) as run:
+        work()
+    assert [culprit.stats.worst_index for culprit in run.culprits] == [(40, 35)]
+
+
+def by_logsumexp(x):
+    return (x - x.logsumexp(-1, keepdim=True)).exp()
+
+
+def by_sigmoid(x):
+    return 2 * torch.sigmoid(2 * x) - 1
+
+
+@pytest.mark.parametrize(
+    ("kernel", "golden", "scale", "grade"),
+    [
+        (by_logsumexp, lambda x: x.softmax(-1), 60, "imprecise"),
+        (lambda x: by_logsumexp(x) * 1.0003, lambda x: x.softmax(-1), 60, "wrong"),
+        (by_sigmoid, torch.tanh, 0.05, "imprecise"),
+        (lambda x: by_sigmoid(x) + 3e-6, torch.tanh, 0.05, "wrong"),
+        (by_sigmoid, torch.tanh, 1e-5, "wrong"),
+    ],
+)
+def test_a_common_shortcut_is_imprecise_while_it_loses_only_the_last_digits(kernel, golden, scale, grade):
+    assert wrapped(kernel, golden, torch.randn(256, 64) * scale, compute="float32") == grade
+
+
+def test_positions_rounded_as_the_golden_casts_them_are_imprecise():
+    def rotated(x, positions):
+        return (x * positions[:, None].to(x.dtype).float().cos()).to(x.dtype)
+
+    args = torch.randn(64, 32).bfloat16(), torch.arange(4000, 4064)
+    assert wrapped(rotated, rotated, *args) == "imprecise"
+    assert wrapped(rotated, rotated, *args, compute="float32") == "wrong"
+    assert wrapped(lambda x, at: rotated(x.float(), at).bfloat16(), rotated, *args) == "right"
+
+
+def test_a_golden_that_asks_for_its_dtype_is_no_less_right_for_a_cast():
+    def filled(x):
+        return (x * 3).masked_fill(x == 0.1, 7).to(x.dtype)
+
+    x = torch.randn(64, 32).index_fill(0, torch.tensor(3), 0.1).bfloat16()
+    assert wrapped(filled, filled, x, compute="float32") == "right"
