@@ -103,7 +103,7 @@ def _explain(
     rest = {place: difference for place, difference in doubtful.items() if place not in found}
     if reason := _shortcut_reason(rest, arithmetic, profile):
         by_shortcuts = dataclasses.replace(arithmetic, uses_shortcuts=True)
-        if noise_estimate.examine(rest, runner, profile, by_shortcuts, test)[0] is None:
+        if noise_estimate.examine(rest, runner, profile, by_shortcuts, _at_half_the_noise)[0] is None:
             reasons |= dict.fromkeys(rest, reason)
             return None
     if not (reason := _trait_reason(arithmetic, profile)):
@@ -206,6 +206,12 @@ def _beyond(
 
     passed = noise_estimate.examine(differences, runner, profile, careful, test, settles_early=True)[1]
     return [place for place in coarse if place not in passed]
+
+
+def _at_half_the_noise(difference: Difference, spread: Spread) -> Finding | None:
+    """A shortcut loses its digits in a subtraction, which is rounded better than a library's functions."""
+    halved = [sample / 2 for sample in spread.samples]
+    return four_tests(difference, dataclasses.replace(spread, sigma=spread.sigma / 2, samples=halved))
 
 
 def _shortcut_reason(failed: Differences, arithmetic: Arithmetic, profile: GoldenProfile) -> str:

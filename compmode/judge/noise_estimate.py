@@ -246,11 +246,11 @@ def _floor(sigma: torch.Tensor, pointwise: bool, is_padded: bool = False) -> tor
         # These may be the results of rows of very different scale.
         return floor if pointwise else torch.minimum(floor, sigma * _LONE_FLOOR_CAP)
     floor = torch.minimum(*medians)
-    for short, long in ((0, 1), (1, 0)):
+    for short, long in ((0, 1), (1, 0)) if pointwise else ():
         # Among many short lines, some have a small median by chance. Such a line only caps the floor.
         if bool((is_short := counts[short] < _MEDIAN_MIN_LENGTH).any()):
             cap = sigma.amax(dims[short], keepdim=True)
-            cap = cap.masked_fill((counts[short] < _FLOOR_MIN_LENGTH) & pointwise, math.inf)
+            cap = cap.masked_fill(counts[short] < _FLOOR_MIN_LENGTH, math.inf)
             is_lopsided = is_short & (counts[long] >= _MEDIAN_MIN_LENGTH)
             floor = torch.where(is_lopsided, torch.minimum(cap, medians[long]), floor)
     return floor

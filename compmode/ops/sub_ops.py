@@ -21,9 +21,14 @@ class Shortcut(NamedTuple):
     sub_ops: Callable[..., Any]
 
 
+def _less_logsumexp(values: torch.Tensor, dim: int, *_: Any, **__: Any) -> torch.Tensor:
+    peak = values.amax(dim, keepdim=True)
+    return values - (peak + (values - peak).exp().sum(dim, keepdim=True).log())
+
+
 _BY_LOGSUMEXP = "it errs as a softmax by way of logsumexp does"
-LOG_SOFTMAX_BY_LOGSUMEXP = Shortcut(_BY_LOGSUMEXP, lambda x, dim, *_, **__: x - x.logsumexp(dim, True))
-SOFTMAX_BY_LOGSUMEXP = Shortcut(_BY_LOGSUMEXP, lambda x, dim, *_, **__: (x - x.logsumexp(dim, True)).exp())
+LOG_SOFTMAX_BY_LOGSUMEXP = Shortcut(_BY_LOGSUMEXP, _less_logsumexp)
+SOFTMAX_BY_LOGSUMEXP = Shortcut(_BY_LOGSUMEXP, lambda x, dim, *_, **__: _less_logsumexp(x, dim).exp())
 TANH_BY_EXP = Shortcut("it errs as a tanh by way of exp does", lambda x: 2 * sigmoid(2 * x) - 1)
 
 
