@@ -21,6 +21,8 @@ _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # golden is no wider than the device, so it has the same error again. In 16 bits that error vanishes.
 _LIBRARY_ULPS = {formats.FLOAT32: 4.0, formats.FLOAT64: 8.0}
 MASK_SIZE = 1e4  # scores this far below zero are masks, which all round alike
+MASK_LEVEL = 8192.0  # a mask is beyond this in any dtype, even with a score added
+_SURELY_A_MASK = 1e8
 _EXPONENT_BITS = {torch.float32: (torch.int32, 0x7F800000), torch.float64: (torch.int64, 0x7FF << 52)}
 # A piece fits in the processor's cache, so that several passes over it cost about one.
 PIECE_SIZE = 1 << 18
@@ -222,10 +224,21 @@ def _split(tensors: Sequence[torch.Tensor]) -> Iterator[Sequence[torch.Tensor]]:
             yield from _split([tensor[start] for tensor in tensors])
 
 
-def without_masks(values: torch.Tensor, golden: torch.Tensor) -> torch.Tensor:
-    """Zero where the golden may be a mask, with a score added or not: far below zero, or at a huge peak."""
-    least = MASK_SIZE / 2
-    if not golden.numel() or -least < float(golden.min()) <= float(golden.max()) < least:
-        return values
-    peak = float(golden.nan_to_num(0.0, 0.0, 0.0).max())
-    return values.masked_fill((golden <= -least) | (golden >= max(least, 0.99 * peak)), 0.0)
+def holds_masks(values: torch.Tensor) -> bool:
+    """Whether what is far below zero is a mask, which each dtype and library chooses for itself.
+
+    Masks have a level or two, with scores added or not. Log-likelihoods may be as low, but they spread.
+    """
+    if not (values.is_floating_point() and values.numel()) or values.itemsize == 1:
+        return False
+    if float(values.detach().min()) >= -MASK_LEVEL:
+        return False
+    eps, values = formats.of_dtype(values.dtype).eps, widened(values.detach(), torch.float32)
+    low = values[values < -MASK_LEVEL]
+    if not len(finite := low[low > -_SURELY_A_MASK]):
+        return bool(len(low))
+    scores = float(values.masked_fill(~(values >= -MASK_LEVEL), 0.0).abs().max())
+    off_level = torch.minimum(finite - finite.min(), finite.max() - finite)
+    if len(low) == values.numel():
+        return len(low) > 2 and bool(low.min() == low.max())
+    return scores * 30 < -float(finite.max()) and bool((off_level <= 4 * scores - 2 * eps * finite).all())

@@ -134,10 +134,8 @@ def is_real_loss(error: float) -> bool:
 
 
 def _error(difference: Difference) -> float:
-    error, size = (tensors.without_masks(x, difference.golden) for x in (difference.error, difference.golden))
-    if not (scale := tensors.norm(size)):
-        error, scale = difference.error, tensors.norm(difference.golden)
-    return metrics.relative(tensors.norm(error), scale)
+    error, golden = map(difference.unmasked, (difference.error, difference.golden))
+    return metrics.relative(tensors.norm(error), tensors.norm(golden))
 
 
 def _is_slight(difference: Difference) -> bool:
@@ -168,8 +166,8 @@ def _is_within_times(difference: Difference, sigma: torch.Tensor | float) -> boo
     error, noise = difference.error, torch.hypot(difference.ulp / math.sqrt(12), torch.as_tensor(sigma))
     if not tensors.norm(error) <= _times(error.numel()) * tensors.norm(noise):
         return False
-    if (plain := tensors.without_masks(noise, difference.golden)) is not noise:
-        error, noise = tensors.without_masks(error, difference.golden), plain
+    if difference.masks is not None:
+        error, noise = map(difference.unmasked, (error, noise))
         if not tensors.norm(error) <= _times(max(1, int(noise.count_nonzero()))) * tensors.norm(noise):
             return False
     if error.dim() < 2 or error.shape[-1] < _SHORTEST_ROW:
@@ -313,7 +311,7 @@ def _at_neighbours_scale(difference: Difference, spread: Spread, ulps: float) ->
     """With noise of so many ULP, float32's or finer, at the size of an element's tile and of its plane."""
     golden = difference.pair.golden
     size = golden.abs().nan_to_num(0.0, 0.0).to(difference.dtype)
-    size = torch.atleast_2d(tensors.without_masks(size, golden.real))
+    size = torch.atleast_2d(size if golden.is_complex() else difference.unmasked(size))
     planes = size.reshape(-1, *size.shape[-2:])
     typical = torch.linalg.vector_norm(planes.double(), dim=(1, 2), keepdim=True) / math.sqrt(
         planes[0].numel()
@@ -322,4 +320,4 @@ def _at_neighbours_scale(difference: Difference, spread: Spread, ulps: float) ->
     scale = torch.hypot(near / 2, typical.to(near.dtype)).reshape(golden.shape)
     eps = min(difference.pair.arithmetic.format.eps, formats.FLOAT32.eps)
     scale = scale.unsqueeze(-1) if golden.is_complex() else scale
-    return dataclasses.replace(spread, sigma=torch.hypot(spread.sigma, scale * (ulps * eps)))
+    return dataclasses.replace(spread, sigma=torch.hypot(spread.sigma, scale * (ulps * eps)), own=None)

@@ -19,6 +19,25 @@ from compmode.records import Stats
 
 # A device may saturate where the golden "just" overflows. The sum of two finfo.min masks is the far end.
 _SATURATION_REACH = 2.01
+_LEAST_MASK = 32.0
+_GAP = 3  # empty binades
+_FEWEST_AMONG_MASKS = 8  # of values that spread evenly through zero, so many are never beneath such a gap
+
+
+def masks_in(golden: torch.Tensor) -> torch.Tensor | None:
+    """Masks and sentinels, whose rounding says nothing of the values among them: large, and past a gap."""
+    if not golden.numel() or -_LEAST_MASK < float(golden.min()) <= float(golden.max()) < _LEAST_MASK:
+        return None
+    size = golden.abs().nan_to_num_(0.0, 0.0)
+    powers = torch.frexp(size[size != 0]).exponent.clamp_(min=0)  # all that is below 1 counts as one binade
+    counts, least = torch.bincount(powers).tolist(), math.inf
+    for power in range(_GAP + 1, len(counts)):
+        is_past_gap = counts[power] and not any(counts[power - _GAP : power])
+        if is_past_gap and 2 ** (power - 1) >= _LEAST_MASK and sum(counts[:power]) >= _FEWEST_AMONG_MASKS:
+            least = 2.0 ** (power - 1)
+            break
+    found = (size >= least) | (golden <= -tensors.MASK_SIZE / 2)
+    return found if found.any() and size.masked_fill_(found, 0.0).any() else None
 
 
 class Difference:
@@ -44,6 +63,13 @@ class Difference:
         if not self.pair.golden.is_complex():
             return self.golden
         return torch.hypot(self.golden[..., :1], self.golden[..., 1:]).expand_as(self.golden)
+
+    @functools.cached_property
+    def masks(self) -> torch.Tensor | None:
+        return masks_in(self.golden)
+
+    def unmasked(self, values: torch.Tensor) -> torch.Tensor:
+        return values if self.masks is None else values.masked_fill(self.masks, 0.0)
 
     @functools.cached_property
     def ulp(self) -> torch.Tensor:

@@ -33,6 +33,7 @@ _FLOOR_MIN_LENGTH = 8
 _MEDIAN_MIN_LENGTH = 16
 _FLOOR_SAMPLES = 33
 _LONE_FLOOR_CAP = 4.0
+_LOST_SHARE = 0.02
 _SHARED = 8.0
 WORST_SIGMAS = 7.0
 TAIL_SIGMAS = 3.5
@@ -121,7 +122,7 @@ def from_inputs(
             deviation = results[place] - goldens[place]
             total.addcmul_(deviation, deviation, value=1 / _SAMPLES[0])
     return {
-        place: _floored(total.nan_to_num_(0, 0).sqrt_(), goldens[place], pointwise)
+        place: _floored(total.nan_to_num_(0, 0).sqrt_(), pointwise, metrics.masks_in(goldens[place]))
         for place, total in squares.items()
     }
 
@@ -164,7 +165,7 @@ def _closed_form(
         assert noise is not None
         sigma, bias = (part.to(difference.dtype) for part in (noise.sigma, noise.bias))
         if info.product == "convolution":  # Winograd and FFT kernels mix neighbouring pixels
-            sigma = _floored(sigma, difference.pair.golden.real, pointwise=False)
+            sigma = _floored(sigma, False, None if difference.pair.golden.is_complex() else difference.masks)
         if difference.pair.golden.is_complex():
             sigma, bias = (part.unsqueeze(-1).expand_as(difference.golden) for part in (sigma, bias))
         # A sum may be rounded once before its bias is added, and once after.
@@ -210,18 +211,21 @@ def _of_attention(
     return {place: Spread(sigmas[place].reshape(d.golden.shape)) for place, d in differences.items()}
 
 
-def _floored(sigma: torch.Tensor, golden: torch.Tensor, pointwise: bool) -> torch.Tensor:
+def _floored(sigma: torch.Tensor, pointwise: bool, masks: torch.Tensor | None = None) -> torch.Tensor:
     """Raises each spread to what is usual for both its row and its column.
 
     A kernel's own algebra, such as tanh from exp, errs at the scale of the values around an element.
     """
     if sigma.dim() == 0:
         return sigma
-    plain = tensors.without_masks(sigma, golden)
-    floored = torch.maximum(sigma, _floor(plain, pointwise))
-    if int(plain.count_nonzero()) < plain.numel():
-        # Padding and masks say nothing of the values among them.
-        among = _floor(plain, pointwise, is_padded=True).nan_to_num(0.0) * (plain != 0)
+    if masks is not None:
+        return torch.where(
+            masks, _floored(sigma, pointwise), _floored(sigma.masked_fill(masks, 0.0), pointwise)
+        )
+    floored = torch.maximum(sigma, _floor(sigma, pointwise))
+    if int(sigma.count_nonzero()) < sigma.numel():
+        # Padding has no noise, and says nothing of the values among it.
+        among = _floor(sigma, pointwise, is_padded=True).nan_to_num(0.0) * (sigma != 0)
         floored = torch.maximum(floored, among)
     return floored
 
@@ -319,8 +323,8 @@ class _Sampler:
         if spread.reach is not None:  # where the golden is smooth, amplified samples only refine sigma
             jumps = spread.reach > 2 * WORST_SIGMAS * sigma
             spread = dataclasses.replace(spread, reach=spread.reach * (jumps | (not self._profile.smooth)))
-        floored = _floored(sigma, self._pending[place].golden, self._profile.pointwise)
-        return dataclasses.replace(spread, sigma=floored)
+        floored = _floored(sigma, self._profile.pointwise, self._pending[place].masks)
+        return dataclasses.replace(spread, sigma=floored, own=None if self._profile.escapes else sigma)
 
     def _draw(self, seed: int, gain: float, other: Arithmetic | None = None) -> dict[int, torch.Tensor]:
         known_sums = {} if other else self._known_sums
@@ -345,6 +349,7 @@ class Spread:
     sigma: torch.Tensor
     bias: torch.Tensor | float = 0.0
     reach: torch.Tensor | None = None  # the furthest that amplified rounding moved it: covers jumps and kinks
+    own: torch.Tensor | None = None  # sigma without its floor, if each step of the golden was seen
     samples: Sequence[torch.Tensor] = ()  # thinned; they show how errors that elements share behave
 
     @property
@@ -373,6 +378,8 @@ def four_tests(difference: Difference, spread: Spread) -> Finding | None:
     size, slack, sigma = difference.error.abs(), difference.base_tolerance + spread.bias, _sigma(spread)
     allowance = allowance_of(difference, spread)
     bad = size > allowance
+    if not bad.any() and (tighter := _if_many_are_lost(difference, spread, allowance)) is not None:
+        allowance, bad = tighter, size > tighter
     if bool(bad.any()):
         stats = metrics.describe(difference, bad, allowance)
         detail = f"{stats.bad_count:,} of {stats.count:,} values beyond rounding"
@@ -396,6 +403,26 @@ def four_tests(difference: Difference, spread: Spread) -> Finding | None:
                 "value", problem, metrics.describe(difference, bad, far), "", "", test, bad, allowance
             )
     return None
+
+
+def _if_many_are_lost(difference: Difference, spread: Spread, allowance: torch.Tensor) -> torch.Tensor | None:
+    """A tighter allowance. In 16 bits the floor is about 1% of the neighbours: all of a small value.
+
+    Another algebra loses the few values near a zero that way, and a fault loses many.
+    """
+    format, careful = difference.pair.arithmetic.format, difference.pair.arithmetic.careful
+    if spread.own is None or careful is None or format.bits >= careful.format.bits:
+        return None
+    size, half = difference.error.abs(), difference.golden.abs() / 2
+    usual = _LOST_SHARE * int(difference.golden.count_nonzero())
+    most = usual + _SMALL_SAMPLE_SIGMAS * (1 + math.sqrt(usual))
+    if int((size > half).count_nonzero()) <= most:
+        return None
+    sigma = torch.maximum(
+        spread.own, spread.sigma * (careful.format.eps * tensors.library_ulps(careful.format) / format.eps)
+    )
+    tighter = torch.maximum(half, allowance_of(difference, dataclasses.replace(spread, sigma=sigma)))
+    return torch.minimum(tighter, allowance) if int((size > tighter).count_nonzero()) > most else None
 
 
 def _distinct(difference: Difference, live: torch.Tensor) -> int:

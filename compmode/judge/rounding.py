@@ -129,7 +129,8 @@ def _is_plainly_careful(pair: Pair) -> bool:
         return True
     golden, actual = _taken(pair, _sample(pair.golden.numel()))
     error, ulp = (actual.to(dtype=golden.dtype) - golden).abs_(), tensors.ulp(golden, pair.stored)
-    error, ulp, golden = (tensors.without_masks(x, golden) for x in (error, ulp, golden))
+    if (masks := metrics.masks_in(golden)) is not None:
+        error, ulp, golden = (x.masked_fill(masks, 0.0) for x in (error, ulp, golden))
     size = tensors.norm(error)
     return size <= grades.plain_error(pair) / 2 * tensors.norm(golden) or (
         size <= _CAREFUL_ULPS * tensors.norm(ulp) and int((error > 2 * ulp).sum()) * 4 <= len(error)

@@ -59,14 +59,6 @@ class Link(NamedTuple):
     distance: float
 
 
-def holds_masks(values: Tensor) -> bool:
-    return (
-        values.is_floating_point()
-        and bool(values.numel())
-        and float(values.detach().float().min()) < -tensors.MASK_SIZE
-    )
-
-
 def distance(ours: Tensor, theirs: Tensor) -> float:
     """The relative L2 error. Masks are all alike, and so are NaNs; integers are equal or unrelated."""
     if ours.is_meta or theirs.is_meta:
@@ -74,8 +66,10 @@ def distance(ours: Tensor, theirs: Tensor) -> float:
     if not tensors.is_inexact(theirs.dtype):
         return float(not torch.equal(ours.long(), theirs.long()))
     a, b = (tensors.as_real(tensors.widened(x, torch.float64)) for x in (ours, theirs))
-    if not (math.isfinite(a.sum() + b.sum()) and a.numel() and min(a.min(), b.min()) >= -tensors.MASK_SIZE):
-        same = (a == b) | (a.isnan() & b.isnan()) | (torch.maximum(a, b) < -tensors.MASK_SIZE)
+    if not (math.isfinite(a.sum() + b.sum()) and a.numel() and min(a.min(), b.min()) >= -tensors.MASK_LEVEL):
+        same = (a == b) | (a.isnan() & b.isnan())
+        if tensors.holds_masks(ours) and tensors.holds_masks(theirs):
+            same |= torch.maximum(a, b) < -tensors.MASK_LEVEL
         a, b = a.masked_fill(same, 0), b.masked_fill(same, 0)
     error = tensors.norm(a - b)
     if not math.isfinite(error):

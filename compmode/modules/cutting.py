@@ -23,7 +23,7 @@ from compmode.compat import dispatch, program
 from compmode.core import tensors
 from compmode.judge.case import NoVerdict
 from compmode.modules import tracing
-from compmode.modules.calls import NEAR, Link, distance, holds_masks, links
+from compmode.modules.calls import NEAR, Link, distance, links
 from compmode.modules.pairing import Pair
 from compmode.modules.tracing import Traced
 
@@ -228,8 +228,8 @@ def comparable(values: Tensor, like: Link) -> Tensor:
     """Each dtype has a mask of its own."""
     if not values.is_floating_point():
         return values.to(like.ours.dtype) if not tensors.is_inexact(values.dtype) else values
-    is_mask = holds_masks(like.theirs) and float(like.theirs.max()) <= 0
-    return values.masked_fill(values < -tensors.MASK_SIZE, -math.inf) if is_mask else values
+    is_mask = tensors.holds_masks(like.theirs) and float(like.theirs.max()) <= 0
+    return values.clamp(min=-tensors.MASK_LEVEL) if is_mask else values
 
 
 def require_all(found: Mapping[str, Tensor], wanted: Mapping[str, Link]) -> None:

@@ -218,7 +218,7 @@ def gap(ours: Seen, theirs: Seen, layout: Layout | None = None, averaged: bool =
 def _as_mask(x: Tensor, other: Tensor) -> Tensor:
     """Eager attention adds a mask of floats where fused attention takes one of what may be seen."""
     is_added = other.dtype is torch.bool and x.is_floating_point() and other.any() and not (x > 0).any()
-    return x > -tensors.MASK_SIZE if is_added else x
+    return x > -tensors.MASK_LEVEL if is_added else x
 
 
 def _coarser(*seen: Seen) -> formats.Format:

@@ -21,7 +21,7 @@ from compmode.capture.values import TORCH, tensors_by_label
 from compmode.checks.captured import Args, Kwargs
 from compmode.compat import dispatch, program, storage
 from compmode.core import tensors, tree
-from compmode.modules.calls import ModuleCall, holds_masks
+from compmode.modules.calls import ModuleCall
 from compmode.printing import first_line
 
 _LEAST = torch.finfo(torch.float32).min
@@ -118,7 +118,7 @@ def without_float64_masks(arguments: tuple[Args, Kwargs]) -> Any:
     """A mask of float64's least value overflows in a softmax that asks for float32."""
 
     def clamped(_: object, x: Any) -> Any:
-        is_beyond = torch.is_tensor(x) and x.dtype is torch.float64 and holds_masks(x) and x.min() < _LEAST
+        is_beyond = torch.is_tensor(x) and x.dtype is torch.float64 and x.numel() and x.min() < _LEAST
         return x.masked_fill((x < _LEAST) & x.isfinite(), _LEAST) if is_beyond else x
 
     return tree.replace(arguments, torch.is_tensor, clamped)

@@ -30,9 +30,10 @@ def sketch_of(values: Tensor) -> tuple[float, list[float]]:
     """The norm, and sums with fixed random signs. Two sketches are about as far apart as their tensors."""
     flat, norm = tensors.as_real(values).reshape(-1), 0.0
     sums, generator = torch.zeros(SKETCH_SIZE, dtype=torch.float64), torch.Generator().manual_seed(0)
+    has_masks = tensors.holds_masks(values)
     for piece in flat.split(1 << 16):
         wide = piece.double().nan_to_num(0.0, 0.0, 0.0)
-        wide = wide.masked_fill(wide < -tensors.MASK_SIZE, 0.0)
+        wide = wide.masked_fill(wide < -tensors.MASK_LEVEL, 0.0) if has_masks else wide
         norm = math.hypot(norm, tensors.norm(wide))
         wide *= torch.randint(2, wide.shape, generator=generator) * 2 - 1
         sums += torch.nn.functional.pad(wide, (0, -len(wide) % SKETCH_SIZE)).view(-1, SKETCH_SIZE).sum(0)

@@ -345,7 +345,7 @@ def scores(query, key, mask):
 
 @pytest.mark.parametrize("golden", [scores, lambda *args: scores(*(x.numpy() for x in args))])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("masked", [-1e4, -1e9, -3e38, 1e9])
+@pytest.mark.parametrize("masked", [-1000, -1e4, -1e9, -3e38, 1e9])
 def test_masks_excuse_nothing_in_the_values_among_them(masked, dtype, golden):
     args = *torch.randn(2, 64, 32).to(dtype), window(dtype, masked)
     assert wrapped(lambda *args: scores(*(x.float() for x in args)).to(dtype), golden, *args) == "right"
@@ -416,3 +416,26 @@ def test_a_golden_that_asks_for_its_dtype_is_no_less_right_for_a_cast():
 
     x = torch.randn(64, 32).index_fill(0, torch.tensor(3), 0.1).bfloat16()
     assert wrapped(filled, filled, x, compute="float32") == "right"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_sentinels_of_many_sizes_excuse_nothing(dtype):
+    is_real = torch.rand(16, 256) < 0.1
+    args = torch.rand(16, 256).masked_fill(~is_real, 1e9).to(dtype), (torch.rand(256) + 0.5).to(dtype)
+
+    def weighted(costs, weights):
+        return costs * weights.sqrt()
+
+    assert wrapped(weighted, weighted, *args) == "right"
+    assert wrapped(lambda x, w: weighted(x, w).where(~is_real, x), weighted, *args) == "wrong"
+
+
+def test_in_16_bits_large_values_do_not_excuse_the_loss_of_many_small_ones():
+    def averaged(moment, gradient):
+        return moment * 0.99 + gradient * gradient * 0.01
+
+    scale = torch.where(torch.arange(4096) < 3000, 1.0, 0.03)
+    args = (torch.rand(4096) * scale**2).bfloat16(), (torch.randn(4096) * scale).bfloat16()
+    assert wrapped(averaged, averaged, *args) != "wrong"
+    assert wrapped(lambda *args: averaged(*args) * (torch.arange(4096) < 3072), averaged, *args) == "wrong"
+    assert wrapped(by_sigmoid, torch.tanh, torch.randn(64, 256).bfloat16()) != "wrong"

@@ -353,3 +353,35 @@ def test_what_cannot_be_traced_is_said_plainly():
         run(torch.randn(4, 8), nn.LazyLinear(4))
     with pytest.raises(compmode.ConfigError, match="sparse or nested"):
         run(torch.eye(8).to_sparse(), nn.Linear(8, 8))
+
+
+class LogLikelihood(nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
+    def forward(self, x):
+        return -self.factor * x.square().sum(-1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("padding", [0, 2])
+def test_low_values_that_are_no_masks_are_compared(dtype, padding):
+    x = (torch.randn(8, 50_000) * torch.linspace(1, 1.1, 8)[:, None]).to(dtype)
+    x[:padding] = 0
+    assert compmode.compare_modules(x, LogLikelihood(0.5), LogLikelihood(0.5)).ok
+    assert compmode.compare_modules(x, LogLikelihood(0.5), LogLikelihood(1.0)).culprits
+
+
+@pytest.mark.parametrize("masked", [-1e4, torch.finfo(torch.float16).min / 2, -torch.inf])
+def test_masks_of_any_size_are_alike(masked):
+    class Head(nn.Module):
+        def __init__(self, masked):
+            super().__init__()
+            self.masked = masked
+
+        def forward(self, x, hidden):
+            return (x + torch.zeros_like(x).masked_fill(hidden, self.masked)).log_softmax(-1)
+
+    inputs = [torch.randn(16, 256).half(), torch.rand(16, 256) > 0.1]
+    assert compmode.compare_modules(inputs, Head(-1e4), Head(masked)).ok

@@ -235,3 +235,12 @@ def test_a_weight_that_is_handed_to_a_child_keeps_its_gradient(capsys):
     record("a", lambda: work(lambda bias: bias))
     record("b", lambda: work(torch.clone))
     assert "only one run has a gradient" not in diff(capsys)[1]
+
+
+@pytest.mark.parametrize("budget", ["64MB", "1kB"])
+def test_low_values_that_are_no_masks_are_compared(budget, capsys):
+    x = torch.randn(512, 8)
+    for folder, factor in (("a", -500), ("b", -1000)):
+        module = Then(lambda y, factor=factor: factor * (y.abs() + 20))
+        record(folder, lambda module=module: module(x), report_budget=budget)
+    assert diff(capsys)[0] == 1
