@@ -30,7 +30,6 @@ _GROSS_SIGMAS = 100.0
 _AMPLIFIED_SAMPLES = 24
 _GAIN = 4.0
 _FLOOR_MIN_LENGTH = 8
-_MEDIAN_MIN_LENGTH = 16
 _FLOOR_SAMPLES = 33
 _LONE_FLOOR_CAP = 4.0
 _LOST_SHARE = 0.02
@@ -235,29 +234,22 @@ def _floor(sigma: torch.Tensor, pointwise: bool, is_padded: bool = False) -> tor
         return values.masked_fill(values == 0, math.nan) if is_padded else values
 
     dims = [dim for dim in range(sigma.dim()) if sigma.shape[dim] >= _FLOOR_MIN_LENGTH][-2:]
-    medians, counts = [], []
+    medians, of_long_lines = [], []
     for dim in dims:
-        length = sigma.shape[dim]
-        picks = min(_FLOOR_SAMPLES, length)
-        sample = sigma.index_select(dim, torch.arange(picks) * (length - 1) // (picks - 1))
-        count = sigma.count_nonzero(dim) if is_padded else torch.tensor(length)
-        if is_padded and bool((sample.count_nonzero(dim) < count.clamp(max=_MEDIAN_MIN_LENGTH)).any()):
+        picks = min(_FLOOR_SAMPLES, sigma.shape[dim])
+        sample = sigma.index_select(dim, torch.arange(picks) * (sigma.shape[dim] - 1) // (picks - 1))
+        count = sigma.count_nonzero(dim) if is_padded else None
+        if count is not None and bool((sample.count_nonzero(dim) < count.clamp(max=picks // 2)).any()):
             sample = sigma
         medians.append(live(sample).nanmedian(dim, keepdim=True).values)
-        counts.append(count.unsqueeze(dim) if is_padded else count)
+        if count is not None and pointwise:  # a line that padding leaves short has no say, like a short axis
+            of_long_lines.append(medians[-1].masked_fill(count.unsqueeze(dim) < _FLOOR_MIN_LENGTH, math.nan))
     if len(dims) < 2:
         floor = medians[0] if dims else live(sigma).nanmedian()
         # These may be the results of rows of very different scale.
         return floor if pointwise else torch.minimum(floor, sigma * _LONE_FLOOR_CAP)
     floor = torch.minimum(*medians)
-    for short, long in ((0, 1), (1, 0)) if pointwise else ():
-        # Among many short lines, some have a small median by chance. Such a line only caps the floor.
-        if bool((is_short := counts[short] < _MEDIAN_MIN_LENGTH).any()):
-            cap = sigma.amax(dims[short], keepdim=True)
-            cap = cap.masked_fill(counts[short] < _FLOOR_MIN_LENGTH, math.inf)
-            is_lopsided = is_short & (counts[long] >= _MEDIAN_MIN_LENGTH)
-            floor = torch.where(is_lopsided, torch.minimum(cap, medians[long]), floor)
-    return floor
+    return torch.fmax(floor, torch.fmin(*of_long_lines)) if of_long_lines else floor
 
 
 class _Sampler:
