@@ -134,8 +134,10 @@ def is_real_loss(error: float) -> bool:
 
 
 def _error(difference: Difference) -> float:
-    error, golden = map(difference.unmasked, (difference.error, difference.golden))
-    return metrics.relative(tensors.norm(error), tensors.norm(golden))
+    """The greater of the whole output's and of that among its masks, which may be real values."""
+    whole = difference.error, difference.golden
+    parts = [whole] if difference.masks is None else [whole, tuple(map(difference.unmasked, whole))]
+    return max(metrics.relative(tensors.norm(error), tensors.norm(golden)) for error, golden in parts)
 
 
 def _is_slight(difference: Difference) -> bool:

@@ -129,8 +129,13 @@ def _is_plainly_careful(pair: Pair) -> bool:
         return True
     golden, actual = _taken(pair, _sample(pair.golden.numel()))
     error, ulp = (actual.to(dtype=golden.dtype) - golden).abs_(), tensors.ulp(golden, pair.stored)
-    if (masks := metrics.masks_in(golden)) is not None:
-        error, ulp, golden = (x.masked_fill(masks, 0.0) for x in (error, ulp, golden))
+    if not _is_small(pair, error, ulp, golden):
+        return False
+    masks = metrics.masks_in(golden)
+    return masks is None or _is_small(pair, *(x.masked_fill(masks, 0.0) for x in (error, ulp, golden)))
+
+
+def _is_small(pair: Pair, error: torch.Tensor, ulp: torch.Tensor, golden: torch.Tensor) -> bool:
     size = tensors.norm(error)
     return size <= grades.plain_error(pair) / 2 * tensors.norm(golden) or (
         size <= _CAREFUL_ULPS * tensors.norm(ulp) and int((error > 2 * ulp).sum()) * 4 <= len(error)

@@ -439,3 +439,13 @@ def test_in_16_bits_large_values_do_not_excuse_the_loss_of_many_small_ones():
     assert wrapped(averaged, averaged, *args) != "wrong"
     assert wrapped(lambda *args: averaged(*args) * (torch.arange(4096) < 3072), averaged, *args) == "wrong"
     assert wrapped(by_sigmoid, torch.tanh, torch.randn(64, 256).bfloat16()) != "wrong"
+
+
+def test_narrow_steps_in_values_that_pass_for_masks_are_still_graded():
+    def centred(x):
+        return x - x.mean(-1, keepdim=True)
+
+    x = ((torch.randn(64, 64) + 30) * 2**20).bfloat16()
+    x[:8] = torch.tensor([1.0, -1.0]).repeat(32)  # these rows come out exact
+    assert wrapped(centred, centred, x) == "imprecise"
+    assert wrapped(centred, centred, x, compute="float32") == "wrong"
