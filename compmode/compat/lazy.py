@@ -31,7 +31,7 @@ _KEY = DispatchKey.Functionalize
 HANDS_OVER = private("torch.ops.aten._propagate_xla_data.default", optional=True)
 
 _opaque: dict[torch.device, bool] = {torch.device("cpu"): False, torch.device("meta"): False}
-before_download: dict[str, Callable[[torch.Tensor], None]] = {}  # by device type
+downloaders: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {}  # by device type
 
 
 def is_opaque_device(device: torch.device) -> bool:
@@ -68,9 +68,7 @@ def value_in(tensor: torch.Tensor, up_to_date: bool = False) -> torch.Tensor:
 def download(tensor: torch.Tensor) -> torch.Tensor:
     """Of the value itself, so that the device keeps the result that was checked, and computes it once."""
     value = value_in(tensor, up_to_date=True)
-    if prepare := before_download.get(value.device.type):
-        prepare(value)
-    return value.cpu().detach()
+    return downloaders.get(value.device.type, torch.Tensor.cpu)(value).detach()
 
 
 def is_involved(arguments: Any) -> bool:

@@ -125,6 +125,21 @@ def losses():
     total.backward()
 
 
+@pytest.mark.parametrize("program", [torch.linalg.matrix_rank, lambda x: torch.linalg.matrix_norm(x, "nuc")])
+def test_a_buffer_that_belies_its_shape_is_reported_and_does_no_harm(program):
+    batch = randn(2, 4, 4)
+    plain = program(batch).cpu()
+    with compmode.comparison_mode() as run:
+        watched = program(batch).cpu()
+    assert [culprit.op for culprit in run.culprits if not culprit.downstream] == ["aten._linalg_svd.default"]
+    torch.testing.assert_close(watched, plain)
+
+
+def test_an_op_that_does_not_compile_raises_as_in_a_plain_run():
+    with pytest.raises(RuntimeError, match="while lowering"), compmode.comparison_mode():
+        torch.linalg.cond(randn(2, 4, 4)).cpu()
+
+
 def test_its_total_weight_is_its_own():
     with compmode.comparison_mode() as run:
         losses()

@@ -63,6 +63,21 @@ def _give_own_buffer(value: torch.Tensor) -> None:
         _XLAC._xla_optimization_barrier_([value])
 
 
+def _download(value: torch.Tensor) -> torch.Tensor:
+    """A value that fails to compile, or whose buffer belies its shape, goes back to not being computed.
+
+    To use it as it is would be a segmentation fault.
+    """
+    _give_own_buffer(value)
+    uncomputed, on_host = value.clone(), None
+    try:
+        on_host = value.cpu()
+        return on_host
+    finally:
+        if on_host is None or on_host.shape != value.shape:
+            _XLAC._replace_xla_tensor(value, uncomputed)
+
+
 def _values_in(nested: Any) -> list[torch.Tensor]:
     tensors = filter(torch.is_tensor, tree_leaves(nested))
     return [lazy.value_in(tensor) for tensor in tensors if tensor.device.type == _DEVICE]
@@ -146,8 +161,8 @@ def _install() -> contextlib.ExitStack:
         origins = _Origins()
         aten_mode.around_opaque_ops[_DEVICE] = origins.around_op
         undo.callback(aten_mode.around_opaque_ops.pop, _DEVICE)
-        lazy.before_download[_DEVICE] = _give_own_buffer
-        undo.callback(lazy.before_download.pop, _DEVICE)
+        lazy.downloaders[_DEVICE] = _download
+        undo.callback(lazy.downloaders.pop, _DEVICE)
         patch(undo, _XLAC, "_xla_tensors_from_aten", origins.uploading)  # as its data loaders do
         for name in _READERS.split():
             patch(undo, _XLAC, name, origins.reading)
