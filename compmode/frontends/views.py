@@ -42,7 +42,7 @@ class Geometry(NamedTuple):
 
 
 def _geometry(x: Tensor) -> tuple[Any, ...]:
-    return x.shape, x.stride(), x.storage_offset(), x.dtype, x.is_conj(), x.is_neg()
+    return x.size(), x.stride(), x.storage_offset(), x.dtype, x.is_conj(), x.is_neg()
 
 
 _expected: dict[Hashable, list[tuple[Any, ...]]] = {}

@@ -228,3 +228,29 @@ def test_the_reproducer_of_an_alias_fails_until_it_is_fixed(tmp_path):
     test()
     with aliasing, pytest.raises(AssertionError):
         test()
+
+
+class Shy(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func is not torch.Tensor.t:
+            raise TypeError(f"it only transposes, and has no {func}")
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x: torch.nn.LazyLinear(3)(x),
+        lambda x: torch.nn.LazyBatchNorm1d()(x),
+        lambda x: x.as_subclass(Shy).t() * 2,
+    ],
+)
+def test_a_tensor_that_will_not_tell_its_shape_does_no_harm(program):
+    x = torch.randn(4, 8)
+    with torch.random.fork_rng():
+        plain = program(x)
+    with compmode.comparison_mode(devices="cpu") as run:
+        assert torch.equal(program(x), plain)
+    assert run.ok, run.summary()
