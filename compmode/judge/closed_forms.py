@@ -85,6 +85,8 @@ def of_sum(
             sigma = torch.hypot(sigma, spread * (ROUNDING * format.eps * math.sqrt(roundings)))
             if not form.averages:  # terms that underflow are rounded on an absolute grid
                 sigma = torch.hypot(sigma, terms.sqrt() * (size > 0) * (ROUNDING * format.eps * format.tiny))
+            if info.product and format is formats.BFLOAT16:  # its units flush each subnormal product
+                bias = bias + torch.minimum(size, terms * format.tiny)
             running = torch.hypot(spread / math.sqrt(2), total / math.sqrt(3))  # its RMS along the way
             if on_tensor_cores:  # they truncate the running sum every few terms
                 bias = bias + running * terms * (accumulator.eps / _TERMS_PER_TRUNCATION)

@@ -12,6 +12,7 @@ from benchmarks.zoo.aten import graded_as_aten_op
 from benchmarks.zoo.rules import Grade
 from compmode import sim
 from compmode.core import formats, tensors
+from tests.faults import Replaced
 
 DTYPES = st.sampled_from([torch.float64, torch.float32, torch.float16, torch.bfloat16])
 SHAPES = st.tuples(st.integers(1, 40), st.integers(2, 90))
@@ -274,3 +275,18 @@ def test_ties_may_fall_either_way_where_only_float64_gives_a_finite_golden():
         compmode.check(functools.partial(kernel, order=order), golden, x)
     mismatch(functools.partial(kernel, order=[1, 0, 3]), golden, x)
     mismatch(golden, golden, x)
+
+
+@pytest.mark.parametrize(("size", "ok"), [(1e-38, True), (1e-34, False)])
+def test_bfloat16_units_may_flush_each_subnormal_product(size, ok):
+    a, b = torch.randn(2, 32, 32).bfloat16()
+    a[:4] *= 1e-19  # as a saturated softmax leaves some gradients
+    b[:, :8] *= size / 1e-19
+
+    def flushing(a, b):
+        terms = a.float()[..., None] * b.float()
+        return terms.masked_fill(terms.abs() < size, 0).sum(1).bfloat16()
+
+    with Replaced(torch.ops.aten.mm.default, flushing), compmode.comparison_mode(devices="cpu") as run:
+        a @ b
+    assert run.ok == ok, run.summary()
