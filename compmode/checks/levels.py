@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Collection
 from typing import NamedTuple
 
-from compmode.checks import local_level, products
+from compmode.checks import local_level, non_finite, products
 from compmode.checks.captured import CapturedCall, History, merged
 from compmode.checks.global_level import GlobalLevel, Outcome
 from compmode.checks.local_level import Local
@@ -30,6 +30,7 @@ class Policy(NamedTuple):
 
 
 _LOCAL = Policy()
+BLOWN_UP = Unchecked("it is far from its golden, but its inputs have grown too large for its arithmetic")
 
 
 class Check:
@@ -97,7 +98,10 @@ class Check:
             self.figures["local"] = max(drift.measure(pair) for pair in local.pairs)
             self.figures["ulp"] = max(pair.arithmetic.narrowest.eps for pair in local.pairs)
         if isinstance(local.verdict, Wrong):
-            return self._unless_known(local.verdict.finding) or self._culprit(local.verdict.finding)
+            finding = local.verdict.finding
+            if finding.bad is not None and not local.by_user_checker and non_finite.has_blown_up(self._call):
+                return BLOWN_UP
+            return self._unless_known(finding) or self._culprit(finding)
         if "global" not in levels:
             return local.verdict
         if not (local.by_checksums or (local.goldens and local.goldens.variant is self._call.variants[0])):

@@ -21,7 +21,7 @@ from compmode.capture.shadows import Corruption, Held
 from compmode.capture.values import Value
 from compmode.checks import global_level, non_finite
 from compmode.checks.captured import AFTER_OPTIMIZER, CLEAN, CapturedCall, joined
-from compmode.checks.levels import Check, Policy
+from compmode.checks.levels import BLOWN_UP, Check, Policy
 from compmode.checks.plan import Plan, plan_of
 from compmode.compat import dispatch
 from compmode.core import formats, tensors, tree
@@ -201,6 +201,8 @@ class Checking:
         ):
             self._report(changes)
             return self._finish(inner_writes, key)
+        if verdict is BLOWN_UP and run.origins is not None and not self._strict:
+            run.origins.observe(check, self._site)
         if isinstance(verdict, Unchecked):  # its cause's traceback leads back to this frame
             verdict = verdict if self._strict else Unchecked(verdict.reason)
             return verdict

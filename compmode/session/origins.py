@@ -126,6 +126,9 @@ class Origins:
                 if worst is Worst.NAN:
                     name = call_name(call.name, call.module, call.number)
                     self._remark("given NaN", f"{label} of {name} holds NaN that no checked op made")
+            elif not (value := check.runner.values[place]).is_tensor and value.host.isposinf().any():
+                name = call_name(call.name, call.module, call.number)
+                self._remark("read", f"{name} read an infinity that came from a mask or the data, not an op")
             return
         found, in_backward = non_finite.beginning(check.runner, place, bad), program.in_backward()
         value, forward = check.runner.values[place], site.forward_frames
@@ -164,6 +167,11 @@ class Origins:
         dtypes = {value.host.dtype for value in values.values()}
         if dtypes == {torch.bool}:  # it only asks
             return
+        if all(map(self._awaits_scaler, taken.values())):
+            for outcome in check.outcomes.values():
+                outcome.drifted = None
+            self._mark(check, made, next(iter(taken.values())))
+            return
         for key, origin in taken.items():
             # A choice among overflowed values has lost what it should have gone by.
             if origin.is_mask or origin.kind != OVERFLOW or any(map(tensors.is_inexact, dtypes)):
@@ -182,6 +190,16 @@ class Origins:
             origin = min(taken.values(), key=lambda origin: origin.precedence)
             origin.has_spread |= not (call.variants[0].exact or call.casts)
             self._follow(check, made, origin)
+
+    def _awaits_scaler(self, origin: _Origin) -> bool:
+        """A program may log its gradients before a scaler's first look at them."""
+        if self._has_scaler or not origin.may_be_scaled or program.in_backward():
+            return False
+        return (
+            origin.call is not None
+            and origin.call.step == self._where.step
+            and not self._where.in_optimizer()
+        )
 
     def _follow(self, check: Check, made: dict[int, Worst], origin: _Origin) -> None:
         values, in_backward = check.runner.values, program.in_backward()

@@ -9,10 +9,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._pytree import tree_map
 
 import compmode
 from compmode import sim
 from compmode.cli import main
+from tests.faults import Replaced
 
 MIN = torch.finfo(torch.float16).min
 
@@ -145,8 +147,9 @@ def test_raise_stops_at_it_and_before_the_update():
         run_of(lambda: (gradient_of(torch.sqrt, 0), pytest.fail("it went on")), on_non_finite="raise")
 
 
+@pytest.mark.parametrize("logs", [True, False])
 @pytest.mark.parametrize("is_scaled", [True, False])
-def test_overflows_that_a_scaler_skips_get_one_line(is_scaled):
+def test_overflows_that_a_scaler_skips_get_one_line(is_scaled, logs):
     model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 1))
     optimizer, scaler = torch.optim.SGD(model.parameters(), 0.01), torch.amp.GradScaler("cpu", 2.0**22)
     with compmode.comparison_mode(devices="cpu") as run:
@@ -155,11 +158,48 @@ def test_overflows_that_a_scaler_skips_get_one_line(is_scaled):
             with torch.autocast("cpu", torch.float16):
                 loss = F.mse_loss(model(torch.randn(4, 8)), torch.ones(4, 1))
             scaler.scale(loss).backward()
+            if logs:
+                model[0].weight.grad.norm().item()
             (scaler.step(optimizer), scaler.update()) if is_scaled else optimizer.step()
     assert run.ok, run.summary()
     assert run.summary().count("GradScaler") == is_scaled
     assert [one.kind for one in run.non_finite] == ([] if is_scaled else ["overflow"])
     assert "drift" not in run.summary()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("op", ["mm", "native_layer_norm"])
+def test_no_kernel_is_blamed_for_the_values_of_a_model_that_has_diverged(op, dtype):
+    x = (torch.randn(32, 32) * 1e25).to(dtype)
+    work = {"mm": lambda: x @ x, "native_layer_norm": lambda: F.layer_norm(x, (32,))}[op]
+    # A kernel may give infinities, or zeros. This is the worst that one does.
+    with giving_nan(op), compmode.comparison_mode(devices="cpu") as run:
+        work()
+    assert not run.culprits
+    assert not run.ok
+    assert "too large for its arithmetic" in run.unchecked[0].reason
+    assert found(run) == [(op, "overflow")]
+
+
+def giving_nan(name):
+    op = getattr(torch.ops.aten, name).default
+    return Replaced(op, lambda *args: tree_map(lambda x: torch.full_like(x, torch.nan), op(*args)))
+
+
+@pytest.mark.parametrize("large", [1e6, torch.finfo(torch.float32).max / 1000])
+def test_but_it_is_beside_a_sentinel_or_ordinary_large_values(large):
+    x = torch.randn(32, 32).fill_diagonal_(large)
+    with giving_nan("mm"), compmode.comparison_mode(devices="cpu") as run:
+        x @ torch.ones(32, 32)
+    assert [culprit.op for culprit in run.culprits] == ["aten.mm.default"]
+
+
+def test_an_infinite_loss_that_comes_from_a_mask_gets_a_line():
+    logits = torch.randn(8, 4).index_fill(1, torch.tensor(3), -torch.inf)
+    for smoothing in (0.0, 0.1):
+        with compmode.comparison_mode(devices="cpu") as run:
+            F.cross_entropy(logits, torch.zeros(8).long(), label_smoothing=smoothing).item()
+        assert ("an infinity that came from a mask" in run.summary()) == bool(smoothing)
 
 
 def test_the_record_is_a_tuple_that_pickles():
