@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import time
@@ -107,10 +108,14 @@ class Replayer:
         return True
 
     def on_cpu(self, case: Case) -> Any:
-        operation, given = self._operation, [argument.values for argument in case.arguments]
-        args, kwargs = _filled(
-            case, [(tensors.widened(x, torch.float64) if operation else x).clone() for x in given]
-        )
+        given = [argument.values for argument in case.arguments]
+        if self._operation is not None:
+            with contextlib.suppress(RuntimeError):  # a golden may hold narrower weights of its own
+                return self._on_cpu(case, [tensors.widened(x, torch.float64) for x in given])
+        return self._on_cpu(case, given)
+
+    def _on_cpu(self, case: Case, given: Sequence[torch.Tensor]) -> Any:
+        operation, (args, kwargs) = self._operation, _filled(case, [x.clone() for x in given])
         with dispatch.on_host(), warnings.catch_warnings():
             warnings.simplefilter(self._warnings)
             if operation is not None and operation.golden is not None:

@@ -39,6 +39,8 @@ _REPEATS = 4
 _MOST_COMBINED = 1000
 _SHRINKING_SHARE = 0.4  # of the time, once there is a failure
 _LEAST_SHRINKING = 2.0  # seconds
+# A call is left out if its golden is far slower than the others', and its verdict could take the time left.
+_SLOW_GOLDEN, _GOLDENS_PER_VERDICT, _QUICK_GOLDEN = 10, 100, 0.02
 _KINDS = ("sizes", "dtypes", "values", "layouts")  # in the order in which they are applied
 
 
@@ -129,7 +131,8 @@ class _Sweep:
         self._lenient = Replayer(example, *_with_one_non_finite(kernel, golden), options)
         self._passed: dict[Variation, None] = {}
         self._refusals: Counter[str] = Counter()
-        self._skipped = self._combined = 0
+        self._skipped = self._combined = self._too_slow = 0
+        self._least_golden = math.inf  # seconds
         self._pending: list[tuple[_Side, int, Case, Mismatch, str]] = []
         self._bugs: set[object] = set()
         self._slowest: dict[
@@ -167,7 +170,7 @@ class _Sweep:
                 self._report(side, dataclasses.replace(failure, call=number, diagnosis=f"found with {story}"))
             self._session.note("lost", "the sweep stopped, since even the example no longer runs")
         finally:
-            self._sum_up(len(singles) - done)
+            self._sum_up(len(singles) - done + self._too_slow)
 
     def _works_on_the_example(self, side: _Side) -> bool:
         __tracebackhide__ = True
@@ -245,7 +248,10 @@ class _Sweep:
     def _try(self, changes: Sequence[Variation]) -> None:
         __tracebackhide__ = True
         families = {change.family for change in changes}
-        if families & self._sides[0].failed or any(map(self._is_too_slow, changes)):
+        if families & self._sides[0].failed:
+            return
+        if any(map(self._is_too_slow, changes)):
+            self._too_slow += len(changes) == 1
             return
         began, case = time.monotonic(), self._example
         for change in changes:
@@ -254,9 +260,14 @@ class _Sweep:
             case = changed
         if (kept := self._variations.as_structured(case)) is None:
             return
-        case = kept
+        case, golden = kept, time.thread_time()
         if not self._sides[0].replayer.is_valid(case):
             self._skipped += 1
+            return
+        golden = time.thread_time() - golden
+        self._least_golden = min(self._least_golden, golden)
+        if golden > max(_SLOW_GOLDEN * self._least_golden, self._left / _GOLDENS_PER_VERDICT, _QUICK_GOLDEN):
+            self._too_slow += len(changes) == 1
             return
         for side in self._sides[: None if all(change.is_smooth for change in changes) else 1]:
             if families & side.failed:
@@ -391,6 +402,8 @@ class _Sweep:
         said += [f"{count(self._skipped, 'call')} that the golden rejects were skipped"] * bool(self._skipped)
         said += [f"there was no time for {count(untried, 'variation')}"] * bool(untried)
         remark("covered", "; ".join(said))
+        if (self._skipped or self._refusals) and not (self._passed or self._session.tally.totals):
+            self._session.unseen(self._sides[0].name, "no variation of the example could be checked")
         for text, number in self._refusals.most_common(5):
             remark(text, f"the kernel refused {count(number, 'call')}: {text}")
 

@@ -190,3 +190,26 @@ def test_pythons_own_generator_is_left_alone(python):
         assert random.getstate() == before
     """
     assert (result := python(source)).returncode == 0, result.stderr
+
+
+def test_a_golden_that_holds_narrow_weights_is_swept_all_the_same():
+    weight = torch.randn(64, 8)
+
+    def kernel(x):
+        return (x @ weight) * (torch.arange(len(x)) < 128)[:, None]
+
+    (culprit,) = sweep(kernel, torch.randn(8, 64), golden=lambda x: x @ weight).culprits
+    assert "dimension 0 is at least 129" in culprit.diagnosis
+
+
+def test_a_sweep_that_could_vary_nothing_is_no_pass():
+    example = torch.randn(8, 64)
+
+    def kernel(x):
+        if x.stride() != example.stride() or x.storage_offset() or not torch.equal(x, example):
+            raise ValueError("only the example")
+        return x * 2
+
+    run = sweep(kernel, example, golden=lambda x: x * 2)
+    assert not run.ok
+    assert run.unchecked[0].reason == "no variation of the example could be checked"
