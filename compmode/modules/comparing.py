@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
 import itertools
@@ -68,9 +69,10 @@ def compare_modules(
             )
         if any(map(nn.parameter.is_lazy, model.parameters())):
             raise ConfigError(f"the {name} has lazy weights: call it once, and give both the same ones")
-    return compare(
-        arguments, reference, candidate, sources.resolve(options).options, _parsed(pairs), gradients
-    )
+    with torch.inference_mode(False) if gradients else contextlib.nullcontext():
+        return compare(
+            arguments, reference, candidate, sources.resolve(options).options, _parsed(pairs), gradients
+        )
 
 
 def _parsed(pairs: Mapping[str, Any] | None) -> pairing.Given:

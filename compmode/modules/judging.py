@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from traceback import StackSummary
 from typing import Any, cast
 
@@ -214,7 +214,11 @@ class Comparison:
             }
 
         given = [link.laid_out for link in self.goldens.given(pair, pair.inner)]
-        return self._call(pair, pair.ours.kind, given, actual, golden)
+        call = self._call(pair, pair.ours.kind, given, actual, golden)
+        call.argument_names = [link.label for link in self.goldens.inputs[pair]] + [
+            f"{link.label} of {cut.ours.path}" for cut in pair.inner for link in self.goldens.outputs[cut]
+        ]
+        return call
 
     def _backward(self, pair: Pair) -> Call | None:
         ours = cast(Traced, pair.ours)
@@ -275,7 +279,17 @@ class Comparison:
         all_theirs = dict(self.theirs[0].module.named_parameters())
         mine, yours = self._own_weights(pair, True)
         lines.append(weights.differences(mine, yours, all_theirs))
+        lines.append(next(self._left_out(pair), ""))
         return "\n  ".join(filter(None, lines))
+
+    def _left_out(self, pair: Pair) -> Iterator[str]:
+        """Modules that it never calls, each as large as one of the reference's that has no partner."""
+        taken, called = {cut.theirs for cut in pair.innermost_first()}, {call.module for call in self.ours}
+        alone = {c.size: c.name for c in self.theirs[::-1] if pair.theirs.holds(c) and c not in taken}
+        for path, child in cast(Traced, pair.ours).module.named_modules(prefix=pair.ours.path):
+            size = sum(x.numel() for x in child.parameters())
+            if size and size in alone and called.isdisjoint(child.modules()):
+                yield f"it never calls its {path}, and the reference's {alone[size]} has no partner"
 
     def _judge_drift(self, pair: Pair, number: int, wrong: Sequence[tuple[Pair, int]]) -> None:
         __tracebackhide__ = True

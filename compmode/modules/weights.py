@@ -102,12 +102,15 @@ def matched(ours: Named, theirs: Named) -> Iterator[tuple[str, Place]]:
 def differences(ours: Named, theirs: Named, all_theirs: Named) -> str:
     """Each has the weights that a pair's own code uses."""
     ours = {name: TORCH.to_host(x).double() for name, x in ours.items() if x.is_floating_point()}
+    theirs = {name: x.detach().double() for name, x in theirs.items() if x.is_floating_point()}
+    places = {name: next(_places(wanted, ours), Place("")) for name, wanted in theirs.items()}
+    # One that is not square can only be transposed on purpose, and then the others are too.
+    is_layout = any(x.is_transposed and len(set(theirs[name].shape)) > 1 for name, x in places.items())
     said, offsets = [], defaultdict(list)
-    for name, wanted in ((name, x.detach().double()) for name, x in theirs.items() if x.is_floating_point()):
-        where, offset, is_transposed, _ = next(_places(wanted, ours), Place(""))
+    for name, (where, offset, is_transposed, _) in places.items():
         if not where:
-            said.append(_instead(name, wanted, ours, all_theirs))
-        elif is_transposed and wanted.shape[0] == wanted.shape[1]:  # in any other shape, that is a layout
+            said.append(_instead(name, theirs[name], ours, all_theirs))
+        elif is_transposed and not is_layout:
             said.append(f"{where} holds the transpose of the reference's {name}")
         offsets[where].append((offset, name))
     for where, parts in offsets.items():

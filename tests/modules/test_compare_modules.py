@@ -385,3 +385,23 @@ def test_masks_of_any_size_are_alike(masked):
 
     inputs = [torch.randn(16, 256).half(), torch.rand(16, 256) > 0.1]
     assert compmode.compare_modules(inputs, Head(-1e4), Head(masked)).ok
+
+
+def test_gradients_are_compared_under_inference_mode_too():
+    reference, candidate = nn.Linear(8, 8), nn.Linear(8, 8)
+    candidate.load_state_dict(reference.state_dict())
+    with torch.inference_mode():
+        run = compmode.compare_modules(torch.randn(4, 8), reference, candidate, gradients=True)
+    assert run.ok, run.summary()
+
+
+class Shorter(nn.Sequential):
+    def forward(self, x):
+        return self[0](x)
+
+
+def test_a_block_that_is_left_out_is_named():
+    reference = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    (culprit,) = compmode.compare_modules(torch.randn(4, 8), reference, Shorter(*reference)).culprits
+    assert "it never calls its 1, and the reference's 1 has no partner" in culprit.diagnosis
+    assert "the values equal those of argument 'output of 0'" in culprit.diagnosis
