@@ -91,14 +91,18 @@ def ports(model, inputs, _, seed):
         yield f"a wrong weight in {dtype}", found == {path}, f"planted in {path}, found in {found}"
 
 
+def recording_of(work):
+    with tempfile.TemporaryDirectory() as folder:
+        with compmode.comparison_mode(record=True, report=folder, devices=(), report_budget="2GB"):
+            work()
+        return recorded.load(merging.load(Path(folder, "report.sqlite")))
+
+
 def recordings(model, inputs, loss_of, seed):
     def record(twin):
         dtype = next(twin.parameters()).dtype
         given = {key: x.to(dtype) if x.is_floating_point() else x for key, x in inputs.items()}
-        with tempfile.TemporaryDirectory() as folder:
-            with compmode.comparison_mode(record=True, report=folder, devices=(), report_budget="2GB"):
-                loss_of(twin(**given)).backward()
-            return recorded.load(merging.load(Path(folder, "report.sqlite")))
+        return recording_of(lambda: loss_of(twin(**given)).backward())
 
     first = record(copy.deepcopy(model))
     for title, twin in (("eager", eager(model)), ("bfloat16", copy.deepcopy(model).bfloat16())):
@@ -111,7 +115,32 @@ def recordings(model, inputs, loss_of, seed):
     yield "recorded: a wrong weight is named", is_named, f"planted in {path}\n" + "\n".join(diff.lines())
 
 
-PARTS = {part.__name__: part for part in (non_finite, ports, recordings)}
+def updates(model, inputs, loss_of, _):
+    def record(twin, rate=1e-4, autocast=False):
+        optimizer = torch.optim.AdamW(twin.parameters(), rate)
+
+        def train():
+            for _ in range(3):
+                optimizer.zero_grad()
+                with torch.autocast("cpu", enabled=autocast):
+                    loss = loss_of(twin(**inputs))
+                loss.backward()
+                optimizer.step()
+
+        return recording_of(train)
+
+    first = record(copy.deepcopy(model))
+    diff = diffing.compare(first, record(eager(model)))
+    yield "three AdamW steps: eager agrees", diff.exit_status == 0, "\n".join(diff.lines())
+    diff = diffing.compare(first, record(eager(model), autocast=True))
+    blamed = [str(event) for event in diff.beyond if event.is_update]
+    yield "three AdamW steps: under autocast no update is blamed", not blamed, "\n".join(blamed)
+    diff = diffing.compare(first, record(eager(model), 2e-4))
+    is_named = bool(diff.beyond) and diff.beyond[0].is_update
+    yield "three AdamW steps: twice the learning rate is named", is_named, "\n".join(diff.lines())
+
+
+PARTS = {part.__name__: part for part in (non_finite, ports, recordings, updates)}
 
 
 def main(argv=None):

@@ -17,7 +17,7 @@ from typing import NamedTuple, cast
 
 from compmode.core import formats
 from compmode.modules import pairing, recorded
-from compmode.modules.calls import NEAR, Layout, folded, links
+from compmode.modules.calls import NEAR, Layout, ModuleCall, folded, links
 from compmode.modules.pairing import Pair
 from compmode.modules.recorded import Gap, Recorded, Recording, Seen
 from compmode.printing import figure
@@ -32,6 +32,7 @@ _GAIN, _KINKS = 10.0, 2.0
 _NARROW_ULPS, _WIDE_ULPS = 3, 128
 _MOST_LISTED = 10
 _ONE_SWAP = 2
+_FURTHER = 1.8
 
 
 @dataclass(eq=False)
@@ -46,6 +47,8 @@ class Event:
     allowed: float = 0.0
     fed: float = 0.0  # the largest difference that its owner was given
     is_beyond: bool = False
+    moved: tuple[float, float] = (0.0, 0.0)  # weights, since their first call: in A and in B
+    is_update: bool = False  # weights that an optimizer may have changed
 
     @property
     def is_weight(self) -> bool:
@@ -126,6 +129,9 @@ class ValuesDiff:
 
 
 def _why(event: Event) -> str:
+    if event.is_update:
+        a, b = map(figure, event.moved)
+        return f"they have moved by {a} in A and {b} in B, though their gradients agree: the updates differ"
     said = f"what it was given differs by {figure(event.fed)}, which explains up to {figure(event.allowed)}"
     if event.gap and event.gap.adds_up:
         said += ". The ranks' values add up to the other run's: an all-reduce is missing here, or just after"
@@ -138,6 +144,7 @@ def compare(first: Recording, second: Recording) -> ValuesDiff:
         f"in {letter}, {gap}" for letter, run in zip("AB", (first, second), strict=True) for gap in run.gaps
     ]
     theirs, ours = _by_top(first.calls), _by_top(second.calls)
+    firsts: dict[tuple[str, str], Pair] = {}
     for mine, yours in _aligned(ours, theirs):
         if not (mine and yours):
             top = (mine or yours)[0]
@@ -155,7 +162,11 @@ def compare(first: Recording, second: Recording) -> ValuesDiff:
             e.gap and e.gap.is_split for e in _events(pairs[-1], False, ValuesDiff()) if e.enters
         )
         for pair in pairs:
-            diff.events += _events(pair, is_batch_split, diff)
+            then = firsts.setdefault((pair.ours.path, pair.theirs.path), pair)
+            for event in _events(pair, is_batch_split, diff):
+                if event.is_weight and not event.is_gradient and event.distance:
+                    event.moved = _moved(pair, pair.theirs, then.theirs), _moved(pair, pair.ours, then.ours)
+                diff.events.append(event)
     diff.events = _in_order(diff.events)
     _judge(diff)
     return diff
@@ -254,6 +265,14 @@ def _events(pair: Pair, is_batch_split: bool, diff: ValuesDiff) -> list[Event]:
     return events
 
 
+def _moved(pair: Pair, now: ModuleCall, then: ModuleCall) -> float:
+    """How far one run's own weights have come. Noise may turn Adam's steps, but does not lengthen them."""
+    new, old = cast(Recorded, now).seen, cast(Recorded, then).seen
+    labels = (x for x in new if x in old and x not in now.inputs and x not in now.outputs)
+    found = _together(pair, [(new[x], recorded.gap(old[x], new[x])) for x in labels], False)
+    return found[0].distance if found else 0.0
+
+
 def _together(pair: Pair, found: Sequence[tuple[Seen, Gap | None]], is_gradient: bool) -> list[Event]:
     """A module's weights count as one tensor, since a bias, or its gradient, may be nothing but noise."""
     if not found:
@@ -269,6 +288,7 @@ def _together(pair: Pair, found: Sequence[tuple[Seen, Gap | None]], is_gradient:
             formats.narrowest(gap.format for gap in gaps),
             all(gap.same_bits for gap in gaps),
             any(gap.adds_up for gap in gaps),
+            any(gap.is_split for gap in gaps),
         )
     return [
         Event(pair, "weights", max((seen for seen, _ in found), key=lambda seen: seen.tick), gap, is_gradient)
@@ -293,7 +313,8 @@ def _judge(diff: ValuesDiff) -> None:
     forward: defaultdict[Pair | None, float] = defaultdict(float)
     coarsest: defaultdict[Pair | None, formats.Format] = defaultdict(lambda: formats.FLOAT64)
     leaving = defaultdict(list)
-    may_have_trained = False
+    may_have_trained = has_noise = False
+    is_noise: set[str] = set()  # modules whose weights' gradients were mostly that
     for event in diff.events:
         owner, pair = event.owner, event.pair
         for each in (pair, pair.outer):
@@ -309,8 +330,13 @@ def _judge(diff: ValuesDiff) -> None:
         if event.is_gradient:  # a share of the values, as large as their difference, crosses a kink
             event.allowed += _KINKS * math.sqrt(forward[owner])
         may_have_trained |= event.is_gradient
-        is_update = event.is_weight and not event.is_gradient and may_have_trained  # Adam amplifies noise
-        event.is_beyond = event.distance > event.allowed and not (is_update or _is_fork(event))
+        event.is_update = event.is_weight and not event.is_gradient and may_have_trained
+        event.is_beyond = event.distance > event.allowed and not _is_fork(event)
+        if event.is_update and has_noise:  # which Adam amplifies
+            event.is_beyond &= pair.ours.path not in is_noise and _moved_further(event)
+        has_noise |= not (event.gap and event.gap.same_bits)
+        if event.is_weight and event.is_gradient and (event.gap is None or event.distance > NEAR):
+            is_noise.add(pair.ours.path)
         if not event.is_gradient or not event.is_weight:
             taker = pair if event.enters or event.is_weight else pair.outer
             fed[taker] = max(fed[taker], event.distance)
@@ -332,6 +358,12 @@ def _judge(diff: ValuesDiff) -> None:
     far = (e for e in diff.events if e.is_beyond or (e.distance > NEAR and e.what not in diff.made_up_for))
     if (first := next(far, None)) and not first.is_beyond:
         diff.uncompared.append(f"the runs have drifted too far apart to judge from {first}")
+
+
+def _moved_further(event: Event) -> bool:
+    """A rank's slice of the weights need not move as far as the whole."""
+    is_whole = event.gap is not None and not event.gap.is_split
+    return is_whole and max(event.moved) > _FURTHER * min(event.moved) + event.allowed
 
 
 def _is_fork(event: Event) -> bool:

@@ -85,6 +85,11 @@ class Recorded(ModuleCall):
     seen: dict[str, Seen] = field(default_factory=dict)  # its inputs, outputs and own weights, by label
     gradients: dict[tuple[str, int], Seen] = field(default_factory=dict)  # by label, and by backward pass
 
+    @property
+    def is_idle(self) -> bool:
+        """Equal values are one tensor here, and a gate that starts at zero has a gradient all the same."""
+        return super().is_idle and not (self.size and self.outputs)
+
 
 class Recording(NamedTuple):
     calls: list[Recorded]

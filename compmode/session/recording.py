@@ -123,7 +123,7 @@ class Recording:
     def _guarded(self) -> Iterator[None]:
         """Whatever goes wrong, the model goes on. The recording then lacks its end, and so is never whole."""
         try:
-            with self._run.lock, dispatch.on_host():
+            with self._run.lock, program.untraced():
                 yield
         except Exception as error:
             dispatch.recover(error)

@@ -21,14 +21,15 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def train(device="cpu"):
+def train(device="cpu", rate=1e-3, clears=True):
     torch.manual_seed(0)
     model = nn.Sequential(
         nn.Linear(16, 64), nn.ReLU(True), nn.Sequential(nn.LayerNorm(64), nn.Tanh()), nn.Linear(64, 4)
     )
-    optimizer = torch.optim.Adam(model.to(device).parameters())
+    optimizer = torch.optim.Adam(model.to(device).parameters(), rate)
     for batch in torch.randn(3, 32, 16).to(device):
-        optimizer.zero_grad()
+        if clears:
+            optimizer.zero_grad()
         model(batch).square().mean().backward()
         optimizer.step()
     return model
@@ -244,3 +245,40 @@ def test_low_values_that_are_no_masks_are_compared(budget, capsys):
         module = Then(lambda y, factor=factor: factor * (y.abs() + 20))
         record(folder, lambda module=module: module(x), report_budget=budget)
     assert diff(capsys)[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("changes", "step"), [({"clears": False}, 2), ({"rate": 1.1e-3}, 1), ({"device": "sim", "rate": 2e-3}, 1)]
+)
+def test_another_update_is_named(changes, step, capsys):
+    record("a")
+    record("b", lambda: train(**changes))
+    status, said = diff(capsys)
+    assert status == 1
+    assert f"first beyond rounding in 0 (step {step}): weights of 0" in said
+    assert "the updates differ" in said
+
+
+class Gate(nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.gate, self.factor = nn.Parameter(torch.zeros(8)), factor
+
+    def forward(self, x):
+        return x + x * self.gate * self.factor
+
+
+def test_the_gradient_of_a_module_that_starts_as_the_identity_is_compared(capsys):
+    for folder, factor in (("a", 1), ("b", 4)):
+        model = nn.Sequential(Gate(factor))
+        record(folder, lambda model=model: model(torch.ones(4, 8)).sum().backward())
+    assert "first beyond rounding in 0 (backward, step 0): the gradient of weights" in diff(capsys)[1]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_recording_adds_nothing_to_a_trace():
+    model, x, traced = nn.Sequential(nn.Linear(8, 8), nn.Tanh()), torch.randn(4, 8), []
+    run = record("a", lambda: traced.append(torch.jit.trace(model, x)))
+    assert not run.unchecked
+    kinds = ([node.kind() for node in y.inlined_graph.nodes()] for y in (*traced, torch.jit.trace(model, x)))
+    assert next(kinds) == next(kinds)
