@@ -304,11 +304,10 @@ def norm_backward(named: Named, place: int, golden: Tensor, format: Format) -> B
         dims = [dim for dim, size in enumerate(view.affine) if size == 1]
         # Group norm sums each image by itself first.
         in_a_row = x.shape[-1] if "group" in named else terms.numel() // golden.numel()
-        sigma = (
-            terms.abs()
-            .sum(dims)
-            .mul_(_summing(in_a_row, format) / math.sqrt(len(x) if "group" in named else 1))
-        )
+        sigma = terms.abs().sum(dims)
+        total = _sizes(golden).view(sigma.shape)
+        sigma += total * (total / sigma)  # where terms share a sign, the partial sums grow towards the total
+        sigma *= _summing(in_a_row, format) / math.sqrt(len(x) if "group" in named else 1)
     yield Bound(sigma.view(golden.shape))
 
 

@@ -44,6 +44,7 @@ BACKWARDS = {
     "_softmax_backward_data": OPS["_softmax"],
     "_log_softmax_backward_data": OPS["_log_softmax"],
     "native_layer_norm_backward": OPS["native_layer_norm"],
+    "native_layer_norm_backward.default": lambda r: OPS["native_layer_norm"](r).mul(0.01).exp().sum(),
     "native_group_norm_backward": OPS["native_group_norm"],
     "native_batch_norm_backward": lambda r: F.batch_norm(r(4, 30, 8, 8), None, None, r(30), r(30), True),
     "convolution_backward": OPS["convolution"],
