@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from compmode.checks.captured import History
-from compmode.checks.runner import Goldens, Runner
+from compmode.checks.runner import Goldens, GoldenThrew, Runner
 from compmode.core import formats, tensors
 from compmode.judge import case, checkers, drift, metrics
 from compmode.judge.case import Finding, Pair
@@ -131,8 +132,9 @@ class GlobalLevel:
             return ""
         variant, given = self.goldens.variant, self.goldens.given
         result = self.goldens.results[place]
-        if drift.is_cancellation(lambda x: self.runner.run(variant, x).results[place], given, result):
-            return CANCELLATION
+        with contextlib.suppress(GoldenThrew):  # noise may take an input out of its range, as a target past 1
+            if drift.is_cancellation(lambda x: self.runner.run(variant, x).results[place], given, result):
+                return CANCELLATION
         if variant.op is None and self.past.drift:
             roles = profile_golden(lambda: self.runner.run(variant, given))[0].roles
             if {"discontinuous", "quantizes"} & set(roles):

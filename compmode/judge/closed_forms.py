@@ -85,14 +85,14 @@ def of_sum(
             sigma = torch.hypot(sigma, spread * (ROUNDING * format.eps * math.sqrt(roundings)))
             if not form.averages:  # terms that underflow are rounded on an absolute grid
                 sigma = torch.hypot(sigma, terms.sqrt() * (size > 0) * (ROUNDING * format.eps * format.tiny))
-            if info.product and format is formats.BFLOAT16:  # its units flush each subnormal product
-                bias = bias + torch.minimum(size, terms * format.tiny)
             running = torch.hypot(spread / math.sqrt(2), total / math.sqrt(3))  # its RMS along the way
             if on_tensor_cores:  # they truncate the running sum every few terms
                 bias = bias + running * terms * (accumulator.eps / _TERMS_PER_TRUNCATION)
             aligned = total * (total / size).nan_to_num()
             for more in _of_running_sum(arithmetic, info.family, terms, running, total, aligned):
                 sigma, bias = torch.hypot(sigma, more.sigma), bias + more.bias
+        if info.product:  # bfloat16 units flush each subnormal product, as does any under flush-to-zero
+            bias = bias + torch.minimum(size, terms * accumulator_of(format).tiny)
         if converts:  # tensor cores truncate their operands, which shrinks every term alike
             bias = bias + total * (format.eps / 2)
         if by_trait:

@@ -29,6 +29,7 @@ _TAPS = 4  # interpolation splits each term among this many neighbours
 _SUM_DRIFT = 0.25  # a running sum of n terms is off by about this many ULP times sqrt(n)
 _SUM_RANGE = 0.6  # the width of even noise with the same variance as that of such a sum, likewise
 _SHORT_SUM = 512  # up to here, the ULPs that a library may be off anyway make up the rest
+_PER_ROOT_OF_ORDER, _PER_ORDER = 8.0, 0.7  # likewise, of an elimination; in a large one the pivots grow
 
 Kwargs = Mapping[str, Any]
 
@@ -172,7 +173,7 @@ class Jitter(sub_ops.SubOpMode):
             return self._basic(op, args, kwargs, arithmetic.format)
         if op_info(op).sum:
             return self._sum(AtenCall(op, args, kwargs), arithmetic)
-        kernel = sub_ops.own_kernel(op)
+        kernel = None if op_info(op).eliminates else sub_ops.own_kernel(op)
         if kernel is not None and pure is op and op not in self._opened:
             roundings = self._dither.roundings
             result = self._open(op, kernel, args, kwargs)
@@ -269,7 +270,11 @@ class Jitter(sub_ops.SubOpMode):
         unit = sums.eps / (format.eps * tensors.library_ulps(format))
         resamples = op_info(op).resamples
         width = _SUM_RANGE if longest > _SHORT_SUM else _SUM_DRIFT
-        times = math.hypot(1.0, unit * (2 * longest if resamples else width * math.sqrt(longest)))
+        ulps = 2 * longest if resamples else width * math.sqrt(longest)
+        if eliminates := op_info(op).eliminates:
+            order = max(max(x.shape[-2:], default=1) for x in _floats(named))
+            ulps = max(_PER_ROOT_OF_ORDER * math.sqrt(order), _PER_ORDER * order)
+        times = math.hypot(1.0, unit * ulps)
 
         def moved(values: torch.Tensor) -> torch.Tensor:
             if pointwise:  # the factor stands for a rounded constant, as in exp2(x * log2(e))
@@ -295,11 +300,11 @@ class Jitter(sub_ops.SubOpMode):
             )
         if family == "reciprocal" and format.tiny == formats.FLOAT32.tiny and not result.is_complex():
             result.masked_fill_(result.abs() < format.tiny, 0)  # what it divides by may have overflowed
-        if (
-            longest > LONGEST_WORST_ORDER and not resamples
-        ):  # such a sum loses its small terms, which is a bias
+        # A long sum loses its small terms, and later passes repeat an early one's error: both are a bias.
+        if eliminates or (longest > LONGEST_WORST_ORDER and not resamples):
+            bias = _SUM_DRIFT * (ulps if eliminates else math.sqrt(longest)) * self._fine.format.eps
             for values in _floats([named[name] for name in schemas.written(op)] or result):
-                values *= 1 + _SUM_DRIFT * math.sqrt(longest) * self._fine.format.eps * dither.sign()
+                values *= 1 + bias * dither.sign()
         if resamples:
             self._misplace(_floats(named), _floats(result), longest)
         if arithmetic.trait("atomics", family) and not schemas.written(op):

@@ -77,6 +77,7 @@ class Family:
     sub_ops: Callable[..., Any] | None = None  # a function with its signature that calls simpler ops
     shortcut: Shortcut | None = None
     decomposes: bool = False  # its sub-ops are PyTorch's decomposition
+    eliminates: bool = False  # it goes over its matrix many times, and rounds each element in every pass
     resamples: bool = False  # its weights come from positions as large as the image
     mixes_neighbours: bool = False  # it has stable algorithms, such as an FFT, that err at their scale
     picks_pixels: bool = False  # by rounded positions
@@ -324,7 +325,7 @@ FAMILIES: dict[str, Family] = {
     """_softmax_backward_data _log_softmax_backward_data native_layer_norm* native_group_norm*
     native_batch_norm* _native_batch_norm* gelu_backward mish hardswish hardsigmoid nll_loss nll_loss_forward
     nll_loss2d nll_loss2d_forward mse_loss huber_loss smooth_l1_loss binary_cross_entropy linspace logspace
-    linalg_vector_norm upsample_linear1d upsample_bilinear2d upsample_trilinear3d
+    logit linalg_vector_norm upsample_linear1d upsample_bilinear2d upsample_trilinear3d
     upsample_bicubic2d""": Family(decomposes=True),
     "*upsample*": Family(resamples=True),
     "upsample_linear1d* upsample_bilinear2d* upsample_trilinear3d*": Family(bounds=bounds.interpolation),
@@ -397,6 +398,8 @@ FAMILIES: dict[str, Family] = {
     # These return their LU only for their own backward, and some backends factor the transpose.
     "_linalg_det _linalg_solve_ex": _private(1, 2),
     "_linalg_slogdet": _private(2, 3),
+    """linalg_inv_ex _linalg_solve_ex _linalg_det _linalg_slogdet linalg_pinv linalg_lstsq linalg_ldl_solve
+    geqrf linalg_matrix_exp""": Family(eliminates=True),
     # Random draws
     "rand rand_like uniform": _drawn(random_draws.uniform),
     "randn randn_like normal normal_functional": _drawn(random_draws.normal),

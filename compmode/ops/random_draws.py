@@ -47,7 +47,8 @@ def _gaussian(mean: Any, std: Any) -> Cdf:
 def uniform(named: Named, drawn: torch.Tensor) -> Cell:
     low, high = named.get("from", 0.0), named.get("to", 1.0)
     # A sum such as low + u * (high - low) is rounded at the scale of the bounds.
-    ulp = max(abs(low), abs(high)) * formats.of_dtype(drawn.dtype).eps
+    format = formats.of_dtype(drawn.dtype)
+    ulp = max(abs(low), abs(high), format.tiny) * format.eps
     values = tensors.as_real(drawn).double()
     below, above = (
         ((values + side * ulp - low) / (high - low)).nan_to_num(0.5).clamp(0, 1) for side in (-1, 1)

@@ -278,7 +278,7 @@ def test_ties_may_fall_either_way_where_only_float64_gives_a_finite_golden():
 
 
 @pytest.mark.parametrize(("size", "ok"), [(1e-38, True), (1e-34, False)])
-def test_bfloat16_units_may_flush_each_subnormal_product(size, ok):
+def test_a_product_may_flush_each_subnormal_term(size, ok):
     a, b = torch.randn(2, 32, 32).bfloat16()
     a[:4] *= 1e-19  # as a saturated softmax leaves some gradients
     b[:, :8] *= size / 1e-19
@@ -290,3 +290,40 @@ def test_bfloat16_units_may_flush_each_subnormal_product(size, ok):
     with Replaced(torch.ops.aten.mm.default, flushing), compmode.comparison_mode(devices="cpu") as run:
         a @ b
     assert run.ok == ok, run.summary()
+
+
+DENSE = {
+    "linalg_inv_ex": lambda a: torch.linalg.inv(torch.linalg.qr(a).Q),
+    "_linalg_solve_ex": lambda a: torch.linalg.solve(a + 30 * torch.eye(len(a)).roll(1, 0), a[:, :8]),
+    "linalg_pinv": lambda a: torch.linalg.pinv(a[:, :8]),
+    "linalg_matrix_exp": lambda a: torch.matrix_exp(a - a.T),
+}
+
+
+@pytest.mark.parametrize("name", DENSE)
+def test_dense_linear_algebra_passes_unless_it_is_as_coarse_as_tf32(name):
+    a = sample((128, 128), torch.float32, 0)
+    with compmode.comparison_mode(devices="cpu") as run:
+        DENSE[name](a)
+    assert run.ok, run.summary()
+    packet = getattr(torch.ops.aten, name)
+    op = packet.atol_rtol_tensor if name == "linalg_pinv" else packet.default
+    coarse = Replaced(op, lambda x, *args, **kwargs: op(x.half().float(), *args, **kwargs))
+    with coarse, compmode.comparison_mode(devices="cpu", diagnose=0) as run:
+        DENSE[name](a)
+    assert [culprit.op for culprit in run.culprits] == [str(op)]
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda: torch.logit(torch.tensor([0.0, 0.3, 1.0]), 1e-6),
+        lambda: torch.empty(200, 200, dtype=torch.float16).uniform_(-1e-5, 1e-5),
+        lambda: F.binary_cross_entropy((torch.randn(64, 32) * 8).sigmoid(), torch.rand(64, 32).round()),
+    ],
+    ids=["a rounded bound", "a subnormal bound", "targets at their bounds"],
+)
+def test_values_at_the_ends_of_their_range_pass(program):
+    with compmode.comparison_mode(devices="cpu") as run:
+        program()
+    assert run.ok, run.summary()
