@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from compmode.capture.values import TORCH, tensors_by_label
@@ -45,7 +45,8 @@ class Recording:
         self._has_ended = False
         self._thread = _Thread()
         self._numbers = itertools.count()
-        self._weights = WeakIdKeyDictionary()  # described, until a gradient hints at an update
+        # No table has a tensor for its key, since `swap_tensors` refuses one that is weakly referred to.
+        self._weights = WeakIdKeyDictionary()  # described, by module, until a gradient hints at an update
         # A leaf has one as an argument, and one as a weight. Any other hook goes with its graph.
         self._leaf_hooks = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._called = WeakIdKeyDictionary()
@@ -65,7 +66,7 @@ class Recording:
             with self._writing() as writer:
                 outputs = self._watched(writer, entry[1], tensors_by_label("output", result))
                 held = self._of_uncalled(entry[2], "")
-                weights = {name: self._weight(writer, entry[1], name, x) for name, x in held}
+                weights = {name: self._weight(writer, entry[1], entry[2], name, x) for name, x in held}
                 writer.add({"leave": entry[1], "outputs": outputs, "weights": weights})
                 if not running and time.monotonic() > self._flushed + _FLUSH_SECONDS:
                     writer.flush()
@@ -89,7 +90,7 @@ class Recording:
         with self._writing() as writer:
             parent = next((number for _, number, _ in reversed(running) if number is not None), None)
             number, own = next(self._numbers), dict(module.named_parameters(recurse=False))
-            weights = {name: self._weight(writer, number, name, x) for name, x in own.items()}
+            weights = {name: self._weight(writer, number, module, name, x) for name, x in own.items()}
             inputs = self._watched(writer, number, tensors_by_label("input", running[-1][0]))
             facts = {"path": path, "kind": type(module).__name__, "step": where.step, "parent": parent}
             size = sum(x.numel() for x in module.parameters() if not torch.nn.parameter.is_lazy(x))
@@ -141,23 +142,28 @@ class Recording:
             self._hook(number, label, x)
         return {label: _described(writer, x) for label, x in named.items()}
 
-    def _weight(self, writer: recordings.Writer, number: int, name: str, weight: Tensor) -> Any:
+    def _weight(
+        self, writer: recordings.Writer, number: int, module: torch.nn.Module, name: str, weight: Tensor
+    ) -> Any:
         if torch.nn.parameter.is_lazy(weight):
             return None
         self._hook(number, name, weight, is_weight=True)
-        version = TORCH.write_count(weight), self._run.location.optimizer_step
-        if self._weights.get(weight, (None,))[0] != version:
-            self._weights[weight] = version, _described(writer, weight, is_weight=True)
-        return self._weights[weight][1]
+        known = self._weights.setdefault(module, {})
+        version = id(weight), weight.dtype, TORCH.write_count(weight), self._run.location.optimizer_step
+        if known.get(name, (None,))[0] != version:
+            known[name] = version, _described(writer, weight, is_weight=True)
+        return known[name][1]
 
     def _hook(self, number: int, label: str, x: Tensor, is_weight: bool = False) -> None:
         if not x.requires_grad:
             return
-        handle: RemovableHandle = x.register_hook(functools.partial(self._gradient, number, label))
+        hook = unserializable_hook(functools.partial(self._gradient, number, label))  # or saving x would warn
+        handle: RemovableHandle = x.register_hook(hook)
         if x.is_leaf:
-            if earlier := self._leaf_hooks[is_weight].get(x):
+            hooks = handle.hooks_dict_ref()
+            if earlier := self._leaf_hooks[is_weight].get(hooks):
                 earlier.remove()
-            self._leaf_hooks[is_weight][x] = handle
+            self._leaf_hooks[is_weight][hooks] = handle
 
     def _gradient(self, number: int, label: str, gradient: Tensor | None) -> None:
         if gradient is not None and not self._has_ended and not self._skips():

@@ -282,3 +282,18 @@ def test_recording_adds_nothing_to_a_trace():
     assert not run.unchecked
     kinds = ([node.kind() for node in y.inlined_graph.nodes()] for y in (*traced, torch.jit.trace(model, x)))
     assert next(kinds) == next(kinds)
+
+
+@pytest.mark.filterwarnings("error")
+def test_recorded_tensors_can_be_swapped_and_saved():
+    model = nn.Linear(4, 4)
+
+    def work():
+        output = model(torch.randn(3, 4))
+        torch.save(output, "output.pt")
+        output.sum().backward()
+        del output
+        torch.utils.swap_tensors(model.bias, nn.Parameter(torch.ones(4)))
+
+    assert not record("a", work).unchecked
+    assert model.bias.tolist() == [1] * 4
