@@ -16,7 +16,7 @@ from types import CodeType, FrameType, ModuleType
 import torch
 import wrapt
 
-from compmode.compat import program
+from compmode.compat import autograd_graph, program
 
 _PACKAGE = Path(__file__).parents[1]
 _ENGINE = (
@@ -142,6 +142,8 @@ class Location:
         # A ring by autograd node number, so that its size does not follow the length of the run.
         self._forward_nodes = array("q")
         self._forward_sites: list[Site] = []
+        # Nodes that a checkpoint makes in backward, with that pass: autograd's threads count from 0 again.
+        self._recomputed: dict[int, tuple[int, Site]] = {}
 
     def release(self) -> None:
         self._forward_nodes, self._forward_sites = array("q"), []
@@ -237,18 +239,23 @@ class Location:
         if node == self._thread.last_node and since is None:
             return
         self._thread.last_node = node
-        if program.in_backward():
-            return
         site = self.site()
         if with_frames:
             site = Site(site.module, user_frames(sys._getframe()), caller=site.caller)
             # Each step repeats the same few sites, so they are kept once.
             with contextlib.suppress(TypeError):  # code that Dynamo wrote may hold a dict, so has no hash
                 site = self._distinct_sites.setdefault((site.module, site.caller, site.forward_frames), site)
+        numbers = (node,) if since is None else range(since, node + 1)
+        if program.in_backward():
+            if not self._recomputed:
+                program.when_backward_ends(self._recomputed.clear)
+            self._recomputed |= dict.fromkeys(numbers, (autograd_graph.current_pass(), site))
+            return
+        self._recomputed.clear()  # if that backward raised
         if not self._forward_nodes:
             self._forward_sites = [_NOWHERE] * _MOST_FORWARD_SITES
             self._forward_nodes = array("q", [-1]) * _MOST_FORWARD_SITES
-        for number in (node,) if since is None else range(since, node + 1):
+        for number in numbers:
             place = number % _MOST_FORWARD_SITES
             self._forward_nodes[place], self._forward_sites[place] = number, site
 
@@ -260,6 +267,8 @@ class Location:
         if node is not None and self._forward_nodes:
             # An in-place op on a view gets further nodes just after its own.
             for number in range(node, node - 3, -1):
+                if (made := self._recomputed.get(number)) and made[0] != autograd_graph.current_pass():
+                    return made[1]
                 if self._forward_nodes[number % _MOST_FORWARD_SITES] == number:
                     return self._forward_sites[number % _MOST_FORWARD_SITES]
         return _NOWHERE

@@ -229,6 +229,7 @@ class HostMode(TorchDispatchMode):
 
 
 _LAZY_VIEWS = key_set(*LAZY_VIEW_KEYS)
+_COUNTS_WRITES = key_set(DispatchKey.ADInplaceOrView)
 _FUNCTIONALIZE = key_set(DispatchKey.Functionalize)  # it stays as the handler has it: see `lazy`
 
 
@@ -240,6 +241,10 @@ def run(op: OpOverload, args: Any, kwargs: Any) -> Any:
         with _as_on_entry():
             autocasting = AUTOCAST_KEYS - _excluded()
         excluded = (excluded - autocasting) | (_keys_already_applied(op) & AUTOCAST_KEYS)
+    elif op.__name__.startswith("_foreach"):  # it leaves it to its inner ops to count their writes
+        with _as_on_entry():
+            excluded = (excluded - _COUNTS_WRITES) | (_excluded() & _COUNTS_WRITES)
+        excluded |= _keys_already_applied(op)
     elif schemas.is_composite(op, "cpu"):
         return _run_composite(op, args, kwargs)
     with _with_keys(_included(), excluded):

@@ -162,6 +162,31 @@ def untraced() -> Iterator[None]:
             set_state(tracing)
 
 
+def around_traces(undo: contextlib.ExitStack, wrap: Callable[[Any], Any]) -> None:
+    """Of `torch.jit.trace`, and of the ONNX exporter that is built on it."""
+    for owner, names in (
+        (torch._C, ("graph_by_tracing", "function_from_trace", "function_from_trace_with_dict")),
+        (torch._C.ScriptModule, ("method_from_trace", "method_from_trace_with_dict")),
+    ):
+        for name in (f"_create_{name}" for name in names if hasattr(owner, f"_create_{name}")):
+            patch(undo, owner, name, wrap)
+
+
+_ctc_loss = torch.ctc_loss
+
+
+def _ctc_loss_on_one_device(*args: Any, **kwargs: Any) -> Any:
+    """Under a dispatch mode PyTorch divides the loss by the targets' lengths, which may be on the host."""
+    if len(args) > 3 and torch.is_tensor(args[3]):
+        args = (*args[:3], args[3].to(args[0].device), *args[4:])
+    return _ctc_loss(*args, **kwargs)
+
+
+def keep_ctc_loss_working(undo: contextlib.ExitStack) -> None:
+    private("torch.jit._builtins:_register_builtin")(_ctc_loss_on_one_device, "aten::ctc_loss")
+    patch(undo, torch, "ctc_loss", lambda _: _ctc_loss_on_one_device)
+
+
 def hide_from_dynamo(function: Callable[..., Any]) -> None:
     """Dynamo then traces neither it nor what it calls, at no cost per call."""
     frames = private("torch._C._dynamo.eval_frame")

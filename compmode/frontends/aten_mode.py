@@ -75,6 +75,8 @@ class AtenMode(HostMode):
         if type(first) is list and first:
             first = first[0]
         device = (kwargs and kwargs.get("device")) or (first.device if isinstance(first, _Tensor) else None)
+        if device is None and facts.is_plain and (given := schemas.with_tensors(func, args)) is not args:
+            return func(*given, **kwargs)  # TorchScript's work on its own constants
         # One device does not tell of the rest: a download names the CPU, and may be all that reads a value.
         if not ((facts.is_plain and device in self._ordinary and not around_opaque_ops) or types or is_met):
             self._meet(facts, args, kwargs)
@@ -230,6 +232,7 @@ class AtenMode(HostMode):
         session = self.compmode_session
         if dispatch.is_faking():  # DTensor works out shapes so, with no values
             return op(*args, **kwargs)
+        args = schemas.with_tensors(op, args) if isinstance(op, OpOverload) else args
         given = (*args, *kwargs.values())
         operands = list(_tensors(given))
         if types and any(map(_wraps_real_tensors, operands)):

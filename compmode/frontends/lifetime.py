@@ -197,6 +197,8 @@ def _install() -> None:
     compat.require(dispatch.modes_see_ops_except_on_the_host)
     program.hook(_installed, (_enter_module, _leave_module), (_enter_optimizer, _leave_optimizer))
     program.show_uploads_in_backward(_installed, lambda: state.current() is not None)
+    program.around_traces(_installed, _unwatched_trace)
+    program.keep_ctc_loss_working(_installed)
     for name in _EXPORTS:
         patch(_installed, torch.Tensor, name, _exporting)
     patch(_installed, torch.utils.dlpack, "to_dlpack", _exporting)
@@ -254,6 +256,27 @@ def _exporting(original: Callable[..., Any]) -> Callable[..., Any]:
         return original(tensor, *args, **kwargs)
 
     return export
+
+
+def _unwatched_trace(original: Callable[..., Any]) -> Callable[..., Any]:
+    """The tracer does not see what runs beneath a dispatch mode, and would take its results for constants."""
+
+    def trace(*args: Any, **kwargs: Any) -> Any:
+        modes, shows_uploads = dispatch.modes(), dispatch.shows_uploads()
+        try:
+            dispatch.restack([mode for mode in modes if not hasattr(mode, "compmode_session")])
+            dispatch.show_uploads(False)
+            with dispatch.apart_from_any_run():
+                return original(*args, **kwargs)
+        finally:
+            dispatch.restack(modes)
+            dispatch.show_uploads(shows_uploads)
+            if session := _watching():
+                session.remark("trace", "the call that torch.jit.trace records is not checked")
+                with session.lock:
+                    session.shadows.clear()  # it may have written anything
+
+    return trace
 
 
 def _watching() -> Session | None:

@@ -216,3 +216,63 @@ def test_recurrent_layers_raise_no_alarm(device, layer):
         model(torch.randn(5, 2, 8, device=device))[0].sum().backward()
     assert run.checked
     assert not run.mismatches
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Sequential(nn.Conv1d(3, 3, 1), nn.Flatten()),
+        lambda: nn.TransformerEncoderLayer(4, 2, 8),
+    ],
+    ids=["convolution", "transformer"],
+)
+def test_a_model_that_is_traced_in_a_run_is_still_that_model(make):
+    model, other = make().eval(), torch.randn(5, 3, 4)
+    with compmode.comparison_mode(devices="cpu") as run:
+        traced = torch.jit.trace(model, torch.randn(2, 3, 4))
+    torch.testing.assert_close(traced(other), model(other))
+    assert run.ok, run.summary()
+    assert "torch.jit.trace" in run.summary()
+
+
+@pytest.mark.parametrize("options", [{}, {"steps": 5}])
+def test_autograd_still_notices_a_write_by_a_foreach_op(options):
+    weight = torch.randn(4, requires_grad=True)
+    with compmode.comparison_mode(devices="cpu", **options):
+        loss = weight.square().sum()
+        with torch.no_grad():
+            torch._foreach_add_([weight], 1.0)
+        assert weight._version == 1
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_ctc_loss_takes_its_lengths_from_the_host():
+    given = torch.randn(9, 2, 5).log_softmax(-1).to("sim"), torch.ones(2, 3).long().to("sim")
+    lengths = torch.tensor([9, 9]), torch.tensor([3, 3])
+    with compmode.comparison_mode() as run:
+        loss = F.ctc_loss(*given, *lengths)
+        assert "aten::ctc_loss" in str(torch.jit.script(nn.CTCLoss()).inlined_graph)
+    assert torch.equal(loss, F.ctc_loss(*given, *lengths))
+    assert run.ok, run.summary()
+
+
+class Checkpointed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block, self.head = nn.Sequential(nn.Linear(8, 8)), nn.Linear(8, 8)
+
+    def forward(self, x, reentrant):
+        return self.head(checkpoint(self.block, x, use_reentrant=reentrant))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize(("include", "modules"), [("*", {"head", "block.0"}), ("block", {"block.0"})])
+def test_the_backward_of_a_checkpoint_belongs_to_its_modules(include, modules, reentrant):
+    model, x = Checkpointed().to("sim"), torch.randn(5, 8).to("sim").requires_grad_()
+    with sim.fault("scale", "mm"), compmode.comparison_mode(diagnose=0, include=include) as run:
+        for _ in range(2):
+            model(x, reentrant).sum().backward()
+    assert {culprit.module for culprit in run.culprits} == modules
