@@ -74,7 +74,7 @@ def _variants(op: OpOverload, style: GoldenStyle) -> tuple[Variant, ...]:
         resolve=resolve,
         pure=op.namespace == "aten",
         decomposed=None
-        if info.is_written_out or _decomposition(op) is None
+        if info.is_written_out or info.decomposition_is_quadratic or _decomposition(op) is None
         else functools.partial(_decomposed, op),
     )
     native = Variant(

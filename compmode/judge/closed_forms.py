@@ -23,6 +23,7 @@ _TERMS_PER_TRUNCATION = 8
 _SHORTEST_PART, _MOST_PARTS = 64, 64  # of a split sum
 _FLOAT8_TERMS, _FLOAT8_SUM_EPS = 32, 2.0**-13
 _TIES = 1 / 32  # in ULP, what rounding halves away from zero adds to each rounding
+_PROBED = 32  # elements along each axis
 _COEFFICIENTS = ("alpha", "beta")
 
 
@@ -62,7 +63,6 @@ def of_sum(
     # With a wide accumulator the roundings of the terms matter; otherwise those of the sums dwarf them.
     squares = powers(2) if format.bits < formats.FLOAT32.bits or on_tensor_cores else None
     counts = powers(0) if form.terms is None else None
-    repeats = _repeat_chance(operands, accumulator)
 
     found: list[Noise | None] = []
     for place, result in enumerate(results):
@@ -78,6 +78,7 @@ def of_sum(
         sigma = worst_order(terms, accumulator) * size + terms.sqrt() * (PER_TERM * accumulator.eps) * total
         sigma = sigma * (math.sqrt(2) if accumulator is formats.FLOAT64 else 1.0)  # the golden's own error
         # Equal terms round the same way each time, so their errors add up instead of cancelling.
+        repeats = _repeats(named, place, bool(info.product), accumulator)
         bias = size * ((in_a_row - 1) * (repeats * accumulator.eps / 4))
         if squares:
             spread = (squares[place] / terms if form.averages else squares[place]).sqrt().to(total.dtype)
@@ -165,23 +166,35 @@ def _powers(
     return result if isinstance(result, tuple) else (result,)
 
 
-def _repeat_chance(operands: Sequence[torch.Tensor], accumulator: formats.Format) -> float:
-    """Roughly the chance that two terms of one sum are equal, and long enough to be rounded when added."""
-    chances, short = [], True
-    for operand in sorted(operands, key=torch.Tensor.numel)[-2:]:
-        real = torch.atleast_1d(operand.real if operand.is_complex() else operand)
-        corner = real[tuple(slice(0, 32 if size > 32 else size) for size in real.shape)]
-        along = [
-            (corner.narrow(dim, 1, size - 1) == corner.narrow(dim, 0, size - 1))
-            & (corner.narrow(dim, 1, size - 1) != 0)
-            for dim, size in enumerate(corner.shape)
-            if size > 1
-        ]
-        chances.append(max((float(equal.float().mean()) for equal in along), default=1.0))
-        short = short and bool(
-            tensors.representable(tensors.widened(corner, torch.float64), formats.BFLOAT16).all()
-        )
-    return 0.0 if short and accumulator.bits >= formats.FLOAT32.bits else math.prod(chances)
+def repeated_share(operand: torch.Tensor, with_zeros: bool = False) -> float:
+    """The share of terms whose roundings add up.
+
+    Each value errs its own way, so it is the root of the chance that two are equal, near or far apart.
+    """
+    real = torch.atleast_1d(operand.real if operand.is_complex() else operand)
+    chance = 1.0 if real.numel() == 1 else 0.0
+    for strides in ([1] * real.dim(), [max(1, size // _PROBED) | 1 for size in real.shape]):
+        some = real[tuple(slice(0, _PROBED * stride, stride) for stride in strides)]
+        for line in (some.movedim(dim, 0) for dim, size in enumerate(some.shape) if size > 1):
+            is_equal = (line[1:] == line[:-1]) & ((line[1:] != 0) | with_zeros)
+            chance = max(chance, float(is_equal.float().mean()))
+    return math.sqrt(chance)
+
+
+def _is_short(operand: torch.Tensor) -> bool:
+    """Such terms are added exactly in float32."""
+    return tensors.fits(operand[(slice(_PROBED),) * operand.dim()], formats.BFLOAT16)
+
+
+def _repeats(named: Named, place: int, is_product: bool, accumulator: Format) -> float:
+    """`repeated_share` of the terms of one output."""
+    operands = [x for x in factors(named) if x.numel()]
+    if "output_mask" in named:  # a convolution's gradients
+        operands = [named[name] for name in ("grad_output", *("weight", "input")[place : place + 1])]
+    if accumulator.bits >= formats.FLOAT32.bits and all(map(_is_short, operands)):
+        return 0.0
+    shares = [repeated_share(x) for x in operands]
+    return math.prod(shares) if is_product else max(shares, default=0.0)
 
 
 def _swamped(

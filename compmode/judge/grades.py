@@ -318,6 +318,9 @@ def _at_neighbours_scale(difference: Difference, spread: Spread, ulps: float) ->
     typical = torch.linalg.vector_norm(planes.double(), dim=(1, 2), keepdim=True) / math.sqrt(
         planes[0].numel()
     )
+    if golden.is_complex():  # each line of a spectrum is a transform of its own, which a peak may dominate
+        lines = [planes.double().square().mean(dim, keepdim=True).sqrt() for dim in (1, 2)]
+        typical = torch.maximum(*lines).maximum(typical)
     near = F.max_pool2d(planes, _TILE, 1, _TILE // 2)
     scale = torch.hypot(near / 2, typical.to(near.dtype)).reshape(golden.shape)
     eps = min(difference.pair.arithmetic.format.eps, formats.FLOAT32.eps)

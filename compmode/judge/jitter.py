@@ -301,8 +301,11 @@ class Jitter(sub_ops.SubOpMode):
         if family == "reciprocal" and format.tiny == formats.FLOAT32.tiny and not result.is_complex():
             result.masked_fill_(result.abs() < format.tiny, 0)  # what it divides by may have overflowed
         # A long sum loses its small terms, and later passes repeat an early one's error: both are a bias.
-        if eliminates or (longest > LONGEST_WORST_ORDER and not resamples):
-            bias = _SUM_DRIFT * (ulps if eliminates else math.sqrt(longest)) * self._fine.format.eps
+        bias = ulps if eliminates else math.sqrt(longest) * (longest > LONGEST_WORST_ORDER and not resamples)
+        if op_info(op).sums_inside and not arithmetic.is_careful:  # so is the rounding of equal terms
+            bias += longest * closed_forms.repeated_share(_floats(named)[0], with_zeros=True)
+        if bias:
+            bias *= _SUM_DRIFT * self._fine.format.eps
             for values in _floats([named[name] for name in schemas.written(op)] or result):
                 values *= 1 + bias * dither.sign()
         if resamples:

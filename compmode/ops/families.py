@@ -54,6 +54,7 @@ class Family:
     golden_given_outputs: Callable[[Named, Outputs], Any] | None = None  # one that needs the device's outputs
     golden_holds_on: Callable[[str], bool] | None = None  # by device type, if it reads a private layout
     dtype: Callable[[Named], torch.dtype] | None = None  # of its output, if no CPU or meta kernel can tell
+    decomposition_is_quadratic: bool = False  # in time and memory, so it gives no second opinion
     cpu_kernel_serves: bool = False  # in the device's place, though its golden is written out
     saves_state: bool = False  # its backward reads something that only the device's kernel can make
     rounds_first: bool = False  # before its jump it divides or scales, in the op's dtype or wider
@@ -77,6 +78,7 @@ class Family:
     sub_ops: Callable[..., Any] | None = None  # a function with its signature that calls simpler ops
     shortcut: Shortcut | None = None
     decomposes: bool = False  # its sub-ops are PyTorch's decomposition
+    sums_inside: bool = False  # it adds up a function of its first operand's elements, with no closed form
     eliminates: bool = False  # it goes over its matrix many times, and rounds each element in every pass
     resamples: bool = False  # its weights come from positions as large as the image
     mixes_neighbours: bool = False  # it has stable algorithms, such as an FFT, that err at their scale
@@ -267,6 +269,8 @@ FAMILIES: dict[str, Family] = {
     "mean": Family(sum=Sum(noise.reduced_terms, averages=True, swamps=True), reduces="self"),
     "nansum": Family(sum=Sum(noise.reduced_terms, skips_nan=True)),
     "linalg_vector_norm norm _foreach_norm": Family(is_norm=True),
+    "var var_mean std std_mean segment_reduce": Family(sums_inside=True),
+    "cumsum cumprod": Family(decomposition_is_quadratic=True),
     "cumsum trace": Family(sum=Sum()),
     "amax max topk var var_mean linalg_vector_norm _softmax _log_softmax": Family(reduces="self"),
     "topk sort": Family(resolve=ambiguity.ranked),

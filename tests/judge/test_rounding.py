@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._pytree import tree_map_only
 
 import compmode
 from benchmarks import zoo
@@ -327,3 +328,44 @@ def test_values_at_the_ends_of_their_range_pass(program):
     with compmode.comparison_mode(devices="cpu") as run:
         program()
     assert run.ok, run.summary()
+
+
+def gradient(loss_of, x):
+    return torch.autograd.grad(loss_of(x.requires_grad_()), x)
+
+
+def pixels(*shape):
+    return (torch.randn(shape).cumsum(-1) * 6 + 150).clamp(0, 255).round() / 255
+
+
+def bias_gradient():
+    x, weight = torch.rand(8, 3, 64, 64), torch.randn(3, 3, 3, 3) / 10
+    return gradient(lambda bias: F.l1_loss(F.conv2d(x, weight, bias, padding=1), x), torch.zeros(3))
+
+
+AS_MODELS_HAVE_THEM = {
+    "native_batch_norm": lambda: F.batch_norm(torch.randn(4096, 64).relu(), None, None, training=True),
+    "convolution_backward": bias_gradient,
+    "_softmax": lambda: F.pad(torch.randn(4, 10_000), (0, 22_000)).softmax(-1),
+    "index_add": lambda: torch.zeros(100, 16).index_add(0, torch.randint(100, (20_000,)), pixels(20_000, 16)),
+    "_fft_c2c": lambda: torch.fft.fft2(torch.rand(3, 128, 128).cfloat()),
+}
+
+
+@pytest.mark.parametrize("name", AS_MODELS_HAVE_THEM)
+def test_equal_terms_and_peaked_spectra_pass_and_hide_no_wrong_scale(name):
+    with compmode.comparison_mode(devices="cpu") as run:
+        AS_MODELS_HAVE_THEM[name]()
+    assert run.ok, run.summary()
+    op = getattr(torch.ops.aten, name).default
+    scaled = Replaced(op, lambda *args: tree_map_only(torch.Tensor, lambda x: x * 1.05, op(*args)))
+    with scaled, compmode.comparison_mode(devices="cpu", diagnose=0) as run:
+        AS_MODELS_HAVE_THEM[name]()
+    assert [culprit.op for culprit in run.culprits] == [str(op)]
+
+
+def test_a_long_scan_that_fails_makes_no_square_matrix():
+    x, op = torch.rand(2, 200_000), torch.ops.aten.cumsum.default
+    with Replaced(op, lambda *args: op(*args) * 1.1), compmode.comparison_mode(devices="cpu") as run:
+        x.cumsum(-1)
+    assert run.culprit_count == 1
