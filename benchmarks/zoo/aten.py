@@ -7,22 +7,27 @@ from .kernel import Trial
 from .rules import Grade, grade
 
 
-def graded_as_aten_op(trial: Trial) -> Grade | None:
-    """`None` unless the golden's results come straight from one ATen op, with at most views before it."""
-    import compmode
-
-    golden, args = trial.kernel.golden, trial.fresh_args()
+def lone_op(trial: Trial):
+    """The ATen op that the golden's results come straight from, with at most views before it, or `None`."""
+    args = trial.fresh_args()
     with _Recorded() as recorded:
         try:
-            results = tree_leaves(golden(*args))
+            results = tree_leaves(trial.kernel.golden(*args))
         except TypeError:  # NumPy has no bfloat16
             return None
     if len(recorded.calls) != 1:
         return None
     [(op, outputs)] = recorded.calls
-    if [id(result) for result in results] != [id(output) for output in outputs[: len(results)]]:
-        return None
+    is_direct = [id(result) for result in results] == [id(output) for output in outputs[: len(results)]]
+    return op if is_direct else None
 
+
+def graded_as_aten_op(trial: Trial) -> Grade | None:
+    """`None` unless the golden is one ATen op."""
+    import compmode
+
+    if (op := lone_op(trial)) is None:
+        return None
     args = trial.fresh_args()
 
     def kernel(*op_args, **op_kwargs):
@@ -34,8 +39,8 @@ def graded_as_aten_op(trial: Trial) -> Grade | None:
         own = iter(tree_leaves(trial.kernel.kernel(*args)))
         return tree_map(lambda output: next(own, output), stock)
 
-    with _Replaced(op, kernel), compmode.comparison_mode(devices="cpu", diagnose=0) as run:
-        golden(*args)
+    with Replaced(op, kernel), compmode.comparison_mode(devices="cpu", diagnose=0) as run:
+        trial.kernel.golden(*args)
     return grade(run)
 
 
@@ -51,7 +56,7 @@ class _Recorded(TorchDispatchMode):
         return outputs
 
 
-class _Replaced(TorchDispatchMode):
+class Replaced(TorchDispatchMode):
     """The program's calls of `op` run `kernel`. Goldens do not, as they run under no mode."""
 
     def __init__(self, op, kernel):

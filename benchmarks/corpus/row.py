@@ -1,0 +1,39 @@
+"""What a row is, and the two ways to put a kernel before the judge: as a wrapped op, or as an ATen op."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import compmode
+
+from ..zoo.aten import Replaced
+from ..zoo.rules import Grade, grade
+
+RIGHT, IMPRECISE, WRONG = (frozenset({each}) for each in (Grade.RIGHT, Grade.IMPRECISE, Grade.WRONG))
+HEALTHY = RIGHT | IMPRECISE
+NOTICED = IMPRECISE | WRONG
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    expected: frozenset[Grade]
+    judge: Callable[[], Grade]
+
+
+def watched(work, **options) -> Grade:
+    """The worst grade among the ATen calls that `work` makes on the CPU."""
+    with compmode.comparison_mode(**{"devices": "cpu", "levels": "local", "diagnose": 0} | options) as run:
+        work()
+    return grade(run)
+
+
+def wrapped(kernel, golden, *args, **options) -> Grade:
+    op = compmode.operation(kernel, golden=golden, name="kernel")
+    with compmode.comparison_mode(diagnose=0, **options) as run:
+        op(*args)
+    return grade(run)
+
+
+def replaced(op, kernel, *args, **options) -> Grade:
+    with Replaced(op, kernel):
+        return watched(lambda: op(*args), **options)
