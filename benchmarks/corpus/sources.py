@@ -34,7 +34,9 @@ def of_libraries(cache: Path | None, load=lambda: libraries.load("cpu")) -> Iter
         for twin in (Case(kernel, dtype, 0, "cpu") for dtype in kernel.dtypes):
             for name, (is_faulty, results) in _recorded(twin, cache).items():
                 case = replace(twin, kernel=replace(kernel, run=_replaying(results, kernel.gradients)))
-                yield Row(name, WRONG if is_faulty else HEALTHY, lambda case=case: scoring.verdict(case).grade)
+                yield Row(
+                    name, WRONG if is_faulty else HEALTHY, lambda case=case: scoring.verdict(case).grade
+                )
 
 
 def _recorded(twin: Case, cache: Path | None) -> dict[str, tuple[bool, list[torch.Tensor]]]:
@@ -81,7 +83,9 @@ def of_models() -> Iterator[Row]:
                 work()
             for op, calls in captured.calls.items():
                 for shapes, call in calls.items():
-                    yield Row(f"{name}, {dtype}, {op}, {shapes}", HEALTHY, functools.partial(_again, op, *call))
+                    yield Row(
+                        f"{name}, {dtype}, {op}, {shapes}", HEALTHY, functools.partial(_again, op, *call)
+                    )
 
 
 def _again(op, args, kwargs):

@@ -76,8 +76,7 @@ def allowed(
         precision = formats.BFLOAT16
     format = formats.narrowest((arithmetic.format, precision))
     traits = arithmetic.traits or _traits(call, profile, given)
-    is_wide = stored.bits >= formats.FLOAT32.bits
-    return _stated(arithmetic, format, implied, traits, declared.compute, call.computed_in is None, is_wide)
+    return _stated(arithmetic, format, implied, traits, declared.compute, call.computed_in is None)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -88,16 +87,12 @@ def _stated(
     traits: tuple[Trait, ...],
     compute: Format | None,
     is_one_op: bool,
-    is_wide: bool,
 ) -> Arithmetic:
     inside = formats.FLOAT32 if implied.bits < formats.FLOAT32.bits else implied
-    # Tensor cores take their operands so, which is no loss unless the output is wider.
-    storage = None if implied is inside or is_wide else implied
     careful = None
     if compute is not None:
-        products = formats.narrowest((compute, storage or compute))
         is_tf32 = compute is formats.TF32  # a format of products' operands alone
-        careful = Arithmetic(inside if is_tf32 else compute, matmul=products, convolution=products)
+        careful = Arithmetic(inside if is_tf32 else compute, matmul=compute, convolution=compute)
         if is_tf32 and format is formats.FLOAT32:
             allowed = (
                 formats.narrowest((compute, x or compute))
@@ -106,7 +101,7 @@ def _stated(
             arithmetic = dataclasses.replace(arithmetic, matmul=next(allowed), convolution=next(allowed))
     elif is_one_op and format is implied and not (format.block or arithmetic.has_narrow_sums):
         matmul, convolution = (
-            formats.narrowest(filter(None, (flagged, storage, inside)))
+            formats.narrowest(filter(None, (flagged, inside)))
             for flagged in (arithmetic.matmul, arithmetic.convolution)
         )
         careful = Arithmetic(inside, matmul=matmul, convolution=convolution)

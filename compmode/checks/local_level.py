@@ -69,9 +69,9 @@ def _by_traits(runner: Runner, local: Local) -> Local | None:
                     return again
                 reason, error = profiles.REASONS[kind], max(map(drift.measure, local.pairs[:1]), default=0.0)
                 # A row that is masked whole has no right answer to lose.
-                if grades.is_real_loss(error) and kind != "mask overflow":
+                if error > grades.MAX_LOSS and kind != "mask overflow":
                     return dataclasses.replace(
-                        local, verdict=Wrong(grades.real_loss(verdict.finding, reason, error))
+                        local, verdict=Wrong(grades.lost_by_trait(verdict.finding, reason, error))
                     )
                 return dataclasses.replace(again, verdict=Right(Imprecision(reason, error)))
     return None

@@ -19,7 +19,7 @@ from compmode.checks.captured import Args, Context, History, Kwargs, Variant
 from compmode.checks.levels import Check
 from compmode.core import formats, tensors
 from compmode.core.formats import Format
-from compmode.judge import drift, rounding
+from compmode.judge import drift, screen
 from compmode.judge.case import Arithmetic, AtenCall, NoVerdict, Pair
 
 
@@ -71,7 +71,7 @@ class Plan:
         if self.rounds and tensors.same_bits(golden.to(dtype=self.dtype), actual):
             return self.stored
         pair, op = self.pair(actual, golden, arithmetic()), self.variant.op
-        if not rounding.passes_quickly(pair, None if op is None else AtenCall(op, args, kwargs)):
+        if not screen.passes(pair, None if op is None else AtenCall(op, args, kwargs)):
             return None
         return formats.narrowest((self.stored, pair.arithmetic.narrowest))
 
@@ -115,6 +115,6 @@ def plan_of(check: Check, args: Sequence[Any], dispatched: bool) -> Plan | None:
     if not dispatched and any(x.format.bits not in (0, value.stored.bits) for x in call.inputs):
         return None
     places = [place for place, argument in enumerate(args) if isinstance(argument, Tensor)]
-    rounds = rounding.can_screen(check.runner.pair(0, golden, goldens.variant.exact))
+    rounds = screen.can_screen(check.runner.pair(0, golden, goldens.variant.exact))
     dtypes = value.host.dtype, golden.dtype, value.stored, value.implied, call.width
     return Plan(goldens.variant, places, *dtypes, rounds, call.casts, call.discontinuous)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeGuard
@@ -20,9 +21,8 @@ _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Vendors' float32 functions (exp, tanh, pow) are good to about 4 ULP, not to half of one. A float64
 # golden is no wider than the device, so it has the same error again. In 16 bits that error vanishes.
 _LIBRARY_ULPS = {formats.FLOAT32: 4.0, formats.FLOAT64: 8.0}
-MASK_SIZE = 1e4  # scores this far below zero are masks, which all round alike
 MASK_LEVEL = 8192.0  # a mask is beyond this in any dtype, even with a score added
-_SURELY_A_MASK = 1e8
+_MASK_GAP = 4  # empty binades
 _EXPONENT_BITS = {torch.float32: (torch.int32, 0x7F800000), torch.float64: (torch.int64, 0x7FF << 52)}
 # A piece fits in the processor's cache, so that several passes over it cost about one.
 PIECE_SIZE = 1 << 18
@@ -224,21 +224,41 @@ def _split(tensors: Sequence[torch.Tensor]) -> Iterator[Sequence[torch.Tensor]]:
             yield from _split([tensor[start] for tensor in tensors])
 
 
-def holds_masks(values: torch.Tensor) -> bool:
-    """Whether what is far below zero is a mask, which each dtype and library chooses for itself.
+def line_rms(values: torch.Tensor, *dims: int) -> torch.Tensor:
+    """The RMS of the line through each element: the largest, if several axes are given. It broadcasts."""
+    size = values.abs().nan_to_num_(0.0, 0.0)
+    found = size.new_zeros(()) if size.dim() and size.numel() else size
+    for dim in dims[: size.dim()] if size.numel() else ():
+        largest = size.amax(dim, keepdim=True)  # dividing by it keeps the squares in range
+        found = found.maximum(
+            (size / largest).square_().mean(dim, keepdim=True).sqrt_().nan_to_num_() * largest
+        )
+    return found
 
-    Masks have a level or two, with scores added or not. Log-likelihoods may be as low, but they spread.
+
+def masks(values: torch.Tensor) -> torch.Tensor | None:
+    """Where real floats are masks or sentinels: beyond `MASK_LEVEL`, and over 16 times any other value.
+
+    Each dtype and library picks its own, such as -1e4, -1e9 or `finfo.min`, so their size means nothing.
     """
+    if not values.numel() or torch.stack(values.aminmax()).abs().max() <= MASK_LEVEL:
+        return None
+    size = values.abs().nan_to_num_(0.0)
+    binades = torch.frexp(size).exponent.clamp_(min=0).flatten().bincount().nonzero().flatten().tolist()
+    for below, above in itertools.pairwise(binades):
+        if above - below > _MASK_GAP and 2.0 ** (above - 1) >= MASK_LEVEL:
+            return size >= 2.0 ** (above - 1)
+    return None
+
+
+def holds_masks(values: torch.Tensor) -> bool:
+    """Whether all that is far below zero is a mask. Log-likelihoods may be as low, but they spread."""
     if not (values.is_floating_point() and values.numel()) or values.itemsize == 1:
         return False
     if float(values.detach().min()) >= -MASK_LEVEL:
         return False
-    eps, values = formats.of_dtype(values.dtype).eps, widened(values.detach(), torch.float32)
-    low = values[values < -MASK_LEVEL]
-    if not len(finite := low[low > -_SURELY_A_MASK]):
-        return bool(len(low))
-    scores = float(values.masked_fill(~(values >= -MASK_LEVEL), 0.0).abs().max())
-    off_level = torch.minimum(finite - finite.min(), finite.max() - finite)
-    if len(low) == values.numel():
-        return len(low) > 2 and bool(low.min() == low.max())
-    return scores * 30 < -float(finite.max()) and bool((off_level <= 4 * scores - 2 * eps * finite).all())
+    values = widened(values.detach(), torch.float32)
+    is_low, found = values < -MASK_LEVEL, masks(values)
+    if found is None:  # a tensor may be masked whole
+        return bool(is_low.all() and values.numel() > 2 and values.min() == values.max())
+    return bool(is_low.any() and found[is_low].all())

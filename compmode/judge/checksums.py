@@ -19,7 +19,7 @@ from torch import Tensor
 
 from compmode.core import formats, tensors
 from compmode.core.formats import Format
-from compmode.judge import rounding
+from compmode.judge import screen
 from compmode.judge.case import Arithmetic, AtenCall, Pair
 from compmode.ops.noise import ROUNDING, worst_order
 
@@ -146,4 +146,4 @@ def _exactly(product: Product, left: Tensor, rows: Tensor, columns: Tensor) -> P
     golden = torch.baddbmm(*operands, alpha=product.alpha)
     pair = Pair("output", actual, golden, product.stored, product.arithmetic)
     call = AtenCall(torch.ops.aten.baddbmm.default, operands, {"alpha": product.alpha})
-    return pair if rounding.passes_quickly(pair, call) else None
+    return pair if screen.passes(pair, call) else None

@@ -11,7 +11,6 @@ import torch
 
 from compmode.core import formats, tensors
 from compmode.core.formats import Format
-from compmode.core.tensors import MASK_SIZE
 from compmode.judge import metrics
 from compmode.judge.case import Pair
 from compmode.judge.metrics import Difference
@@ -54,17 +53,11 @@ def measure(pair: Pair) -> float:
         return math.inf
     if not difference.is_float:
         return math.inf if bool(difference.error.any()) else 0.0
-    scale = tensors.norm(difference.golden)
-    if scale >= MASK_SIZE:
-        # Masks such as finfo.min would swamp the scale, and hide any error in the other values.
+    if difference.masks is not None:
         difference.forgive_range_ends()
-        masks = (difference.golden <= -MASK_SIZE) & (difference.error.abs() <= difference.base_tolerance)
-        if 0 < int(masks.sum()) < masks.numel() and _stands_apart(difference.golden, masks):
-            return metrics.relative(
-                tensors.norm(difference.error[~masks]), tensors.norm(difference.golden[~masks])
-            )
+        return difference.loss
     # Values too small for the format carry no relative precision.
-    scale = max(scale, pair.stored.tiny * math.sqrt(difference.golden.numel()))
+    scale = max(tensors.norm(difference.golden), pair.stored.tiny * math.sqrt(difference.golden.numel()))
     return metrics.relative(tensors.norm(difference.error), scale)
 
 
@@ -76,10 +69,8 @@ def measure_plain(actual: torch.Tensor, golden: torch.Tensor, stored: Format) ->
     error = scale = 0.0
     for wanted, found in tensors.pieces(golden, actual):
         size = _norm(wanted).item()
-        if size >= MASK_SIZE:
-            low, high = map(float, torch.aminmax(wanted))
-            if low <= -MASK_SIZE or high > stored.largest:
-                return None
+        if size > tensors.MASK_LEVEL and wanted.abs().max() > min(tensors.MASK_LEVEL, stored.largest):
+            return None  # these may be masks, or overflow
         scale = math.hypot(scale, size)
         error = math.hypot(error, _norm(found.to(dtype=dtype, copy=True).sub_(wanted)).item())
     if not (_SMALLEST_PLAIN < scale < _LARGEST_PLAIN and error < _LARGEST_PLAIN):
@@ -95,10 +86,6 @@ def within(pair: Pair, bound: float, worst_element: float) -> bool:
     worst = metrics.relative(float(difference.error.abs().max()), float(difference.golden.abs().max()))
     overall = metrics.relative(tensors.norm(difference.error), tensors.norm(difference.golden))
     return difference.misplaced is None and overall <= bound and worst <= worst_element * bound
-
-
-def _stands_apart(golden: torch.Tensor, masks: torch.Tensor) -> bool:
-    return float(golden[masks].abs().min()) > 30 * float(golden[~masks].abs().max())
 
 
 def is_cancellation(

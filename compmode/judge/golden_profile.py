@@ -37,6 +37,7 @@ class GoldenProfile:
     calls: list[AtenCall] = field(default_factory=list)  # those that round
     escapes: bool = False
     random: bool = False
+    gives_whole_numbers: bool = False  # from one tensor, which escapes
 
     @property
     def only_moves(self) -> bool:
@@ -54,13 +55,17 @@ class GoldenProfile:
     def pointwise(self) -> bool:
         return all(torch.Tag.pointwise in call.op.tags for call in self.calls)
 
+    @property
+    def has_attention(self) -> bool:
+        return any(op_info(call.op).product == "attention" for call in self.calls)
+
     def add(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.roles.append(role(op, args, kwargs))
         self.random = self.random or schemas.draws_random(op, args, kwargs)
         if self.roles[-1] == "rounds":
             self.calls.append(AtenCall(op, args, kwargs))
-        if op_info(op).picks_pixels:
-            self.roles.append("selects")
+        if op_info(op).has_jumps:
+            self.roles.append("jumps")
 
 
 class _Watcher(HostMode):

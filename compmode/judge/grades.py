@@ -1,328 +1,217 @@
-"""Grades outputs that are not exact: right, imprecise or wrong.
+"""Grades an output that is not exact: right, imprecise or wrong.
 
-An output must first be explained: by its stated arithmetic, by another stable algorithm, or by a trait of the
-device. It is then right if a careful kernel would err a third as much, and otherwise imprecise.
-docs/verdicts.md gives the reasons for the constants.
+The first of an ordered list of candidates that explains the error gives the reason, and the size of the
+error gives the grade. docs/verdicts.md explains the constants.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 
 from compmode.core import formats, profiles, tensors
-from compmode.judge import metrics, noise_estimate
-from compmode.judge.case import Arithmetic, Finding, GoldenRunner, Imprecision, Pair, Right, Wrong
+from compmode.judge import metrics, noise, significance
+from compmode.judge.case import Finding, GoldenRunner, Imprecision, Right, Wrong
 from compmode.judge.golden_profile import GoldenProfile
 from compmode.judge.metrics import Difference
-from compmode.judge.noise_estimate import Spread, four_tests
+from compmode.judge.noise import Differences, Estimates
+from compmode.judge.significance import Excess, Noise
 from compmode.ops.info import op_info
+from compmode.ops.noise import accumulator_of
 
-CAREFUL_TIMES = 3.0
-_REAL_LOSS = 0.05
-_NOISE_TRAITS = ("accumulator", "atomics", "split sums", "truncated sums", "biased sums")
+_CAREFUL_TIMES = 3.0
+MAX_LOSS = 0.05
+_GROSS = 10.0  # allowances
 # Below this relative error, no sum of up to 4,096 terms in float32 is remarkable.
-_PLAIN_FLOAT32_ULPS = 1024
+_PLAIN_ULPS = 1024
 # A float32 output beside 16-bit ones is a sum or a statistic, which has had a few roundings.
 _PLAIN_WIDER_ULPS = 16
+_MAX_STOCK_LOSS = 1e-3
 _FAINT_ULPS = 1 / 32  # one rounding makes about a fifth
-_SHORTEST_ROW = 16
-_ALGORITHM_ULPS = 2.0
-_WINOGRAD_ULPS = 24.0  # at the corner of a tile of F(4x4, 3x3), which errs most
-_FEWEST_STEPS, _LONGEST_CHUNK = 8, 256
-_TILE = 9
-
-Differences = dict[int, Difference]
+_NOISE_TRAITS = ("biased sums", "truncated sums", "split sums", "atomics", "accumulator")
+_NORMWISE = "it is accurate only relative to the larger values in its row"
 
 
-def grade(
-    differing: Differences,
-    doubtful: Differences,
-    runner: GoldenRunner,
-    profile: Callable[[], GoldenProfile],
-    arithmetic: Arithmetic,
-) -> Right | Wrong:
-    """Those that are `doubtful` are more than one ULP of their arithmetic off."""
-    spreads: dict[int, Spread] = {}
-    reasons: dict[int, str] = {}
-    if doubtful:
-        finding = _explain(doubtful, runner, profile(), arithmetic, spreads, reasons)
-        if finding is not None:
-            return Wrong(finding)
-    careful = arithmetic.careful
-    coarse = {
-        place: difference
-        for place, difference in differing.items()
-        if not (careful is None or place in reasons or difference.discrete or is_plainly_careful(difference))
-    }
-    if coarse and careful is not None:
-        for place in _beyond(careful, coarse, runner, profile()):
-            reasons[place] = _narrow_reason(arithmetic, profile(), _error(differing[place]))
-            if arithmetic.insists:
-                return Wrong(_not_as_required(differing[place], reasons[place], careful))
-    for place, reason in reasons.items():
-        if place in spreads and _error(differing[place]) > _REAL_LOSS:
-            finding = _if_vacuous(differing[place], spreads[place], reason)
-            if finding is not None and not _is_noise(place, differing[place], runner, profile()):
-                return Wrong(finding)
-    found = [Imprecision(reason, _error(differing[place])) for place, reason in reasons.items()]
-    return Right(max(found, key=lambda imprecision: imprecision.error, default=None))
+class Candidate(NamedTuple):
+    """One way in which a right kernel may have computed the output."""
+
+    estimates: Estimates
+    reason: str = ""
+    max_loss: float = math.inf  # the largest relative error that it may explain
+    is_trait: bool = False
 
 
-def _explain(
-    doubtful: Differences,
-    runner: GoldenRunner,
-    profile: GoldenProfile,
-    arithmetic: Arithmetic,
-    spreads: dict[int, Spread],
-    reasons: dict[int, str],
-) -> Finding | None:
-    """Fills in what explains each output, and the reason where the stated arithmetic does not."""
-    algorithm, ulps = _other_algorithm(profile)
+class Grader:
+    """Grades the outputs of one call that have one arithmetic. They share the golden's runs."""
 
-    def test(difference: Difference, spread: Spread) -> Finding | None:
-        finding = four_tests(difference, spread)
-        if finding is None or not algorithm or spread.is_rough or difference.discrete:
-            return finding
-        return four_tests(difference, _at_neighbours_scale(difference, spread, ulps)) and finding
+    def __init__(
+        self, differences: Differences, runner: GoldenRunner, profile: Callable[[], GoldenProfile]
+    ) -> None:
+        self._differences, self._runner, self._profile = differences, runner, profile
+        self._arithmetic = next(iter(differences.values())).pair.arithmetic
+        self._of_steps = functools.cache(lambda each: noise.of_steps(differences, runner, profile(), each))
+        self._of_inputs = functools.cache(lambda format: noise.of_inputs(differences, runner, format))
 
-    finding, found = noise_estimate.examine(doubtful, runner, profile, arithmetic, test)
-    spreads |= found
-    for place, spread in found.items() if algorithm else ():
-        difference = doubtful[place]
-        if not _is_slight(difference) and four_tests(difference, spread):
-            reasons[place] = algorithm
-    if finding is None:
-        return None
+    def grade(self, index: int) -> Right | Wrong:
+        difference, arithmetic = self._differences[index], self._arithmetic
+        candidate = Candidate(lambda _: iter(())) if difference.is_within_one_ulp else self._explain(index)
+        if isinstance(candidate, Finding):
+            return Wrong(candidate)
+        is_algorithm, loss = bool(candidate.reason) and not candidate.is_trait, difference.loss
+        if difference.discrete or self._is_careful(index, candidate):
+            return Right(Imprecision(candidate.reason, loss) if is_algorithm else None)
+        reason = candidate.reason or self._narrow_reason(loss)
+        if loss > MAX_LOSS and not self._is_only_noise(index):
+            said = f"either it is wrong, or {reason} and that loses {loss:.0%} of the result"
+            finding = _as_a_whole(difference, f"the relative error is {loss:.2g}", said, "no digits")
+            return Wrong(lost_by_trait(finding, reason, loss) if candidate.is_trait else finding)
+        careful = arithmetic.careful
+        if arithmetic.insists and careful and not (is_algorithm and arithmetic.format is careful.format):
+            required = formats.TF32.name if careful.matmul is formats.TF32 else careful.format.name
+            detail = f"the relative error is {loss:.2g}, over three times a {required} kernel's"
+            said = f"it is as if {reason}, but compute is {required}"
+            return Wrong(_as_a_whole(difference, detail, said, "compute"))
+        return Right(Imprecision(reason, loss))
 
-    rest = {place: difference for place, difference in doubtful.items() if place not in found}
-    if reason := _shortcut_reason(rest, arithmetic, profile):
-        by_shortcuts = dataclasses.replace(arithmetic, uses_shortcuts=True)
-        if noise_estimate.examine(rest, runner, profile, by_shortcuts, _at_half_the_noise)[0] is None:
-            reasons |= dict.fromkeys(rest, reason)
-            return None
-    if not (reason := _trait_reason(arithmetic, profile)):
-        return finding
-    unexplained, found = noise_estimate.examine(
-        rest, runner, profile, dataclasses.replace(arithmetic, uses_traits=True), test
-    )
-    if unexplained is not None:
-        return finding
-    spreads |= found
-    for place, difference in rest.items():
-        if _error(difference) > _REAL_LOSS:
-            return real_loss(finding, reason, _error(difference))
-        if not _is_slight(difference):
-            if arithmetic.insists and arithmetic.careful is not None:
-                return _not_as_required(difference, reason, arithmetic.careful)
-            reasons[place] = reason
-    return None
+    def _candidates(self, difference: Difference) -> Iterator[Candidate]:
+        """From the most accurate kernel to the least."""
+        arithmetic, profile, stated = self._arithmetic, self._profile(), self._of_steps(self._arithmetic)
+        wide = accumulator_of(arithmetic.format)
+        # One op has no steps between which its inputs could be rounded, but it may be opened into some.
+        has_steps = len(profile.calls) > 1 or any(op_info(call.op).has_steps for call in profile.calls)
+        if has_steps and profile.is_continuous and not difference.discrete and is_plainly_careful(difference):
+            yield Candidate(self._of_inputs(wide))
+        yield Candidate(stated)
+        if reason := self._trait_reason():
+            with_traits = self._of_steps(dataclasses.replace(arithmetic, uses_traits=True))
+            yield Candidate(self._floored(with_traits, noise.typical), reason, is_trait=True)
+        if difference.discrete:
+            return
+        # A narrow output's own rounding hides a few float32 ULP, so those are not worth listing.
+        is_wide = difference.pair.stored.bits >= wide.bits == arithmetic.format.bits
+        yield Candidate(self._floored(stated, noise.normwise), _NORMWISE if is_wide else "")
+        is_graded = arithmetic.careful is not None and arithmetic.careful.format is wide
+        yield Candidate(self._floored(stated, noise.typical), _NORMWISE if is_graded else "")
+        shortcut = next(filter(None, (op_info(call.op).shortcut for call in profile.calls)), None)
+        if shortcut and arithmetic.format is wide:
+            with_shortcuts = self._of_steps(dataclasses.replace(arithmetic, uses_shortcuts=True))
+            yield Candidate(
+                self._floored(with_shortcuts, noise.typical), shortcut.reason, _PLAIN_ULPS * wide.eps
+            )
+        if arithmetic.format is formats.FLOAT32:
+            stock = noise.of_stock_kernel(self._differences, self._runner, stated)
+            yield Candidate(stock, "it errs as its golden does in float32 on the CPU", _MAX_STOCK_LOSS)
 
+    def _floored(self, estimates: Estimates, floor: Callable[[Difference, Noise], Noise]) -> Estimates:
+        return lambda index: (floor(self._differences[index], each) for each in estimates(index))
 
-def real_loss(finding: Finding, reason: str, error: float) -> Finding:
-    said = f"the device's stock kernel is known to do this ({reason}), and here it loses {error:.0%}"
-    return dataclasses.replace(finding, diagnosis=said, cause="trait")
+    def _explain(self, index: int) -> Candidate | Finding:
+        """The first candidate that explains the error, or else why the stated arithmetic does not."""
+        difference = self._differences[index]
+        for candidate in self._candidates(difference):
+            if difference.loss <= candidate.max_loss and self._excess(index, candidate.estimates) is None:
+                return candidate
+        found = self._excess(index, self._loosest(index))
+        assert isinstance(found, Excess)
+        return significance.finding(difference, found)
 
+    def _excess(self, index: int, estimates: Estimates) -> Excess | bool | None:
+        found: Excess | bool | None = True
+        for estimate in estimates(index):
+            found = significance.excess(self._differences[index], estimate)
+            if found is None or (estimate.is_settled and found.test == "worst" and found.value > _GROSS):
+                break
+        return found
 
-def is_real_loss(error: float) -> bool:
-    return error > _REAL_LOSS
+    def _loosest(self, index: int) -> Estimates:
+        stated = self._of_steps(self._arithmetic)
+        return stated if self._differences[index].discrete else self._floored(stated, noise.typical)
 
+    def allowance(self, index: int, is_rough: bool) -> torch.Tensor:
+        """How far each element may be from the golden: by the best estimate, or by the first."""
+        estimates = self._loosest(index)(index)
+        estimate = next(estimates) if is_rough and self._profile().is_continuous else [*estimates][-1]
+        return estimate.allowance(self._differences[index])
 
-def _error(difference: Difference) -> float:
-    """The greater of the whole output's and of that among its masks, which may be real values."""
-    whole = difference.error, difference.golden
-    parts = [whole] if difference.masks is None else [whole, tuple(map(difference.unmasked, whole))]
-    return max(metrics.relative(tensors.norm(error), tensors.norm(golden)) for error, golden in parts)
-
-
-def _is_slight(difference: Difference) -> bool:
-    """Whether a narrow output's own rounding all but hides it."""
-    return difference.pair.stored.bits < formats.FLOAT32.bits and _is_within_times(difference, 0.0)
-
-
-def plain_error(pair: Pair) -> float:
-    """The relative error that needs no noise estimate to be called careful, whatever the output's ULP."""
-    arithmetic = pair.arithmetic
-    if arithmetic.careful is None:
-        return math.inf
-    inside = arithmetic.careful.format
-    narrower = arithmetic.narrowest if arithmetic.insists else arithmetic.format
-    return (
-        inside.eps
-        * (_PLAIN_WIDER_ULPS if narrower.bits < inside.bits else _PLAIN_FLOAT32_ULPS)
-        * (inside.bits >= formats.FLOAT32.bits)
-    )
-
-
-def is_plainly_careful(difference: Difference) -> bool:
-    return _error(difference) <= plain_error(difference.pair) or _is_within_times(difference, 0.0)
-
-
-def _is_within_times(difference: Difference, sigma: torch.Tensor | float) -> bool:
-    """Whether it is within three times this noise and one rounding, overall and in most rows."""
-    error, noise = difference.error, torch.hypot(difference.ulp / math.sqrt(12), torch.as_tensor(sigma))
-    if not tensors.norm(error) <= _times(error.numel()) * tensors.norm(noise):
+    def _is_careful(self, index: int, candidate: Candidate) -> bool:
+        """Whether the error is within three times that of float32 inside and one rounding of the output."""
+        difference, careful = self._differences[index], self._arithmetic.careful
+        if careful is None:  # narrower steps were allowed, so only a trait is left to list
+            return not candidate.is_trait or _is_within(difference, 0.0)
+        if is_plainly_careful(difference) and not candidate.is_trait:
+            return True
+        for estimate in self._of_steps(careful)(index):
+            if _is_within(difference, estimate.sigma + estimate.bias):
+                return True
+            if estimate.is_settled or not _is_within(difference, estimate.sigma + estimate.bias, _GROSS):
+                break
         return False
-    if difference.masks is not None:
-        error, noise = map(difference.unmasked, (error, noise))
-        if not tensors.norm(error) <= _times(max(1, int(noise.count_nonzero()))) * tensors.norm(noise):
+
+    def _is_only_noise(self, index: int) -> bool:
+        """A result that is no larger than the rounding noise of its inputs has nothing to lose.
+
+        A loss is wanted however small it is, and so is any result that the device has left as zeros.
+        """
+        difference = self._differences[index]
+        if difference.golden.numel() == 1 or not self._profile().is_continuous:
             return False
-    if error.dim() < 2 or error.shape[-1] < _SHORTEST_ROW:
+        sigma = next(self._of_inputs(self._arithmetic.format)(index)).sigma
+        return tensors.norm(difference.golden) <= significance.SIGNAL_SIGMAS * tensors.norm(sigma)
+
+    def _trait_reason(self) -> str:
+        """That of the first trait that bears on one of the golden's sub-ops."""
+        arithmetic = dataclasses.replace(self._arithmetic, uses_traits=True)
+        families = {op_info(call.op).family for call in self._profile().calls} if arithmetic.traits else ()
+        is_narrow = arithmetic.format.bits < formats.FLOAT32.bits
+        kinds = (kind for kind in _NOISE_TRAITS if is_narrow or kind == "truncated sums")
+        found = next((kind for kind in kinds if any(arithmetic.trait(kind, each) for each in families)), "")
+        return found and profiles.REASONS[found].format(format=arithmetic.format.name)
+
+    def _narrow_reason(self, loss: float) -> str:
+        """Why the stated arithmetic errs more than a careful kernel."""
+        arithmetic, careful = self._arithmetic, self._arithmetic.careful
+        assert careful is not None
+        # Only a lone op can be held to have a trait: a kernel of several may have rounded anywhere.
+        if len({call.op for call in self._profile().calls}) == 1 and (reason := self._trait_reason()):
+            return reason
+        if arithmetic.format.bits < careful.format.bits:
+            rounds = f"rounds to {arithmetic.format.name} on the way"
+            # Roundings that a sum has averaged look just like a fast exp.
+            is_faint = loss < _FAINT_ULPS * arithmetic.format.eps
+            return f"it approximates a function, or {rounds}" if is_faint else f"it {rounds}"
+        if arithmetic.narrowest.bits < careful.narrowest.bits:
+            return f"it multiplies in {arithmetic.narrowest.name}"
+        return "it adds a long sum one term at a time"
+
+
+def is_plainly_careful(difference: Difference, margin: float = 1.0) -> bool:
+    """Whether the error is so small that it needs no estimate of a careful kernel's noise."""
+    arithmetic = difference.pair.arithmetic
+    if arithmetic.careful is None:
         return True
-    scale = noise.amax(-1, keepdim=True)  # so that no square overflows
-    ratios = torch.linalg.vector_norm(error / scale, dim=-1) / torch.linalg.vector_norm(noise / scale, dim=-1)
-    return not float(ratios.median()) > _times(error.shape[-1])
+    inside = arithmetic.careful.format
+    is_narrower = (arithmetic.narrowest if arithmetic.insists else arithmetic.format).bits < inside.bits
+    ulps = (_PLAIN_WIDER_ULPS if is_narrower else _PLAIN_ULPS) * (inside.bits >= formats.FLOAT32.bits)
+    return difference.loss <= margin * ulps * inside.eps or _is_within(difference, 0.0, margin)
 
 
-def _times(count: int) -> float:
-    return CAREFUL_TIMES * (1 + 1 / math.sqrt(max(count, 1)))
+def _is_within(difference: Difference, sigma: torch.Tensor | float, margin: float = 1.0) -> bool:
+    """Whether the error's norm is within three times that of this noise and of one rounding."""
+    noise = torch.hypot(difference.ulp / math.sqrt(12), torch.as_tensor(sigma).to(difference.ulp))
+    chance = 1 + 1 / math.sqrt(max(1, noise.numel()))
+    return difference.relative_to(noise) <= margin * _CAREFUL_TIMES * chance
 
 
-def _as_careful(
-    difference: Difference, careful: Arithmetic, actual: torch.Tensor | None = None
-) -> Difference:
-    pair = difference.pair
-    found = Difference(
-        dataclasses.replace(pair, arithmetic=careful, actual=pair.actual if actual is None else actual)
-    )
-    found.forgive_range_ends()
-    return found
-
-
-def _beyond(
-    careful: Arithmetic, coarse: Differences, runner: GoldenRunner, profile: GoldenProfile
-) -> list[int]:
-    """The places of the outputs that a careful kernel's own noise does not account for."""
-    differences = {place: _as_careful(difference, careful) for place, difference in coarse.items()}
-
-    def test(difference: Difference, spread: Spread) -> Finding | None:
-        is_within = _is_within_times(difference, spread.sigma + spread.bias)
-        return None if is_within else four_tests(difference, spread)
-
-    passed = noise_estimate.examine(differences, runner, profile, careful, test, settles_early=True)[1]
-    return [place for place in coarse if place not in passed]
-
-
-def _at_half_the_noise(difference: Difference, spread: Spread) -> Finding | None:
-    """A shortcut loses its digits in a subtraction, which is rounded better than a library's functions."""
-    halved = [sample / 2 for sample in spread.samples]
-    return four_tests(difference, dataclasses.replace(spread, sigma=spread.sigma / 2, samples=halved))
-
-
-def _shortcut_reason(failed: Differences, arithmetic: Arithmetic, profile: GoldenProfile) -> str:
-    """A shortcut excuses only the last digits of float32 or wider."""
-    found = (op_info(call.op).shortcut for call in profile.calls)
-    reason = next((shortcut.reason for shortcut in found if shortcut), "")
-    if not reason or arithmetic.format.bits < formats.FLOAT32.bits:
-        return ""
-    return reason if max(map(_error, failed.values())) <= _PLAIN_FLOAT32_ULPS * arithmetic.format.eps else ""
-
-
-def _trait_reason(arithmetic: Arithmetic, profile: GoldenProfile) -> str:
-    """That of the first trait that bears on one of the golden's sub-ops."""
-    in_use = dataclasses.replace(arithmetic, uses_traits=True)
-    families = dict.fromkeys(op_info(call.op).family for call in profile.calls) if arithmetic.traits else ()
-    is_narrow = arithmetic.format.bits < formats.FLOAT32.bits
-    kinds = (kind for kind in reversed(_NOISE_TRAITS) if is_narrow or kind == "truncated sums")
-    found = next((kind for kind in kinds if any(in_use.trait(kind, family) for family in families)), "")
-    return found and profiles.REASONS[found].format(format=arithmetic.format.name)
-
-
-def _narrow_reason(arithmetic: Arithmetic, profile: GoldenProfile, error: float) -> str:
-    """Only a lone op can be held to have a trait: a kernel of several may have rounded anywhere."""
-    assert arithmetic.careful is not None
-    is_lone = len({call.op for call in profile.calls}) == 1
-    if is_lone and (reason := _trait_reason(arithmetic, profile)):
-        return reason
-    if arithmetic.format.bits < arithmetic.careful.format.bits:
-        rounds = f"rounds to {arithmetic.format.name} on the way"
-        # Roundings that a sum has averaged look just like a fast exp.
-        is_faint = error < _FAINT_ULPS * arithmetic.format.eps
-        return f"it approximates a function, or {rounds}" if is_faint else f"it {rounds}"
-    if arithmetic.narrowest.bits < arithmetic.careful.narrowest.bits:
-        return f"it multiplies in {arithmetic.narrowest.name}"
-    return "it adds a long sum one term at a time"
+def lost_by_trait(finding: Finding, reason: str, loss: float) -> Finding:
+    said = f"the device's stock kernel is known to do this ({reason}), and here it loses {loss:.0%}"
+    return dataclasses.replace(finding, diagnosis=said, cause="trait")
 
 
 def _as_a_whole(difference: Difference, detail: str, diagnosis: str, cause: str) -> Finding:
     bad = difference.error.abs() > difference.ulp / 2
     return Finding("value", detail, metrics.describe(difference, bad), diagnosis, cause, "rms", bad)
-
-
-def _not_as_required(difference: Difference, reason: str, careful: Arithmetic) -> Finding:
-    required = careful.format.name if careful.matmul is not formats.TF32 else careful.matmul.name
-    detail = f"the relative error is {_error(difference):.2g}, over three times a {required} kernel's"
-    return _as_a_whole(difference, detail, f"it is as if {reason}, but compute is {required}", "compute")
-
-
-def _if_vacuous(difference: Difference, spread: Spread, reason: str) -> Finding | None:
-    """An explanation that would pass zero, or twice the value, explains nothing."""
-    pair = difference.pair
-    others = (
-        Difference(dataclasses.replace(pair, actual=(pair.golden * factor).to(pair.actual.dtype)))
-        for factor in (0, 2)
-    )
-    if all(four_tests(other, spread) for other in others):
-        return None
-    detail = f"the relative error is {_error(difference):.2g}"
-    said = f"either it is wrong, or {reason} and that leaves nothing of the result"
-    return _as_a_whole(difference, detail, said, "no digits")
-
-
-def _is_noise(place: int, difference: Difference, runner: GoldenRunner, profile: GoldenProfile) -> bool:
-    """Whether the golden is itself only what cancellation left, so that there is no result to lose."""
-    careful = difference.pair.arithmetic.careful
-    if careful is None:
-        return True
-    pair = difference.pair
-    # Its inputs' own rounding may be all that it is. Not so a loss, which is wanted however small it is.
-    may_be_a_loss = pair.golden.numel() == 1 or (
-        pair.golden.numel() < _SHORTEST_ROW and not pair.actual.any()
-    )
-    if profile.is_continuous and not may_be_a_loss and not pair.golden.is_complex():
-        moved = noise_estimate.from_inputs(
-            {place: pair.golden}, runner, pair.arithmetic.format, profile.pointwise
-        )
-        if tensors.norm(pair.golden) <= noise_estimate.SIGNAL_SIGMAS * tensors.norm(moved[place]):
-            return True
-    zero = _as_careful(difference, careful, torch.zeros_like(pair.actual))
-    return not _beyond(careful, {place: zero}, runner, profile)
-
-
-def _other_algorithm(profile: GoldenProfile) -> tuple[str, float]:
-    """The reason, if the golden is of a kind that has other stable algorithms, and their noise in ULP."""
-    calls = Counter(
-        (call.op, *(x.shape for x in call.args if isinstance(x, torch.Tensor))) for call in profile.calls
-    )
-    steps = max(calls.values(), default=0)
-    if steps >= _FEWEST_STEPS:  # a chunk's decays are exponentials of differences of running sums
-        return "it errs as a chunked scan does", _ALGORITHM_ULPS * min(steps, _LONGEST_CHUNK)
-    mixing = [info for op, *_ in calls if (info := op_info(op)).mixes_neighbours]
-    if profile.escapes or mixing:
-        ulps = _WINOGRAD_ULPS if any(info.product for info in mixing) else _ALGORITHM_ULPS
-        return "it errs at the scale of neighbouring values, as an FFT or Winograd's algorithm does", ulps
-    return "", 0.0
-
-
-def _at_neighbours_scale(difference: Difference, spread: Spread, ulps: float) -> Spread:
-    """With noise of so many ULP, float32's or finer, at the size of an element's tile and of its plane."""
-    golden = difference.pair.golden
-    size = golden.abs().nan_to_num(0.0, 0.0).to(difference.dtype)
-    size = torch.atleast_2d(size if golden.is_complex() else difference.unmasked(size))
-    planes = size.reshape(-1, *size.shape[-2:])
-    typical = torch.linalg.vector_norm(planes.double(), dim=(1, 2), keepdim=True) / math.sqrt(
-        planes[0].numel()
-    )
-    if golden.is_complex():  # each line of a spectrum is a transform of its own, which a peak may dominate
-        lines = [planes.double().square().mean(dim, keepdim=True).sqrt() for dim in (1, 2)]
-        typical = torch.maximum(*lines).maximum(typical)
-    near = F.max_pool2d(planes, _TILE, 1, _TILE // 2)
-    scale = torch.hypot(near / 2, typical.to(near.dtype)).reshape(golden.shape)
-    eps = min(difference.pair.arithmetic.format.eps, formats.FLOAT32.eps)
-    scale = scale.unsqueeze(-1) if golden.is_complex() else scale
-    return dataclasses.replace(spread, sigma=torch.hypot(spread.sigma, scale * (ulps * eps)), own=None)

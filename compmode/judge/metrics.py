@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,25 +19,25 @@ from compmode.records import Stats
 
 # A device may saturate where the golden "just" overflows. The sum of two finfo.min masks is the far end.
 _SATURATION_REACH = 2.01
-_LEAST_MASK = 32.0
-_GAP = 3  # empty binades
-_FEWEST_AMONG_MASKS = 8  # of values that spread evenly through zero, so many are never beneath such a gap
+_MIN_AMONG_MASKS = 8  # fewer small values than this may be only what cancellation left
+SAMPLE_SIZE = 8192
 
 
-def masks_in(golden: torch.Tensor) -> torch.Tensor | None:
-    """Masks and sentinels, whose rounding says nothing of the values among them: large, and past a gap."""
-    if not golden.numel() or -_LEAST_MASK < float(golden.min()) <= float(golden.max()) < _LEAST_MASK:
-        return None
-    size = golden.abs().nan_to_num_(0.0, 0.0)
-    powers = torch.frexp(size[size != 0]).exponent.clamp_(min=0)  # all that is below 1 counts as one binade
-    counts, least = torch.bincount(powers).tolist(), math.inf
-    for power in range(_GAP + 1, len(counts)):
-        is_past_gap = counts[power] and not any(counts[power - _GAP : power])
-        if is_past_gap and 2 ** (power - 1) >= _LEAST_MASK and sum(counts[:power]) >= _FEWEST_AMONG_MASKS:
-            least = 2.0 ** (power - 1)
-            break
-    found = (size >= least) | (golden <= -tensors.MASK_SIZE / 2)
-    return found if found.any() and size.masked_fill_(found, 0.0).any() else None
+@functools.lru_cache(maxsize=64)
+def random_indices(length: int, count: int) -> torch.Tensor:
+    """Always the same ones, so that a call has one verdict."""
+    if length <= count:
+        return torch.arange(length)
+    return torch.randint(length, (count,), generator=torch.Generator().manual_seed(0)).sort().values
+
+
+def sample_of(golden: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """The flat indices from which statistics are taken. Where both tensors are zero, they say nothing."""
+    at = random_indices(golden.numel(), SAMPLE_SIZE).to(golden.device)
+    if len(at) == golden.numel() or 4 * golden.take(at).count_nonzero() >= len(at):
+        return at
+    live = ((golden != 0) | (other != 0)).flatten().nonzero().flatten()
+    return live[random_indices(len(live), SAMPLE_SIZE).to(golden.device)] if len(live) else at
 
 
 class Difference:
@@ -65,11 +65,49 @@ class Difference:
         return torch.hypot(self.golden[..., :1], self.golden[..., 1:]).expand_as(self.golden)
 
     @functools.cached_property
-    def masks(self) -> torch.Tensor | None:
-        return masks_in(self.golden)
+    def sample(self) -> torch.Tensor:
+        return sample_of(self.golden, self.error)
 
-    def unmasked(self, values: torch.Tensor) -> torch.Tensor:
-        return values if self.masks is None else values.masked_fill(self.masks, 0.0)
+    @functools.cached_property
+    def masks(self) -> torch.Tensor | None:
+        """Those whose size would otherwise hide the errors of the values among them."""
+        found = None if self.pair.golden.is_complex() else tensors.masks(self.golden)
+        hides = found is not None and self.golden.masked_fill(found, 0.0).count_nonzero() >= _MIN_AMONG_MASKS
+        return found if hides else None
+
+    def per_row(
+        self, statistic: Callable[[torch.Tensor], torch.Tensor], values: torch.Tensor
+    ) -> torch.Tensor:
+        """A statistic of each element's neighbours. Masks are no neighbours of the values among them."""
+        if self.pair.golden.is_complex():
+            return statistic(values.abs().amax(-1)).unsqueeze(-1)
+        if self.masks is None:
+            return statistic(values)
+        return statistic(values).where(self.masks, statistic(values.masked_fill(self.masks, 0.0)))
+
+    def relative_to(self, scale: torch.Tensor) -> float:
+        """The error's L2 norm over that of `scale`: overall or among the masks, whichever is greater."""
+        parts = [(self.error, scale)]
+        if self.masks is not None:
+            parts.append((self.error.masked_fill(self.masks, 0.0), scale.masked_fill(self.masks, 0.0)))
+        return max(relative(tensors.norm(error), tensors.norm(size)) for error, size in parts)
+
+    @functools.cached_property
+    def loss(self) -> float:
+        return self.relative_to(self.golden)
+
+    @functools.cached_property
+    def is_within_one_ulp(self) -> bool:
+        return bool((self.error.abs() <= self.base_tolerance).all())
+
+    @property
+    def is_one_sided(self) -> bool:
+        """Whether the errors fill the ULP on the side towards zero, as those of truncation do."""
+        if self.discrete or self.error.numel() < 64 or self.pair.arithmetic.format is not self.pair.stored:
+            return False
+        outward = (self.error * self.golden.sign() / self.ulp).take(self.sample)
+        low, high = torch.stack(outward.aminmax()).tolist()
+        return bool(high < 0.02 and -1 <= low < -0.9) and outward.unique().numel() > 48
 
     @functools.cached_property
     def ulp(self) -> torch.Tensor:

@@ -6,7 +6,7 @@ each intermediate result that a kernel may round is an op of its own.
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,6 +80,23 @@ class Attention:
         for index, block in self.blocks():
             output[index], logsumexp[index] = block.without_later_keys()._forward(blind_logsumexp)
         return output, logsumexp
+
+    def of_queries(self, rows: Tensor | slice) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Any]]:
+        """The query, key and value of a call on only those queries, and its golden."""
+        length, keys = self.query.shape[-2], self.key.shape[-2]
+        bias = self.query.new_zeros(()) if self.bias is None else self.bias
+        if bias.dtype == torch.bool:
+            bias = self.query.new_zeros(()).where(bias, -math.inf)
+        bias = bias.expand(*bias.shape[:-2], length, keys)[..., rows, :]
+        if self.is_causal:
+            last = torch.arange(length, device=bias.device)[rows, None] + self.diagonal
+            bias = bias.masked_fill(torch.arange(keys, device=bias.device) > last, -math.inf)
+
+        def golden(inputs: Sequence[Tensor]) -> Any:
+            query, key, value = inputs
+            return Attention(query, key, value, bias.to(query.dtype), 0.0, False, self.scale).forward()
+
+        return [self.query[..., rows, :], self.key, self.value], golden
 
     def without_later_keys(self) -> "Attention":
         """Those that a causal mask hides from every query."""

@@ -146,6 +146,13 @@ def of_sum(form: Sum) -> Bounder:
     return bounds
 
 
+def vector_norm(named: Named, place: int, golden: Tensor, format: Format) -> Bounds:
+    """The root of a sum of squares has half the relative error of that sum."""
+    values = named["self"][place] if isinstance(named["self"], list | tuple) else named["self"]
+    if named.get("ord", named.get("p")) in (1, 2):
+        yield Bound(_sizes(golden).mul_(_summing(values.numel() / golden.numel(), format)))
+
+
 def interpolation(named: Named, place: int, golden: Tensor, format: Format) -> Bounds:
     """With weights of one sign: each term is rounded."""
     name, values = next(iter(_floats(named).items()))
@@ -194,7 +201,7 @@ def softmax(named: Named, place: int, golden: Tensor, format: Format) -> Bounds:
     for part, logits, peak, least in tensors.pieces(
         weights, named["self"], named["self"].amax(named["dim"], keepdim=True), of_sum.sigma
     ):
-        below = torch.threshold((logits - peak).float(), -tensors.MASK_SIZE, 0.0)
+        below = torch.threshold((logits - peak).float(), -tensors.MASK_LEVEL, 0.0)
         part.mul_(torch.maximum(below.mul_(-_rounding(format)), least))
     assert of_sum.shared is not None
     yield Bound(weights, of_sum.shared / 2)

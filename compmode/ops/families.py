@@ -73,16 +73,13 @@ class Family:
     sum: Sum | None = None
     attention: Callable[[Named], Attention] | None = None  # its operands, if its output 1 is a logsumexp
     bounds: Bounder | None = None
-    is_norm: bool = False  # of the order `ord` or `p`, of `self` or of each tensor in that list
     updates: bool = False  # in place, it adds a rounded term to each element
     sub_ops: Callable[..., Any] | None = None  # a function with its signature that calls simpler ops
     shortcut: Shortcut | None = None
     decomposes: bool = False  # its sub-ops are PyTorch's decomposition
-    sums_inside: bool = False  # it adds up a function of its first operand's elements, with no closed form
-    eliminates: bool = False  # it goes over its matrix many times, and rounds each element in every pass
-    resamples: bool = False  # its weights come from positions as large as the image
-    mixes_neighbours: bool = False  # it has stable algorithms, such as an FFT, that err at their scale
-    picks_pixels: bool = False  # by rounded positions
+    backward_error: Callable[[Named], noise.BackwardError] | None = None  # if it is opaque, and not usual
+    is_scan: bool = False  # along the axis that is its second argument
+    has_jumps: bool = False  # it rounds, but it also branches on its values
 
     # What it reads and writes
     also_writes: Callable[[Named], Sequence[str]] | None = None  # although its schema does not say so
@@ -260,18 +257,20 @@ FAMILIES: dict[str, Family] = {
         golden=device_goldens.convolution_backward
     ),
     "_conv_depthwise2d conv_depthwise3d": Family(golden=device_goldens.depthwise_convolution),
-    "*convolution*": Family(product="convolution", mixes_neighbours=True),
-    "_fft_* cumsum avg_pool[23]d": Family(mixes_neighbours=True),
+    "*convolution*": Family(product="convolution", shortcut=sub_ops.WINOGRAD),
+    "_fft_*": Family(backward_error=noise.of_transform),
     "convolution": Family(sum=Sum(noise.convolution_terms), bounds=bounds.convolution),
     "_convolution convolution_backward": Family(sum=Sum(noise.convolution_terms)),
     # Reductions and pools
     "sum": Family(sum=Sum(noise.reduced_terms, swamps=True), reduces="self"),
     "mean": Family(sum=Sum(noise.reduced_terms, averages=True, swamps=True), reduces="self"),
     "nansum": Family(sum=Sum(noise.reduced_terms, skips_nan=True)),
-    "linalg_vector_norm norm _foreach_norm": Family(is_norm=True),
-    "var var_mean std std_mean segment_reduce": Family(sums_inside=True),
+    "linalg_vector_norm norm _foreach_norm": Family(bounds=bounds.vector_norm),
+    "var var_mean std std_mean segment_reduce": Family(backward_error=noise.of_moments),
     "cumsum cumprod": Family(decomposition_is_quadratic=True),
-    "cumsum trace": Family(sum=Sum()),
+    "cumsum": Family(sum=Sum(prefixes=True)),
+    "cumprod logcumsumexp _logcumsumexp": Family(is_scan=True),
+    "trace": Family(sum=Sum()),
     "amax max topk var var_mean linalg_vector_norm _softmax _log_softmax": Family(reduces="self"),
     "topk sort": Family(resolve=ambiguity.ranked),
     "kthvalue median nanmedian mode cummax cummin": Family(resolve=ambiguity.one_of_equals),
@@ -324,16 +323,17 @@ FAMILIES: dict[str, Family] = {
         textbook=lambda n: ((2 * n["self"]).exp() - 1) / ((2 * n["self"]).exp() + 1),
     ),
     "log_sigmoid_forward _ctc_loss": _private(1),
-    # Jitter on an op's inputs and outputs models a stable algorithm. In these it misses some rounding: of a
+    # Noise on an op's inputs and outputs models a stable algorithm. In these it misses some rounding: of a
     # mean that is subtracted, a sum with 1, a difference of logarithms, a long sum, or a sampling position.
     """_softmax_backward_data _log_softmax_backward_data native_layer_norm* native_group_norm*
     native_batch_norm* _native_batch_norm* gelu_backward mish hardswish hardsigmoid nll_loss nll_loss_forward
     nll_loss2d nll_loss2d_forward mse_loss huber_loss smooth_l1_loss binary_cross_entropy linspace logspace
     logit linalg_vector_norm upsample_linear1d upsample_bilinear2d upsample_trilinear3d
     upsample_bicubic2d""": Family(decomposes=True),
-    "*upsample*": Family(resamples=True),
+    "*upsample* *grid_sampler*": Family(backward_error=noise.of_resampling),
     "upsample_linear1d* upsample_bilinear2d* upsample_trilinear3d*": Family(bounds=bounds.interpolation),
-    "*grid_sampler*": Family(resamples=True, picks_pixels=True),
+    """*grid_sampler* leaky_relu_backward elu_backward hardswish_backward hardsigmoid_backward
+    _prelu_kernel_backward""": Family(has_jumps=True),
     # Normalization
     """native_layer_norm native_group_norm native_batch_norm _native_batch_norm_legit_no_training
     cudnn_batch_norm""": Family(bounds=bounds.norm),
@@ -403,7 +403,9 @@ FAMILIES: dict[str, Family] = {
     "_linalg_det _linalg_solve_ex": _private(1, 2),
     "_linalg_slogdet": _private(2, 3),
     """linalg_inv_ex _linalg_solve_ex _linalg_det _linalg_slogdet linalg_pinv linalg_lstsq linalg_ldl_solve
-    geqrf linalg_matrix_exp""": Family(eliminates=True),
+    geqrf linalg_matrix_exp _linalg_svd _linalg_eigh linalg_qr""": Family(
+        backward_error=noise.of_elimination
+    ),
     # Random draws
     "rand rand_like uniform": _drawn(random_draws.uniform),
     "randn randn_like normal normal_functional": _drawn(random_draws.normal),

@@ -19,6 +19,8 @@ from compmode.core.formats import Format
 from compmode.ops import bounds, random_draws
 from compmode.ops.families import FAMILIES, Family
 
+BASIC_ARITHMETIC = frozenset(("add", "sub", "rsub", "mul", "div"))
+
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
 Role = Literal["moves", "selects", "discontinuous", "quantizes", "rounds"]
@@ -48,6 +50,11 @@ class OpInfo(Family):
     def is_written_out(self) -> bool:
         """Whether its golden is a function of several ops, in place of its CPU kernel."""
         return self.golden is not None or self.golden_given_outputs is not None
+
+    @property
+    def has_steps(self) -> bool:
+        """Whether a kernel may round on the way, as basic arithmetic may not. Sums have a closed form."""
+        return not (self.sum or self.family in BASIC_ARITHMETIC)
 
     def run_golden(self, /, *args: Any, **kwargs: Any) -> Any:
         assert self.golden is not None
@@ -87,7 +94,7 @@ class OpInfo(Family):
         if self.bounds is None or format.storage_only:
             return
         named = schemas.bind(self.op, args, kwargs)
-        operands = [value for value in named.values() if tensors.is_float(value)]
+        operands = [value for value in tree_leaves(named) if tensors.is_float(value)]
         if operands and all(operand.dtype == golden.dtype for operand in operands) and operands[0].numel():
             asked = named.get("output_mask") or named.get("grad_input_mask")
             place = [at for at, wanted in enumerate(asked) if wanted][place] if asked else place

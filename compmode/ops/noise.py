@@ -1,15 +1,16 @@
-"""What is known in closed form of the sums inside an op: their terms, and the noise of adding them."""
+"""What is known of the rounding inside an op: the terms of its sums, or else its backward error."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from compmode.core import formats
+from compmode.compat.pytree import tree_leaves
+from compmode.core import formats, tensors
 from compmode.core.formats import Format
 from compmode.ops.ambiguity import Named
 
@@ -20,6 +21,7 @@ ROUNDING = 0.25
 PER_TERM = ROUNDING / 2 / math.sqrt(3)
 # Past this many terms, a kernel that adds all the positive ones first, one by one, is not plausible.
 LONGEST_WORST_ORDER = 4096
+_PROBED = 32  # elements along each axis
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Sum:
     averages: bool = False  # each term is divided by their number
     in_place: bool = False  # the output tensor is the accumulator, on every backend
     skips_nan: bool = False
+    prefixes: bool = False  # its elements are the running sums along `dim`
     swamps: bool = False  # its terms are those of `self` along `dim`, and some may be too small to count
 
 
@@ -56,3 +59,80 @@ def worst_order(terms: Any, accumulator: Format) -> Any:
     is_tensor = isinstance(terms, torch.Tensor)
     longest = terms.clamp(max=LONGEST_WORST_ORDER) if is_tensor else min(terms, LONGEST_WORST_ORDER)
     return longest**0.5 * (PER_TERM * accumulator.eps)
+
+
+def corner(operand: torch.Tensor) -> torch.Tensor:
+    return operand[(slice(_PROBED),) * operand.dim()]
+
+
+def repeated_share(operand: torch.Tensor, with_zeros: bool = False) -> float:
+    """The share of terms whose roundings add up.
+
+    Each value errs its own way, so it is the root of the chance that two are equal, near or far apart.
+    """
+    real = torch.atleast_1d(operand.real if operand.is_complex() else operand)
+    spaced = real[tuple(slice(None, None, max(1, size // _PROBED) | 1) for size in real.shape)]
+    lines = [
+        x.movedim(dim, 0) for x in map(corner, (real, spaced)) for dim in range(x.dim()) if x.shape[dim] > 1
+    ]
+    chances = [((line[1:] == line[:-1]) & ((line[1:] != 0) | with_zeros)).float().mean() for line in lines]
+    return math.sqrt(torch.stack(chances).max()) if chances else 1.0
+
+
+class BackwardError(NamedTuple):
+    """How far an opaque op may move each input and output, in ULP of its accumulator."""
+
+    sigma: float
+    bias: float = 0.0  # the same in all elements of an output
+    bias_of_equal_terms: float = 0.0  # which a careful kernel avoids
+    is_normwise: bool = False  # sigma is relative to an element's row and column, not to the element
+    positions: tuple[str, ...] = ()  # arguments that hold coordinates from -1 to 1
+
+
+def sum_drift(terms: float) -> float:
+    """In ULP, the standard deviation of a running sum of that many terms."""
+    return math.sqrt(terms / 32)
+
+
+def _floats(named: Named) -> list[torch.Tensor]:
+    return [x for x in tree_leaves(named) if tensors.is_float(x)]
+
+
+def _longest_sum(named: Named) -> int:
+    """A guess: the reduced axes of a reduction, or else the longest axis of any operand."""
+    source, dims = named.get("self"), named.get("dim")
+    if isinstance(source, torch.Tensor) and source.dim() and "keepdim" in named:
+        listed = [dims] if isinstance(dims, int) else dims or range(source.dim())
+        return math.prod(source.shape[dim] for dim in listed)
+    sizes = (x.numel() if named.get("reduction") else max(x.shape, default=1) for x in _floats(named))
+    return max(sizes, default=1)
+
+
+def of_hidden_sums(named: Named) -> BackwardError:
+    """The default. Any axis may be summed term by term, and a long sum loses its small terms."""
+    terms = _longest_sum(named)
+    return BackwardError(sum_drift(terms), sum_drift(terms) * (terms > LONGEST_WORST_ORDER))
+
+
+def of_moments(named: Named) -> BackwardError:
+    """It adds up a function of its first operand's elements, so equal elements give equal terms."""
+    equal = _longest_sum(named) * repeated_share(_floats(named)[0], with_zeros=True) / 4
+    return of_hidden_sums(named)._replace(bias_of_equal_terms=equal)
+
+
+def of_transform(named: Named) -> BackwardError:
+    """An FFT spreads its error evenly over each line, which a peak may dominate."""
+    return BackwardError(1.0, is_normwise=True)
+
+
+def of_elimination(named: Named) -> BackwardError:
+    """Each pass rounds every element, and repeats the earlier passes' errors. n / 5 is pivot growth."""
+    order = max(max(x.shape[-2:], default=1) for x in _floats(named))
+    ulps = max(2 * math.sqrt(order), order / 5)
+    return BackwardError(ulps, ulps, is_normwise=True)
+
+
+def of_resampling(named: Named) -> BackwardError:
+    """A position is rounded at the scale of the image's size, so even a weight of zero is off."""
+    sizes = [size for x in _floats(named) for size in x.shape[2:]] + list(named.get("input_size") or ())[2:]
+    return BackwardError(max(sizes, default=1) / 2, is_normwise=True, positions=("grid",))

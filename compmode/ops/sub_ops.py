@@ -11,6 +11,7 @@ import torch
 
 from compmode.compat import schemas
 from compmode.compat.dispatch import HostMode
+from compmode.compat.pytree import tree_leaves
 from compmode.compat.schemas import OpOverload
 
 
@@ -18,7 +19,8 @@ class Shortcut(NamedTuple):
     """A formula that kernels often take, though it loses a few more digits."""
 
     reason: str
-    sub_ops: Callable[..., Any]
+    sub_ops: Callable[..., Any] | None = None
+    normwise_ulps: float = 0.0  # for a sum, its further noise, relative to the neighbouring values
 
 
 def _less_logsumexp(values: torch.Tensor, dim: int, *_: Any, **__: Any) -> torch.Tensor:
@@ -29,6 +31,8 @@ def _less_logsumexp(values: torch.Tensor, dim: int, *_: Any, **__: Any) -> torch
 _BY_LOGSUMEXP = "it errs as a softmax by way of logsumexp does"
 LOG_SOFTMAX_BY_LOGSUMEXP = Shortcut(_BY_LOGSUMEXP, _less_logsumexp)
 SOFTMAX_BY_LOGSUMEXP = Shortcut(_BY_LOGSUMEXP, lambda x, dim, *_, **__: _less_logsumexp(x, dim).exp())
+# F(4x4, 3x3) errs most, at the corner of a tile.
+WINOGRAD = Shortcut("it errs at the scale of neighbouring values, as Winograd's algorithm does", None, 32.0)
 TANH_BY_EXP = Shortcut("it errs as a tanh by way of exp does", lambda x: 2 * sigmoid(2 * x) - 1)
 
 
@@ -120,6 +124,18 @@ def _composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
         op.namespace == "aten" and schemas.has_kernel(op, key) and not schemas.has_kernel(op, "CPU")
     )
     return schemas.kernel(op, key) if is_composite and not op.is_view else None
+
+
+def through_functional(op: OpOverload, args: Any, kwargs: Any, pure: Callable[[Any, Any], Any]) -> Any:
+    """Runs an in-place or `out=` op by way of `pure`, which stands for its functional twin."""
+    outs = schemas.out_arguments(op)
+    targets = tree_leaves([kwargs[name] for name in outs] if outs else args[0])
+    values = pure(args, {name: value for name, value in kwargs.items() if name not in outs})
+    for target, value in zip(targets, tree_leaves(values), strict=True):
+        (target if target.shape == value.shape else target.resize_(value.shape)).copy_(value)
+    if schemas.returns_nothing(op):
+        return None
+    return targets[0] if len(targets) == 1 else tuple(targets)
 
 
 class SubOpMode(HostMode):

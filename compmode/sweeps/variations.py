@@ -253,7 +253,7 @@ class Variations:
         if not old.numel():
             return None
         values = old.double()
-        is_mask = ~values.isfinite() | (values < -tensors.MASK_SIZE)
+        is_mask = ~values.isfinite() | (values < -tensors.MASK_LEVEL)
         values = torch.where(is_mask, values, change(values.masked_fill(is_mask, 0), self._generator)).to(
             old.dtype
         )

@@ -1,0 +1,179 @@
+"""Estimates how far rounding moves each element of an output: in closed form for a sum, else by sampling."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from compmode.compat import schemas
+from compmode.core import formats, memory, tensors
+from compmode.core.formats import Format
+from compmode.judge import sums
+from compmode.judge.case import Arithmetic, AtenCall, GoldenRunner, NoVerdict
+from compmode.judge.golden_profile import GoldenProfile
+from compmode.judge.metrics import Difference
+from compmode.judge.significance import WORST_SIGMAS, Noise
+from compmode.judge.stochastic import Dither, StochasticRun
+from compmode.ops.info import op_info
+from compmode.ops.noise import accumulator_of
+
+# A pass may come early, but a failure needs a good estimate.
+_SAMPLES = (4, 8, 24)
+_GAIN = 4.0
+_SCRATCH = 16  # what a run takes, in copies of its largest tensor
+NORMWISE_ULPS = 8.0
+_MIN_LINE = 8
+_LOST_SHARE = 0.05
+
+Differences = dict[int, Difference]  # by the index of the output among the runner's results
+Estimates = Callable[[int], Iterator[Noise]]  # for the output at an index, each better than the last
+
+
+class _Sampler:
+    """Keeps the deviations of repeated runs from the golden. All outputs share the runs."""
+
+    def __init__(self, differences: Differences, run: Callable[[int, float], Sequence[Tensor]]) -> None:
+        self._differences, self._run = differences, run
+        self._root_sum_square = {index: torch.zeros_like(d.golden) for index, d in differences.items()}
+        self._samples: dict[int, list[Tensor]] = {index: [] for index in differences}
+        self._reach: dict[int, Tensor] = {}
+
+    def _deviations(self, seed: int, gain: float) -> Iterator[tuple[int, Tensor]]:
+        results = self._run(seed, gain)
+        for index, difference in self._differences.items():
+            golden = difference.pair.golden
+            result = results[index] if results[index].shape == golden.shape else golden  # as `nonzero` may be
+            yield index, (difference.real(result) - difference.real(golden)).nan_to_num_(0.0, 0.0, 0.0)
+
+    def noise(self, index: int, count: int, is_settled: bool = False) -> Noise:
+        for seed in range(len(self._samples[index]), count):
+            for each, deviation in self._deviations(seed, 1.0):
+                self._root_sum_square[each].hypot_(deviation)
+                self._samples[each].append(deviation.take(self._differences[each].sample))
+        samples = self._samples[index]
+        return Noise(self._root_sum_square[index] / math.sqrt(len(samples)), 0.0, samples, is_settled)
+
+    def with_jumps(self, index: int, count: int) -> Noise:
+        """Coarser rounding reaches the discontinuities and kinks that lie within an element's tolerance."""
+        for seed in () if self._reach else range(count, 2 * count):
+            for each, deviation in self._deviations(seed, _GAIN):
+                self._reach[each] = deviation.abs_().maximum(self._reach.get(each, deviation))
+        noise = self.noise(index, count)
+        return noise._replace(sigma=noise.sigma.maximum(self._reach[index] / WORST_SIGMAS))
+
+
+def of_inputs(differences: Differences, runner: GoldenRunner, format: Format) -> Estimates:
+    """What a backward error of one rounding makes. Plain runs of the golden show that, so it is cheap."""
+
+    def run(seed: int, gain: float) -> Sequence[Tensor]:
+        dither = Dither(seed, _device(differences))
+        return runner.run([dither.rounded(x, format) for x in runner.inputs])
+
+    sampler = _Sampler(differences, run)
+    return lambda index: (sampler.noise(index, count, is_settled=True) for count in _SAMPLES[:2])
+
+
+def of_steps(
+    differences: Differences, runner: GoldenRunner, profile: GoldenProfile, arithmetic: Arithmetic
+) -> Estimates:
+    """What rounding each step of the golden in that arithmetic makes."""
+    known_sums: dict[object, object] = {}
+
+    def run(seed: int, gain: float) -> Sequence[Tensor]:
+        memory.require(_SCRATCH * max((x.nbytes for x in runner.inputs), default=0))
+        dither = Dither(seed, _device(differences), gain)
+        return StochasticRun(arithmetic, dither, profile, known_sums).run(runner)
+
+    closed_form = functools.cache(lambda: _of_lone_sum(differences, runner, arithmetic))
+    sampler = functools.cache(lambda: _Sampler(differences, run))
+
+    def estimates(index: int) -> Iterator[Noise]:
+        if index in closed_form():
+            yield closed_form()[index]
+            return
+        for count in _SAMPLES:
+            yield sampler().noise(index, count, is_settled=profile.is_continuous and count > _SAMPLES[0])
+        if not profile.smooth:
+            yield sampler().with_jumps(index, _SAMPLES[-1])
+
+    return estimates
+
+
+def _device(differences: Differences) -> torch.device:
+    return next(iter(differences.values())).golden.device
+
+
+def _of_lone_sum(differences: Differences, runner: GoldenRunner, arithmetic: Arithmetic) -> dict[int, Noise]:
+    call, format = runner.aten, arithmetic.format
+    pure = None if call is None else schemas.functional(call.op)
+    if call is None or pure is None or op_info(pure).sum is None or op_info(pure).is_written_out:
+        return {}
+    converts = any(given.bits > format.bits for given in runner.formats)
+    # The closed form knows nothing of shared scales, or of operands that underflow as they are converted.
+    if format.block or format.storage_only or (converts and format.tiny > formats.FLOAT32.tiny):
+        return {}
+    kwargs = {name: x for name, x in call.kwargs.items() if name not in schemas.out_arguments(call.op)}
+    # Outputs that were not asked for have no pair, but they keep their indices among the op's results.
+    asked = schemas.bind(pure, call.args, kwargs).get("output_mask") or [True]
+    indices = dict(zip((at for at, wanted in enumerate(asked) if wanted), itertools.count()))
+    goldens = {at: differences[index].pair.golden for at, index in indices.items() if index in differences}
+    results = [goldens.get(at) for at in range(len(asked))]
+    found = {}
+    for at, parts in sums.noise_of(AtenCall(pure, call.args, kwargs), results, arithmetic, converts).items():
+        difference = differences[indices[at]]
+        sigma, bias = (x.unsqueeze(-1) if goldens[at].is_complex() else x for x in parts)
+        # A sum may be rounded once before its bias is added, and once after.
+        sigma = torch.hypot(sigma.to(difference.dtype), difference.arithmetic_ulp / math.sqrt(12))
+        found[indices[at]] = Noise(sigma, bias.to(difference.dtype))
+    return found
+
+
+def normwise(difference: Difference, noise: Noise) -> Noise:
+    """With at least a few float32 ULP of each row's RMS, which is how an FFT or another algebra errs."""
+    eps = accumulator_of(difference.pair.arithmetic.format).eps
+    rms = difference.per_row(lambda golden: tensors.line_rms(golden, -1), difference.golden)
+    return noise._replace(sigma=noise.sigma.maximum(rms * (NORMWISE_ULPS * eps)))
+
+
+def typical(difference: Difference, noise: Noise) -> Noise:
+    """With at least the median noise of each element's row or column, whichever is less.
+
+    In 16 bits that is about 1% of the neighbours, and so all of a small value. Another algebra loses the few
+    values near a zero that way, while a fault loses many, and then the noise stays as it is.
+    """
+
+    def median(sigma: Tensor) -> Tensor:
+        live = sigma.masked_fill(sigma == 0, math.nan)  # padding says nothing of the values among it
+        dims = [dim for dim, size in enumerate(live.shape) if size >= _MIN_LINE][-2:]
+        medians = [live.nanmedian(dim, keepdim=True).values for dim in dims] or [live.nanmedian()]
+        return functools.reduce(torch.fmin, medians).nan_to_num(0.0)
+
+    floor = difference.per_row(median, noise.sigma) * (noise.sigma != 0)
+    noise = normwise(difference, noise)
+    lost = difference.error.abs() > noise.allowance(difference).maximum(difference.golden.abs() / 8)
+    usual = _LOST_SHARE * difference.golden.count_nonzero()
+    return noise._replace(sigma=noise.sigma.maximum(floor * (lost.sum() <= usual + 3 * usual.sqrt() + 1)))
+
+
+def of_stock_kernel(differences: Differences, runner: GoldenRunner, estimates: Estimates) -> Estimates:
+    """With the error that the golden itself makes in float32, as in a long sum of like terms."""
+
+    def run(seed: int, gain: float) -> Sequence[Tensor]:
+        return runner.run([tensors.widened(x, torch.float32) for x in runner.inputs])
+
+    sampler = _Sampler(differences, run)
+
+    def with_it(index: int) -> Iterator[Noise]:
+        try:
+            error = sampler.noise(index, 1).sigma
+        except NoVerdict:  # the golden refuses float32
+            return
+        noise = normwise(differences[index], next(estimates(index)))
+        yield noise._replace(bias=noise.bias + error)
+
+    return with_it

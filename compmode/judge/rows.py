@@ -1,0 +1,141 @@
+"""Bounds the work on a large call whose golden treats its rows apart: only some rows get a noise estimate.
+
+One pass over the whole output ranks the rows by their error. The worst are judged, with a random sample.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from compmode.compat import schemas
+from compmode.core import formats, tensors
+from compmode.judge import metrics
+from compmode.judge.case import GoldenRunner, NoVerdict, Pair
+from compmode.judge.golden_profile import GoldenProfile
+from compmode.ops.info import op_info
+
+_LARGE = 1 << 16  # elements
+_MIN_ROWS = 4
+_OUTLIER_RATIO = 8.0
+_SAME_ULPS = 16  # of the golden's own dtype: a library may add in another order for another shape
+
+Index = Tensor | slice
+
+
+class Rows(NamedTuple):
+    """An axis of the outputs, and the golden of any rows along it."""
+
+    axis: int
+    runner_of: Callable[[Index], GoldenRunner]
+
+    def part(self, pairs: Sequence[Pair], rows: Index) -> tuple[list[Pair], GoldenRunner]:
+        return [pair.part(_along(self.axis, rows)) for pair in pairs], self.runner_of(rows)
+
+    def blocks(self, pair: Pair) -> list[slice]:
+        """All rows, dealt out in turn, so that each block is a fair sample of sorted or padded ones."""
+        count = min(pair.golden.shape[self.axis], pair.golden.numel() // tensors.PIECE_SIZE | 1)
+        return [slice(first, None, count) for first in range(count)]
+
+
+def _along(axis: int, rows: Index) -> tensors.Slab:
+    return *[slice(None)] * axis, rows  # type: ignore[return-value]
+
+
+def select(
+    pairs: Sequence[Pair],
+    doubtful: Sequence[Pair],
+    runner: GoldenRunner,
+    profile: Callable[[], GoldenProfile],
+) -> tuple[Rows, Tensor] | None:
+    """None for a call that is small, or whose rows depend on each other."""
+    size = max(x.numel() for x in (*runner.inputs, *(pair.golden for pair in pairs)))
+    if size < _LARGE or any(pair.stored.block or pair.arithmetic.format.block for pair in pairs):
+        return None
+    for rows in _ways(pairs, runner, profile):
+        chosen = _suspects(doubtful, rows.axis, max(pair.golden.numel() for pair in pairs))
+        if 2 * len(chosen) <= pairs[0].golden.shape[rows.axis] and _gives_the_same(*rows.part(pairs, chosen)):
+            return rows, chosen
+    return None
+
+
+def _ways(
+    pairs: Sequence[Pair], runner: GoldenRunner, profile: Callable[[], GoldenProfile]
+) -> Iterator[Rows]:
+    shape, call = pairs[0].golden.shape, runner.aten
+    if call is not None and (operands := op_info(call.op).attention):
+        attention = operands(schemas.bind(call.op, call.args, call.kwargs))
+
+        def of_queries(rows: Index) -> GoldenRunner:
+            inputs, run = attention.of_queries(rows)
+            stored = dict(zip(map(id, runner.inputs), runner.formats, strict=True))[id(attention.key)]
+            return dataclasses.replace(runner, inputs=inputs, formats=[stored] * len(inputs), run=run)
+
+        if all(pair.golden.shape[: len(shape) - 1] == shape[:-1] for pair in pairs):
+            yield Rows(len(shape) - 2, of_queries)
+        return
+    # Some kernels take their operands' shapes on trust, and would read past the end of a part.
+    infos = [op_info(each.op) for each in profile().calls]
+    if profile().escapes or not all(
+        i.op.namespace == "aten" and (i.is_pointwise or i.by_rows) for i in infos
+    ):
+        return
+    # The longest axis has the smallest rows. The last is tried last, as normwise errors are measured along it.
+    for axis in sorted(range(len(shape)), key=lambda axis: (axis == len(shape) - 1, -shape[axis])):
+        if any(pair.golden.shape[axis : axis + 1] != (shape[axis],) for pair in pairs):
+            continue
+        # An input with fewer axes is broadcast, and one with more is reduced.
+        own = {index: axis - max(0, len(shape) - x.dim()) for index, x in enumerate(runner.inputs)}
+        alike = {i: at for i, at in own.items() if at >= 0 and runner.inputs[i].shape[at] == shape[axis]}
+        # One factor of a square product only seems to share the axis.
+        for axes in filter(None, (alike, *([{i: at} for i, at in alike.items()] if len(alike) == 2 else []))):
+
+            def of_rows(rows: Index, axes: dict[int, int] = axes) -> GoldenRunner:
+                inputs = enumerate(runner.inputs)
+                return runner.on([x[_along(axes[i], rows)] if i in axes else x for i, x in inputs])
+
+            yield Rows(axis, of_rows)
+
+
+def _suspects(pairs: Sequence[Pair], axis: int, size: int) -> Tensor:
+    """A random sample of the rows, those with the largest errors, and any whose error is unlike the rest."""
+    length, device = pairs[0].golden.shape[axis], pairs[0].golden.device
+    count = max(_MIN_ROWS, math.ceil(metrics.SAMPLE_SIZE * length / size))
+    chosen = [metrics.random_indices(length, count).to(device)]
+    for pair in pairs:
+        doubts = torch.zeros(2, length, device=device)
+        for at, difference in metrics.in_slabs(pair):
+            error, golden = difference.error.abs_(), difference.golden.abs()
+            scale = golden.maximum(difference.per_row(lambda x: tensors.line_rms(x, -1), golden))
+            for doubt, unit in zip(doubts, (golden, scale), strict=True):  # componentwise, then normwise
+                relative = torch.div(error, unit, out=unit).nan_to_num_(0.0).movedim(axis, 0)
+                rows = at[axis] if axis < len(at) else slice(None)
+                doubt[rows] = doubt[rows].maximum(
+                    relative.unsqueeze(-1).amax(tuple(range(1, error.dim() + 1)))
+                )
+        usual = doubts[1, chosen[0]].where(doubts[1, chosen[0]] > 0, math.nan).nanquantile(0.75).nan_to_num()
+        outliers = (doubts[1] > _OUTLIER_RATIO * usual).nonzero().flatten()
+        chosen += [doubts.topk(min(length, count // 4)).indices.flatten(), outliers]
+    return torch.cat(chosen).unique()
+
+
+def _gives_the_same(pairs: Sequence[Pair], runner: GoldenRunner) -> bool:
+    try:
+        return all(map(_is_same, pairs, runner.run(runner.inputs)))
+    except NoVerdict:
+        return False
+
+
+def _is_same(pair: Pair, result: Tensor) -> bool:
+    """The difference would count as noise, so it must be far below the device's."""
+    golden, own = pair.golden, formats.of_dtype(pair.golden.dtype)
+    return tensors.same_bits(result, golden) or (
+        result.shape == golden.shape
+        and 0 < pair.arithmetic.format.bits <= own.bits // 2
+        and tensors.norm(result - golden) <= _SAME_ULPS * own.eps * tensors.norm(golden) < math.inf
+    )

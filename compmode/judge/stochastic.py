@@ -1,0 +1,285 @@
+"""Runs a golden with stochastic rounding, as if some device had rounded each of its sub-ops.
+
+The interpreter has one rule for each kind of primitive: basic arithmetic, other pointwise functions, sums,
+and opaque ops. A composite op is opened into its sub-ops. `OpInfo` says which kind an op is.
+"""
+
+from __future__ import annotations
+
+import math
+import random
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compmode.compat import dispatch, schemas
+from compmode.compat.pytree import tree_leaves, tree_map
+from compmode.compat.schemas import OpOverload
+from compmode.core import formats, tensors
+from compmode.core.formats import Format
+from compmode.judge import sums
+from compmode.judge.case import Arithmetic, AtenCall, GoldenRunner
+from compmode.judge.golden_profile import Escapes, GoldenProfile
+from compmode.ops import noise, sub_ops
+from compmode.ops.info import BASIC_ARITHMETIC, op_info, role, sub_ops_of
+
+# No device computes in fewer bits. Narrower formats only hold inputs and the operands of products.
+_MIN_ARITHMETIC_BITS = 7
+
+Kwargs = Mapping[str, Any]
+
+
+def _is_dense_float(value: Any) -> bool:
+    return tensors.is_float(value) and value.layout == torch.strided
+
+
+def _floats(nested: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(nested) if _is_dense_float(leaf)]
+
+
+def _on_floats(change: Callable[[Tensor], Tensor], nested: Any) -> Any:
+    return tree_map(lambda leaf: change(leaf) if _is_dense_float(leaf) else leaf, nested)
+
+
+class Dither:
+    """Moves values as rounding might. `gain` makes every ULP that many times coarser."""
+
+    def __init__(self, seed: int, device: torch.device, gain: float = 1.0) -> None:
+        self.gain, self.seed = gain, seed
+        self.roundings = 0
+        self._random = random.Random(seed)
+        self._generator = torch.Generator(device).manual_seed(seed)
+
+    def _ulp(self, values: Tensor, format: Format) -> Tensor:
+        self.roundings += 1
+        size = values.abs().unsqueeze(-1) if values.is_complex() else values
+        return tensors.ulp(size, format).mul_(self.gain * tensors.library_ulps(format))
+
+    def rounded(self, nested: Any, format: Format, keep_exact: bool = False) -> Any:
+        """Rounds to nearest on one randomly stretched grid, so equal values stay equal and zeros zero."""
+        stretch = 2.0 ** -self._random.random()
+
+        def rounded(values: Tensor) -> Tensor:
+            wide = _workable(values)
+            stretched = wide * stretch
+            ulp = self._ulp(stretched, format)
+            moved = tensors.as_real(stretched).div_(ulp).round_().mul_(ulp).div_(stretch)
+            is_moved = moved.isfinite()
+            if keep_exact:
+                is_moved &= ~tensors.representable(tensors.as_real(wide), format)
+            torch.where(is_moved, moved, tensors.as_real(wide), out=moved)
+            return stretched.to(values.dtype)
+
+        return _on_floats(rounded, nested)
+
+    def shaken(self, values: Tensor, sigma: Tensor, bias: Tensor | float = 0.0) -> Tensor:
+        """Adds independent noise to each value, and a `bias` that grows or shrinks all of them alike."""
+        self.roundings += 1
+        moved = _workable(values).clone()
+        real = tensors.as_real(moved)
+        noise = torch.rand(real.shape, generator=self._generator, dtype=real.dtype, device=real.device)
+        noise.sub_(0.5).mul_(math.sqrt(12)).mul_(sigma.unsqueeze(-1) if values.is_complex() else sigma)
+        noise += tensors.as_real(moved.sgn() * bias) * self._random.choice((-1, 1))
+        real.add_(noise.nan_to_num_(0.0, 0.0, 0.0), alpha=self.gain)
+        return moved.to(values.dtype)
+
+    def factor(self, format: Format) -> float:
+        """1, off by as much as rounding a constant can put it."""
+        return 1 + self._random.uniform(-0.5, 0.5) * format.eps * self.gain
+
+    def scalar(self, value: Any, format: Format) -> Any:
+        is_exact = not isinstance(value, float) or not math.ldexp(math.frexp(value)[0], format.bits) % 1
+        return value if is_exact else value * self.factor(format)
+
+
+def _workable(values: Tensor) -> Tensor:
+    return values if formats.of_dtype(values.dtype).bits >= 24 else tensors.widened(values, torch.float32)
+
+
+class StochasticRun(sub_ops.SubOpMode):
+    """One sample. It follows the format that the device would hold each value in.
+
+    Values that depend on the op's data are rounded in the op's format. Others, such as rotary angles or
+    float32 parameters beside 16-bit data, are computed in float32 and narrowed where they meet the data.
+    """
+
+    def __init__(
+        self, arithmetic: Arithmetic, dither: Dither, profile: GoldenProfile, known_sums: dict[Any, Any]
+    ) -> None:
+        super().__init__()
+        self._storage = arithmetic.format
+        is_computable = arithmetic.format.bits >= _MIN_ARITHMETIC_BITS
+        self._arithmetic = arithmetic if is_computable else Arithmetic(formats.BFLOAT16)
+        self._wide = noise.accumulator_of(arithmetic.format)
+        self._dither, self._profile = dither, profile
+        self._known_sums = known_sums  # shared between samples, whose terms have the same sizes
+        self._sums_seen = 0
+        self._held: weakref.WeakKeyDictionary[torch.UntypedStorage, Format] = weakref.WeakKeyDictionary()
+        self._constants = self._wide  # the format of what depends on no input
+        self._promotes = not arithmetic.is_careful
+
+    def run(self, runner: GoldenRunner) -> Sequence[Tensor]:
+        format, inputs = self._storage, list(runner.inputs)
+        stored = {index: runner.formats[index] for index, x in enumerate(inputs) if _is_dense_float(x)}
+        if format.block or all(each.bits > format.bits for each in stored.values()):
+            for index in [index for index, each in stored.items() if each is not format]:
+                inputs[index] = self._converted(inputs[index], format)
+                stored[index] = formats.narrowest((format, stored[index]))
+        self._held.update({inputs[index].untyped_storage(): each for index, each in stored.items()})
+        if runner.aten is not None:
+            self._promotes = False  # one op's operands all meet in its own arithmetic
+            if not any(x.dim() for x in inputs):  # all that a factory such as linspace computes is its data
+                self._constants = self._arithmetic.format
+        with Escapes(self._escaping), self:
+            return runner.run(inputs)
+
+    def _converted(self, values: Tensor, format: Format) -> Any:
+        """MX blocks follow the summed axis, which may be either of the last two."""
+        if format.name.startswith("mx") and values.dim() > 1 and self._dither.seed % 2:
+            return self._dither.rounded(values.mT, format).mT
+        return self._dither.rounded(values, format)
+
+    def _escaping(self, values: Tensor) -> Tensor:
+        """Code outside torch cannot be watched, so it counts as an opaque op on what it is handed."""
+        with dispatch.unwatched():
+            values, format = values.detach(), self._arithmetic.format
+            # From halves to whole numbers is a rounding or a comparison, which is exact.
+            if self._profile.gives_whole_numbers and not (values * 2).frac().any():
+                return values
+            drift = noise.sum_drift(max(values.shape, default=1)) * self._wide.eps
+            moved = self._dither.rounded(self._dither.rounded(values, format), format)
+            return self._dither.shaken(moved, moved.abs() * drift, moved.abs() * drift)
+
+    def _format_of(self, values: Tensor) -> Format:
+        return self._held.get(values.untyped_storage(), self._arithmetic.format)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = schemas.with_tensors(func, args), kwargs or {}
+        if (result := self._as_aten(func, args, kwargs)) is not NotImplemented:
+            return result
+        held = [self._format_of(x) for x in _floats((args, kwargs))] or [self._constants]
+        format = formats.narrowest(held)
+        if func.namespace == "prims" or role(func, args, kwargs) != "rounds":
+            result = func(*args, **kwargs)
+            if schemas.family(func) == "lift_fresh" and not self._profile.escapes:
+                format = self._constants
+        else:
+            steps = self._step_format(func, args, kwargs, held)
+            result = self._compute(func, args, kwargs, steps)
+            # A kernel applies a scale to float8 codes after their product, so the codes stay as they are.
+            is_scaled = schemas.family(func) in ("mul", "div") and held.count(format) == 1
+            format = format if format.storage_only and is_scaled and format is not self._storage else steps
+        self._held.update({x.untyped_storage(): format for x in _floats(result)})
+        return result
+
+    def _step_format(self, op: OpOverload, args: Any, kwargs: Kwargs, held: Sequence[Format]) -> Format:
+        format, widest = self._arithmetic.format, max(held, key=lambda each: each.bits)
+        if self._promotes and _MIN_ARITHMETIC_BITS <= widest.bits < format.bits:
+            return widest
+        is_data = any(each.bits <= format.bits for each in held)
+        if self._arithmetic.autocast and op_info(op).product and not is_data:
+            # Rotary angles are an outer product, for which autocast is switched off.
+            is_data = sums.factors(schemas.bind(op, args, kwargs))[0].shape[-1] > 1
+        return format if is_data else self._wide
+
+    def _compute(self, op: OpOverload, args: Any, kwargs: Kwargs, format: Format) -> Any:
+        pure, info = schemas.functional(op), op_info(op)
+        if pure is not None and pure is not op:
+            return sub_ops.through_functional(
+                op, args, kwargs, lambda a, k: self._compute(pure, a, k, format)
+            )
+        shortcut = info.shortcut if self._arithmetic.uses_shortcuts else None
+        parts = (shortcut and shortcut.sub_ops) or (sub_ops_of(op) if pure else None)
+        if parts is not None and op not in self._opened:
+            return self._open(op, parts, args, kwargs)
+        if pure is None:
+            return self._opaque(op, args, kwargs, format)
+        if info.sum:
+            return self._sum(op, args, kwargs, format)
+        kernel = None if info.backward_error else sub_ops.own_kernel(op)
+        if kernel is not None and op not in self._opened and info.family not in BASIC_ARITHMETIC:
+            roundings = self._dither.roundings
+            result = self._open(op, kernel, args, kwargs)
+            if self._dither.roundings > roundings:  # its kernel is made of other ops
+                return result
+        if info.family in BASIC_ARITHMETIC:
+            return self._basic(op, args, kwargs, format)
+        return self._opaque(op, args, kwargs, format)
+
+    def _narrowed(self, values: Tensor, format: Format) -> Any:
+        is_wider = self._format_of(values).bits > format.bits
+        return self._dither.rounded(values, format, keep_exact=True) if is_wider else values
+
+    def _basic(self, op: OpOverload, args: Any, kwargs: Kwargs, format: Format) -> Any:
+        dither, name = self._dither, schemas.family(op)
+        # Exact halves must reach a quantizer as they are, or a wrong rounding mode would be excused.
+        # A division may go through the reciprocal, which is exact only for a power of two.
+        keep_exact = "quantizes" in self._profile.roles and (name != "div" or _is_power_of_two(args[1]))
+        operands = [dither.scalar(x, format) for x in _on_floats(lambda x: self._narrowed(x, format), args)]
+        if name not in ("mul", "div") and (len(self._profile.calls) > 1 or self._opened or kwargs):
+            # A kernel may scale the terms before it adds them, so it rounds at their size.
+            operands = dither.rounded(operands, format, keep_exact)
+        return dither.rounded(op(*operands, **kwargs), format, keep_exact)
+
+    def _sum(self, op: OpOverload, args: Any, kwargs: Kwargs, format: Format) -> Any:
+        factors = sums.factors(schemas.bind(op, args, kwargs)) if op_info(op).product else []
+        # Beside a narrow factor, one that the kernel has computed may be cast to the same format.
+        cast = formats.narrowest(
+            (format, *(each for each in map(self._format_of, factors) if not each.block))
+        )
+        if self._storage is not self._arithmetic.format:
+            cast = self._storage
+        elif self._arithmetic.is_careful and not (cast.storage_only or self._profile.has_attention):
+            cast = format
+        args = _on_floats(lambda x: self._narrowed(x, cast if any(x is f for f in factors) else format), args)
+        result = op(*args, **kwargs)
+        results = list(result) if isinstance(result, tuple) else [result]
+        self._sums_seen += 1
+        key = (self._sums_seen, op, *(x.shape for x in _floats((args, results))))
+        if key not in self._known_sums:
+            arithmetic = self._arithmetic if format is self._arithmetic.format else Arithmetic(format)
+            self._known_sums[key] = sums.noise_of(AtenCall(op, args, kwargs), results, arithmetic)
+        for index, (sigma, bias) in self._known_sums[key].items():
+            results[index] = self._dither.rounded(self._dither.shaken(results[index], sigma, bias), format)
+        return tuple(results) if isinstance(result, tuple) else results[0]
+
+    def _opaque(self, op: OpOverload, args: Any, kwargs: Kwargs, format: Format) -> Any:
+        """Mixed stability: a stable algorithm gives nearly the exact result of nearly the same inputs."""
+        dither, info, named = self._dither, op_info(op), schemas.bind(op, args, kwargs)
+        model = None if info.is_pointwise else (info.backward_error or noise.of_hidden_sums)(named)
+
+        def moved(values: Tensor, is_output: bool = False) -> Any:
+            if model is None:  # the factor stands for a rounded constant, as in exp2(x * log2(e))
+                return dither.rounded(values if is_output else values * dither.factor(format), format)
+            size = _workable(values).abs()
+            scale = size.maximum(tensors.line_rms(size, -1, -2)) if model.is_normwise else size
+            rounding = (
+                tensors.ulp(size, format) * (size != 0) * (tensors.library_ulps(format) / math.sqrt(12))
+            )
+            bias = model.bias + (0.0 if self._arithmetic.is_careful else model.bias_of_equal_terms)
+            sigma = torch.hypot(rounding, scale * (model.sigma * self._wide.eps))
+            return dither.shaken(values, sigma, size * (bias * self._wide.eps * is_output))
+
+        def argument(name: str, value: Any) -> Any:
+            if name in schemas.written(op):
+                return _on_floats(lambda values: values.copy_(moved(values)), value)
+            if model is not None and name in model.positions:  # 1 is added to them, then they are scaled
+                return dither.shaken(
+                    value, (value.abs() + 1) * (format.eps * tensors.library_ulps(format) / 2)
+                )
+            return _on_floats(moved, dither.scalar(value, self._wide))
+
+        positional = [argument(name, value) for name, value in zip(named, args, strict=False)]
+        result = op(*positional, **{name: argument(name, value) for name, value in kwargs.items()})
+        for index, values in enumerate(_floats([named[name] for name in schemas.written(op)] or result)):
+            values.copy_(moved(values, is_output=True))
+            if not index and (found := sums.of_opaque(AtenCall(op, args, kwargs), values, self._arithmetic)):
+                values.copy_(dither.shaken(values, *found))
+        return result
+
+
+def _is_power_of_two(divisor: Any) -> bool:
+    return bool(tensors.is_power_of_two(tensors.as_real(torch.as_tensor(divisor)).double()).all())
