@@ -73,9 +73,12 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 	touch $@
 
 # Beside NumPy, OpenVINO depends only on its telemetry. Liger needs only torch and Triton.
+# The last line is for benchmarks/outside/fields, and needs nothing more than is there by then.
 $(VENV)/.installed-libraries: $(VENV)/.installed-dev tests/libraries.txt
 	$(BIN)/pip install -q "$(TORCH)" -r tests/libraries.txt
 	$(BIN)/pip install -q --no-deps openvino==2026.5.1 liger-kernel==0.8.7
+	$(BIN)/pip install -q --no-deps julius==0.2.8 kornia==0.10.0 kornia-rs==0.2.0 lightning-utilities==0.15.3 \
+		linear-operator==0.6.2 pytorch-optimizer==4.1.2 torchmetrics==1.9.0
 	touch $@
 
 $(VENV)/.installed-speed: $(VENV)/.installed-dev tests/libraries.txt

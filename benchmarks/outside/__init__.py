@@ -16,4 +16,6 @@ if, on some output or gradient,
 Other mutants are dropped, and their number is printed.
 
 Each kernel belongs to part `a` or `b`, which are of similar make-up. Develop on `a`, and hold `b` out.
+
+`fields` has a second set, which `--set` selects.
 """

@@ -1,7 +1,8 @@
 """Score compmode and the usual thresholds on other people's kernels.
 
 Exits 1 on a false alarm or an unchecked healthy case, if over 10% of the healthy cases are listed as
-imprecise, or if under 97% of the mutants are caught, by default or under compute="float32".
+imprecise, or if under 97% of the mutants are caught, by default or under compute="float32". A half of
+the second set is held to more: 97% of its mutants must fail by default, and 99% must be caught.
 """
 
 import argparse
@@ -13,15 +14,19 @@ from fnmatch import fnmatchcase
 from loguru import logger
 
 from ..zoo.rules import BASELINES, Grade, rate
-from . import labels, libraries
+from . import fields, labels, libraries
 from .case import Case
+from .fields import accuracy
 from .scoring import baselines_that_flag, verdict
 
 REQUIRED_CATCH_RATE = 0.97
+REQUIRED_OF_A_HALF = 0.99
 MOST_LISTED = 0.1
 
 
 class Score:
+    counts = staticmethod(labels.counts)
+
     def __init__(self, verbose: bool, compute: bool):
         self.verbose, self.compute = verbose, compute
         self.healthy, self.mutants, self.strict = Counter(), Counter(), Counter()
@@ -43,7 +48,7 @@ class Score:
             case = replace(twin, mutant=mutant)
             if labels.changes_anything(case, twin):
                 self.effective.add(mutant)
-            if labels.counts(case, twin):
+            if self.counts(case, twin):
                 counted.append(case)
             else:
                 self.dropped += 1
@@ -106,8 +111,33 @@ class Score:
         )
 
 
+class HalfScore(Score):
+    """The score of one half of the second set."""
+
+    counts = staticmethod(accuracy.counts)
+
+    def add(self, twin: Case) -> None:
+        accuracy.require_accurate(twin)
+        super().add(twin)
+
+    def report(self) -> None:
+        super().report()
+        print(f"\nmutants that fail by default: {rate(self.mutants[Grade.WRONG], self.mutants.total())}")
+
+    @property
+    def met(self) -> bool:
+        return (
+            super().met
+            and self.mutants[Grade.WRONG] >= REQUIRED_CATCH_RATE * self.mutants.total()
+            and self.caught >= REQUIRED_OF_A_HALF * self.mutants.total()
+        )
+
+
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.outside", description=__doc__)
+    parser.add_argument(
+        "--set", choices=["first", *fields.HALVES], default="first", help="or a half of the second set"
+    )
     parser.add_argument("--part", choices=["a", "b"], help="a is for development, b held out (default both)")
     parser.add_argument("--only", action="append", metavar="GLOB", help="such as 'liger.*'; may be repeated")
     parser.add_argument("--skip", default="", metavar="GLOB", help="kernels to leave out")
@@ -118,7 +148,9 @@ def main(argv: list[str] | None = None) -> int:
     options = parser.parse_args(argv)
     if options.seeds < 1:
         parser.error(f"--seeds must be at least 1, got {options.seeds}")
-    kernels = [kernel for kernel in libraries.load(options.device) if options.part in (None, kernel.part)]
+    first = options.set == "first"
+    kernels = libraries.load(options.device) if first else fields.load(options.set)
+    kernels = [kernel for kernel in kernels if options.part in (None, kernel.part)]
     kernels = [kernel for kernel in kernels if not fnmatchcase(kernel.name, options.skip)]
     globs = options.only or ["*"]
     for glob in globs:
@@ -130,7 +162,7 @@ def main(argv: list[str] | None = None) -> int:
             _ = mutant.patch  # a stale substitution should stop the run at its start
 
     logger.disable("compmode")
-    score = Score(options.verbose, not options.no_compute)
+    score = (Score if first else HalfScore)(options.verbose, not options.no_compute)
     for seed in range(options.seeds):
         for kernel in kernels:
             for dtype in kernel.dtypes:
