@@ -101,9 +101,12 @@ def read(adapter: TensorAdapter, tensor: Any) -> torch.Tensor:
     """The tensor's values on the host. They may share its memory."""
     host = adapter.to_host(tensor)
     if isinstance(host, np.ndarray | np.generic):
-        return to_torch(host)
+        host = to_torch(host)
     if not (isinstance(host, torch.Tensor) and host.is_cpu):
         raise TypeError(f"{type(adapter).__name__}.to_host gave neither a CPU tensor nor a NumPy array")
+    # Any byte but 0 is True, and Pillow's masks hold 255. A copy would turn that into 1, and so differ.
+    if host.dtype is torch.bool and host.numel() and int(host.view(torch.uint8).max()) > 1:
+        return host.view(torch.uint8) != 0
     return host.detach() if host.requires_grad else host
 
 

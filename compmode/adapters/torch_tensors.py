@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-import os
-import sys
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,6 +29,16 @@ def shows_storage(tensor: torch.Tensor) -> bool:
     return is_plain(tensor) and not lazy.is_opaque(tensor)
 
 
+def is_borrowed(tensor: torch.Tensor) -> bool:
+    """Whether another library, such as NumPy or CuPy, has its memory too. PyTorch then pins the size."""
+    return not storage.of(tensor).resizable()
+
+
+def is_shared(tensor: torch.Tensor) -> bool:
+    """Whether other processes have its memory too."""
+    return tensor.is_cpu and storage.of(tensor).is_shared()
+
+
 def is_freed(tensor: torch.Tensor) -> bool:
     """Whether its storage was shrunk from under it, as FSDP does. Reading it would bring the process down."""
     if lazy.is_opaque(tensor):
@@ -55,8 +61,8 @@ class TorchAdapter(TensorAdapter):
             raise ValueError("its storage has been freed")
         if type(tensor) is torch.Tensor and tensor.is_cpu and not tensor.requires_grad:
             host = tensor
-        elif not is_plain(tensor):
-            host = tensor.detach().cpu()
+        elif not is_plain(tensor):  # on the CPU it would stay what it is, so its methods are left alone
+            host = tensor if tensor.is_cpu else tensor.detach().cpu()
         elif lazy.is_opaque(tensor):
             host = lazy.download(tensor)
         else:
@@ -104,11 +110,8 @@ class TorchAdapter(TensorAdapter):
     def write_count(self, tensor: torch.Tensor) -> int | None:
         if not shows_storage(tensor):
             return None  # its views need not share a storage
-        if tensor.is_cpu:
-            # torch pins the size of memory that it shares with NumPy or a buffer.
-            memory = storage.of(tensor)
-            if not memory.resizable() or memory.is_shared():
-                return None
+        if is_borrowed(tensor) or is_shared(tensor):
+            return None
         return 0 if tensor.is_inference() else storage.version(tensor)
 
 
@@ -126,6 +129,12 @@ def whole_storage(tensor: torch.Tensor) -> torch.Tensor:
     """A flat view of all the storage that the tensor lies in."""
     with dispatch.unwatched():
         return tensor.detach().as_strided((storage.of(tensor).nbytes() // tensor.itemsize,), (1,), 0)
+
+
+def over(memory: torch.UntypedStorage, dtype: torch.dtype) -> torch.Tensor:
+    """A flat tensor of all that memory. Call it on the host."""
+    blank = torch.empty(0, dtype=dtype, device=memory.device)
+    return blank.set_(memory, 0, (memory.nbytes() // dtype.itemsize,), (1,))
 
 
 def is_cheap_block(length: int, tensor: torch.Tensor) -> bool:
@@ -159,32 +168,3 @@ def _starts_like_the_storage(host: torch.Tensor, tensor: torch.Tensor) -> bool:
 def _kind(tensor: torch.Tensor) -> str:
     flags = {"meta": tensor.is_meta, "nested": tensor.is_nested, "quantized": tensor.is_quantized}
     return next((name for name, is_set in flags.items() if is_set), str(tensor.layout).removeprefix("torch."))
-
-
-_HEADER_BYTES = 8 << 20  # a library names what it links to near its start
-
-
-def unseen_kernels_loaded() -> bool:
-    """Whether the process holds C++ code that can take a tensor without going through the dispatcher."""
-    return any(map(_takes_tensors_from_python, _loaded_libraries()))
-
-
-def _loaded_libraries() -> set[str]:
-    try:
-        paths = {line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
-    except OSError:
-        paths = {str(vars(module).get("__file__")) for module in list(sys.modules.values()) if module}
-    torch_itself = tuple(
-        str(Path(torch.__file__).resolve().parents[1] / name) + os.sep for name in ("torch", "functorch")
-    )
-    return {path for path in paths if path.endswith((".so", ".pyd")) and not path.startswith(torch_itself)}
-
-
-@functools.cache
-def _takes_tensors_from_python(path: str) -> bool:
-    try:
-        with open(path, "rb") as library:
-            header = library.read(_HEADER_BYTES)
-    except OSError:
-        return False
-    return b"torch_python" in header and b"PyInit_" in header

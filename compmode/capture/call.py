@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,6 +26,25 @@ class RunFailed(Exception):
         super().__init__(detail)
         self.finding = Finding(kind, detail, Stats())
         self.excuse = excuse
+
+
+class Once(functools.partial[Any]):
+    """The program's own op with its arguments. It remembers whether it has run, and what came of that."""
+
+    has_started = False
+    result: Any = None
+    error: BaseException | None = None
+
+    def __call__(self, instead: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        """`instead` does the op's work in another way, such as on the CPU, and counts as its one run."""
+        __tracebackhide__ = True
+        self.has_started = True
+        try:
+            self.result = self.func(*self.args, **self.keywords) if instead is None else instead()
+        except BaseException as error:
+            self.error = error
+            raise
+        return self.result
 
 
 @dataclass(slots=True)

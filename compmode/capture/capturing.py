@@ -13,7 +13,7 @@ from compmode.capture import damage, values, weights
 from compmode.capture.arithmetic import Declared, allowed, implied_by
 from compmode.capture.call import Call
 from compmode.capture.inputs import Inputs
-from compmode.capture.shadows import Corruption, Shadows
+from compmode.capture.shadows import Change, Shadows
 from compmode.capture.values import Operand, Value
 from compmode.checks.captured import CLEAN, CapturedCall, Computed, History, Input, Kwargs, Output
 from compmode.checks.global_level import Outcome
@@ -53,10 +53,13 @@ class Capture:
         self.outputs: list[Made] = []
 
     def finish(
-        self, result: Any, declared: Declared, checker: Any, inner_writes: Sequence[Any]
+        self, result: Any, declared: Declared, checker: Any, inner_writes: damage.InnerWrites
     ) -> CapturedCall:
-        """`inner_writes` are the tensors that ops inside it wrote."""
         call, operands = self.call, self.inputs.operands
+        if self.inputs.objects:
+            self.inputs.rewind_objects(inner_writes)
+            for tensor in (tensor for before in self.inputs.objects.values() for tensor in before.tensors):
+                self._shadows.hand_out_address(tensor)  # the op may have written its own state by pointer
         self.outputs = _collect(call.comparable(result) if call.comparable else result, operands)
         if call.undefined is not None:
             given = self.inputs.template.filled([x.value.host for x in operands])
@@ -118,7 +121,7 @@ class Capture:
         kind = registry.type_name(leaf)
         return Output(output.label, output.path, output.input, computed, kind, literal, output.unreadable)
 
-    def read_weights(self) -> list[Corruption] | None:
+    def read_weights(self) -> list[Change] | None:
         """Reads those that were recalled. None if each is as it was taken to be."""
         recalled = (x for x in self.inputs.operands if x.value.is_recalled)
         found = [weights.read_after_all(x, self.name, self._shadows) for x in recalled]

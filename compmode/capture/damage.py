@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,22 +24,50 @@ from compmode.judge import case, metrics
 from compmode.judge.case import Arithmetic, Finding, NoVerdict, Pair
 from compmode.judge.metrics import Difference
 
+_MOST_INNER_WRITES = 256
+# By storage: the tensors that the ops inside a wrapped op wrote. Those with no mirror are not kept.
+InnerWrites = dict[Hashable, list[torch.Tensor]]
+
 
 class _Thread(threading.local):
-    inner_writes: list[torch.Tensor] | None = None  # what the ATen ops inside a wrapped op write
+    inner_writes: InnerWrites | None = None
 
 
 thread = _Thread()
 
 
+def note_inner_write(tensor: torch.Tensor, shadows: Shadows) -> None:
+    """Before an op inside another writes that tensor."""
+    has_mirror, noted = shadows.touch(tensor), thread.inner_writes
+    if noted is not None:
+        kept = noted.setdefault(values.storage_of(tensor), [])
+        if has_mirror and len(kept) < _MOST_INNER_WRITES:
+            kept.append(tensor)
+
+
 def find(
-    call: Call, inputs: Inputs, margins: Sequence[Margin], inner_writes: Sequence[Any], shadows: Shadows
+    call: Call, inputs: Inputs, margins: Sequence[Margin], inner_writes: InnerWrites, shadows: Shadows
 ) -> Finding | None:
-    return (
-        _damaged_input(call, inputs)
-        or _overrun(inputs, margins)
-        or _stray_write(inputs, inner_writes, shadows)
-    )
+    """Raises `NoVerdict` if memory changed during the call, but something else could have written it."""
+    found = _damaged_input(call, inputs) or _overrun(inputs, margins)
+    if found is None:
+        return _stray_write(inputs, itertools.chain(*inner_writes.values()), shadows)
+    if writer := shadows.writers.during_a_call() or _writer_by_alias(inputs):
+        raise NoVerdict(f"{found.stats.output} changed during the call, which {writer} may have done")
+    return found
+
+
+def _writer_by_alias(inputs: Inputs) -> str:
+    """The same memory may have another name, in this process or in another."""
+    given = [x for x in inputs.operands if torch.is_tensor(x.value.device) and x.value.host.numel()]
+    given = [x for x in given if torch_tensors.shows_storage(x.value.device)]
+    if any(torch_tensors.is_shared(x.value.device) for x in given):
+        return "another process"
+    # Neither borrowed memory nor a negated view has a region that would show an overlap.
+    is_untold = any(x.value.region is None or torch_tensors.is_borrowed(x.value.device) for x in given)
+    if is_untold and len(given) > 1 and any(x.written for x in given):
+        return "its write to another argument in the same memory"
+    return ""
 
 
 def _damaged_input(call: Call, inputs: Inputs) -> Finding | None:
@@ -65,7 +94,7 @@ def _damaged_input(call: Call, inputs: Inputs) -> Finding | None:
     return None
 
 
-def _stray_write(inputs: Inputs, written: Sequence[Any], shadows: Shadows) -> Finding | None:
+def _stray_write(inputs: Inputs, written: Iterable[Any], shadows: Shadows) -> Finding | None:
     """Another live tensor that the ops inside a wrapped op changed, unless it may be the op's own state."""
     if inputs.has_opaque:
         return None
@@ -139,16 +168,11 @@ def margins(call: Call, inputs: Inputs, shadows: Shadows) -> list[Margin]:
             continue
         for stretch in _stretches(tensor, view.region):
             value = values.read(f"the storage around {view.label}", stretch, view.adapter)
-            value.host = _normalised(value.host)
+            value.host = value.host.clone()
             margins.append(Margin(value, view, threading.get_ident(), count if call.dispatched else None))
     if margins:
         _note_contests(margins)
     return margins
-
-
-def _normalised(values: torch.Tensor) -> torch.Tensor:
-    """A copy. Unwritten memory may hold booleans other than 0 and 1, which copies need not keep."""
-    return values.view(torch.uint8) != 0 if values.dtype == torch.bool else values.clone()
 
 
 def _stretches(tensor: torch.Tensor, region: Region) -> list[torch.Tensor]:
@@ -178,7 +202,7 @@ def _overrun(inputs: Inputs, margins: Sequence[Margin]) -> Finding | None:
         assert value.adapter is not None
         if view.device.shape != view.host.shape:  # it was resized, as an `out` may be
             continue
-        now = _normalised(value.adapter.to_host(value.device))
+        now = registry.read(value.adapter, value.device)
         if not tensors.same_bits(now, value.host):
             now = _outside_writes(inputs, value, now)
             by_another = margin.contested or margin.write_count not in (

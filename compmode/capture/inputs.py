@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,10 @@ import torch
 
 from compmode import printing
 from compmode.adapters import registry, torch_tensors
-from compmode.capture import values
+from compmode.capture import objects, values
 from compmode.capture.call import Call
 from compmode.capture.values import Operand, Value
-from compmode.checks.captured import STATEFUL, Template
+from compmode.checks.captured import STATEFUL, StandIn, Template
 from compmode.core import tree
 from compmode.judge.case import NoVerdict
 
@@ -34,6 +34,7 @@ class Inputs:
         """`before` has the values that some of its tensors had before the call, by their ids."""
         self.operands: list[Operand] = []
         self.has_opaque = False  # an object that may hold tensors of its own, such as `self`
+        self.objects: dict[int, objects.Before] = {}  # those, by their ids
         self._before = before
         self._stateful: list[Any] = []
         self._call = call
@@ -54,6 +55,19 @@ class Inputs:
                 setattr(operand, flag, True)
         for operand in self.among(call.unread) if call.unread else ():
             operand.read = operand.value.label in self._repeated
+
+    def rewind_objects(self, written: Container[Hashable]) -> None:
+        """After the call: has goldens get a stand-in for each object that it changed."""
+        slots = {}
+        for key, before in self.objects.items():
+            if before.has_changed(written):
+                self._stateful.append(StandIn(before.stand_in))
+                slots[key] = tree.Slot(-len(self._stateful))
+        if slots:
+            args, kwargs = tree.replace(
+                self.template[:2], _is_leaf, lambda _, leaf: slots.get(id(leaf), leaf)
+            )
+            self.template = self.template._replace(args=args, kwargs=kwargs)
 
     def untouchable(self) -> list[Operand]:
         """The device tensors that the op must leave as they are."""
@@ -126,6 +140,8 @@ class Inputs:
                 raise NoVerdict(
                     f"{self._label(path)} is an iterator, which only one of op and golden can use"
                 )
+            if not (isinstance(leaf, _PLAIN) or self._call.dispatched):
+                self.objects[id(leaf)] = objects.Before(leaf, self._label(path))
             return leaf
         self._places[id(leaf)] = len(self.operands)
         self.operands.append(Operand(value))

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from traceback import StackSummary
 from types import CodeType, FrameType, ModuleType
+from typing import Generic, TypeVar
 
 import torch
 import wrapt
@@ -39,7 +40,10 @@ _not_the_users = (
     "<frozen ",
 )
 _MOST_FORWARD_SITES = 200_000
+# A module that is made inside a forward sets off a search of all that its caller holds. This many do.
+_MOST_SEARCHES = 8
 
+T = TypeVar("T")
 Frames = tuple[tuple[CodeType, int], ...]
 
 
@@ -75,54 +79,88 @@ class Site:
 _NOWHERE = Site("")
 
 
+class _ByModule(Generic[T]):
+    """A table that keeps no module alive, and calls none of a module's methods, such as `__hash__`."""
+
+    __slots__ = ("_entries", "_prune_at")
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref[torch.nn.Module], T]] = {}
+        self._prune_at = 64
+
+    def of(self, module: torch.nn.Module) -> T | None:
+        entry = self._entries.get(id(module))
+        return entry[1] if entry is not None and entry[0]() is module else None
+
+    def items(self) -> list[tuple[torch.nn.Module, T]]:
+        return [(module, value) for alive, value in self._entries.values() if (module := alive()) is not None]
+
+    def add(self, module: torch.nn.Module, value: T) -> T:
+        if len(self._entries) >= self._prune_at:  # only as it doubles, so that adding takes constant time
+            self._entries = {key: each for key, each in list(self._entries.items()) if each[0]() is not None}
+            self._prune_at = 2 * len(self._entries) + 64
+        self._entries[id(module)] = weakref.ref(module), value
+        return value
+
+
 class _Place:
     """A module under one of its paths. One that several others hold has a place under each."""
 
-    __slots__ = ("below", "module", "site")
+    __slots__ = ("below", "module", "paths", "site")
 
     def __init__(self, module: torch.nn.Module, site: Site) -> None:
         self.module, self.site = weakref.ref(module), site
-        self.below: dict[int, list[_Place]] = {}
+        self.below: _ByModule[list[_Place]] = _ByModule()  # of the modules that this one has called
+        self.paths: _ByModule[list[str]] = _ByModule()  # of those that it holds, from here
 
-    def places_of(self, module: torch.nn.Module, known: dict[int, _Place]) -> list[_Place]:
-        """Of a module that this one calls."""
-        places = self.below.get(id(module))
-        if places is None or places[0].module() is not module:
-            self.below = {key: each for key, each in list(self.below.items()) if each[0].module() is not None}
-            places = self.below[id(module)] = [_Place(module, site) for site in self._sites(module, known)]
-        return places
-
-    def _sites(self, module: torch.nn.Module, known: dict[int, _Place]) -> list[Site]:
-        paths, own = _shortest_paths(self.module(), module), known.get(id(module))
-        if not paths and own is not None and own.module() is module and _is_held(own.site.module):
-            return [Site(own.site.module, caller=self.site.caller or self.site.module)]
-        paths = paths or [f"<{type(module).__name__}>"]
-        return [Site(f"{self.site.module}.{path}".lstrip("."), caller=self.site.caller) for path in paths]
+    def places_of(self, module: torch.nn.Module, own: _Place | None, may_search: bool) -> list[_Place]:
+        """Of a module that this one calls for the first time. `own` is where that was first found."""
+        if may_search and self.paths.of(module) is None:
+            self.paths = _shortest_paths(self.module())
+        paths = self.paths.of(module)
+        if paths is None and own is not None and _is_held(own.site.module):
+            sites = [Site(own.site.module, caller=self.site.caller or self.site.module)]
+        else:
+            paths = paths or [f"<{type(module).__name__}>"]
+            sites = [
+                Site(f"{self.site.module}.{path}".lstrip("."), caller=self.site.caller) for path in paths
+            ]
+        return self.below.add(module, [_Place(module, site) for site in sites])
 
 
 def _is_held(path: str) -> bool:
     return bool(path) and "<" not in path
 
 
-def _shortest_paths(holder: torch.nn.Module | None, wanted: torch.nn.Module) -> list[str]:
-    level, seen = [("", holder)], set[int]()
+def _shortest_paths(holder: torch.nn.Module | None) -> _ByModule[list[str]]:
+    """Of every module inside the holder."""
+    found: _ByModule[list[str]] = _ByModule()
+    level = [("", holder)]
     while level:
-        seen.update(id(module) for _, module in level)
         level = [
             (f"{path}.{name}", child)
             for path, module in level
             for name, child in program.children(module).items()
-            if id(child) not in seen
+            if child is not None and child is not holder and found.of(child) is None
         ]
-        if paths := [path[1:] for path, module in level if module is wanted]:
-            return paths
-    return []
+        for path, module in level:
+            assert module is not None
+            (found.of(module) or found.add(module, [])).append(path[1:])
+    return found
+
+
+@dataclass(slots=True)
+class _Running:
+    """One call of a module."""
+
+    place: _Place
+    turns: dict[int, int]  # how often it has called each module that it holds twice
+    strangers: int = 0  # how many modules it has called that it does not hold
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        # Of each running module: its id, its place, and how often it has called each that it holds twice.
-        self.modules: list[tuple[int, _Place, dict[int, int]]] = []
+        self.modules: list[_Running] = []
         self.last_node = -1
         self.optimizer_frame: FrameType | None = None
 
@@ -137,7 +175,9 @@ class Location:
         self._manual_steps = 0
         self._owner = threading.get_ident()
         self._thread = _Thread()
-        self._known: dict[int, _Place] = {}  # for a module that is called with no caller, or by a stranger
+        self._known: _ByModule[_Place] = (
+            _ByModule()
+        )  # for one that is called with no caller, or by a stranger
         self._distinct_sites: weakref.WeakValueDictionary[object, Site] = weakref.WeakValueDictionary()
         # A ring by autograd node number, so that its size does not follow the length of the run.
         self._forward_nodes = array("q")
@@ -153,56 +193,43 @@ class Location:
         self.step = self._manual_steps
         self.period += 1
 
+    @property
+    def modules(self) -> list[_Running]:
+        """This thread's stack. Whoever calls `enter_module` cuts it back when that module ends."""
+        return self._thread.modules
+
     def enter_module(self, module: torch.nn.Module) -> None:
-        stack, key = self._thread.modules, id(module)
-        places = stack[-1][1].below.get(key, ()) if stack else ()
-        if len(places) == 1 and places[0].module() is module and stack[0][0] != key:  # the usual case
-            stack.append((key, places[0], {}))
-            return
-        known = self._known.get(key)
-        if known is not None and known.module() is not module:
-            known = None
-        if stack and (known is None or not known.site.module or stack[0][0] == key):
-            # PyTorch calls no hook when an interrupt ends a module, so this may be a new top-level call.
-            running = program.running_modules()[1:]
-            stack[:] = [entry for entry in stack if entry[0] in running]
+        stack = self._thread.modules
         if not stack:
             self._just_stepped.clear()
             if not self._manual_steps and not program.in_backward():
                 self.step = self._top_level_calls
                 self._top_level_calls += 1
                 self.period += 1
-            place = known or self._learn(module)
-        else:
-            _, caller, turns = stack[-1]
-            places = caller.places_of(module, self._known)
-            place = places[0]
-            if len(places) > 1:  # as in a list of one layer, which is gone through in order
-                turns[key] = turn = turns.get(key, -1) + 1
-                place = places[turn % len(places)]
-            if known is None or not known.site.module:
-                self._remember({key: place})
-        stack.append((key, place, {}))
+            stack.append(_Running(self._known.of(module) or self._learn(module), {}))
+            return
+        caller = stack[-1]
+        places = caller.place.below.of(module) or self._places_below(caller, module)
+        place = places[0]
+        if len(places) > 1:  # as in a list of one layer, which is gone through in order
+            caller.turns[id(module)] = turn = caller.turns.get(id(module), -1) + 1
+            place = places[turn % len(places)]
+        stack.append(_Running(place, {}))
+
+    def _places_below(self, caller: _Running, module: torch.nn.Module) -> list[_Place]:
+        known = self._known.of(module)
+        places = caller.place.places_of(module, known, caller.strangers < _MOST_SEARCHES)
+        caller.strangers += caller.place.paths.of(module) is None
+        if known is None or not known.site.module:
+            self._known.add(module, places[0])
+        return places
 
     def _learn(self, root: torch.nn.Module) -> _Place:
-        self._remember({id(module): _Place(module, Site(name)) for name, module in root.named_modules()})
-        return self._known[id(root)]
-
-    def _remember(self, places: dict[int, _Place]) -> None:
-        self._known = {
-            key: place for key, place in list(self._known.items()) if place.module() is not None
-        } | places
-
-    def leave_module(self, module: torch.nn.Module) -> None:
-        stack = self._thread.modules
-        if stack and stack[-1][0] == id(module):
-            stack.pop()
-        elif any(entry[0] == id(module) for entry in stack):
-            while stack.pop()[0] != id(module):
-                pass
-
-    def leave_all_modules(self) -> None:
-        self._thread.modules.clear()
+        place = self._known.add(root, _Place(root, Site("")))
+        place.paths = _shortest_paths(root)
+        for module, paths in place.paths.items():
+            self._known.add(module, _Place(module, Site(paths[0])))
+        return place
 
     def enter_optimizer(self, optimizer: object, frame: FrameType) -> None:
         if self.in_optimizer():  # it is another's inner one, or its base class
@@ -262,7 +289,7 @@ class Location:
     def site(self) -> Site:
         stack = self._thread.modules
         if stack:
-            return stack[-1][1].site
+            return stack[-1].place.site
         node = program.current_autograd_node()
         if node is not None and self._forward_nodes:
             # An in-place op on a view gets further nodes just after its own.
@@ -275,7 +302,7 @@ class Location:
 
     def stack(self) -> StackSummary:
         frames = user_frames(sys._getframe())
-        if program.in_backward() and program.is_foreign_thread():
+        if program.in_backward() and program.is_foreign_thread(threading.current_thread()):
             # Autograd's own thread has no Python callers: the run's thread is waiting in backward().
             frames = user_frames(sys._current_frames().get(self._owner)) + frames
         return summarised(frames)

@@ -3,48 +3,26 @@
 from __future__ import annotations
 
 import functools
-import os
-from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from compmode.adapters import registry
-from compmode.adapters.torch_tensors import unseen_kernels_loaded
+from compmode.adapters import registry, torch_tensors
 from compmode.capture import values
+from compmode.capture.budget import OVER_BUDGET, Budget, default_budget
+from compmode.capture.entry import Entry
 from compmode.capture.mirror import Mirror
 from compmode.capture.values import Operand, Value
+from compmode.capture.writers import Writers
 from compmode.checks import captured
 from compmode.checks.captured import CLEAN, History, Region
 from compmode.compat import dispatch, lazy, storage
-from compmode.core import memory, tensors
+from compmode.core import tensors
 
 _MOST_UNWATCHED = 256
 _WORTH_KEEPING = 1 << 14  # elements; fewer are widened again sooner than they are looked up
-
-
-class Unread(NamedTuple):
-    """A weight whose mirror has stood for it since it was last read whole, and the latest such call."""
-
-    weight: Callable[[], torch.Tensor | None]
-    op: str
-    module: str
-
-
-@dataclass(slots=True)
-class Entry:
-    handle: object | None
-    mirror: Mirror | None = None
-    history: History = CLEAN
-    exported: bool = False  # something that compmode cannot see may write it
-    touched: bool = False  # an op wrote somewhere in it, and it has not been read whole since
-    write_count: int | None = None
-    last_call: str = ""
-    last_use: int = 0  # the tick of that call
-    given_up: bool = False  # its mirror went to make room
-    reads: int = 0  # since an op last wrote it
-    unread: Unread | None = None
 
 
 # An argument's place and tensor, its storage's entry and mirror, its region, and the values last seen there
@@ -52,11 +30,13 @@ Held = tuple[int, torch.Tensor, Entry, Mirror, Region, torch.Tensor]
 
 
 @dataclass(frozen=True)
-class Corruption:
+class Change:
+    """A storage differs from its mirror, though no op that the run saw wrote it."""
+
     value: Value
     expected: torch.Tensor
     last_call: str
-    certain: bool  # false if an extension's kernel could have written it without being seen
+    writer: str  # who may have done so unseen. If nobody could, it is corruption
     is_late: bool  # it is a weight, and calls have taken it with no look at what they left
 
     def story(self, until: str) -> str:
@@ -68,18 +48,29 @@ class Corruption:
 
 class Shadows:
     def __init__(
-        self, count_reseed: Callable[[str], None], remark: Callable[[str, str], None], size: int | None
+        self,
+        count_reseed: Callable[[str], None],
+        remark: Callable[[str, str], None],
+        settle: Callable[[Entry], None],
+        size: int | None,
     ) -> None:
+        """`settle` is to compare an entry that is `unread` with the device, by `late_change`.
+
+        It is called before anything after which the mirror could no longer show damage.
+        """
         self._entries: dict[Hashable, Entry] = {}
         self._unwatched: dict[Hashable, None] = {}  # oldest first
         self._widened_once: list[Mirror] = []
-        self.count_reseed, self._remark = count_reseed, remark
+        self.count_reseed, self._remark, self._settle = count_reseed, remark, settle
         size = default_budget() if size is None else size
-        self.budget = Budget(size, lambda: list(self._entries.values()), self._note_loss)
+        self.budget = Budget(size, self.entries, self._note_loss)
+        self.writers = Writers()
         self.tick = 0  # the number of the call in hand
 
-    def _note_loss(self, had_shadow: bool) -> None:
-        if had_shadow:
+    def _note_loss(self, entry: Entry) -> None:
+        if entry.unread:
+            self._settle(entry)
+        if entry.mirror is not None and entry.mirror.has_golden:
             self.count_reseed(OVER_BUDGET)
         self._remark(
             "memory",
@@ -93,38 +84,45 @@ class Shadows:
     def find(self, key: Hashable) -> Entry | None:
         return self._entries.get(key)
 
-    def entries(self) -> list[tuple[Hashable, Entry]]:
-        return list(self._entries.items())
+    def entries(self) -> list[Entry]:
+        return list(self._entries.values())
 
     def clear(self) -> None:
         """Forgets the values, but not which storages were exported."""
-        for entry in list(self._entries.values()):
-            entry.mirror, entry.history = None, entry.history.reseeded()
+        for entry in self.entries():
+            entry.drop_mirror()
 
     def release(self) -> None:
         self._entries.clear()
         self._unwatched.clear()
         self._widened_once.clear()
 
-    def attach(self, operand: Operand, call: str) -> Corruption | None:
+    def attach(self, operand: Operand, call: str) -> Change | None:
         """Gives an operand its shadow, its history, and host values that the op cannot change."""
         value, region = operand.value, operand.value.region
-        if region is None or not operand.read:
+        if region is None:
             value.host = value.host.clone()
             return None
-        entry = self._entry(region.key, value.device)
+        entry = self._entry(region.key, value.device, is_older=True)
+        if not operand.read:
+            value.host = value.host.clone()
+            return None
         entry.last_use = self.tick
-        mirror, corruption = entry.mirror, None
+        mirror, change = entry.mirror, None
         if mirror is None or mirror.dtype != value.host.dtype:
-            entry.unread = None
+            if entry.unread:
+                self._settle(entry)
             if not entry.given_up:
                 self.count_reseed("written by something unchecked" if entry.last_call else "with no shadow")
+            entry.drop_mirror()
             self.budget.spend(value.host.nbytes, self.tick)
             mirror = entry.mirror = Mirror(region, value.host, None)
             self.budget.spend(mirror.nbytes - value.host.nbytes, self.tick)
-            entry.history, entry.given_up, entry.reads = entry.history.reseeded(), False, 0
+            entry.given_up, entry.reads = False, 0
         elif not (value.is_recalled or mirror.holds(region, value.host)):
-            corruption = self._take_in(entry, mirror, value, call)
+            before = mirror.nbytes
+            change = self._take_in(entry, mirror, value, call)
+            self.budget.spend(mirror.nbytes - before, self.tick)
         if not value.is_recalled:
             assert value.adapter is not None
             if mirror.is_covered_by(region) or not entry.last_call:
@@ -135,29 +133,62 @@ class Shadows:
         operand.shadow, operand.history = mirror.golden(region), entry.history
         entry.reads += 1
         operand.entry = entry
-        return corruption
+        return change
 
-    def _take_in(self, entry: Entry, mirror: Mirror, value: Value, call: str) -> Corruption | None:
+    def late_change(self, entry: Entry) -> Change | None:
+        """Reads an entry that is `unread`. Call it on the host."""
+        unread, mirror = entry.unread, entry.mirror
+        try:
+            if unread is None or mirror is None or (tensor := unread.tensor()) is None:
+                return None
+            is_same = self.find(values.storage_of(tensor)) is entry and tensor.dtype == mirror.dtype
+            if not (is_same and tensor.numel()) or torch_tensors.is_freed(tensor):
+                return None
+            value = values.read("its result" if entry.is_blank else "its weight", tensor, values.TORCH)
+            return self._take_in(entry, mirror, value, unread.op)
+        finally:
+            entry.unread = None
+
+    def _take_in(self, entry: Entry, mirror: Mirror, value: Value, call: str) -> Change | None:
         """For a view that has parts not seen before, or that has changed."""
-        region, before, corruption = value.region, mirror.nbytes, None
+        region, change = value.region, None
         assert region is not None
         changed = mirror.changes(region, value.host)
-        if changed is not None:
-            if not self._is_explained(entry, value):
-                expected = mirror.seen(region).clone()
-                certain, is_late = not unseen_kernels_loaded(), entry.unread is not None
-                corruption = Corruption(value, expected, entry.last_call, certain, is_late)
-            self.count_reseed("written by something unchecked")
-            if bool(changed.all()) and mirror.is_covered_by(region):
-                mirror.write(region, value.host, None)
-                entry.history = entry.history.reseeded()
-            else:
-                mirror.reseed(region, value.host, changed)
-            if corruption is not None and corruption.certain:
-                entry.history = captured.merged((entry.history, History(culprit=call)))
-            entry.touched = True  # the same write may have reached parts that are read later
-        self.budget.spend(mirror.nbytes - before, self.tick)
-        return corruption
+        if changed is None:
+            return None
+        if (writer := self._unseen_writer(entry, value)) is not None:
+            expected = mirror.seen(region).clone()
+            change = Change(value, expected, entry.last_call, writer, entry.unread is not None)
+        self.count_reseed("written by something unchecked")
+        if bool(changed.all()) and mirror.is_covered_by(region):
+            mirror.write(region, value.host, None)
+            entry.history = entry.history.reseeded()
+        else:
+            mirror.reseed(region, value.host, changed)
+        if writer == "":
+            entry.history = captured.merged((entry.history, History(culprit=call)))
+        entry.touched = True  # the same write may have reached parts that are read later
+        return change
+
+    def _unseen_writer(self, entry: Entry, value: Value) -> str | None:
+        """For a storage that has changed: who may have written it, and "" if nobody could.
+
+        None if the write is no kernel's, or its call is known already. Memory that another library owns is
+        an input to the program, and so is the host's memory once its address has been handed out.
+        """
+        assert value.adapter is not None
+        count = value.adapter.write_count(value.device)
+        if entry.exported or entry.touched or entry.handle is None or None in (count, entry.write_count):
+            return None
+        if not isinstance(value.device, torch.Tensor):  # its adapter vouches for any write that it counted
+            return None if count != entry.write_count else self.writers.during_a_call()
+        if entry.is_blank:
+            return "a kernel that fills the memory from torch.empty by pointer"
+        if entry.address_taken:
+            return None if value.device.is_cpu else "a kernel that was given its address"
+        if count != entry.write_count:
+            return "an op or a kernel that ran out of this run's sight"
+        return self.writers.between_calls(value.device.device.type, entry.is_older)
 
     def hold(self, args: Sequence[Any], places: Sequence[int], recalled: Container[int]) -> list[Held] | None:
         """In place of `attach`, for the torch tensors at those places, if each is as it was last seen."""
@@ -201,7 +232,7 @@ class Shadows:
                 and id(tensor) not in recalled
             ):
                 with dispatch.on_host():
-                    if not tensors.same_bits(values.TORCH.to_host(tensor), seen):
+                    if not tensors.same_bits(registry.read(values.TORCH, tensor), seen):
                         return False
         return True
 
@@ -249,6 +280,8 @@ class Shadows:
             self.forget(value.device, past)
             return
         entry = self._entry(region.key, value.device)
+        if entry.is_blank and value.host.nbytes == storage.of(value.device).nbytes():
+            entry.drop_mirror()
         mirror = entry.mirror
         if mirror is None or mirror.dtype != value.host.dtype:
             before, mirror = 0, Mirror(region, value.host, golden)
@@ -266,19 +299,29 @@ class Shadows:
         entry.write_count = count if count is None else count + pending_writes
         entry.last_call = call
 
+    def before_write(self, tensor: Any) -> Entry | None:
+        """For a tensor that is about to be written, or may be, with no check."""
+        entry = self._entries.get(values.storage_of(tensor))
+        if entry is not None and entry.unread and not entry.is_blank:
+            self._settle(entry)
+        return entry
+
     def forget(self, tensor: Any, past: History = CLEAN) -> None:
         """For a tensor that something unchecked wrote: it is reseeded when it is next read."""
         key = values.storage_of(tensor)
         if key is not None and (past.culprit or key in self._entries):
             entry = self._entry(key, tensor)
-            entry.mirror, entry.history = None, captured.merged((entry.history, past)).reseeded()
+            entry.history = captured.merged((entry.history, past))
+            entry.drop_mirror()
 
     def touch(self, tensor: Any) -> bool:
         """For a write inside another op: what is found changed is reseeded. False if it has no shadow."""
-        entry = self._entries.get(values.storage_of(tensor))
-        if entry is not None:
-            entry.touched = True
-        return entry is not None and entry.mirror is not None
+        if (entry := self.before_write(tensor)) is None:
+            return False
+        if entry.is_blank:
+            entry.drop_mirror()
+        entry.touched = True
+        return entry.mirror is not None
 
     def last_seen(self, value: Value) -> torch.Tensor | None:
         """A copy of what the tensor held when an op last saw it; parts that none saw are as they are now."""
@@ -296,34 +339,46 @@ class Shadows:
     def export(self, tensor: Any) -> None:
         key = values.storage_of(tensor)
         if key is not None:
-            self._entry(key, tensor).exported = True
+            self._entry(key, tensor, is_older=True).exported = True
+
+    def hand_out_address(self, tensor: Any) -> None:
+        key = values.storage_of(tensor)
+        if key is not None:
+            self.before_write(tensor)
+            self._entry(key, tensor, is_older=True).address_taken = True
 
     def has_seen(self, tensor: Any) -> bool:
         entry = self._entries.get(values.storage_of(tensor))
         return entry is not None and bool(entry.last_call)
 
+    def has_made(self, tensor: Any) -> bool:
+        entry = self._entries.get(values.storage_of(tensor))
+        return entry is not None and not entry.is_older
+
+    def accounts_for(self, tensor: torch.Tensor) -> bool:
+        """Whether the tensor holds just what checked ops left there. Call it on the host."""
+        value = values.read("", tensor, values.TORCH)
+        if value.region is None:
+            return not tensor.numel() or self.has_seen(tensor)
+        before = self.last_seen(value)
+        return before is not None and tensors.same_bits(before, value.host)
+
     def is_exported(self, tensor: Any) -> bool:
         entry = self._entries.get(values.storage_of(tensor))
-        return entry is not None and entry.exported
+        return entry is not None and (entry.exported or entry.address_taken)
 
     def history_of(self, tensor: Any) -> History:
         entry = self._entries.get(values.storage_of(tensor))
         return CLEAN if entry is None else entry.history
 
-    def _is_explained(self, entry: Entry, value: Value) -> bool:
-        if entry.exported or entry.touched or entry.write_count is None or entry.handle is None:
-            return True
-        assert value.adapter is not None
-        return value.adapter.write_count(value.device) not in (entry.write_count, None)
-
-    def _entry(self, key: Hashable, tensor: Any) -> Entry:
+    def _entry(self, key: Hashable, tensor: Any, is_older: bool = False) -> Entry:
         entry = self._entries.get(key)
         if entry is None:
             adapter, entries = registry.adapter_for(tensor), self._entries
             assert adapter is not None
             drop: Any = functools.partial(entries.pop, key)  # a Python callback would swallow an interrupt
             # Another thread may export it at the same time.
-            entry = entries.setdefault(key, Entry(adapter.on_free(tensor, drop)))
+            entry = entries.setdefault(key, Entry(adapter.on_free(tensor, drop), is_older=is_older))
         if entry.handle is None:
             self._unwatched.pop(key, None)
             self._unwatched[key] = None
@@ -331,75 +386,3 @@ class Shadows:
                 oldest = next(iter(self._unwatched))
                 del self._unwatched[oldest], self._entries[oldest]
         return entry
-
-
-_SHARE_OF_HOST = 4
-# Room is made before the budget is quite used up, and more than is needed, so that recounts are rare.
-_FULL = 15 / 16
-_ROOMY = 7 / 8
-_LARGEST_REUSE = 32 << 20
-
-OVER_BUDGET = "to stay within memory_budget"
-
-
-@functools.cache
-def default_budget() -> int:
-    """A quarter of the host's or the container's memory, shared between the ranks that run there."""
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return memory.total() // _SHARE_OF_HOST // max(1, int(ranks) if ranks.isdecimal() else 1)
-
-
-class Budget:
-    def __init__(
-        self, size: int, entries: Callable[[], Iterable[Entry]], on_loss: Callable[[bool], None]
-    ) -> None:
-        """`on_loss` hears of each mirror that is given up, and whether it held a shadow."""
-        self.size = size
-        self._entries = entries
-        self._on_loss = on_loss
-        self._at_most = 0  # what was counted last, and all that came since; what was freed is not taken off
-
-    def used(self) -> int:
-        return sum(mirror.nbytes for entry in self._entries() if (mirror := entry.mirror) is not None)
-
-    def spend(self, nbytes: int, in_use_since: int) -> None:
-        """Makes room for bytes that are about to be taken. Entries used since that tick stay."""
-        self._at_most += nbytes
-        if self._at_most > self.size * _FULL:
-            self._at_most = self._make_room(nbytes, in_use_since) + nbytes
-            if nbytes > _LARGEST_REUSE:
-                storage.return_freed_memory()
-
-    def _make_room(self, nbytes: int, in_use_since: int) -> int:
-        used = self.used()
-        if used + nbytes <= self.size * _FULL:
-            return used
-        wanted = self.size * _ROOMY - nbytes
-        idle = sorted((e for e in self._entries() if e.last_use < in_use_since), key=lambda e: e.last_use)
-        mirrors = [(entry, mirror) for entry in idle if (mirror := entry.mirror) is not None]
-        # Weights are read in a cycle, so the one just used is the one that is needed last.
-        for _, mirror in reversed(mirrors):
-            if used > wanted:
-                used -= mirror.nbytes
-                mirror.drop_widened()
-                used += mirror.nbytes
-        for entry, mirror in reversed(mirrors):
-            if used > wanted and not mirror.has_golden:
-                used -= self._give_up(entry)
-        # An op whose own tensors pass the budget gains nothing from the loss of every shadow.
-        shadows = [entry for entry, mirror in mirrors if mirror.has_golden]
-        held = sum(mirror.nbytes for _, mirror in mirrors if mirror.has_golden)
-        if used - held + nbytes > self.size:
-            wanted = self.size * _ROOMY + used - held
-        for entry in shadows:
-            if used > wanted:
-                used -= self._give_up(entry)
-        return used
-
-    def _give_up(self, entry: Entry) -> int:
-        mirror = entry.mirror
-        if mirror is None:
-            return 0
-        entry.mirror, entry.history, entry.given_up = None, entry.history.reseeded(), True
-        self._on_loss(mirror.has_golden)
-        return mirror.nbytes

@@ -8,7 +8,6 @@ the first calls of each kind, then at intervals, before any call fails, and befo
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
 
 from torch import Tensor
 from torch.nn import Parameter
@@ -16,7 +15,8 @@ from torch.nn import Parameter
 from compmode.adapters import registry, torch_tensors
 from compmode.capture import values
 from compmode.capture.call import Call
-from compmode.capture.shadows import Corruption, Shadows, Unread
+from compmode.capture.entry import Unread
+from compmode.capture.shadows import Change, Shadows
 from compmode.capture.values import TORCH, Operand, Value
 from compmode.checks.captured import Region
 from compmode.compat import dispatch, storage
@@ -51,11 +51,11 @@ def _recalled(tensor: Tensor, kind: tuple[object, ...], module: str, shadows: Sh
     entry = shadows.find(key)
     if entry is None or (mirror := entry.mirror) is None or mirror.dtype != tensor.dtype:
         return None
-    if entry.exported or entry.touched or entry.write_count is None or torch_tensors.is_freed(tensor):
+    if entry.exported or entry.address_taken or entry.is_blank or entry.touched or entry.write_count is None:
         return None
-    if entry.write_count != TORCH.write_count(tensor) or type(registry.adapter_for(tensor)) is not type(
-        TORCH
-    ):
+    if torch_tensors.is_freed(tensor) or type(registry.adapter_for(tensor)) is not type(TORCH):
+        return None
+    if entry.write_count != TORCH.write_count(tensor):
         return None
     region = Region(key, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
     if len(mirror.uses) > _MOST_KINDS:
@@ -63,27 +63,14 @@ def _recalled(tensor: Tensor, kind: tuple[object, ...], module: str, shadows: Sh
     uses = mirror.uses[kind, region] = mirror.uses.get((kind, region), 0) + 1
     if uses <= _ALWAYS_READ or not uses % _READ_EVERY or (seen := mirror.known_view(region)) is None:
         return None
-    entry.unread, entry.last_use = Unread(weakref.ref(weight), str(kind[0]), module), shadows.tick
+    entry.unread, entry.last_use = Unread(str(kind[0]), module, weakref.ref(weight)), shadows.tick
     return Value("", seen, formats.of_dtype(seen.dtype), tensor, TORCH, region, is_recalled=True)
 
 
-def read_after_all(operand: Operand, call: str, shadows: Shadows) -> tuple[bool, Corruption | None]:
+def read_after_all(operand: Operand, call: str, shadows: Shadows) -> tuple[bool, Change | None]:
     """For a recalled weight: whether it has changed. If so, the operand now has the device's values."""
     now = values.read(operand.value.label, operand.value.device, TORCH)
     if tensors.same_bits(now.host, operand.value.host):
         return False, None
     operand.value = now
     return True, shadows.attach(operand, call)
-
-
-def changes(shadows: Shadows) -> Iterator[tuple[Unread, Corruption]]:
-    """Reads each weight that has been used since it was last read."""
-    for key, entry in shadows.entries():
-        unread = entry.unread
-        weight = unread.weight() if unread and entry.mirror else None
-        if unread and weight is not None and values.storage_of(weight) == key:
-            if torch_tensors.is_freed(weight):
-                continue
-            operand = Operand(values.read("its weight", weight, TORCH))
-            if change := shadows.attach(operand, unread.op):
-                yield unread, change

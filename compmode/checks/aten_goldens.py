@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from compmode.checks import guards
+from compmode.checks import guards, purity
 from compmode.checks.captured import Args, Context, Kwargs, Variant
 from compmode.checks.dtypes import moved_to
 from compmode.checks.guards import HostOnly
@@ -26,7 +26,7 @@ _LACKS = "not implemented for"  # how a kernel refuses a dtype
 
 
 def why_no_golden(op: OpOverload, args: Args, kwargs: Kwargs, device: str = "cpu") -> str:
-    if op.namespace.startswith(("c10d", "_c10d", "symm_mem", "_dtensor")):
+    if schemas.is_collective(op):
         return "collectives are not checked"
     info = op_info(op)
     if info.golden_holds_on is not None and not info.golden_holds_on(device):
@@ -35,6 +35,8 @@ def why_no_golden(op: OpOverload, args: Args, kwargs: Kwargs, device: str = "cpu
         return ""
     if schemas.draws_random(op, args, kwargs):
         return "it draws random numbers, and there is no rule for its distribution"
+    if op.namespace == "aten" and not purity.takes_only_values(op):
+        return "it may reach a file or other state, so it is not run twice"
     if any(isinstance(argument, torch.ScriptObject) for argument in args):
         return (
             "it takes an opaque object that a second run could change: register_golden can give it a golden"

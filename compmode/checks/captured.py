@@ -147,8 +147,16 @@ class Output(NamedTuple):
     unreadable: str = ""  # why it has no value, though it is a tensor
 
 
+@dataclass(frozen=True)
+class StandIn:
+    """For an object that the op changed."""
+
+    make: Callable[[], Any]
+
+
 # Each run of a golden gets its own copy of these.
 STATEFUL: dict[type, Callable[[Any], Any]] = {
+    StandIn: lambda stand_in: stand_in.make(),
     **dict.fromkeys((set, bytearray, collections.deque), copy.copy),
     **dict.fromkeys((np.random.Generator, np.random.RandomState, random.Random), copy.deepcopy),
 }

@@ -188,6 +188,8 @@ class _Guard(HostMode):
         kwargs = kwargs or {}
         if not isinstance(func, OpOverload):
             return func(*args, **kwargs)
+        if schemas.is_collective(func):  # the other ranks would take it for the program's next one
+            raise NoVerdict("its golden would start a collective")
         if self.modules:
             _refuse_writes_to(self.modules, tree_leaves(written_arguments(func, args, kwargs)))
         leaves = tree_leaves((args, kwargs))

@@ -13,7 +13,6 @@ from compmode.adapters import registry
 from compmode.checks import guards
 from compmode.checks.captured import CapturedCall, Context, Kwargs, Output, Variant
 from compmode.compat import dispatch, storage
-from compmode.compat.processes import no_warnings
 from compmode.core import memory, tensors, tree
 from compmode.errors import FastDispatchError
 from compmode.judge.case import AtenCall, GoldenRunner, NoVerdict, Pair
@@ -163,8 +162,7 @@ class Runner:
             context = contextvars.copy_context()
             context.run(guards.rerunning.set, True)
             try:
-                with no_warnings():  # the golden has given its warnings once already
-                    results = {**context.run(self.run, goldens.variant, given).results, **resolved}
+                results = {**context.run(self.run, goldens.variant, given).results, **resolved}
             except WrongStructure as error:
                 raise NoVerdict("its golden's structure changes with rounding") from error
             return [results[place] for place in goldens.results]

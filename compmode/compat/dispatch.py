@@ -6,6 +6,8 @@ import contextlib
 import functools
 import threading
 import traceback
+import types
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,6 +16,7 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 from compmode.compat import private, schemas, self_test
+from compmode.compat.pytree import tree_leaves
 from compmode.compat.schemas import OpOverload
 
 # These are C functions, so that no interrupt can land inside one.
@@ -50,9 +53,29 @@ exclude_key = private("torch._C._dispatch_tls_set_dispatch_key_excluded")
 
 class _Thread(threading.local):
     inside_op = False  # only the outermost op is compared
+    is_silent = False  # it is doing compmode's own work, whose warnings are not the program's
+
+    def __init__(self) -> None:
+        # `catch_warnings` would silence every thread. So this filter has, in place of a pattern, an object
+        # that matches any message while this thread is silent.
+        pattern = types.SimpleNamespace(match=functools.partial(getattr, self, "is_silent"))
+        self.warning_filter = ("ignore", pattern, Warning, None, 0)
 
 
 thread = _Thread()
+_warnings: Any = warnings
+
+
+def _silence() -> None:
+    if not thread.is_silent:
+        thread.is_silent = True
+        _warnings.filters.insert(0, thread.warning_filter)
+
+
+def _end_silence() -> None:
+    if thread.warning_filter in _warnings.filters:
+        _warnings.filters.remove(thread.warning_filter)
+    thread.is_silent = False
 
 
 @contextlib.contextmanager
@@ -111,13 +134,14 @@ _USUAL_KEYS = key_set(DispatchKey.BackendSelect, DispatchKey.ADInplaceOrView)
 
 
 class on_host:
-    """Plain eager PyTorch, whatever modes, autocast or inference state the model runs under."""
+    """Plain eager PyTorch with no warnings, whatever modes, autocast or inference state the model has."""
 
-    __slots__ = ("_inference", "_keys", "_saved")
+    __slots__ = ("_inference", "_keys", "_saved", "_was_silent")
 
     def __enter__(self) -> None:
         dispatch_depth, function_depth = mode_count(), _function_count()
         self._inference: Any = None
+        self._was_silent = thread.is_silent
         self._keys = _with_keys(_USUAL_KEYS, AUTOCAST_KEYS)
         # All is noted before anything changes, so that `__exit__` can undo an entry that is cut short.
         self._saved: tuple[bool, Sequence[Any], Sequence[Any]] | None = (
@@ -129,6 +153,7 @@ class on_host:
             if dispatch_depth or function_depth:
                 _pop_all_modes()
             thread.inside_op = True
+            _silence()
             self._inference = _inference_mode(False)  # it takes effect as it is made
             self._inference.__enter__()
             self._keys.__enter__()
@@ -152,6 +177,8 @@ class on_host:
             _push_function(mode)
         for mode in dispatch_modes:
             push_mode(mode)
+        if not self._was_silent:
+            _end_silence()
         self._saved = None
 
 
@@ -166,14 +193,15 @@ _MODE_KEYS = AUTOCAST_KEYS | key_set(DispatchKey.Python, DispatchKey.PythonTLSSn
 
 
 class _Lightly:
-    __slots__ = ("_grad", "_inside_op", "_keys")
+    __slots__ = ("_grad", "_inside_op", "_keys", "_was_silent")
 
     def __enter__(self) -> None:
         self._keys = _with_keys(_USUAL_KEYS, _MODE_KEYS)
-        self._grad = torch.is_grad_enabled()
+        self._grad, self._was_silent = torch.is_grad_enabled(), thread.is_silent
         self._inside_op: bool | None = thread.inside_op
         try:
             thread.inside_op = True
+            _silence()
             self._keys.__enter__()
         except BaseException:
             self.__exit__(None, None, None)
@@ -186,6 +214,8 @@ class _Lightly:
             self._keys.__exit__(None, None, None)
             if torch.is_grad_enabled() is not self._grad:
                 _set_grad_enabled(self._grad)
+            if not self._was_silent:
+                _end_silence()
             thread.inside_op, self._inside_op = self._inside_op, None
 
 
@@ -229,44 +259,44 @@ class HostMode(TorchDispatchMode):
 
 
 _LAZY_VIEWS = key_set(*LAZY_VIEW_KEYS)
+_MODE_ENTRY = key_set(DispatchKey.PythonTLSSnapshot)
 _COUNTS_WRITES = key_set(DispatchKey.ADInplaceOrView)
 _FUNCTIONALIZE = key_set(DispatchKey.Functionalize)  # it stays as the handler has it: see `lazy`
+
+
+def plain_keys(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """From a mode's handler: a context in which the op runs as it would have with no mode.
+
+    PyTorch switches off every dispatch key above the mode for the handler, and so also for the ops that this
+    one calls. Those keys that such inner ops need are put back as the program had them. Autograd never is:
+    it has either dealt with this op already, or was off.
+    """
+    excluded = _excluded() - _LAZY_VIEWS
+    if op.namespace != "aten":
+        needed = AUTOCAST_KEYS
+    elif op.__name__.startswith("_foreach"):  # it leaves it to its inner ops to count their writes
+        needed = _COUNTS_WRITES
+    elif schemas.may_be_composite(op) and schemas.is_composite(op, device_of(args, kwargs).type):
+        needed = AUTOCAST_KEYS | _COUNTS_WRITES
+    else:
+        return _with_keys(_included(), excluded)
+    with _as_on_entry():
+        were_on = needed - _excluded()
+    return _with_keys(_included(), excluded - (were_on - _keys_already_applied(op)))
+
+
+def device_of(args: Any, kwargs: Any) -> torch.device:
+    """The device whose kernel runs a call: that of any argument that is not on the CPU."""
+    leaves = tree_leaves((args, kwargs))
+    devices = (x.device if isinstance(x, torch.Tensor) else x for x in leaves)
+    return next((d for d in devices if isinstance(d, torch.device) and d.type != "cpu"), torch.device("cpu"))
 
 
 def run(op: OpOverload, args: Any, kwargs: Any) -> Any:
     """From a mode's handler, as it would have run with no mode."""
     __tracebackhide__ = True
-    excluded = _excluded() - _LAZY_VIEWS
-    if op.namespace != "aten":  # the ops inside it are autocast, unless it has a rule of its own
-        with _as_on_entry():
-            autocasting = AUTOCAST_KEYS - _excluded()
-        excluded = (excluded - autocasting) | (_keys_already_applied(op) & AUTOCAST_KEYS)
-    elif op.__name__.startswith("_foreach"):  # it leaves it to its inner ops to count their writes
-        with _as_on_entry():
-            excluded = (excluded - _COUNTS_WRITES) | (_excluded() & _COUNTS_WRITES)
-        excluded |= _keys_already_applied(op)
-    elif schemas.is_composite(op, "cpu"):
-        return _run_composite(op, args, kwargs)
-    with _with_keys(_included(), excluded):
+    with plain_keys(op, args, kwargs):
         return op(*args, **kwargs)
-
-
-def _run_composite(op: OpOverload, args: Any, kwargs: Any) -> Any:
-    """A composite op's inner ops still need autocast and view tracking."""
-    included, beneath = _included(), _excluded() & _FUNCTIONALIZE
-    with _as_on_entry():
-        excluded = _excluded()
-    with _with_keys(included, excluded | beneath | _keys_already_applied(op)):
-        return op(*args, **kwargs)
-
-
-def run_hidden(op: OpOverload, args: Any, kwargs: Any) -> Any:
-    __tracebackhide__ = True
-    thread.inside_op = True
-    try:
-        return run(op, args, kwargs)
-    finally:
-        thread.inside_op = False
 
 
 @functools.cache
@@ -292,6 +322,33 @@ def run_in_steps(mode: TorchDispatchMode, op: OpOverload, args: Any, kwargs: Any
             return schemas.kernel(op, "CompositeImplicitAutograd")(*args, **kwargs)
         finally:
             pop_mode()
+
+
+def run_opened(mode: TorchDispatchMode, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """From that mode's handler, under `plain_keys`: runs an op's kernel so that the mode sees its ops."""
+    __tracebackhide__ = True
+    included, excluded = _included(), _excluded() - _MODE_ENTRY
+    # Inside `_as_on_entry`, each inner op takes a snapshot of its own, and does not inherit this op's.
+    with _as_on_entry(), _with_keys(included, excluded):
+        try:
+            push_mode(mode)
+            return op.redispatch(keys_of_device(device_of(args, kwargs)), *args, **kwargs)
+        finally:
+            pop_mode()
+
+
+@contextlib.contextmanager
+def without_runs() -> Iterator[None]:
+    """Takes the runs' modes off this thread for a while, for what PyTorch cannot do under any mode."""
+    stack, showed_uploads = modes(), shows_uploads()
+    try:
+        restack([mode for mode in stack if not hasattr(mode, "compmode_session")])
+        show_uploads(False)
+        with apart_from_any_run():
+            yield
+    finally:
+        restack(stack)
+        show_uploads(showed_uploads)
 
 
 @self_test

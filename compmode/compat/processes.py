@@ -16,13 +16,14 @@ import signal
 import sys
 import threading
 import time
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from compmode.compat import dispatch
 
 _LONGEST_WAIT = 86_400.0  # seconds; timers overflow at larger ones
 
@@ -58,7 +59,7 @@ def _in_child(tasks: Sequence[Task], deadline: float, take: Callable[[Any], None
             # No handler may run in the child, or raise before the parent knows whom to kill.
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             _thread.forking = True
-            with no_warnings():  # Python 3.12 and JAX warn of a deadlock in the child, which a timer ends
+            with dispatch.on_host():  # Python and JAX warn of a deadlock in the child, which a timer ends
                 child = os.fork()
             if not child:
                 _detach(theirs, deadline)
@@ -114,26 +115,12 @@ def _detach(kept: Connection, deadline: float) -> None:
     torch.set_num_threads(1)  # OpenMP's threads did not come along, and it would wait for them
 
 
-class _OnThisThread:
-    """Stands for the pattern of a warning filter."""
-
-    def __init__(self) -> None:
-        self._thread = threading.get_ident()
-
-    def match(self, message: str) -> bool:
-        return threading.get_ident() == self._thread
-
-
-@contextlib.contextmanager
-def no_warnings() -> Iterator[None]:
-    """`catch_warnings` silences every thread, and for good if two of them overlap in it."""
-    module: Any = warnings
-    filters = module.filters
-    ignore = ("ignore", _OnThisThread(), Warning, None, 0)
+def cpu_time(thread: threading.Thread) -> int | None:
+    """The nanoseconds for which that thread has run. None if it has ended, or the system is not Linux."""
+    if sys.platform != "linux" or thread.native_id is None:
+        return None
     try:
-        filters.insert(0, ignore)
-        yield
-    finally:
-        for each in (filters, module.filters):  # the golden may have put a copy in its place
-            if ignore in each:
-                each.remove(ignore)
+        # Linux's number for a thread's clock. `pthread_getcpuclockid` may crash if the thread has just ended.
+        return time.clock_gettime_ns(~thread.native_id << 3 | 6)
+    except OSError:
+        return None

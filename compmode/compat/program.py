@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import re
 import sys
 import threading
 from collections import OrderedDict
@@ -15,7 +17,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from compmode.compat import dispatch, private
-from compmode.compat.patching import patch
+from compmode.compat.patching import patch, when_imported
 
 F = TypeVar("F")
 
@@ -32,16 +34,8 @@ _graph_task, _current_node = (
     private("torch._C._current_autograd_node"),
 )
 _has_in_tls, _from_tls = private("torch._C._is_key_in_tls"), private("torch._C._get_obj_in_tls")
-_MODULE_CALL = private("torch.nn.Module._call_impl").__code__
-_HOOKS = [
-    private(f"torch.{table}")
-    for table in (
-        "nn.modules.module._global_forward_pre_hooks",
-        "nn.modules.module._global_forward_hooks",
-        "nn.modules.module._global_forward_hooks_always_called",
-        "optim.optimizer:_global_optimizer_pre_hooks",
-        "optim.optimizer:_global_optimizer_post_hooks",
-    )
+_OPTIMIZER_HOOKS = [
+    private(f"torch.optim.optimizer:_global_optimizer_{when}_hooks") for when in ("pre", "post")
 ]
 # Dynamo guards on the keys of global hooks, so a new key for each run would have it compile again.
 _HOOK_KEY = RemovableHandle(OrderedDict()).id
@@ -49,9 +43,8 @@ _HOOK_KEY = RemovableHandle(OrderedDict()).id
 Hook = Callable[..., None]
 
 
-def hook(undo: contextlib.ExitStack, modules: tuple[Hook, Hook], optimizers: tuple[Hook, Hook]) -> None:
-    """Each pair is called before and after every module's call, or every optimizer's step."""
-    for table, entry in zip(_HOOKS, (*modules, True, *optimizers), strict=True):
+def hook_optimizers(undo: contextlib.ExitStack, before: Hook, after: Hook) -> None:
+    for table, entry in zip(_OPTIMIZER_HOOKS, (before, after), strict=True):
         undo.callback(table.pop, _HOOK_KEY, None)
         table[_HOOK_KEY] = entry
 
@@ -64,12 +57,6 @@ def around_calls(undo: contextlib.ExitStack, owner: Any, wrap: Callable[[Any], A
 def children(module: torch.nn.Module | None) -> Mapping[str, torch.nn.Module | None]:
     """Unlike `named_children`, with every name of one that is held twice."""
     return getattr(module, "_modules", {})
-
-
-def running_modules() -> list[int]:
-    """Their ids, innermost first."""
-    frames = (frame for frame, _ in walk_stack(sys._getframe()) if frame.f_code is _MODULE_CALL)
-    return [id(frame.f_locals["self"]) for frame in frames]
 
 
 def in_backward() -> bool:
@@ -102,9 +89,22 @@ def when_backward_ends(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def is_foreign_thread() -> bool:
-    """As autograd's own are: it has no Python callers."""
-    return isinstance(threading.current_thread(), threading._DummyThread)
+def is_foreign_thread(thread: threading.Thread) -> bool:
+    """Whether Python did not start it, as with autograd's own threads."""
+    return isinstance(thread, threading._DummyThread)
+
+
+@contextlib.contextmanager
+def released(lock: Any) -> Iterator[None]:
+    """Lets go of an RLock for a while, however many times this thread holds it."""
+    if not lock._is_owned():
+        yield
+        return
+    held = lock._release_save()
+    try:
+        yield
+    finally:
+        lock._acquire_restore(held)
 
 
 def around_later_threads(undo: contextlib.ExitStack, enter: Hook, leave: Hook) -> None:
@@ -170,6 +170,47 @@ def around_traces(undo: contextlib.ExitStack, wrap: Callable[[Any], Any]) -> Non
     ):
         for name in (f"_create_{name}" for name in names if hasattr(owner, f"_create_{name}")):
             patch(undo, owner, name, wrap)
+
+
+def around_compiled_runners(undo: contextlib.ExitStack, wrap: Callable[[str, Any], Any]) -> None:
+    """Of what runs generated kernels with no Dynamo around it. `wrap` gets a name for it, and the method."""
+
+    def patch_runner(name: str, owner: Any, *methods: str) -> None:
+        for method in filter(vars(owner).__contains__, methods):
+            patch(undo, owner, method, functools.partial(wrap, name))
+
+    def patch_inductor(module: Any) -> None:
+        patch_runner("Inductor graph", module.CompiledFxGraph, "__call__")
+
+    for name, owner in vars(private("torch._C._aoti")).items():
+        if name.startswith("AOTIModel"):
+            patch_runner("AOTInductor model", owner, "run", "boxed_run")
+    patch_runner("TorchScript's static runtime", private("torch._C.StaticModule"), "__call__")
+    undo.enter_context(when_imported("torch._inductor.output_code", patch_inductor))
+
+
+def around_scripts(undo: contextlib.ExitStack, wrap: Callable[[Any], Any]) -> None:
+    for owner in (torch._C.ScriptFunction, torch._C.ScriptMethod):
+        patch(undo, owner, "__call__", wrap)
+
+
+def ran_fused_kernels() -> bool:
+    """Whether TorchScript has put kernels of its own into the function that this thread has just called."""
+    return bool(_FUSED.search(str(torch.jit.last_executed_optimized_graph())))
+
+
+_FUSED = re.compile(r"prim::(TensorExpr\w*|\w*Fusion)Group")
+
+
+def around_tensor_subclasses(undo: contextlib.ExitStack, context: Callable[[], Any]) -> None:
+    """Has each subclass of Tensor that inherits its constructor make its objects in that context."""
+    original: Any = torch.Tensor.__new__
+
+    def new(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.nullcontext() if kind is torch.Tensor else context():
+            return original(kind, *args, **kwargs)
+
+    patch(undo, torch.Tensor, "__new__", lambda _: new)
 
 
 _ctc_loss = torch.ctc_loss

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ _key_for_device = private("torch._C._dispatch_key_for_device")
 _takes_numbers = private("torch._C._should_allow_numbers_as_tensors")
 _CUSTOM_OPS = private("torch._library.custom_ops.OPDEFS", optional=True) or {}
 _resolve_packet = private("torch._C._jit_resolve_packet", optional=True)
+_unwatched = private("torch._C._DisableTorchDispatch")
 _METHODS = private("torch._C.TensorBase")
 
 
@@ -33,6 +35,13 @@ def family(op: OpOverload) -> str:
 
 def is_view(op: OpOverload) -> bool:
     return op.is_view or family(op) == "_unsafe_view"
+
+
+def is_collective(op: OpOverload) -> bool:
+    return op.namespace in _COLLECTIVES
+
+
+_COLLECTIVES = frozenset(("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "symm_mem"))
 
 
 def _is_written(argument: Any) -> bool:
@@ -64,27 +73,32 @@ def _defaults(op: OpOverload) -> tuple[tuple[str, Any], ...]:
 
 def with_tensors(op: OpOverload, args: Sequence[Any]) -> Sequence[Any]:
     """A mode is handed a number where a kernel passed it on as a tensor, and few ops take it back so."""
-    places = [place for place in _strictly_tensors(op) if place < len(args) and type(args[place]) in _NUMBERS]
-    return (
-        [
-            torch.tensor(arg, dtype=_NUMBERS[type(arg)]) if place in places else arg
-            for place, arg in enumerate(args)
-        ]
-        if places
-        else args
-    )
+    for place in strictly_tensors(op):
+        if place < len(args) and (dtype := NUMBERS.get(type(args[place]))):
+            with _unwatched():
+                args = (
+                    *args[:place],
+                    torch.tensor(args[place], dtype=dtype, device="cpu"),
+                    *args[place + 1 :],
+                )
+    return args
 
 
-_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
 @functools.cache
-def _strictly_tensors(op: OpOverload) -> tuple[int, ...]:
-    if op.namespace != "aten" or _takes_numbers(op._schema.name.partition("::")[2]):
+def strictly_tensors(op: OpOverload) -> tuple[int, ...]:
+    """The places of the arguments for which Python's binding refuses a number."""
+    namespace, _, name = op._schema.name.partition("::")
+    if namespace == "prims" or (namespace == "aten" and _takes_numbers(name)):
         return ()
-    return tuple(
-        place for place, argument in enumerate(op._schema.arguments) if str(argument.type) == "Tensor"
-    )
+    kinds = argument_types(op).values()
+    return tuple(place for place, kind in enumerate(kinds) if kind in ("Tensor", "Optional[Tensor]"))
+
+
+def argument_types(op: OpOverload) -> dict[str, str]:
+    return {argument.name: str(argument.type) for argument in op._schema.arguments}
 
 
 def call(op: OpOverload, named: Mapping[str, Any], /, **changes: Any) -> Any:
@@ -153,9 +167,19 @@ def kernel(op: OpOverload, dispatch_key: str) -> Callable[..., Any]:
 
 
 @functools.cache
+def may_be_composite(op: OpOverload) -> bool:
+    return has_kernel(op, "CompositeImplicitAutograd")
+
+
+def has_device_kernel(op: OpOverload, device: str) -> bool:
+    """Whether it has a kernel that was registered for this type of device alone."""
+    return has_kernel(op, _key_for_device(device))
+
+
+@functools.cache
 def is_composite(op: OpOverload, device: str) -> bool:
-    own = (_key_for_device(device), "CompositeExplicitAutograd")
-    return has_kernel(op, "CompositeImplicitAutograd") and not any(has_kernel(op, key) for key in own)
+    has_own = has_device_kernel(op, device) or has_kernel(op, "CompositeExplicitAutograd")
+    return may_be_composite(op) and not has_own
 
 
 def decomposition(op: OpOverload) -> Callable[..., Any] | None:
@@ -165,6 +189,20 @@ def decomposition(op: OpOverload) -> Callable[..., Any] | None:
 def custom_definition(op: OpOverload) -> Any:
     """The function that `torch.library.custom_op` made it from, if it did."""
     return getattr(_CUSTOM_OPS.get(op._schema.name), "_init_fn", None)
+
+
+def shares_cpu_kernel(op: OpOverload, device: str) -> bool:
+    """Whether a custom op runs the same code on that type of device as on the CPU, as far as can be told."""
+    if device == "cpu" or not (has_device_kernel(op, device) or has_device_kernel(op, "cpu")):
+        return True
+    kernels = getattr(_CUSTOM_OPS.get(op._schema.name), "_backend_fns", {})
+    bodies = [_body(kernels.get(name) or kernels.get(None)) for name in (device, "cpu")]
+    return bodies[0] is not None and bodies[0] is bodies[1]
+
+
+def _body(kernel: Any) -> Any:
+    """The user's function, inside the wrappers that `register_kernel` puts around it."""
+    return kernel and inspect.getclosurevars(inspect.unwrap(kernel)).nonlocals.get("fn")
 
 
 # Python's own bindings of the commonest ops take the same arguments at a third of the cost.

@@ -14,17 +14,28 @@ from compmode.compat import private, self_test
 # A run patches the public methods of these names.
 of: Callable[[torch.Tensor], torch.UntypedStorage] = private("torch._C.TensorBase.untyped_storage")
 address: Callable[[torch.Tensor], int] = private("torch._C.TensorBase.data_ptr")
+# Unlike `address`, it leaves a lazy copy sharing its memory. Older releases of torch lack it.
+address_to_read: Callable[[torch.Tensor], int] = (
+    private("torch._C.TensorBase.const_data_ptr", optional=True) or address
+)
 identity: Callable[[torch.UntypedStorage], int] = operator.attrgetter("_cdata")
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
 version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 is_zero_tensor: Callable[[torch.Tensor], bool] = private("torch._C.TensorBase._is_zerotensor")
 set_conj, set_neg = private("torch._C._set_conj"), private("torch._C._set_neg")
 
+_no_torch_function = private("torch._C.DisableTorchFunction")
 _lazy_clone = private("torch._lazy_clone", optional=True)
 _use_count = private("torch._C._storage_Use_Count", optional=True)
 _libc: Any = ctypes.cdll.msvcrt if hasattr(ctypes, "windll") else ctypes.CDLL(None)
 memcmp = _libc.memcmp
 memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Its count of writes, with no call of a subclass's methods. An inference tensor counts none."""
+    with _no_torch_function():
+        return 0 if tensor.is_inference() else version(tensor)
 
 
 @self_test

@@ -1,4 +1,4 @@
-"""How much memory the host has, and has free. In a container, that is the container's."""
+"""How much memory the host has, and has free, within the limits of this process and its container."""
 
 from __future__ import annotations
 
@@ -21,6 +21,11 @@ def _limits() -> Iterator[tuple[int, int]]:
     """The total and the free bytes by each."""
     host = psutil.virtual_memory()
     yield host.total, host.available
+    if hasattr(psutil, "RLIMIT_AS"):  # batch schedulers set these, as `ulimit -v` and `ulimit -d` do
+        process = psutil.Process()
+        for resource, field in ((psutil.RLIMIT_AS, "vms"), (psutil.RLIMIT_DATA, "data")):
+            if (most := process.rlimit(resource)[0]) != psutil.RLIM_INFINITY:
+                yield most, most - getattr(process.memory_info(), field)
     for folder, limit, usage, cache in _CGROUPS:
         with contextlib.suppress(ValueError, OSError):  # with no limit, it says "max"
             most, used = (int((folder / name).read_text()) for name in (limit, usage))
@@ -40,3 +45,8 @@ def require(size: int) -> None:
     """Linux grants an allocation that it cannot back, and kills the process once that is written."""
     if size > _SMALL and size > (left := free()):
         raise MemoryError(f"it would take about {size / 1e9:.2g} GB, and the host has {left / 1e9:.2g} free")
+
+
+def ran_out(error: Exception) -> bool:
+    """Whether this is how Python or PyTorch says that the host refused an allocation."""
+    return isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error) or "bad_alloc" in str(error)

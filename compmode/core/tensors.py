@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from compmode.compat import storage
-from compmode.compat.storage import address, memcmp
+from compmode.compat.storage import address, address_to_read, memcmp
 from compmode.core import formats
 from compmode.core.formats import Format
 
@@ -106,7 +106,7 @@ def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
         first.stride() == second.stride() and is_dense(first)
     ):
         # This runs on every input of every op, and torch.equal is several times slower.
-        here, there = address(first), address(second)
+        here, there = address_to_read(first), address_to_read(second)
         if here and there:
             return bool(memcmp(here, there, first.nbytes) == 0)
     return torch.equal(bits(first), bits(second))
@@ -114,7 +114,7 @@ def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
     """`same_bits`, for two dense host tensors that are known to have one dtype, shape and layout."""
-    here, there = address(first), address(second)
+    here, there = address_to_read(first), address_to_read(second)
     return bool(here and there and not memcmp(here, there, first.nbytes))
 
 

@@ -44,8 +44,9 @@ def describe(
         unread.append(args[0])
     writes = written_arguments(op, args, kwargs)
     backend = functools.partial(backend_flags.for_aten, info)
-    if device.type in ("cuda", "xpu") and schemas.bind(op, args, kwargs).get("non_blocking"):
-        run = functools.partial(_run_and_wait, run, device)
+    comparable = functools.partial(aten_goldens.cropped_logsumexp, args) if info.attention else None
+    if info.kind == "casts" and device.type != "cpu" and schemas.bind(op, args, kwargs).get("non_blocking"):
+        comparable = functools.partial(_awaited, device)
     call = Call(
         info.name,
         args,
@@ -75,7 +76,7 @@ def describe(
         check_dtypes=functools.partial(dtypes.check_aten, op)
         if op.namespace == "aten" or registered is None
         else None,
-        comparable=functools.partial(aten_goldens.cropped_logsumexp, args) if info.attention else None,
+        comparable=comparable,
         undefined=functools.partial(_undefined, op) if info.undefined and registered is None else None,
     )
     if op is torch.ops.aten.copy.default and lazy.is_opaque(args[0]):
@@ -94,11 +95,11 @@ def _undefined(op: OpOverload, args: Args, kwargs: Kwargs, actual: Outputs) -> d
         return {}
 
 
-def describe_higher_order(op: Any, args: Args, kwargs: Kwargs, device: torch.device | None) -> Call:
+def describe_higher_order(
+    op: Any, args: Args, kwargs: Kwargs, run: Callable[[], Any], device: torch.device | None
+) -> Call:
     reason = "ops inside a higher-order op cannot be seen"
-    call = Call(
-        f"higher_order.{op.name()}", args, kwargs, lambda: op(*args, **kwargs), (), reason, dispatched=True
-    )
+    call = Call(f"higher_order.{op.name()}", args, kwargs, run, (), reason, dispatched=True)
     if op.name() == "out_dtype" and device is not None:
         call.variants, call.no_golden = (Variant(aten_goldens.of_out_dtype, pure=True),), ""
         call.device, call.backend = device.type, functools.partial(backend_flags.for_kernel, None)
@@ -149,10 +150,13 @@ def _one_output(variant: Variant, place: int, args: Args, kwargs: Kwargs, contex
     return tensors_in(variant.golden(args, kwargs, context))[place]
 
 
-def _run_and_wait(run: Callable[[], Any], device: torch.device) -> Any:
-    """A non-blocking copy to pinned memory returns before the host's tensor holds the values."""
-    result = run()
-    torch.accelerator.current_stream(device).synchronize()
+def _awaited(device: torch.device, result: Any) -> Any:
+    """A non-blocking download may return before the host's tensor holds the values."""
+    module = getattr(torch, device.type, None)
+    if hasattr(module, "current_stream"):  # only this stream, since another may be waiting for a peer
+        module.current_stream(device).synchronize()
+    elif hasattr(module, "synchronize"):
+        module.synchronize()
     return result
 
 

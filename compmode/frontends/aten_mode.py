@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
+import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
-from compmode.capture import damage
+from compmode.adapters.torch_tensors import is_plain, shows_storage
+from compmode.capture import allocations, damage
+from compmode.capture.call import Once
 from compmode.checks.captured import Args, Kwargs
 from compmode.compat import dispatch, lazy, program, schemas
 from compmode.compat.dispatch import HostMode
 from compmode.compat.schemas import OpOverload
-from compmode.frontends import aten_calls, canaries, collectives, goldens, repeats, views
+from compmode.core import memory
+from compmode.frontends import aten_calls, canaries, collectives, custom_ops, goldens, repeats, views
+from compmode.frontends.failsafe import guarded
 from compmode.ops.info import OpInfo, known_ops, op_info, written_arguments
 from compmode.session import state
 from compmode.session.session import Session
@@ -24,7 +30,8 @@ _exclude = dispatch.exclude_key
 _is_grad_enabled = torch.is_grad_enabled
 _Tensor = torch.Tensor
 _NOTHING = contextlib.nullcontext()
-_MOST_INNER_WRITES = 256
+_NUMBERS = schemas.NUMBERS
+_CPU = torch.device("cpu")
 # Dispatch modes that are themselves a device. Such a device's own front end checks its ops, so a run's
 # mode lies beneath these, whichever was entered first, and sees only what they pass on.
 device_modes: set[type] = set()
@@ -53,6 +60,7 @@ class AtenMode(HostMode):
 
     def push(self) -> None:  # type: ignore[override]
         """Unlike `with`, this leaves PyTorch's process-wide flags alone, which threads would mix up."""
+        self.compmode_session.shadows.writers.watched_threads.add(threading.get_ident())
         stack = dispatch.modes()
         place = next((place for place, mode in enumerate(stack) if type(mode) in device_modes), len(stack))
         dispatch.restack([*stack[:place], self, *stack[place:]])
@@ -64,76 +72,101 @@ class AtenMode(HostMode):
         dispatch.restack(others)
         dispatch.show_uploads(any(isinstance(mode, AtenMode) for mode in others))
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: Any = None, is_met: bool = False
-    ) -> Any:
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
-        thread, op_state = state.thread, dispatch.thread
-        facts = known_ops.get(id(func)) or op_info(func)
+        thread, op_state, session = state.thread, dispatch.thread, self.compmode_session
         kwargs = kwargs or {}
-        first = args[0] if args else None
-        if type(first) is list and first:
-            first = first[0]
-        device = (kwargs and kwargs.get("device")) or (first.device if isinstance(first, _Tensor) else None)
-        if device is None and facts.is_plain and (given := schemas.with_tensors(func, args)) is not args:
-            return func(*given, **kwargs)  # TorchScript's work on its own constants
-        # One device does not tell of the rest: a download names the CPU, and may be all that reads a value.
-        if not ((facts.is_plain and device in self._ordinary and not around_opaque_ops) or types or is_met):
-            self._meet(facts, args, kwargs)
-            if self._opaque:
-                return self._beside_opaque(func, args, kwargs)
-        was_inside = op_state.inside_op
-        hidden = was_inside or thread.in_handler
-        if not facts.is_plain or types:
+        was_inside, was_in_handler = op_state.inside_op, thread.in_handler
+        just_runs, is_due, keys = False, False, _NOTHING
+        # This first look is a short cut for calls that need no check, written for speed. It runs nothing, so
+        # if it fails, the call simply takes the long way, which is guarded.
+        try:
+            facts = known_ops.get(id(func)) or op_info(func)
+            for place in facts.strictly_tensors:
+                if place < len(args) and type(args[place]) in _NUMBERS:
+                    args = schemas.with_tensors(func, args)
+            first = args[0] if args else None
+            if type(first) is list and first:
+                first = first[0]
+            if not (types or self._opaque or around_opaque_ops) and facts.is_plain:
+                device = (kwargs and kwargs.get("device")) or (
+                    first.device if isinstance(first, _Tensor) else None
+                )
+                if device not in self._ordinary:
+                    pass
+                elif was_inside or was_in_handler:
+                    just_runs = not facts.writes
+                elif facts.computes_nothing:
+                    just_runs = (
+                        (facts.view is None and not facts.allocates)
+                        or session.location.period == session.skipped_period
+                        or not (next(self._sampled_views[facts.name]) and self._watches(device))
+                    )
+                    is_due = not just_runs
+                    if _is_grad_enabled():
+                        session.location.note_forward(not session.may_skip)
+                else:
+                    just_runs = session.may_skip and self._is_skipped(facts, args, kwargs)
+            if not (just_runs or is_due) and isinstance(func, OpOverload):
+                keys = dispatch.plain_keys(func, args, kwargs)
+        except Exception:
             just_runs = False
-        elif hidden:
-            just_runs = not facts.writes
-        elif facts.computes_nothing:
-            session = self.compmode_session
-            just_runs = (
-                facts.view is None
-                or session.location.period == session.skipped_period
-                or not (next(self._sampled_views[facts.name]) and self._wants_view(args[0]))
-            )
-            if _is_grad_enabled():
-                session.location.note_forward(not session.may_skip)
-        else:
-            just_runs = self.compmode_session.may_skip and self._is_skipped(facts, args, kwargs)
-        if just_runs:  # the same as `dispatch.run_hidden`, at the least cost
-            if not facts.computes_nothing:  # PyTorch puts the keys back itself
+        if just_runs:
+            if not facts.computes_nothing:  # as `plain_keys` would; PyTorch puts the keys back itself
                 _exclude(_CONJUGATE, False)
                 _exclude(_NEGATIVE, False)
                 _exclude(_ZERO, False)
             op_state.inside_op = True
             try:
                 return facts.run(*args, **kwargs)
+            except Exception as error:
+                if not self._made_room(error, func):
+                    raise
             finally:
                 op_state.inside_op = was_inside
-        if hidden:
-            if not isinstance(func, OpOverload):
-                return func(*args, **kwargs)
-            if func.namespace in collectives.NAMESPACES:
-                run = functools.partial(dispatch.run, func, args, kwargs)
-                return collectives.unseen(self.compmode_session, func, args, kwargs, run)
-            for tensor in _tensors(written_arguments(func, args, kwargs)):
-                seen_before = self.compmode_session.shadows.touch(tensor)
-                if (
-                    seen_before
-                    and damage.thread.inner_writes is not None
-                    and len(damage.thread.inner_writes) < _MOST_INNER_WRITES
-                ):
-                    damage.thread.inner_writes.append(tensor)
-            return dispatch.run(func, args, kwargs)
-        thread.in_handler = True
+            return func(*args, **kwargs)
+        op, is_hidden = Once(func, *args, **kwargs), was_inside or was_in_handler
         try:
-            if facts.is_plain and facts.view is not None and not types:
-                return self._view(facts, args, kwargs)
-            return self._handle(func, types, args, kwargs)
-        except BaseException as error:
-            dispatch.recover(error)
-            raise
+            thread.in_handler = True
+            with keys:
+                return guarded(func, op, self._watch, op, types, is_hidden, is_due, session=session)
+        except Exception as error:
+            if not self._made_room(error, func):
+                raise
         finally:
-            thread.in_handler = False
+            thread.in_handler = was_in_handler
+        with keys:
+            return guarded(func, op := Once(func, *args, **kwargs), _lacked_memory, session=session)
+
+    def _made_room(self, error: Exception, func: Any) -> bool:
+        """Whether the op failed for want of memory that this run has now freed, and can be started again."""
+        session = self.compmode_session
+        return bool(guarded(func, None, _gives_way, session, error, func, session=session))
+
+    def _watch(self, op: Once, types: Any, is_hidden: bool, is_due: bool) -> Any:
+        """The long way. A view or an allocation that `is_due` has been chosen for a check already."""
+        __tracebackhide__ = True
+        facts = op_info(op.func)
+        if is_due:
+            return self._without_values(op, facts)
+        if self.compmode_session not in state.live:  # a thread that was started in the run has outlived it
+            return op()
+        self._meet(facts, op.args, op.keywords)
+        handle = self._inside_another if is_hidden else self._handle
+        run = functools.partial(handle, op, facts, types)
+        return self._beside_opaque(op, run, is_hidden) if self._opaque else run()
+
+    def _inside_another(self, op: Once, facts: OpInfo, types: Any) -> Any:
+        """Only the outermost op is compared, but the run must know of what the ops inside it write."""
+        __tracebackhide__ = True
+        session, func = self.compmode_session, facts.op
+        if not isinstance(func, OpOverload):
+            return op()
+        if schemas.is_collective(func):
+            return collectives.handle(session, op, None)
+        for tensor in _tensors(written_arguments(func, op.args, op.keywords)):
+            damage.note_inner_write(tensor, session.shadows)
+        return _hidden(op) if facts.is_plain else op()
 
     def _meet(self, facts: OpInfo, args: Args, kwargs: Kwargs) -> None:
         """Tries any device that is new."""
@@ -150,20 +183,19 @@ class AtenMode(HostMode):
                 if device not in self._opaque:
                     self._ordinary.add(device)
 
-    def _beside_opaque(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+    def _beside_opaque(self, op: Once, run: Callable[[], Any], is_hidden: bool) -> Any:
         """For an op that may make or take tensors of `compat/lazy.py`'s kind."""
         __tracebackhide__ = True
-        if op is lazy.HANDS_OVER:
-            return op(*args)
-        session = self.compmode_session
-        run = functools.partial(AtenMode.__torch_dispatch__, self, op, (), args, kwargs, is_met=True)
-        is_heard = not (dispatch.thread.inside_op or state.thread.in_handler or session.skips_now())
+        if op.func is lazy.HANDS_OVER:
+            return op()
+        session, arguments = self.compmode_session, (op.args, op.keywords)
+        is_heard = not (is_hidden or session.skips_now())
         for device in list(self._opaque):
             if around := around_opaque_ops.get(device.type):
                 heard_by = session if is_heard and self._covers(device) else None
-                run = functools.partial(around, heard_by, (args, kwargs), run)
+                run = functools.partial(around, heard_by, arguments, run)
                 break
-        with lazy.wrapping((args, kwargs)):
+        with lazy.wrapping(arguments):
             return run()
 
     def _is_skipped(self, facts: OpInfo, args: Args, kwargs: Kwargs) -> bool:
@@ -186,30 +218,35 @@ class AtenMode(HostMode):
             is_chosen = self._is_chosen[device] = self._chosen([device]) is not None
         return bool(is_chosen)
 
-    def _wants_view(self, base: torch.Tensor) -> bool:
+    def _watches(self, device: torch.device | None) -> bool:
         session = self.compmode_session
-        if session.may_skip and session.skips_now():
-            return False
-        return (
-            self._covers(base.device)
-            and base.layout == torch.strided
-            and not (base.is_nested or base.is_quantized)
-        )
+        return not (session.may_skip and session.skips_now()) and self._covers(device or _CPU)
 
-    def _view(self, facts: OpInfo, args: Args, kwargs: Kwargs) -> Any:
+    def _without_values(self, op: Once, facts: OpInfo) -> Any:
+        """A view or an allocation."""
+        __tracebackhide__ = True
+        if not facts.allocates:
+            return self._view(op, facts) if _is_dense(op.args[0]) else _hidden(op)
+        session, result = self.compmode_session, _hidden(op)
+        with session.lock, dispatch.on_host():
+            if not facts.writes and _is_dense(result) and shows_storage(result) and result.numel():
+                allocations.watch(result, facts.name, session.location.site().module, session.shadows)
+        return result
+
+    def _view(self, op: Once, facts: OpInfo) -> Any:
         __tracebackhide__ = True
         assert facts.view is not None
-        if facts.family == "lift_fresh" and not (args[0].is_cpu or dispatch.shows_uploads()):
+        given = op.args
+        if facts.family == "lift_fresh" and not (given[0].is_cpu or dispatch.shows_uploads()):
             self.compmode_session.unseen(
                 "torch.tensor", "its upload cannot be seen in a hook on autograd's thread"
             )
-        given = args
         if facts.writes:  # it changes the tensor's own geometry
             with dispatch.on_host():
-                given = (args[0].detach(), *args[1:])
+                given = (given[0].detach(), *given[1:])
         dispatch.thread.inside_op = True
         try:
-            made = views.ViewCall(facts.view, given, kwargs, facts.run(*args, **kwargs))
+            made = views.ViewCall(facts.view, given, op.keywords, op())
             with program.untraced() if program.is_traced() else _NOTHING:
                 if views.is_right(*made):
                     return made.result
@@ -227,47 +264,46 @@ class AtenMode(HostMode):
                 self.compmode_session.shadows.touch(tensor)
             self.compmode_session.execute(aten_calls.describe_view(made, str(made.op), self._draws, place))
 
-    def _handle(self, op: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
+    def _handle(self, op: Once, facts: OpInfo, types: Any) -> Any:
         __tracebackhide__ = True
-        session = self.compmode_session
+        session, func, args, kwargs = self.compmode_session, facts.op, op.args, op.keywords
         if dispatch.is_faking():  # DTensor works out shapes so, with no values
-            return op(*args, **kwargs)
-        args = schemas.with_tensors(op, args) if isinstance(op, OpOverload) else args
+            return op()
         given = (*args, *kwargs.values())
         operands = list(_tensors(given))
         if types and any(map(_wraps_real_tensors, operands)):
             return NotImplemented  # the subclass turns this into ops on plain tensors, which come back here
         devices = _devices(given, operands)
         device = self._chosen(devices)
-        if not isinstance(op, OpOverload):
-            call = aten_calls.describe_higher_order(op, args, kwargs, device)
-            return call.run() if device is None and operands else session.execute(call)
-        if op.namespace in collectives.NAMESPACES:  # ahead of every filter: other ranks may need its inputs
-            run = functools.partial(dispatch.run, op, args, kwargs)
-            return collectives.handle(session, op, args, kwargs, run, device)
-        if device is None and op.namespace != "aten" and goldens.for_overload(op) is not None:
-            device = devices[0] if devices else torch.device("cpu")
+        if not isinstance(func, OpOverload):
+            call = aten_calls.describe_higher_order(func, args, kwargs, op, device)
+            return op() if device is None and operands else session.execute(call)
+        if schemas.is_collective(func):  # ahead of every filter: other ranks may need its inputs
+            return collectives.handle(session, op, device)
+        if device is None and func.namespace != "aten" and goldens.for_overload(func) is not None:
+            device = devices[0] if devices else _CPU
         if device is None:
-            return self._pass_over(op, args, kwargs, devices)
-        facts = op_info(op)
+            return self._pass_over(op, facts, devices)
         if not facts.computes_nothing and session.skips_step(facts.name):
-            return dispatch.run_hidden(op, args, kwargs)
-        if schemas.is_composite(op, device.type) and not any(
+            return _hidden(op)
+        if schemas.is_composite(func, device.type) and not any(
             t.is_nested or t.layout != torch.strided for t in operands
         ):
-            return self._decompose(op, args, kwargs)
+            # Under `inference_mode` composites arrive whole. Opened up, they give the names of other modes.
+            state.thread.in_handler = False
+            return op(functools.partial(dispatch.run_in_steps, self, func, args, kwargs))
         if facts.computes_nothing:
             session.location.note_forward()
-            if facts.view is not None and next(self._sampled_views[facts.name]) and self._wants_view(args[0]):
-                return self._view(facts, args, kwargs)
-            return dispatch.run_hidden(op, args, kwargs)
+            is_due = (facts.view is not None or facts.allocates) and next(self._sampled_views[facts.name])
+            return self._without_values(op, facts) if is_due and self._watches(device) else _hidden(op)
         if session not in state.entered.get() and state.thread.sessions:
             state.owner_among([session])  # for its note
         if device in self._opaque:
             session.remark("op by op", f"{device.type} ran each checked op by itself, so none was fused")
-        run = functools.partial(dispatch.run, op, args, kwargs)
-        call = aten_calls.describe(op, args, kwargs, run, device, self._draws)
-        result = session.execute(call)
+        call = aten_calls.describe(func, args, kwargs, op, device, self._draws)
+        result = (
+            custom_ops.execute(self, op, call) if custom_ops.lacks_golden(func) else session.execute(call)
+        )
         if call.writes and self._materialised:
             self._compare_views_again(list(_tensors(call.writes)))
         return result
@@ -282,41 +318,70 @@ class AtenMode(HostMode):
         on_cpu = all(device.type == "cpu" for device in devices)
         return torch.device("cpu") if on_cpu and "cpu" in chosen else None
 
-    def _pass_over(self, op: OpOverload, args: Args, kwargs: Kwargs, devices: list[torch.device]) -> Any:
-        session = self.compmode_session
+    def _pass_over(self, op: Once, facts: OpInfo, devices: list[torch.device]) -> Any:
+        """For an op on a device that was not chosen."""
+        __tracebackhide__ = True
+        session, func = self.compmode_session, facts.op
         session.location.note_forward()  # a wrapped op's backward may be checked
-        result = (
-            dispatch.run_hidden(op, args, kwargs)
-            if op.namespace == "aten"
-            else dispatch.run(op, args, kwargs)
-        )
-        if not op_info(op).computes_nothing:
+        if func.namespace == "aten":
+            result = _hidden(op)
+        elif custom_ops.lacks_golden(func) and custom_ops.can_open(op):  # it may go to a chosen device inside
+            result = custom_ops.opened(self, op)
+        else:
+            result = op()
+        if not facts.computes_nothing:
             session.on_other_device(devices[0].type if devices else "cpu")
             if len(session.shadows):
-                session.pass_over((args, kwargs), written_arguments(op, args, kwargs), result)
+                writes = written_arguments(func, op.args, op.keywords)
+                session.pass_over((op.args, op.keywords), writes, result)
         return result
-
-    def _decompose(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-        """Under `inference_mode` composites arrive whole. Opened up, they give the names of other modes."""
-        __tracebackhide__ = True
-        state.thread.in_handler = False
-        return dispatch.run_in_steps(self, op, args, kwargs)
 
 
 class ModeAmongOthers(AtenMode):
     """For a run that begins while another is open on its thread, which may be another asyncio task's."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
-        owner: AtenMode = self
-        if not (dispatch.thread.inside_op or state.thread.in_handler):
-            stack = (*dispatch.modes(), self)
-            modes = {mode.compmode_session: mode for mode in stack if isinstance(mode, AtenMode)}
-            owner = modes[state.owner_among(list(modes))]
+        owner = guarded(func, None, self._owner, func, args, kwargs or {}, session=self.compmode_session)
+        return AtenMode.__torch_dispatch__(owner or self, func, types, args, kwargs)
+
+    def _owner(self, func: Any, args: Args, kwargs: Kwargs) -> AtenMode:
+        if dispatch.thread.inside_op or state.thread.in_handler:
+            return self
+        stack = [mode for mode in (*dispatch.modes(), self) if isinstance(mode, AtenMode)]
+        modes = {mode.compmode_session: mode for mode in stack if mode.compmode_session in state.live}
+        owner = modes[state.owner_among(list(modes))] if modes else self
         if owner is not self and isinstance(func, OpOverload):
-            for tensor in _tensors(written_arguments(func, args, kwargs or {})):
+            for tensor in _tensors(written_arguments(func, args, kwargs)):
                 self.compmode_session.shadows.touch(tensor)
-        return AtenMode.__torch_dispatch__(owner, func, types, args, kwargs)
+        return owner
+
+
+def _hidden(op: Once) -> Any:
+    """Runs it as one op, with no look at what its kernel calls."""
+    __tracebackhide__ = True
+    before, dispatch.thread.inside_op = dispatch.thread.inside_op, True
+    try:
+        return op()
+    finally:
+        dispatch.thread.inside_op = before
+
+
+def _gives_way(session: Session, error: Exception, func: Any) -> bool:
+    """An op that could not allocate its result has done nothing yet, unless it writes or draws."""
+    facts = op_info(func)
+    can_start_again = (
+        facts.is_plain and not facts.writes and torch.Tag.nondeterministic_seeded not in func.tags
+    )
+    return memory.ran_out(error) and session.give_way() and can_start_again
+
+
+def _lacked_memory() -> NoReturn:
+    raise MemoryError("the program needed the memory")
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
 def _tensors(values: Any) -> Iterator[torch.Tensor]:
@@ -331,11 +396,13 @@ def _devices(given: Args, operands: list[torch.Tensor]) -> list[torch.device]:
     return [value for value in given if isinstance(value, torch.device)] + [t.device for t in operands]
 
 
-def _wraps_real_tensors(tensor: Any) -> bool:
-    if not dispatch.is_wrapper_subclass(tensor):
+def _wraps_real_tensors(tensor: torch.Tensor) -> bool:
+    """Whether it is a subclass that holds tensors on its own device, unlike one that is a device itself."""
+    if is_plain(tensor):
         return False
-    inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
-    return any(getattr(part, "device", None) == tensor.device for part in inner)
+    held = gc.get_referents(tensor)  # its slots and its dict
+    held += [value for table in held if type(table) is dict for value in table.values()]
+    return any(part.device == tensor.device for part in _tensors(held))
 
 
 @functools.cache

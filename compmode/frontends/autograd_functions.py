@@ -11,14 +11,16 @@ from typing import Any
 import torch
 
 from compmode.adapters import registry
-from compmode.capture.call import Call
-from compmode.checks.captured import Args
+from compmode.capture.call import Call, Once
+from compmode.checks.captured import Args, Kwargs
 from compmode.compat import dispatch
 from compmode.core import tree
 from compmode.frontends import gradients, wrappers
+from compmode.frontends.failsafe import guarded, if_watched
 from compmode.frontends.gradients import Forward
 from compmode.frontends.operations import Operation, signature
 from compmode.session import state
+from compmode.session.session import Session
 
 _SAVED = "_compmode_forward_inputs"
 _handed_on = threading.local()  # from forward to setup_context, which is the first to get the context
@@ -50,18 +52,22 @@ def wrap(function: Any, operation: Operation) -> None:
     backward_name = _backward_name(function)
     backward = getattr(function, backward_name)
 
-    @functools.wraps(forward)
-    def checked_forward(*args: Any, **kwargs: Any) -> Any:
+    def check_forward(session: Session, op: Once, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True
-        session = state.watching()
-        _handed_on.inputs = None
-        if session is None:
-            return forward(*args, **kwargs)
-        call = operation.describe(lambda: forward(*args, **kwargs), args[skip:], kwargs)
-        inputs = _kept(operation, call)
+        call = operation.describe(op, args[skip:], kwargs)
+        inputs = guarded(backward_op.name, None, _kept, operation, call)
         result = session.execute(call)
         setattr(args[0] if skip else _handed_on, _SAVED if skip else "inputs", inputs)
         return result
+
+    @functools.wraps(forward)
+    def checked_forward(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        _handed_on.inputs = None
+        if not state.live:
+            return forward(*args, **kwargs)
+        op = Once(forward, *args, **kwargs)
+        return guarded(operation.name, op, if_watched, check_forward, op, args, kwargs)
 
     @functools.wraps(setup_context)
     def keeping_inputs(ctx: Any, *args: Any) -> Any:
@@ -71,10 +77,10 @@ def wrap(function: Any, operation: Operation) -> None:
     @functools.wraps(backward)
     def checked_backward(ctx: Any, *given: Any) -> Any:
         __tracebackhide__ = True
-        session = state.watching()
-        if session is None:
+        if not state.live:
             return backward(ctx, *given)
-        return session.execute(_describe_backward(operation, ctx, given, lambda: backward(ctx, *given)))
+        op = Once(backward, ctx, *given)
+        return guarded(backward_op.name, op, if_watched, _check_backward, op, operation, ctx, given)
 
     function._compmode_operation = operation
     wrappers.by_name.update({operation.name: operation, backward_op.name: backward_op})
@@ -90,16 +96,18 @@ def _kept(operation: Operation, call: Call) -> Forward | None:
     if not any(getattr(tensor, "requires_grad", False) for tensor in registry.tensors_in(call.args)):
         return None
     forward = Forward(operation, call.precision)
-    try:
-        with dispatch.on_host():
-            forward.args = tree.replace(
-                tuple(call.args),
-                registry.is_registered,
-                lambda _, leaf: leaf if registry.adapter_for(leaf) is None else forward.copy(leaf),
-            )
-    except Exception:  # the forward is reported as unchecked, with the reason
-        return None
+    with dispatch.on_host():
+        forward.args = tree.replace(
+            tuple(call.args),
+            registry.is_registered,
+            lambda _, leaf: leaf if registry.adapter_for(leaf) is None else forward.copy(leaf),
+        )
     return forward
+
+
+def _check_backward(session: Session, op: Once, operation: Operation, ctx: Any, given: Args) -> Any:
+    __tracebackhide__ = True
+    return session.execute(_describe_backward(operation, ctx, given, op))
 
 
 def _describe_backward(operation: Operation, ctx: Any, given: Args, run: Callable[[], Any]) -> Call:

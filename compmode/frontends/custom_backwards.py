@@ -18,7 +18,8 @@ from typing import Any, TypeVar
 import torch
 
 from compmode.adapters import registry
-from compmode.capture.call import Call
+from compmode.capture import objects
+from compmode.capture.call import Call, Once
 from compmode.checks.captured import STATEFUL
 from compmode.compat import autograd_graph as graph
 from compmode.compat import dispatch, program
@@ -26,6 +27,7 @@ from compmode.compat.autograd_graph import Edge, Node
 from compmode.core import tree
 from compmode.core.formats import Format
 from compmode.frontends import backend_flags, gradients
+from compmode.frontends.failsafe import guarded
 from compmode.frontends.gradients import Forward
 from compmode.frontends.operations import Operation
 from compmode.printing import first_line
@@ -86,6 +88,7 @@ class _Follower:
         self.gap = ""  # why no pass can be checked
         self._early: dict[int, tuple[torch.Tensor, Hashable]] = {}
         self._given: Any = None  # the arguments before the call, if it could change them
+        self._objects: dict[int, objects.Before] = {}  # those among them that are not copied, such as `self`
         self._leads: dict[int, list[Lead | None]] = {}  # by node
         self._custom: set[int] = set()
         self._outputs: list[tuple[tree.Path, Slot | None, torch.Size]] = []
@@ -105,7 +108,11 @@ class _Follower:
                 return plain
             if isinstance(leaf, torch.Generator):
                 return leaf.clone_state()
-            return STATEFUL[type(leaf)](leaf) if type(leaf) in STATEFUL else leaf
+            if type(leaf) in STATEFUL:
+                return STATEFUL[type(leaf)](leaf)
+            if type(leaf) not in tree.ATOMS and registry.adapter_for(leaf) is None:
+                self._objects[id(leaf)] = objects.Before(leaf, "")
+            return leaf
 
         def keep() -> None:
             if any(map(_has_gradient, registry.tensors_in((call.args, call.kwargs)))):
@@ -136,16 +143,16 @@ class _Follower:
                 forward.instance, forward.args, forward.kwargs = self._kept(arguments, held)
 
         _carefully(self, find)
-        self._early, self._given = {}, None
+        self._early, self._given, self._objects = {}, None, {}
         if not self._custom:
             return
-        self._unspent = set(nodes)
+        self._unspent, name = set(nodes), forward.operation.backward.name
         for number, node in nodes.items():
-            node.register_prehook(functools.partial(self._enter, number))
-            node.register_hook(functools.partial(self._leave, number))
+            node.register_prehook(functools.partial(guarded, name, None, self._enter, number))
+            node.register_hook(functools.partial(guarded, name, None, self._leave, number))
             # Where this check cannot cover a node, the ops inside it are still checked one by one.
             if number in self._custom and not (self.gap or self._reaches_others):
-                graph.run_through(node, self._as_one_op)
+                graph.run_through(node, functools.partial(self._through, name))
 
     def _walk(self, inputs: Any, result: Any, writes: Any, made: range) -> dict[int, Node]:
         """Finds the op's nodes, and where their edges lead."""
@@ -213,7 +220,10 @@ class _Follower:
                 return copies[id(leaf)]
             # It may hold the op's output, and Python cannot free a circle that goes through a graph.
             may_hold = id(leaf) in held and (isinstance(leaf, torch.nn.Module) or not callable(leaf))
-            return _Weakly(leaf) if may_hold and hasattr(leaf, "__weakref__") else leaf
+            if not (may_hold and hasattr(leaf, "__weakref__")):
+                return leaf
+            before = self._objects.get(id(leaf))
+            return _Weakly(leaf, before.lost_attributes() if before and before.has_changed() else {})
 
         instance, *rest = arguments
         return tuple(kept((), x) for x in instance), *tree.replace(rest, registry.is_registered, kept)
@@ -225,7 +235,10 @@ class _Follower:
         if (current := self._passes.get(graph.current_pass())) is None:
             allowed = functools.partial(backend_flags.for_kernel, self._autocast)
             current = self._passes[graph.current_pass()] = _Pass(backend_flags.with_launches(allowed))
-            graph.when_pass_ends(functools.partial(self._cut_short, session, graph.current_pass()))
+            name = self._forward.operation.backward.name
+            graph.when_pass_ends(
+                functools.partial(guarded, name, None, self._cut_short, session, graph.current_pass())
+            )
         current.pending.add(number)
         current.is_custom |= number in self._custom
 
@@ -258,6 +271,11 @@ class _Follower:
         # A custom backward's None stands for zeros.
         if not torch.allclose(total, torch.zeros_like(total) if own is None else own, rounding, 0, True):
             current.gap = _FROM_ELSEWHERE
+
+    def _through(self, name: str, run: Callable[[], Any]) -> Any:
+        __tracebackhide__ = True
+        op = Once(run)
+        return guarded(name, op, self._as_one_op, op)
 
     def _as_one_op(self, run: Callable[[], Any]) -> Any:
         __tracebackhide__ = True
@@ -357,7 +375,7 @@ class _Follower:
 
 
 def _carefully(owner: _Follower | _Pass, work: Callable[..., T], *args: Any) -> T | None:
-    """Whatever goes wrong in following a backward, the program goes on."""
+    """If the work fails, its owner cannot be checked, and the rest of it is no longer followed."""
     try:
         with dispatch.on_host():
             return work(*args)
@@ -370,8 +388,10 @@ def _carefully(owner: _Follower | _Pass, work: Callable[..., T], *args: Any) -> 
 
 
 class _Weakly:
-    def __init__(self, value: object) -> None:
-        self.get, self.settings = weakref.ref(value), _settings(value)
+    def __init__(self, value: object, lost: dict[str, Any]) -> None:
+        """`lost` stands for the attributes that the forward itself changed."""
+        self.get, self.lost = weakref.ref(value), lost
+        self.settings = {name: text for name, text in _settings(value).items() if name not in lost}
 
 
 def _settings(value: object) -> dict[str, str]:
@@ -384,7 +404,7 @@ def _strongly(_: tree.Path, leaf: Any) -> Any:
         return leaf
     if (value := leaf.get()) is None or not leaf.settings.items() <= _settings(value).items():
         raise ReferenceError
-    return value
+    return objects.with_attributes(value, leaf.lost) if leaf.lost else value
 
 
 def _has_gradient(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Mapping
@@ -9,10 +10,9 @@ from typing import Any, NamedTuple
 
 from compmode.checks import guards, user_goldens
 from compmode.checks.captured import Args, Kwargs, Variant
-from compmode.compat import schemas
+from compmode.compat import generators, program, schemas
 from compmode.compat.schemas import OpOverload
 from compmode.session import state
-from compmode.session.session import Session
 
 Golden = Callable[..., Any]
 
@@ -69,18 +69,15 @@ def never_dispatched() -> list[str]:
 
 
 def variants(golden: guards.Golden) -> tuple[Variant, ...]:
-    if state.process_wide:
-        golden = functools.partial(_letting_threads_in, state.process_wide[0], golden)
-    return user_goldens.variants(golden)
+    return user_goldens.variants(functools.partial(_letting_threads_in, golden))
 
 
-def _letting_threads_in(session: Session, golden: guards.Golden, args: Args, kwargs: Kwargs) -> Any:
-    """A process-wide run also covers the threads that a golden may wait for, and those need its lock."""
-    lock: Any = session.lock
-    if not lock._is_owned():
+def _letting_threads_in(golden: guards.Golden, args: Args, kwargs: Kwargs) -> Any:
+    """A run may also watch a thread that the golden waits for, and that thread needs the run's lock."""
+    if len(generators.threads) == 1 and not state.process_wide:
         return golden(args, kwargs)
-    try:
-        lock.release()
+    with contextlib.ExitStack() as locks:
+        for session in list(state.live):
+            if session in state.process_wide or len(session.shadows.writers.watched_threads) > 1:
+                locks.enter_context(program.released(session.lock))
         return golden(args, kwargs)
-    finally:
-        lock.acquire()

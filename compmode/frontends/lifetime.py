@@ -10,7 +10,6 @@ import sys
 import threading
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 import torch
 
@@ -21,7 +20,8 @@ from compmode.compat.patching import patch
 from compmode.config.sources import Settings
 from compmode.core import backend, versions
 from compmode.errors import CompmodeError, ConfigError, unknown
-from compmode.frontends import goldens, guard
+from compmode.frontends import bypasses, goldens, guard, hooks, threads
+from compmode.frontends.failsafe import guarded
 from compmode.frontends.instrumenting import instrument
 from compmode.printing import first_line
 from compmode.session import state
@@ -66,16 +66,6 @@ class Lifetime:
         self._undo.callback(leave, session)
         if session.options.record and session.spared is None:
             session.recording = Recording(session, session.skips_now)
-            program.around_calls(self._undo, torch.nn.Module, self._recording)
-
-    def _recording(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            __tracebackhide__ = True
-            if _watching() is not self._session or self._session.recording is None:
-                return original(module, *args, **kwargs)
-            return self._session.recording.around(lambda: original(module, *args, **kwargs), args, kwargs)
-
-        return call
 
     def instrument_on_import(self) -> None:
         for name in self._session.options.instrument:
@@ -145,9 +135,6 @@ def ended(session: Session) -> None:
         listener.tell(session)
 
 
-_EXPORTS = ("numpy", "data_ptr", "untyped_storage", "__dlpack__", "apply_", "map_", "map2_")
-
-_is_compiling = torch.compiler.is_compiling
 _lock = threading.Lock()
 _installed = contextlib.ExitStack()
 
@@ -170,38 +157,44 @@ def leave(session: Session) -> None:
             _installed.close()
 
 
-def _after_fork_in_parent() -> None:
-    if processes.is_forking():
-        return
-    for session in state.thread.sessions:
-        session.remark("fork", "a child process was forked: its ops are not counted here")
+def _before_fork() -> None:
+    if not processes.is_forking():
+        for session in _runs_of_this_thread():
+            if session not in state.process_wide:  # in that one's workers, the run starts over
+                guarded("forked worker", None, session.forks.before_fork, session=session)
+                session.remark("fork", "a child process was forked: its ops are not counted here")
+
+
+def _runs_of_this_thread() -> list[Session]:
+    handed_on = [getattr(mode, "compmode_session", None) for mode in dispatch.modes()]
+    return [run for run in state.live if run in (*state.process_wide, *state.thread.sessions, *handed_on)]
 
 
 def _after_fork_in_child() -> None:
     """No other thread came along, so their runs will never end and their locks will never be released."""
     global _lock
     _lock = threading.Lock()
-    state.live[:] = [*state.process_wide, *state.thread.sessions]
-    for session in state.thread.sessions:
+    state.live[:] = _runs_of_this_thread()
+    for session in state.live:
         session.lock = threading.RLock()
     if not state.live:
         _installed.close()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
 
 
 def _install() -> None:
     program.vet_compiled_regions(_installed, guard.vet_compiled)
     compat.require(dispatch.modes_see_ops_except_on_the_host)
-    program.hook(_installed, (_enter_module, _leave_module), (_enter_optimizer, _leave_optimizer))
-    program.show_uploads_in_backward(_installed, lambda: state.current() is not None)
-    program.around_traces(_installed, _unwatched_trace)
+    hooks.install(_installed)
+    threads.install(_installed)
+    bypasses.install(_installed)
+    program.show_uploads_in_backward(_installed, _is_watched)
     program.keep_ctc_loss_working(_installed)
-    for name in _EXPORTS:
-        patch(_installed, torch.Tensor, name, _exporting)
-    patch(_installed, torch.utils.dlpack, "to_dlpack", _exporting)
+    # Under any dispatch mode, the constructor gets a tensor that is already a Python object of another class.
+    program.around_tensor_subclasses(_installed, dispatch.without_runs)
     newer = getattr(torch.xpu, "XPUGraph", None), getattr(torch.accelerator, "Graph", None)
     for graph in filter(None, (torch.cuda.CUDAGraph, *newer)):
         patch(_installed, graph, "capture_begin", guard.refusing_graphs)
@@ -213,6 +206,10 @@ def _install() -> None:
 
         python_groups.watch(_installed)
     install_backends(_installed)
+
+
+def _is_watched() -> bool:
+    return guarded("backward", None, state.current) is not None
 
 
 def install_backends(undo: contextlib.ExitStack) -> None:
@@ -243,66 +240,3 @@ def install_backends(undo: contextlib.ExitStack) -> None:
     undo.callback(backend.listeners.remove, install)
     for library in backend.SHIPPED | backend.plugins():
         undo.enter_context(patching.when_imported(library, functools.partial(imported, library)))
-
-
-def _exporting(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Once a tensor's memory is handed out, a change in it is no longer a sign of corruption."""
-
-    def export(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and not dispatch.thread.inside_op:
-            # With no lock: another run's golden, which holds that, may be waiting for this thread.
-            for session in list(state.live):
-                session.shadows.export(tensor)
-        return original(tensor, *args, **kwargs)
-
-    return export
-
-
-def _unwatched_trace(original: Callable[..., Any]) -> Callable[..., Any]:
-    """The tracer does not see what runs beneath a dispatch mode, and would take its results for constants."""
-
-    def trace(*args: Any, **kwargs: Any) -> Any:
-        modes, shows_uploads = dispatch.modes(), dispatch.shows_uploads()
-        try:
-            dispatch.restack([mode for mode in modes if not hasattr(mode, "compmode_session")])
-            dispatch.show_uploads(False)
-            with dispatch.apart_from_any_run():
-                return original(*args, **kwargs)
-        finally:
-            dispatch.restack(modes)
-            dispatch.show_uploads(shows_uploads)
-            if session := _watching():
-                session.remark("trace", "the call that torch.jit.trace records is not checked")
-                with session.lock:
-                    session.shadows.clear()  # it may have written anything
-
-    return trace
-
-
-def _watching() -> Session | None:
-    return None if torch.compiler.is_compiling() else state.watching()
-
-
-# These two run for every module, even in a step that is skipped, so they spell `_watching` out.
-def _enter_module(module: torch.nn.Module, args: Any) -> None:
-    if not (_is_compiling() or dispatch.thread.inside_op) and (session := state.current()) is not None:
-        session.location.enter_module(module)
-        if session.recording is not None:
-            session.recording.enter(module)
-
-
-def _leave_module(module: torch.nn.Module, args: Any, output: Any) -> None:
-    if not (_is_compiling() or dispatch.thread.inside_op) and (session := state.current()) is not None:
-        session.location.leave_module(module)
-
-
-def _enter_optimizer(optimizer: object, *_: Any) -> None:
-    if (session := _watching()) is not None:
-        session.location.enter_optimizer(optimizer, sys._getframe(1))
-
-
-def _leave_optimizer(optimizer: object, *_: Any) -> None:
-    if (session := _watching()) is not None:
-        with dispatch.on_host():  # a scaler leaves it to a fused optimizer to skip the update
-            is_skipped = bool(getattr(optimizer, "found_inf", False))
-        session.location.leave_optimizer(optimizer, sys._getframe(1), not is_skipped)

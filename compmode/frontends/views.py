@@ -56,7 +56,7 @@ def _by_pytorch(op: OpOverload, args: Args, kwargs: Kwargs) -> list[tuple[Any, .
         if len(_expected) >= _MOST_CACHED:
             _expected.clear()
         found = []  # if PyTorch cannot say, it is compared by value
-        with dispatch.unwatched(), dispatch.no_torch_function(), contextlib.suppress(Exception):
+        with dispatch.on_host(), dispatch.no_torch_function(), contextlib.suppress(Exception):
             length = max(_storage(base).nbytes() // base.itemsize, given[2] + span(*given[:2]))
             blank = torch.empty(length, dtype=base.dtype, device="meta").as_strided(*given[:3])
             set_conj(blank, base.is_conj())

@@ -9,9 +9,12 @@ from typing import Any
 import torch
 import wrapt
 
+from compmode.capture.call import Once
 from compmode.frontends import custom_backwards
+from compmode.frontends.failsafe import guarded, if_watched
 from compmode.frontends.operations import Operation
 from compmode.session import state
+from compmode.session.session import Session
 
 by_name: weakref.WeakValueDictionary[str, Operation] = weakref.WeakValueDictionary()
 
@@ -29,15 +32,8 @@ class WrappedOp(wrapt.FunctionWrapper):  # type: ignore[type-arg]
     def __init__(self, function: Any, operation: Operation) -> None:
         def call(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
             __tracebackhide__ = True
-            session = state.watching()
-            if session is None or session.skips_step(operation.name):
-                return wrapped(*args, **kwargs)
-            has_self = instance is not None and not is_bound
-            given = (instance, *args) if has_self else args
-            described = operation.describe(lambda: wrapped(*args, **kwargs), given, kwargs, has_self)
-            if torch.is_grad_enabled():
-                return custom_backwards.execute(session, operation, described, has_self)
-            return session.execute(described)
+            op, owner = Once(wrapped, *args, **kwargs), None if is_bound else instance
+            return guarded(operation.name, op, if_watched, _check, op, operation, owner, args, kwargs)
 
         is_bound = getattr(function, "__self__", None) is not None
         call.operation = operation  # type: ignore[attr-defined]
@@ -57,6 +53,17 @@ class WrappedOp(wrapt.FunctionWrapper):  # type: ignore[type-arg]
 
     def __deepcopy__(self, memo: object) -> WrappedOp:
         return self
+
+
+def _check(session: Session, op: Once, operation: Operation, instance: Any, args: Any, kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    if session.skips_step(operation.name):
+        return op()
+    has_self = instance is not None
+    call = operation.describe(op, (instance, *args) if has_self else args, kwargs, has_self)
+    if torch.is_grad_enabled():
+        return custom_backwards.execute(session, operation, call, has_self)
+    return session.execute(call)
 
 
 def operation_of(candidate: Any) -> Operation | None:

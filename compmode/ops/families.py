@@ -89,6 +89,7 @@ class Family:
     scratch: Sequence[str] = ()  # arguments that it may leave in any state
     overwrites: bool = False  # in place, it does not read `self`
     takes_only_shape: bool = False  # and dtype, of its first argument
+    allocates: bool = False  # its result is new memory that nothing has written
     reads_storage: bool = False  # it indexes the storage, not the view that it is given
 
     # For the diagnosis
@@ -150,6 +151,7 @@ FAMILIES: dict[str, Family] = {
     _assert_async _assert_scalar _assert_tensor_metadata _linalg_check_errors _print _version
     prim::device prim::layout""": Family(kind="computes nothing"),
     "empty empty_like empty_strided new_empty": Family(resolve=ambiguity.uninitialised),
+    "empty empty_like empty_strided empty_permuted new_empty new_empty_strided": Family(allocates=True),
     # Each output value is an input value or a zero, so the result must be exact.
     """clone cat stack _chunk_cat repeat flip roll rot90 tril triu diag_embed block_diag embedding gather take
     index _unsafe_index index_select masked_select index_copy masked_scatter where slice_scatter
@@ -392,6 +394,8 @@ FAMILIES: dict[str, Family] = {
     # The total weight is only needed, and only defined, for a reduced loss.
     "nll_loss_forward nll_loss2d_forward": Family(private=lambda named: () if named["reduction"] else (1,)),
     "fsdp::all_gather_copy_in": Family(also_writes=lambda named: ("all_gather_output",)),
+    "_sobol_engine_scramble": Family(scratch=("ltm",)),
+    "_sobol_engine_draw": Family(scratch=("quasi",)),
     # Factorizations
     "_linalg_svd": Family(resolve=factorizations.svd),
     "_linalg_eigh": Family(resolve=factorizations.eigh),

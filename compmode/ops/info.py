@@ -38,6 +38,7 @@ class OpInfo(Family):
     computes_nothing: bool = False  # by its kind, or as a view
     writes: bool = True
     writes_only_self: bool = False
+    strictly_tensors: Sequence[int] = ()  # the places where a number must be made a tensor again
     view: OpOverload | None = None  # the op itself if it is a view, or the view that it takes in place
 
     @property
@@ -77,7 +78,7 @@ class OpInfo(Family):
         moves = schemas.is_view(self.op) or self.kind == "moves"
         if self.copies and not _accumulates(named := schemas.bind(self.op, args, kwargs)):
             source, target = named.get("src", named["self"]), named.get("dtype") or named["self"].dtype
-            moves = "value" not in named and source.dtype == target
+            moves = "value" not in named and getattr(source, "dtype", None) == target
         return "exact" if moves else "wide"
 
     def noise_lower_bounds(
@@ -147,6 +148,7 @@ def _work_out(op: OpOverload) -> OpInfo:
         computes_nothing=only_metadata or facts.get("kind") == "computes nothing",
         writes=bool(written) or "also_writes" in facts,
         writes_only_self=written == ("self",) and "also_writes" not in facts,
+        strictly_tensors=schemas.strictly_tensors(op),
         view=pure if pure and schemas.is_view(pure) and schemas.tensor_argument_count(pure) == 1 else None,
         **facts,
     )
@@ -173,7 +175,11 @@ def role(op: OpOverload, args: Args, kwargs: Kwargs) -> Role:
     info = op_info(op)
     if info.copies and info.kind == "casts":
         source = args[0] if info.family == "_to_copy" else args[1]
-        target = (kwargs.get("dtype") or source.dtype) if info.family == "_to_copy" else args[0].dtype
+        target = (
+            (kwargs.get("dtype") or torch.result_type(source, 0))
+            if info.family == "_to_copy"
+            else args[0].dtype
+        )
         kept = formats.of_dtype(target).bits >= formats.FLOAT32.bits
         return "moves" if kept or not tensors.is_inexact(torch.result_type(source, 0)) else "quantizes"
     if info.kind == "quantizes" or kwargs.get("rounding_mode"):

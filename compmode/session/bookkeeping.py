@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from compmode.adapters.registry import tensors_in
 from compmode.capture.call import Call
+from compmode.capture.entry import Entry
 from compmode.capture.location import Location
 from compmode.capture.shadows import Shadows
 from compmode.capture.values import storage_of
@@ -24,6 +25,7 @@ from compmode.reports import summary
 from compmode.reports.log import Log
 from compmode.reports.tally import KEPT_PER_LEVEL, Tally
 from compmode.repro.writing import Reproducers
+from compmode.session.forks import Forks
 from compmode.session.origins import Origins
 from compmode.session.run import Run
 from compmode.session.selection import OpOptions, Selection
@@ -42,16 +44,20 @@ class Bookkeeper:
         self.selection = Selection(options)
         self.location = Location()
         self.tally = Tally()
-        self.shadows = Shadows(self._count_reseed, self.remark, options.memory_budget)
+        self.shadows = Shadows(self._count_reseed, self.remark, self._settle, options.memory_budget)
         self.log = Log()
         self.log.silent = quiet
         self.reporting = Reporting(options, self.note)
         self.run = Run(self.tally, self.location.next_step, self.summary)
         self.lock = threading.RLock()
         self.origins: Origins | None = None
+        self.forks = Forks()
         self._calls = 0
         self._requirements_met: set[str] = set()
         self._requirements_missed: dict[str, str] = {}
+
+    def _settle(self, entry: Entry) -> None:
+        raise NotImplementedError
 
     def follow_non_finite(self) -> None:
         """For a run of a program, in which one call's results are the next one's inputs."""
@@ -93,6 +99,24 @@ class Bookkeeper:
     def unseen(self, op: str, reason: str) -> None:
         """For work that no call stands for."""
         self.tally.add_unchecked(op, reason)
+        self.forks.tell_parent(f"{op} was not checked: {reason}")
+
+    def not_seen(self, op: str, reason: str, module: str = "") -> None:
+        """`unseen`, for work that `include` and `exclude` may leave out, as they may an op."""
+        if left_out := self.selection.choose(op, module).left_out:
+            self.leave_out(op, left_out)
+        else:
+            self.unseen(op, reason)
+
+    def lose_check(self, op: str, reason: str) -> None:
+        """For a call whose check broke off, perhaps in the middle of writing a mirror."""
+        with self.lock:
+            self.shadows.clear()
+            site = self.location.site()
+            options = self.selection.choose(op, site.module, site.caller)
+            self.record(
+                op, site.module, self.begin(op, site.module, announce=False), options, Unchecked(reason)
+            )
 
     def on_other_device(self, device: str) -> None:
         self.tally.other_devices[device] += 1
@@ -166,6 +190,7 @@ class Bookkeeper:
         for pattern in options.required_by:
             self._requirements_missed.setdefault(pattern, text)
         is_new = tally.add_unchecked(op, reason)
+        self.forks.tell_parent(text)
         if strict and not mismatches:
             raise Unverified(op, reason) from verdict.cause
         if is_new:
@@ -173,6 +198,7 @@ class Bookkeeper:
 
     def add_mismatch(self, mismatch: Mismatch, strict: bool = False) -> None:
         self.tally.add_mismatch(mismatch)
+        self.forks.tell_parent(f"{mismatch.op} is wrong")
         if self.tally.totals[mismatch.level] <= KEPT_PER_LEVEL:
             self.reporting.mismatch(mismatch)
         if not strict and self.options.on_mismatch == "log":
@@ -193,6 +219,8 @@ class Bookkeeper:
 
     def run_unchecked(self, call: Call, hide_inner_ops: bool) -> Any:
         __tracebackhide__ = True
+        for tensor in tensors_in(call.writes if call.name.startswith("aten.") else (call.args, call.kwargs)):
+            self.shadows.before_write(tensor)
         result = self.run_op(call, hide_inner_ops)
         self.after_unchecked(call, result)
         return result
@@ -230,6 +258,8 @@ class Bookkeeper:
 
     def close(self) -> CompmodeError | None:
         """Frees the shadows. Returns the error for `require`, if it was not met."""
+        if news := self.forks.news():
+            self.tally.add_unchecked("forked worker", f"its calls are not counted here, and there {news}")
         self.shadows.release()
         self.location.release()
         if ranks.is_left_out(self.options.ranks):  # an error here would bring the whole job down

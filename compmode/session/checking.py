@@ -17,10 +17,10 @@ from compmode.capture.arithmetic import Declared, allowed
 from compmode.capture.call import Call, RunFailed
 from compmode.capture.capturing import Capture
 from compmode.capture.location import Site
-from compmode.capture.shadows import Corruption, Held
+from compmode.capture.shadows import Change, Held
 from compmode.capture.values import Value
 from compmode.checks import global_level, non_finite
-from compmode.checks.captured import AFTER_OPTIMIZER, CLEAN, CapturedCall, joined
+from compmode.checks.captured import AFTER_OPTIMIZER, CLEAN, CapturedCall, Region, joined
 from compmode.checks.levels import BLOWN_UP, Check, Policy
 from compmode.checks.plan import Plan, plan_of
 from compmode.compat import dispatch
@@ -81,7 +81,7 @@ class Checking:
         if verdict is not None:
             return self._conclude(run.run_unchecked(call, hide_inner_ops=True), verdict)
 
-        inner_writes: list[Any] = []
+        inner_writes: damage.InnerWrites = {}
         outer_writes, damage.thread.inner_writes = damage.thread.inner_writes, inner_writes
         try:
             result = run.run_op(call, hide_inner_ops=True)
@@ -97,7 +97,7 @@ class Checking:
         self._result = result
         with run.lock:
             if plan is not None and held is not None:
-                if not inner_writes and self._passes_by(plan, held):
+                if not any(inner_writes.values()) and self._passes_by(plan, held):
                     run.record(
                         call.name, self._site.module, self._number, self._options, _RIGHT, (), self._figures
                     )
@@ -171,16 +171,16 @@ class Checking:
         self._capture = Capture(self._call, self._run.shadows, self._site.module, self._number, before)
         self._report(self._capture.changes)
 
-    def _report(self, changes: list[Corruption]) -> None:
+    def _report(self, changes: list[Change]) -> None:
         for change in changes:
             self._mismatches += self._failures.corrupted(change, "this call")
 
-    def _captured(self, inner_writes: list[Any]) -> CapturedCall:
+    def _captured(self, inner_writes: damage.InnerWrites) -> CapturedCall:
         call, options = self._call, self._options
         checker = options.checker if options.has_checker and call.checker is None else call.checker
         return self._capture.finish(self._result, self._declared, checker, inner_writes)
 
-    def _finish(self, inner_writes: list[Any], key: Hashable | None) -> Verdict:
+    def _finish(self, inner_writes: damage.InnerWrites, key: Hashable | None) -> Verdict:
         run, call, known = self._run, self._call, self._options.known
         captured = self._captured(inner_writes)
         restarts = call.restarts_drift or (AFTER_OPTIMIZER if run.location.in_optimizer() else "")
@@ -201,6 +201,10 @@ class Checking:
         ):
             self._report(changes)
             return self._finish(inner_writes, key)
+        if isinstance(verdict, Wrong) and any(
+            x.written and _overlaps_itself(x.region) for x in captured.inputs
+        ):
+            raise NoVerdict("it writes an expanded tensor, so its result depends on the order of its writes")
         if verdict is BLOWN_UP and run.origins is not None and not self._strict:
             run.origins.observe(check, self._site)
         if isinstance(verdict, Unchecked):  # its cause's traceback leads back to this frame
@@ -249,7 +253,7 @@ class Checking:
             self._run.note(f"repair: {self._call.name}", f"{self._name} could not be repaired: {reason}")
             return None
         self._run.remark("repair", "each culprit's output was replaced by its golden")
-        return self._captured([])
+        return self._captured({})
 
     def _passes_by(self, plan: Plan, held: list[Held]) -> bool:
         """If it does, the shadows are brought up to date."""
@@ -314,6 +318,12 @@ class Checking:
         run.shadows.store(output, *kept, name, 0)
         run.shadows.end_call()
         return True
+
+
+def _overlaps_itself(region: Region | None) -> bool:
+    return region is not None and any(
+        size > 1 and not step for size, step in zip(region.shape, region.strides, strict=True)
+    )
 
 
 def _counts_against(verdict: Verdict) -> bool:

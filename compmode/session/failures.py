@@ -12,14 +12,14 @@ from compmode.capture.arithmetic import Declared
 from compmode.capture.call import Call
 from compmode.capture.capturing import Capture
 from compmode.capture.location import Site
-from compmode.capture.shadows import Corruption
+from compmode.capture.shadows import Change
 from compmode.checks.levels import Check
 from compmode.core import ranks
 from compmode.diagnosis import explaining
 from compmode.diagnosis.explaining import Explanation
 from compmode.judge.case import Finding, Wrong
 from compmode.printing import first_line
-from compmode.records import Mismatch, call_name
+from compmode.records import Mismatch
 from compmode.reports.tally import KEPT_PER_LEVEL
 from compmode.repro.case import NoReproducer, case_of
 from compmode.repro.writing import Reproducers, file_name
@@ -82,16 +82,18 @@ class Failures:
 
         return self._saved(mismatch, finding, call, write)
 
-    def corrupted(self, change: Corruption, until: str) -> list[Mismatch]:
-        """Only a warning, where an extension may have written it."""
-        value, what = change.value, change.story(until)
-        if change.certain:
-            return [self.plain(Wrong(damage.changed(value, value.host.clone(), change.expected, what)))]
-        self.run.note(
+    def corrupted(self, change: Change, until: str) -> list[Mismatch]:
+        """A kernel is blamed only if nothing else could have written it. Otherwise that work is unchecked."""
+        value = change.value
+        if not change.writer:
+            found = damage.changed(value, value.host.clone(), change.expected, change.story(until))
+            return [self.plain(Wrong(found))]
+        where = f" in {self.site.module}" if self.site.module else ""
+        self.run.not_seen(
             "unseen write",
-            f"{value.label} of {call_name(self.op, self.site.module, self.number)}: {what}. "
-            "Either a C++ extension did, or it is corrupted; "
-            "wrap the extension's kernels with compmode.operation to have them checked",
+            f"{value.label} of {self.op}{where} changed with no op to write it, perhaps by {change.writer}; "
+            "a kernel is checked once it is wrapped with compmode.operation",
+            self.site.module,
         )
         return []
 

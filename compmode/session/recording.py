@@ -52,32 +52,31 @@ class Recording:
         self._called = WeakIdKeyDictionary()
         self._flushed = time.monotonic()
 
-    def around(self, run: Callable[[], Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
-        """A module's whole call, inside which `enter` is called."""
-        __tracebackhide__ = True
+    @property
+    def running(self) -> list[list[Any]]:
+        """This thread's stack. Whoever calls `enter` cuts it back when that module ends."""
+        return self._thread.running
+
+    def leave(self, result: Any) -> None:
+        """After a module's call that did not raise."""
         running = self._thread.running
-        entry: list[Any] = [dict([*enumerate(args), *kwargs.items()]), None, None]
-        running.append(entry)
-        try:
-            result = run()
-        finally:
-            running.pop()
-        if entry[1] is not None:
+        _, number, module = running[-1]
+        if number is not None:
             with self._writing() as writer:
-                outputs = self._watched(writer, entry[1], tensors_by_label("output", result))
-                held = self._of_uncalled(entry[2], "")
-                weights = {name: self._weight(writer, entry[1], entry[2], name, x) for name, x in held}
-                writer.add({"leave": entry[1], "outputs": outputs, "weights": weights})
-                if not running and time.monotonic() > self._flushed + _FLUSH_SECONDS:
+                outputs = self._watched(writer, number, tensors_by_label("output", result))
+                held = self._of_uncalled(module, "")
+                weights = {name: self._weight(writer, number, module, name, x) for name, x in held}
+                writer.add({"leave": number, "outputs": outputs, "weights": weights})
+                if len(running) == 1 and time.monotonic() > self._flushed + _FLUSH_SECONDS:
                     writer.flush()
                     self._flushed = time.monotonic()
-        return result
 
-    def enter(self, module: torch.nn.Module) -> None:
+    def enter(self, module: torch.nn.Module, args: Any, kwargs: Mapping[str, Any]) -> None:
         """Once the run knows the module's path and step."""
         running, where, chosen = self._thread.running, self._run.location, self._run.options.record
+        running.append([dict([*enumerate(args), *kwargs.items()]), None, None])
         path, self._called[module] = where.site().module, True
-        if not running or self._has_ended or program.in_backward() or self._skips():
+        if self._has_ended or program.in_backward() or self._skips():
             return
         if "*" not in chosen and not patterns.matching(chosen, path):
             return

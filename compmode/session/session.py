@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,8 +13,8 @@ from typing import Any
 import torch
 
 from compmode.adapters import registry
-from compmode.capture import weights
-from compmode.capture.call import Call
+from compmode.capture.call import Call, Once
+from compmode.capture.entry import Entry
 from compmode.capture.location import Site
 from compmode.checks.captured import Args, Kwargs
 from compmode.compat import dispatch
@@ -29,6 +30,8 @@ from compmode.session.checking import Checking
 from compmode.session.failures import Failures
 from compmode.session.recording import Recording
 from compmode.session.selection import OpOptions, Sampling
+
+_NO_LOCK = contextlib.nullcontext()
 
 
 class Session(Bookkeeper):
@@ -72,11 +75,11 @@ class Session(Bookkeeper):
         self.recording = self.recording and Recording(self, self.skips_now)
 
     def stop_mirroring(self) -> None:
-        self._read_weights()
+        self._settle_all()
         self.shadows.clear()
 
     def close(self) -> CompmodeError | None:
-        self._read_weights()
+        self._settle_all()
         if self.recording is not None:
             self.recording.close()
         if self.origins is not None:
@@ -100,20 +103,34 @@ class Session(Bookkeeper):
         if unmet is not None:
             raise unmet
 
-    def _read_weights(self) -> None:
-        """The last chance to find damage to them. It is laid at the op that took the weight last."""
+    def _settle_all(self) -> None:
+        for entry in self.shadows.entries():
+            self._settle(entry)
+
+    def _settle(self, entry: Entry) -> None:
+        """The last chance to find a change in that storage. It is laid at the op that had it last."""
+        if (unread := entry.unread) is None:
+            return
+        op, module = unread.op, unread.module
         try:
             with self.lock, dispatch.on_host():
-                for (_, op, module), change in weights.changes(self.shadows):
-                    number, site = self.begin(op, module, announce=False), Site(module, in_graph=True)
-                    found = Failures(self, op, site, number, False).corrupted(change, "the end of checking")
-                    if found:
-                        self.record(op, module, number, self.selection.choose(op, module, ""), Right(), found)
-                    if found and self.options.on_mismatch == "raise":
+                if (change := self.shadows.late_change(entry)) is None:
+                    return
+                number, site = self.begin(op, module, announce=False), Site(module, in_graph=True)
+                if found := Failures(self, op, site, number, False).corrupted(change, "the end of checking"):
+                    self.record(op, module, number, self.selection.choose(op, module, ""), Right(), found)
+                    if self.options.on_mismatch == "raise":
                         self._late = self._late or MismatchError(found[0])
         except Exception as error:  # the device may be lost
             dispatch.recover(error)
             self.unseen("weights", f"reading them a last time raised {first_line(error)}")
+
+    def give_way(self) -> bool:
+        """Frees the host's copies of tensors for a program that needs the memory. False if it had none."""
+        with self.lock:
+            held = self.shadows.budget.used()
+            self.stop_mirroring()
+        return held > 0
 
     def skips_now(self) -> str:
         """Why `steps` or `ranks` leaves out every call of this step; "" if neither does."""
@@ -140,6 +157,7 @@ class Session(Bookkeeper):
         if torch.is_grad_enabled():
             self.location.note_forward(with_frames=False)
         if written is not None:
+            self.shadows.before_write(written)
             self.shadows.forget(written)
         return True
 
@@ -155,12 +173,10 @@ class Session(Bookkeeper):
             return self._submit(call, strict)
         except BaseException as error:
             dispatch.recover(error)
-            if isinstance(error, MemoryError) or not isinstance(error, Exception):
-                # It may have struck anywhere, even in the middle of a store.
+            if not isinstance(error, Exception):
+                # An interrupt may have struck anywhere, even in the middle of a store.
                 self.shadows.clear()
                 self.unseen(call.name, f"it was cut short by {type(error).__name__}")
-            if not isinstance(error, Exception):
-                self.location.leave_all_modules()  # PyTorch calls no hook for these
             raise
 
     def _submit(self, call: Call, strict: bool) -> tuple[Any, Verdict]:
@@ -175,7 +191,8 @@ class Session(Bookkeeper):
             self.tally.left_out[call.name, selection.ON_CPU] += 1
             number = self.begin(call.name, site.module, announce=False)
             self.reporting.end(CallRecord(number, call.name, site.module, self.location.step, "fallback"))
-            on_cpu = dataclasses.replace(call, run=call.on_cpu)
+            run = functools.partial(call.run, call.on_cpu) if isinstance(call.run, Once) else call.on_cpu
+            on_cpu = dataclasses.replace(call, run=run)
             return self.run_unchecked(on_cpu, hide_inner_ops=True), Unchecked(selection.ON_CPU)
         left_out = options.left_out or (selection.EXCLUDED if (call.name, site.module) == self.spared else "")
         if not (left_out or strict or options.required_by) and self._is_not_sampled(call):
@@ -185,7 +202,10 @@ class Session(Bookkeeper):
             return self.run_unchecked(call, left_out != selection.NOT_INCLUDED), Unchecked(left_out)
         if not call.variants:
             return self._without_golden(call, options, site.module, strict)
-        return Checking(self, call, options, site, strict).execute()
+        # No other watched thread may write an op's inputs between our reading them and its running. Only an
+        # ATen op can be held to that, since any other may wait for a thread.
+        with self.lock if call.name.startswith("aten.") else _NO_LOCK:
+            return Checking(self, call, options, site, strict).execute()
 
     def _is_not_sampled(self, call: Call) -> bool:
         if self._sampling is None or not call.variants:

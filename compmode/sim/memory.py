@@ -7,6 +7,7 @@ with the same geometry, so aliasing and overlap mean the same on both sides.
 from __future__ import annotations
 
 import ctypes
+import functools
 import itertools
 import weakref
 from typing import Any
@@ -39,6 +40,8 @@ def adopt(host: UntypedStorage, dtype: torch.dtype = torch.uint8) -> Storage:
     reference = weakref.ref(storage)
     storage.clone = lambda: adopt(host.clone(), dtype)
     storage.resize_ = lambda size: _resize(reference(), size)
+    # As on a GPU, only memory that another library owns cannot be resized.
+    storage.resizable = functools.partial(bool, host.resizable())
     _live[next(_serials)] = storage
     return storage
 

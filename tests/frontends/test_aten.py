@@ -232,8 +232,9 @@ def test_a_model_that_is_traced_in_a_run_is_still_that_model(make):
     with compmode.comparison_mode(devices="cpu") as run:
         traced = torch.jit.trace(model, torch.randn(2, 3, 4))
     torch.testing.assert_close(traced(other), model(other))
-    assert run.ok, run.summary()
-    assert "torch.jit.trace" in run.summary()
+    assert [gap.op for gap in run.unchecked] == ["torch.jit.trace"]
+    assert not run.ok
+    assert not run.mismatches
 
 
 @pytest.mark.parametrize("options", [{}, {"steps": 5}])

@@ -40,12 +40,14 @@ def test_as_a_decorator():
         compmode.comparison_mode()(lambda: (yield))
 
 
-def test_covers_only_its_own_thread():
+def test_does_not_cover_a_thread_that_has_its_own_work():
+    go = threading.Event()
+    other = threading.Thread(target=lambda: go.wait() and wrong(torch.ones(2, device="sim")))
+    other.start()
     with compmode.comparison_mode() as run:
-        other = threading.Thread(target=lambda: wrong(torch.ones(2, device="sim")))
-        other.start()
+        go.set()
         other.join()
-    assert run.checked == 0
+    assert (run.checked, run.unchecked) == (0, [])
 
 
 def test_raise_mode_stops_at_the_users_line():

@@ -13,12 +13,6 @@ from compmode.adapters import torch_tensors
 from compmode.compat import storage
 
 
-@pytest.fixture(autouse=True)
-def no_extensions(monkeypatch):
-    """With one loaded, a change between two ops is only a warning."""
-    monkeypatch.setattr("compmode.capture.shadows.unseen_kernels_loaded", lambda: False)
-
-
 @pytest.fixture(params=[16, 400], ids=["by a plan", "in full"])
 def weight(request):
     torch.manual_seed(0)

@@ -16,37 +16,20 @@ Start at `calls.check`.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from compmode.checks.captured import Args, Kwargs
-from compmode.compat.schemas import OpOverload
+from compmode.capture.call import Once
 from compmode.session.session import Session
 
-NAMESPACES = frozenset(("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "symm_mem"))
 
-
-def handle(
-    session: Session,
-    op: OpOverload,
-    args: Args,
-    kwargs: Kwargs,
-    run: Callable[[], Any],
-    device: torch.device | None,
-) -> Any:
-    """Runs the op. `device` is None if its ops are not checked.
+def handle(session: Session, op: Once, device: torch.device | None) -> Any:
+    """Runs the op. `device` is None if it is not the run's to check, as one inside a wrapped op is not.
 
     No filter of steps, ranks or samples may come first: a rank that wants no verdict still gives its inputs.
     """
     __tracebackhide__ = True
     from compmode.frontends.collectives import calls  # some builds of torch have no torch.distributed
 
-    return calls.handle(session, op, args, kwargs, run, device)
-
-
-def unseen(session: Session, op: OpOverload, args: Args, kwargs: Kwargs, run: Callable[[], Any]) -> Any:
-    """Runs one that is not the run's to check, such as one inside a wrapped op."""
-    __tracebackhide__ = True
-    return handle(session, op, args, kwargs, run, None)
+    return calls.handle(session, op, device)

@@ -6,12 +6,12 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, cast
 
 import torch
 import torch.distributed as dist
 
-from compmode.capture.call import Call
+from compmode.capture.call import Call, Once
 from compmode.checks.captured import Args, Context, Kwargs, Variant
 from compmode.compat import dispatch, program, schemas
 from compmode.compat.schemas import OpOverload
@@ -42,20 +42,14 @@ class Request(NamedTuple):
     start: Callable[[], Launch]  # does the same, and keeps the handles
 
 
-def handle(
-    session: Session,
-    op: OpOverload,
-    args: Args,
-    kwargs: Kwargs,
-    run: Callable[[], Any],
-    device: torch.device | None,
-) -> Any:
+def handle(session: Session, run: Once, device: torch.device | None) -> Any:
     __tracebackhide__ = True
+    op, args, kwargs = cast(OpOverload, run.func), run.args, run.keywords
     given = flat([*args, *kwargs.values()])
     if op.namespace == "c10d":
         start = functools.partial(Launch.of_c10d, run, given)
     else:
-        start = functools.partial(Launch.of_functional, op, args, kwargs, given)
+        start = functools.partial(Launch.of_functional, run, given)
     return check(session, Request(str(op), op, schemas.bind(op, args, kwargs), given, run, start), device)
 
 

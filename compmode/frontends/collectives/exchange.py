@@ -6,17 +6,18 @@ The wire format is the length of a JSON label, the label, and the tensors' bytes
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 
 from compmode.adapters import registry
 from compmode.capture import values
-from compmode.checks.captured import Args, Kwargs
+from compmode.capture.call import Once
 from compmode.compat import dispatch, distributed
 from compmode.compat.schemas import OpOverload
 from compmode.frontends.collectives.channel import Channel
@@ -166,10 +167,11 @@ class Launch:
         return Launch(work, [] if work is None else [work], buffers)
 
     @staticmethod
-    def of_functional(op: OpOverload, args: Args, kwargs: Kwargs, buffers: Sequence[torch.Tensor]) -> Launch:
+    def of_functional(run: Once, buffers: Sequence[torch.Tensor]) -> Launch:
         __tracebackhide__ = True
+        op, keys = cast(OpOverload, run.func), dispatch.keys_of_device(buffers[0].device)
         with _KeepingWorks() as keeper:
-            result = op.redispatch(dispatch.keys_of_device(buffers[0].device), *args, **kwargs)
+            result = run(functools.partial(op.redispatch, keys, *run.args, **run.keywords))
         return _Functional(result, keeper.works, buffers)
 
     def is_over(self) -> bool:

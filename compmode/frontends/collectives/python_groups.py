@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from compmode.capture.call import Once
 from compmode.compat import dispatch, distributed, schemas
 from compmode.frontends.collectives import calls, semantics
 from compmode.frontends.collectives.exchange import Launch
+from compmode.frontends.failsafe import guarded
 from compmode.session import state
 
 # Each method takes the leading arguments of this c10d op, and then its options in one object.
@@ -52,15 +53,19 @@ def _wrapped(method: str, original: Callable[..., Any]) -> Callable[..., Any]:
 
     def collective(group: Any, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        session, run = state.current(), functools.partial(original, group, *args, **kwargs)
-        if session is None:
+        name, run = f"c10d.{type(group).__name__}.{method}", Once(original, group, *args, **kwargs)
+        return guarded(name, run, check, name, run, group, args, kwargs)
+
+    def check(name: str, run: Once, group: Any, args: Any, kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if (session := state.current()) is None:
             return run()
         given = [*args, *kwargs.values()]
         tensors, chosen = semantics.flat(given), session.options.devices
         device = tensors[0].device if tensors and not dispatch.thread.inside_op else None
         is_chosen = device and (device.type in chosen or ("auto" in chosen and device.type != "cpu"))
         request = calls.Request(
-            f"c10d.{type(group).__name__}.{method}",
+            name,
             op,
             _named(op, group, given),
             tensors,

@@ -1,0 +1,78 @@
+"""Who else could have written a tensor. A kernel is blamed for corruption only if nobody could."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import mmap
+import os
+import sys
+import threading
+from pathlib import Path
+
+import torch
+
+from compmode.compat import processes, program
+
+# By device type: libraries that can keep a pointer to a tensor, which they may have taken before the run.
+_SHARERS = {"cpu": ("numpy",), "cuda": ("cupy", "jax", "numba", "pycuda", "taichi", "warp")}
+# With either of these, an extension gets at a tensor's memory and calls no Python method for it.
+_DIRECT_ACCESS = (b"torch_python", b"exchange_api__")
+_NEVER_WRITE = ("tqdm",)  # the threads of these packages wake now and then, but have no tensors
+
+
+class Writers:
+    """Each method gives the words for a writer that cannot be ruled out, or "" if there is none."""
+
+    def __init__(self) -> None:
+        self.watched_threads = {threading.get_ident()}  # their writes are seen
+        self._cpu_times = {thread: processes.cpu_time(thread) for thread in self._other_threads()}
+
+    def during_a_call(self) -> str:
+        for thread in {*self._cpu_times, *self._other_threads()}:
+            now = processes.cpu_time(thread)
+            if thread.ident not in self.watched_threads and (
+                now is None or now != self._cpu_times.get(thread)
+            ):
+                return f"the thread {thread.name!r}, which this run does not watch"
+        return ""
+
+    def between_calls(self, device: str, is_older: bool) -> str:
+        """For memory on that type of device, which `is_older` than the run or came from an unchecked op."""
+        if is_older and any(library in sys.modules for library in _SHARERS.get(device, ())):
+            return "a library that took its address before this run saw it"
+        if extension := next(filter(_takes_tensors, _loaded_libraries()), None):
+            return f"the extension {Path(extension).name}"
+        return self.during_a_call()
+
+    def _other_threads(self) -> list[threading.Thread]:
+        return [
+            thread
+            for thread in threading.enumerate()
+            if thread.ident not in self.watched_threads
+            and not program.is_foreign_thread(thread)
+            and type(thread).__module__.partition(".")[0] not in _NEVER_WRITE
+        ]
+
+
+def _loaded_libraries() -> list[str]:
+    try:
+        paths = {line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
+    except OSError:
+        paths = {str(vars(module).get("__file__")) for module in list(sys.modules.values()) if module}
+    torch_itself = tuple(
+        str(Path(torch.__file__).resolve().parents[1] / name) + os.sep for name in ("torch", "functorch")
+    )
+    return sorted(p for p in paths if p.endswith((".so", ".pyd")) and not p.startswith(torch_itself))
+
+
+@functools.cache
+def _takes_tensors(path: str) -> bool:
+    """The whole file is searched, since auditwheel moves the names of what a library links to to its end."""
+    with (
+        contextlib.suppress(OSError, ValueError),
+        open(path, "rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as library,
+    ):
+        return library.find(b"PyInit_") >= 0 and any(library.find(name) >= 0 for name in _DIRECT_ACCESS)
+    return False

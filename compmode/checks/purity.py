@@ -1,0 +1,150 @@
+"""Which ops may be run a second time, as their own golden. Only what is known to be pure may.
+
+Each list here says what is allowed, so whatever is new or unusual is left unchecked, and is never repeated.
+"""
+
+from __future__ import annotations
+
+import builtins
+import dis
+import enum
+import functools
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+
+from compmode.compat import schemas
+from compmode.compat.schemas import OpOverload
+from compmode.core import tree
+from compmode.judge.case import NoVerdict
+
+_VALUE_TYPES = {
+    "Tensor",
+    "int",
+    "float",
+    "bool",
+    "number",
+    "complex",
+    "Device",
+    "Generator",
+    "List",
+    "Optional",
+}
+# A string may name a file. These only choose among an op's formulas.
+_CHOICES = """activation algorithm approximate driver equation indexing interpolation mode norm ord p pad_mode
+padding padding_side reduce rounding_mode side UPLO"""
+
+
+@functools.cache
+def takes_only_values(op: OpOverload) -> bool:
+    """Whether an ATen op's arguments give it no way to reach a file, a stream or an object with state."""
+    return all(
+        name in _CHOICES.split() or _VALUE_TYPES.issuperset(re.findall(r"\w+", kind))
+        for name, kind in schemas.argument_types(op).items()
+    )
+
+
+_LIBRARIES = {"torch", "numpy", "scipy", "einops", "math", "cmath", "operator", "itertools", "functools"}
+# The parts of those libraries that reach files or other processes.
+_REACH_OUT = re.compile(r"distributed|multiprocessing|serialization|hub|io|save\w*|load\w*|\w*file|memmap")
+_BUILTINS = """abs all any bool complex dict divmod enumerate float int isinstance len list map max min pow
+range reversed round slice sorted str sum tuple type zip"""
+_CONSTANTS = (*tree.ATOMS, complex, bytes, slice, range, enum.Enum, torch.dtype, torch.device)
+_STORES = {"STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR"}
+_IMPURE = "its CPU kernel is not known to be pure, since {}: register_golden can give it a golden"
+
+
+class PureKernels:
+    """Reads the Python code of custom ops' CPU kernels, as each is about to run for the first time.
+
+    PyTorch does not show which function a kernel is, so a profiler's hook finds it as its frame is entered.
+    A kernel in C++ has no frame, and is taken at the word of its schema.
+    """
+
+    def __init__(self) -> None:
+        self._objections: dict[OpOverload, str] = {}
+
+    def run(self, op: OpOverload, golden: Callable[..., Any], *args: Any) -> Any:
+        """Gives `golden(*args)`, which calls the op's CPU kernel, unless that may have side effects."""
+        if op not in self._objections:
+            if sys.getprofile() is not None:
+                raise NoVerdict(_IMPURE.format("it cannot be read while a profiler runs"))
+            try:
+                sys.setprofile(functools.partial(self._on_event, op))
+                result = golden(*args)
+                self._objections.setdefault(op, "")
+                return result
+            finally:
+                sys.setprofile(None)
+        if self._objections[op]:
+            raise NoVerdict(_IMPURE.format(self._objections[op]))
+        return golden(*args)
+
+    def _on_event(self, op: OpOverload, frame: FrameType, event: str, _: object) -> None:
+        library = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if event != "call" or library in {*_LIBRARIES, *sys.stdlib_module_names, "compmode"} - {"__main__"}:
+            return
+        sys.setprofile(None)  # the kernel's own frame is the first that is not a library's
+        code, given = frame.f_code, frame.f_locals
+        outside = {name: x for name, x in given.items() if name in code.co_freevars or not _is_argument(x)}
+        found = self._objections[op] = next(_objections(code, frame.f_globals, outside, set()), "")
+        if found:
+            raise NoVerdict(_IMPURE.format(found))
+
+
+def _is_argument(value: Any) -> bool:
+    """Whether the dispatcher could have passed it, unlike the `self` of a kernel that is a method."""
+    return all(isinstance(x, (torch.Tensor, *_CONSTANTS)) for _, x in tree.leaves(value, torch.is_tensor))
+
+
+def _objections(
+    code: CodeType, names: Mapping[str, Any], outside: Mapping[str, Any], seen: set[CodeType]
+) -> Iterator[str]:
+    """What speaks against a function with these globals, which also holds the values `outside`."""
+    if code in seen:
+        return
+    seen.add(code)
+    used = dict(outside)
+    for step in dis.get_instructions(code):
+        name = step.argval
+        if step.opname in _STORES or (step.opname == "STORE_DEREF" and name in outside):
+            yield f"it assigns to {name}"
+        elif step.opname == "LOAD_GLOBAL" and (name in names or name not in _BUILTINS.split()):
+            used[name] = names[name] if name in names else getattr(builtins, name, None)
+        elif step.opname == "IMPORT_NAME" and not _is_pure_library(name):
+            yield f"it imports {name}"
+        elif isinstance(name, CodeType):
+            yield from _objections(name, names, outside, seen)
+    yield from (f"it uses {name}" for name in code.co_names if _REACH_OUT.fullmatch(name))
+    for name, value in used.items():
+        if isinstance(value, FunctionType) and not _is_pure_library(value.__module__):
+            cells = (cell.cell_contents for cell in value.__closure__ or ())
+            held = dict(zip(value.__code__.co_freevars, cells, strict=True))
+            held[f"a default of {name}"] = (
+                *(value.__defaults__ or ()),
+                *(value.__kwdefaults__ or {}).values(),
+            )
+            yield from _objections(value.__code__, value.__globals__, held, seen)
+        elif not _is_stateless(value):
+            yield f"it uses {name}"
+
+
+def _is_stateless(value: Any) -> bool:
+    if isinstance(value, tuple | frozenset):
+        return all(map(_is_stateless, value))
+    if isinstance(value, ModuleType):
+        return _is_pure_library(value.__name__)
+    if isinstance(value, _CONSTANTS) or (isinstance(value, type) and issubclass(value, Exception)):
+        return True
+    # A library's function or class has a name. Its objects that can be called, such as modules, have none.
+    name = getattr(value, "__name__", None)
+    return callable(value) and bool(name) and _is_pure_library(f"{getattr(value, '__module__', '')}.{name}")
+
+
+def _is_pure_library(path: str) -> bool:
+    library, *parts = path.split(".")
+    return library in _LIBRARIES and not any(map(_REACH_OUT.fullmatch, parts))

@@ -1,0 +1,99 @@
+"""The ways in which a program can do a device's work past the dispatcher, and so past a run.
+
+That work cannot be checked, so it is listed as unchecked. Kernels that write by pointer are noticed later, by
+what they change: see `capture/shadows.py`. Here a run only learns which addresses were handed out.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from compmode.capture.call import Once
+from compmode.compat import dispatch, program
+from compmode.compat.patching import patch
+from compmode.frontends.failsafe import guarded, if_watched
+from compmode.session import state
+from compmode.session.session import Session
+
+_WRAP_IT = "to check it as one op, wrap the call with compmode.operation"
+
+
+def install(undo: contextlib.ExitStack) -> None:
+    program.around_traces(undo, _unwatched_trace)
+    program.around_compiled_runners(undo, lambda name, original: _watching(name, _run_compiled, original))
+    program.around_scripts(undo, functools.partial(_watching, "TorchScript", _run_script))
+    for name in ("data_ptr", "untyped_storage", "__dlpack__", "apply_", "map_", "map2_"):
+        patch(undo, torch.Tensor, name, _handing_out)
+    for owner in (torch, torch.utils.dlpack):
+        patch(undo, owner, "to_dlpack", _handing_out)
+
+
+def _watching(name: str, check: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        op = Once(original, *args, **kwargs)
+        return guarded(name, op, if_watched, check, op, name)
+
+    return call
+
+
+def _run_compiled(session: Session, op: Once, name: str) -> Any:
+    """It calls a few ATen ops, but those would seem corrupted by the kernels that run between them."""
+    __tracebackhide__ = True
+    _list(session, name, f"its generated kernels cannot be seen: {_WRAP_IT}")
+    with dispatch.apart_from_any_run():
+        return op()
+
+
+def _run_script(session: Session, op: Once, name: str) -> Any:
+    __tracebackhide__ = True
+    result, name = op(), f"{name} {op.args[0].name}"
+    if program.ran_fused_kernels() and not session.skips_step(name):
+        reason = "its fused kernels cannot be seen: run it under torch.jit.fuser('none') from its first call"
+        session.not_seen(name, f"{reason}, or, {_WRAP_IT}", session.location.site().module)
+    return result
+
+
+def _unwatched_trace(original: Callable[..., Any]) -> Callable[..., Any]:
+    """The tracer does not see what runs beneath a dispatch mode, and would take its results for constants."""
+
+    def without_runs(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        with dispatch.without_runs():
+            return original(*args, **kwargs)
+
+    return _watching("torch.jit.trace", _run_trace, without_runs)
+
+
+def _run_trace(session: Session, op: Once, name: str) -> Any:
+    __tracebackhide__ = True
+    _list(session, name, "the call that it records cannot be watched: trace before the run starts")
+    return op()
+
+
+def _list(session: Session, name: str, reason: str) -> None:
+    if not session.skips_step(name):
+        with session.lock:
+            session.stop_mirroring()  # it may write anything
+        session.not_seen(name, reason, session.location.site().module)
+
+
+def _handing_out(original: Callable[..., Any]) -> Callable[..., Any]:
+    def hand_out(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not (torch.compiler.is_compiling() or dispatch.thread.inside_op):
+            guarded(original.__name__, None, _note_address, tensor)
+        return original(tensor, *args, **kwargs)
+
+    return hand_out
+
+
+def _note_address(tensor: torch.Tensor) -> None:
+    if state.current() is not None:  # any other thread counts as a possible writer anyway
+        with dispatch.no_torch_function():
+            for session in list(state.live):
+                session.shadows.hand_out_address(tensor)

@@ -1,0 +1,93 @@
+"""Custom ops that have no golden of their own.
+
+One whose device kernel and CPU kernel differ is compared with the CPU's, if that is known to be pure. One
+with a single body is not its own golden: that would compare it with itself, and repeat its side effects. It
+is run once, opened, so that the ops inside it are checked.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from compmode.adapters.registry import tensors_in
+from compmode.adapters.torch_tensors import is_plain
+from compmode.capture.call import Call, Once
+from compmode.checks.captured import Variant
+from compmode.checks.purity import PureKernels
+from compmode.compat import dispatch, schemas
+from compmode.compat.schemas import OpOverload
+from compmode.frontends import goldens
+from compmode.ops.info import op_info
+from compmode.session import selection, state
+from compmode.session.session import Session
+
+_ONE_BODY = "no op inside it made its results, and it is not its own golden: register_golden can give it one"
+_pure_kernels = PureKernels()
+
+
+def lacks_golden(op: OpOverload) -> bool:
+    if op.namespace == "aten" or goldens.for_overload(op) is not None:
+        return False
+    return not (op_info(op).is_written_out or op_info(op).computes_nothing)
+
+
+def can_open(op: Once) -> bool:
+    """Another mode beneath ours expects the op whole, and a sparse or quantized tensor has other kernels."""
+    given = filter(torch.is_tensor, tensors_in((op.args, op.keywords)))
+    return all(hasattr(mode, "compmode_session") for mode in dispatch.modes()) and all(
+        is_plain(x) and x.layout == torch.strided and not (x.is_nested or x.is_quantized) for x in given
+    )
+
+
+def opened(mode: Any, op: Once) -> Any:
+    """Runs it so that the mode sees the ops inside."""
+    __tracebackhide__ = True
+    func: Any = op.func
+    state.thread.in_handler = False
+    try:
+        return op(functools.partial(dispatch.run_opened, mode, func, op.args, op.keywords))
+    finally:
+        state.thread.in_handler = True
+
+
+def execute(mode: Any, op: Once, call: Call) -> Any:
+    """`call` describes it as an op whose golden is its CPU kernel."""
+    __tracebackhide__ = True
+    session: Session = mode.compmode_session
+    func: Any = op.func
+    if not schemas.shares_cpu_kernel(func, call.device):
+        call.variants = _if_pure(func, tuple(call.variants))
+        return session.execute(call)
+    call.variants, call.no_golden = (), _ONE_BODY
+    options = session.options_here(call.name)
+    if options.falls_back or options.left_out == selection.EXCLUDED or not can_open(op):
+        return session.execute(call)
+    gaps = _gaps(session)
+    result = opened(mode, op)
+    # Where an op inside was left out or listed, the run says so already.
+    with session.lock, dispatch.on_host():
+        made = filter(torch.is_tensor, tensors_in((result, call.writes)))
+        if _gaps(session) != gaps or all(map(session.shadows.accounts_for, made)):
+            return result
+    return session.execute(dataclasses.replace(call, run=_giving(result), writes=(call.writes, result)))
+
+
+def _gaps(session: Session) -> int:
+    return session.tally.unchecked.total() + session.tally.left_out.total()
+
+
+def _giving(result: Any) -> Callable[[], Any]:
+    return lambda: result
+
+
+@functools.cache
+def _if_pure(op: OpOverload, variants: tuple[Variant, ...]) -> tuple[Variant, ...]:
+    return tuple(
+        dataclasses.replace(variant, golden=functools.partial(_pure_kernels.run, op, variant.golden))
+        for variant in variants
+    )
