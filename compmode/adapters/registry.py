@@ -99,7 +99,11 @@ def looks_like_tensor(value: object) -> bool:
 
 def read(adapter: TensorAdapter, tensor: Any) -> torch.Tensor:
     """The tensor's values on the host. They may share its memory."""
-    host = adapter.to_host(tensor)
+    if type(adapter) is TorchAdapter:
+        host = adapter.to_host(tensor)
+    else:
+        with dispatch.with_torch_function():  # a subclass's adapter may count on its methods
+            host = adapter.to_host(tensor)
     if isinstance(host, np.ndarray | np.generic):
         host = to_torch(host)
     if not (isinstance(host, torch.Tensor) and host.is_cpu):

@@ -34,16 +34,22 @@ class Once(functools.partial[Any]):
     has_started = False
     result: Any = None
     error: BaseException | None = None
+    outside: Any = None  # a context that compmode's own work runs in, and that the op steps out of
 
     def __call__(self, instead: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         """`instead` does the op's work in another way, such as on the CPU, and counts as its one run."""
         __tracebackhide__ = True
-        self.has_started = True
         try:
+            if self.outside is not None:
+                self.outside.__exit__(None, None, None)
+            self.has_started = True
             self.result = self.func(*self.args, **self.keywords) if instead is None else instead()
         except BaseException as error:
             self.error = error
             raise
+        finally:
+            if self.outside is not None:
+                self.outside.__enter__()
         return self.result
 
 

@@ -109,7 +109,7 @@ class Before:
         return old
 
     def lost_attributes(self) -> dict[str, Any]:
-        """For `with_attributes`: those that have changed. Only numbers and the like are kept, and no tensor."""
+        """For `with_attributes`: those that changed. It keeps numbers and the like, but no tensor."""
         was, now = self._nodes[id(self._root)].copy, _attributes(self._root)
         return {
             name: was[name] if name in was and type(was[name]) in tree.ATOMS else _Overwritten(name)

@@ -14,8 +14,8 @@ import torch
 
 from compmode.compat import processes, program
 
-# By device type: libraries that can keep a pointer to a tensor, which they may have taken before the run.
-_SHARERS = {"cpu": ("numpy",), "cuda": ("cupy", "jax", "numba", "pycuda", "taichi", "warp")}
+# These libraries can keep a pointer to a CUDA tensor, and may have taken it before the run.
+_CUDA_LIBRARIES = ("cupy", "jax", "numba", "pycuda", "taichi", "warp")
 # With either of these, an extension gets at a tensor's memory and calls no Python method for it.
 _DIRECT_ACCESS = (b"torch_python", b"exchange_api__")
 _NEVER_WRITE = ("tqdm",)  # the threads of these packages wake now and then, but have no tensors
@@ -39,7 +39,9 @@ class Writers:
 
     def between_calls(self, device: str, is_older: bool) -> str:
         """For memory on that type of device, which `is_older` than the run or came from an unchecked op."""
-        if is_older and any(library in sys.modules for library in _SHARERS.get(device, ())):
+        if device == "cpu":  # even PyTorch's own C++ code writes there outside any op, as SobolEngine does
+            return "native code on the host"
+        if device == "cuda" and is_older and sys.modules.keys() & _CUDA_LIBRARIES:
             return "a library that took its address before this run saw it"
         if extension := next(filter(_takes_tensors, _loaded_libraries()), None):
             return f"the extension {Path(extension).name}"

@@ -8,8 +8,8 @@ import threading
 import traceback
 import types
 import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
@@ -18,6 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from compmode.compat import private, schemas, self_test
 from compmode.compat.pytree import tree_leaves
 from compmode.compat.schemas import OpOverload
+
+T = TypeVar("T")
 
 # These are C functions, so that no interrupt can land inside one.
 push_mode = private("torch._C._push_on_torch_dispatch_stack")
@@ -36,11 +38,15 @@ _set_grad_enabled = private("torch._C._set_grad_enabled")
 _infra_mode = private("torch._C._get_dispatch_mode")
 # What `enable_reentrant_dispatch` wraps. Unlike that, an interrupt cannot leave it on.
 _as_on_entry = private("torch._C._RestorePythonTLSSnapshot")
+_are_functions_off = private("torch._C._is_torch_function_all_disabled")
+_apply = private("torch._C.TensorBase.apply_")
 _FAKE = private("torch._C._TorchDispatchModeKey.FAKE")
 
 unwatched = private("torch._C._DisableTorchDispatch")  # a context in which no mode sees an op
 no_torch_function = private("torch._C.DisableTorchFunction")
 no_subclass_function = private("torch._C.DisableTorchFunctionSubclass")
+with_torch_function = private("torch._C._EnableTorchFunction")
+has_torch_function = private("torch._C._has_torch_function")
 no_autocast = private("torch._C._DisableAutocast")
 is_wrapper_subclass = private("torch.utils._python_dispatch.is_traceable_wrapper_subclass")
 # `torch.tensor` uploads out of a mode's sight, unless told to make a host tensor first. It is per thread.
@@ -136,11 +142,12 @@ _USUAL_KEYS = key_set(DispatchKey.BackendSelect, DispatchKey.ADInplaceOrView)
 class on_host:
     """Plain eager PyTorch with no warnings, whatever modes, autocast or inference state the model has."""
 
-    __slots__ = ("_inference", "_keys", "_saved", "_was_silent")
+    __slots__ = ("_functions", "_inference", "_keys", "_saved", "_was_silent")
 
     def __enter__(self) -> None:
         dispatch_depth, function_depth = mode_count(), _function_count()
         self._inference: Any = None
+        self._functions = with_torch_function() if _are_functions_off() else None  # goldens need them
         self._was_silent = thread.is_silent
         self._keys = _with_keys(_USUAL_KEYS, AUTOCAST_KEYS)
         # All is noted before anything changes, so that `__exit__` can undo an entry that is cut short.
@@ -157,6 +164,8 @@ class on_host:
             self._inference = _inference_mode(False)  # it takes effect as it is made
             self._inference.__enter__()
             self._keys.__enter__()
+            if self._functions is not None:
+                self._functions.__enter__()
             _set_grad_enabled(False)  # the inference guard restores it
         except BaseException:
             self.__exit__(None, None, None)
@@ -167,6 +176,8 @@ class on_host:
             recover(error)
         if self._saved is None:
             return
+        if self._functions is not None:
+            self._functions.__exit__(None, None, None)
         self._keys.__exit__(None, None, None)
         if self._inference is not None:
             self._inference.__exit__(None, None, None)
@@ -180,6 +191,23 @@ class on_host:
         if not self._was_silent:
             _end_silence()
         self._saved = None
+
+
+def quietly(work: Callable[..., T], *args: Any) -> T:
+    """On the host: gives `work(*args)`, and keeps the warnings of PyTorch's C++ code from the program.
+
+    Those of a `torch.ops` call wait until the innermost of PyTorch's Python functions returns, which would be
+    the program's own call. So the work runs inside another such function, one that calls back into Python.
+    """
+    __tracebackhide__ = True
+    results: list[T] = []
+    _apply(_scratch(), lambda _: results.append(work(*args)) or 0)
+    return results.pop()
+
+
+@functools.cache
+def _scratch() -> torch.Tensor:
+    return torch.zeros(1, dtype=torch.int8, device="cpu")
 
 
 def _pop_all_modes() -> None:
@@ -261,7 +289,6 @@ class HostMode(TorchDispatchMode):
 _LAZY_VIEWS = key_set(*LAZY_VIEW_KEYS)
 _MODE_ENTRY = key_set(DispatchKey.PythonTLSSnapshot)
 _COUNTS_WRITES = key_set(DispatchKey.ADInplaceOrView)
-_FUNCTIONALIZE = key_set(DispatchKey.Functionalize)  # it stays as the handler has it: see `lazy`
 
 
 def plain_keys(op: OpOverload, args: Any, kwargs: Any) -> Any:
@@ -276,7 +303,7 @@ def plain_keys(op: OpOverload, args: Any, kwargs: Any) -> Any:
         needed = AUTOCAST_KEYS
     elif op.__name__.startswith("_foreach"):  # it leaves it to its inner ops to count their writes
         needed = _COUNTS_WRITES
-    elif schemas.may_be_composite(op) and schemas.is_composite(op, device_of(args, kwargs).type):
+    elif schemas.may_be_composite(op) and _comes_from_the_program(op, args, kwargs):
         needed = AUTOCAST_KEYS | _COUNTS_WRITES
     else:
         return _with_keys(_included(), excluded)
@@ -285,10 +312,21 @@ def plain_keys(op: OpOverload, args: Any, kwargs: Any) -> Any:
     return _with_keys(_included(), excluded - (were_on - _keys_already_applied(op)))
 
 
+def _comes_from_the_program(op: OpOverload, args: Any, kwargs: Any) -> bool:
+    """Whether a composite op has arrived whole because of inference mode.
+
+    If not, it has a kernel of its own for these tensors, or some kernel below autograd has called it.
+    """
+    with no_torch_function():
+        given = [x.is_inference() for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+    is_inference = torch.is_inference_mode_enabled() or all(given)
+    return is_inference and schemas.is_composite(op, device_of(args, kwargs).type)
+
+
 def device_of(args: Any, kwargs: Any) -> torch.device:
     """The device whose kernel runs a call: that of any argument that is not on the CPU."""
-    leaves = tree_leaves((args, kwargs))
-    devices = (x.device if isinstance(x, torch.Tensor) else x for x in leaves)
+    with no_torch_function():
+        devices = [x.device if isinstance(x, torch.Tensor) else x for x in tree_leaves((args, kwargs))]
     return next((d for d in devices if isinstance(d, torch.device) and d.type != "cpu"), torch.device("cpu"))
 
 
@@ -310,29 +348,19 @@ def _keys_already_applied(op: OpOverload) -> Any:
     return key_set(*(key for key in keys if schemas.has_kernel(op, key.name)))
 
 
-def run_in_steps(mode: TorchDispatchMode, op: OpOverload, args: Any, kwargs: Any) -> Any:
-    """From that mode's handler: runs a composite op so that the mode sees its parts."""
-    __tracebackhide__ = True
-    beneath = _excluded() & _FUNCTIONALIZE
-    with _as_on_entry():
-        included, excluded = _included(), _excluded()
-    with _with_keys(included, excluded | beneath | _keys_already_applied(op)):
-        try:  # with no Python function to enter, an interrupt cannot come between the push and the pop
-            push_mode(mode)
-            return schemas.kernel(op, "CompositeImplicitAutograd")(*args, **kwargs)
-        finally:
-            pop_mode()
-
-
 def run_opened(mode: TorchDispatchMode, op: OpOverload, args: Any, kwargs: Any) -> Any:
     """From that mode's handler, under `plain_keys`: runs an op's kernel so that the mode sees its ops."""
     __tracebackhide__ = True
-    included, excluded = _included(), _excluded() - _MODE_ENTRY
+    device, included, excluded = device_of(args, kwargs), _included(), _excluded() - _MODE_ENTRY
+    if schemas.is_composite(op, device.type):
+        kernel = schemas.kernel(op, "CompositeImplicitAutograd")
+    else:
+        kernel = functools.partial(op.redispatch, keys_of_device(device))
     # Inside `_as_on_entry`, each inner op takes a snapshot of its own, and does not inherit this op's.
     with _as_on_entry(), _with_keys(included, excluded):
-        try:
+        try:  # with no Python function to enter, an interrupt cannot come between the push and the pop
             push_mode(mode)
-            return op.redispatch(keys_of_device(device_of(args, kwargs)), *args, **kwargs)
+            return kernel(*args, **kwargs)
         finally:
             pop_mode()
 

@@ -30,6 +30,7 @@ _exclude = dispatch.exclude_key
 _is_grad_enabled = torch.is_grad_enabled
 _Tensor = torch.Tensor
 _NOTHING = contextlib.nullcontext()
+_has_function = dispatch.has_torch_function
 _NUMBERS = schemas.NUMBERS
 _CPU = torch.device("cpu")
 # Dispatch modes that are themselves a device. Such a device's own front end checks its ops, so a run's
@@ -86,9 +87,10 @@ class AtenMode(HostMode):
                 if place < len(args) and type(args[place]) in _NUMBERS:
                     args = schemas.with_tensors(func, args)
             first = args[0] if args else None
+            has_function = _has_function(args)
             if type(first) is list and first:
-                first = first[0]
-            if not (types or self._opaque or around_opaque_ops) and facts.is_plain:
+                first, has_function = first[0], has_function or _has_function(first)
+            if not (types or has_function or self._opaque or around_opaque_ops) and facts.is_plain:
                 device = (kwargs and kwargs.get("device")) or (
                     first.device if isinstance(first, _Tensor) else None
                 )
@@ -126,9 +128,13 @@ class AtenMode(HostMode):
                 op_state.inside_op = was_inside
             return func(*args, **kwargs)
         op, is_hidden = Once(func, *args, **kwargs), was_inside or was_in_handler
+        # To call an ATen op again from Python would show it to `__torch_function__` a second time.
+        functions = (
+            _NOTHING if types or getattr(func, "namespace", "") != "aten" else dispatch.no_torch_function()
+        )
         try:
             thread.in_handler = True
-            with keys:
+            with keys, functions:
                 return guarded(func, op, self._watch, op, types, is_hidden, is_due, session=session)
         except Exception as error:
             if not self._made_room(error, func):
@@ -290,8 +296,7 @@ class AtenMode(HostMode):
             t.is_nested or t.layout != torch.strided for t in operands
         ):
             # Under `inference_mode` composites arrive whole. Opened up, they give the names of other modes.
-            state.thread.in_handler = False
-            return op(functools.partial(dispatch.run_in_steps, self, func, args, kwargs))
+            return custom_ops.opened(self, op)
         if facts.computes_nothing:
             session.location.note_forward()
             is_due = (facts.view is not None or facts.allocates) and next(self._sampled_views[facts.name])

@@ -96,7 +96,7 @@ def _kept(operation: Operation, call: Call) -> Forward | None:
     if not any(getattr(tensor, "requires_grad", False) for tensor in registry.tensors_in(call.args)):
         return None
     forward = Forward(operation, call.precision)
-    with dispatch.on_host():
+    with dispatch.on_host(), dispatch.no_subclass_function():
         forward.args = tree.replace(
             tuple(call.args),
             registry.is_registered,

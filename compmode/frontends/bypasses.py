@@ -94,6 +94,5 @@ def _handing_out(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _note_address(tensor: torch.Tensor) -> None:
     if state.current() is not None:  # any other thread counts as a possible writer anyway
-        with dispatch.no_torch_function():
-            for session in list(state.live):
-                session.shadows.hand_out_address(tensor)
+        for session in list(state.live):
+            session.shadows.hand_out_address(tensor)

@@ -377,7 +377,7 @@ class _Follower:
 def _carefully(owner: _Follower | _Pass, work: Callable[..., T], *args: Any) -> T | None:
     """If the work fails, its owner cannot be checked, and the rest of it is no longer followed."""
     try:
-        with dispatch.on_host():
+        with dispatch.on_host(), dispatch.no_subclass_function():
             return work(*args)
     except BaseException as error:
         dispatch.recover(error)

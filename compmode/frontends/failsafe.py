@@ -28,7 +28,11 @@ def guarded(
     __tracebackhide__ = True
     # Whatever failed may fail again, so the code from here to the op calls nothing that it cannot do without.
     try:
-        return watch(*args)
+        # To read even the shape of a subclass, or under a function mode, would call the program's code.
+        with (unseen_by_functions := dispatch.no_torch_function()):
+            if op is not None:
+                op.outside = unseen_by_functions
+            return watch(*args)
     except BaseException as error:
         reason, own = "checking it failed", op and op.error
         try:

@@ -61,7 +61,7 @@ def _by_pytorch(op: OpOverload, args: Args, kwargs: Kwargs) -> list[tuple[Any, .
             blank = torch.empty(length, dtype=base.dtype, device="meta").as_strided(*given[:3])
             set_conj(blank, base.is_conj())
             set_neg(blank, base.is_neg())
-            made = _listed(op(blank, *args[1:], **kwargs))
+            made = _listed(dispatch.quietly(lambda: op(blank, *args[1:], **kwargs)))
             found += [_geometry(view) for view in made if _storage(view) is _storage(blank)]
         _expected[key] = found
     return found

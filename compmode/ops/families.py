@@ -394,8 +394,6 @@ FAMILIES: dict[str, Family] = {
     # The total weight is only needed, and only defined, for a reduced loss.
     "nll_loss_forward nll_loss2d_forward": Family(private=lambda named: () if named["reduction"] else (1,)),
     "fsdp::all_gather_copy_in": Family(also_writes=lambda named: ("all_gather_output",)),
-    "_sobol_engine_scramble": Family(scratch=("ltm",)),
-    "_sobol_engine_draw": Family(scratch=("quasi",)),
     # Factorizations
     "_linalg_svd": Family(resolve=factorizations.svd),
     "_linalg_eigh": Family(resolve=factorizations.eigh),

@@ -134,7 +134,7 @@ class Checking:
     def _attempt(self, phase: Callable[..., Verdict | None], *args: Any) -> Verdict | None:
         try:
             with dispatch.on_host():
-                verdict = phase(*args)
+                verdict = dispatch.quietly(phase, *args)
         except FastDispatchError:
             raise
         except NoVerdict as reason:
@@ -168,7 +168,8 @@ class Checking:
         return call_name(self._call.name, self._site.module, self._number)
 
     def _prepare(self, before: dict[int, Value]) -> None:
-        self._capture = Capture(self._call, self._run.shadows, self._site.module, self._number, before)
+        with dispatch.no_subclass_function():
+            self._capture = Capture(self._call, self._run.shadows, self._site.module, self._number, before)
         self._report(self._capture.changes)
 
     def _report(self, changes: list[Change]) -> None:
@@ -178,7 +179,8 @@ class Checking:
     def _captured(self, inner_writes: damage.InnerWrites) -> CapturedCall:
         call, options = self._call, self._options
         checker = options.checker if options.has_checker and call.checker is None else call.checker
-        return self._capture.finish(self._result, self._declared, checker, inner_writes)
+        with dispatch.no_subclass_function():
+            return self._capture.finish(self._result, self._declared, checker, inner_writes)
 
     def _finish(self, inner_writes: damage.InnerWrites, key: Hashable | None) -> Verdict:
         run, call, known = self._run, self._call, self._options.known
@@ -223,7 +225,8 @@ class Checking:
         if check.repacked:
             run.remark("repacked", "repacked weights are checked by the calls that use them")
         spoilt = check.blamed(check.past) if captured.damage and not repaired else None
-        self._capture.store(check.outcomes, check.repacked, check.past, spoilt)
+        with dispatch.no_subclass_function():
+            self._capture.store(check.outcomes, check.repacked, check.past, spoilt)
         plans, adapter = call.variants[0].plans, registry.adapter_for(self._result)
         is_plain = type(self._result) is Tensor and type(adapter) is TorchAdapter and not self._mismatches
         if (
@@ -261,8 +264,8 @@ class Checking:
             return False
         try:
             with dispatch.on_host_lightly():
-                return self._run.shadows.are_unchanged(held, self._recalled) and self._follow(
-                    plan, held, self._result
+                return self._run.shadows.are_unchanged(held, self._recalled) and dispatch.quietly(
+                    self._follow, plan, held, self._result
                 )
         except Exception as error:  # the full check meets it again, and says what it means
             dispatch.recover(error)

@@ -91,8 +91,8 @@ class Failures:
         where = f" in {self.site.module}" if self.site.module else ""
         self.run.not_seen(
             "unseen write",
-            f"{value.label} of {self.op}{where} changed with no op to write it, perhaps by {change.writer}; "
-            "a kernel is checked once it is wrapped with compmode.operation",
+            f"{value.label} of {self.op}{where}: it changed between two ops, perhaps by {change.writer}. "
+            "A kernel is checked once it is wrapped with compmode.operation",
             self.site.module,
         )
         return []

@@ -57,10 +57,11 @@ def test_a_golden_that_refuses_mixed_dtypes(golden, ok):
 
 @pytest.mark.parametrize("narrows", ["never", "on the device", "everywhere"])
 def test_a_custom_op_gives_the_dtype_of_its_cpu_kernel(narrows):
-    @torch.library.custom_op(f"dtypes::{narrows.replace(' ', '_')}", mutates_args=())
+    @torch.library.custom_op(f"dtypes::{narrows.replace(' ', '_')}", mutates_args=(), device_types="cpu")
     def exp(x: torch.Tensor) -> torch.Tensor:
-        return x.exp().half() if narrows == ("everywhere" if x.is_cpu else narrows) != "never" else x.exp()
+        return x.exp().half() if narrows == "everywhere" else x.exp()
 
+    exp.register_kernel("sim")(lambda x: x.exp() if narrows == "never" else x.exp().half())
     with compmode.comparison_mode() as run:
         exp(torch.randn(64).to("sim"))
     assert (run.ok, [m.detail for m in run.culprits]) == (

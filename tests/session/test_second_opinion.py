@@ -159,6 +159,7 @@ def test_a_custom_ops_cpu_kernel_that_uploads():
         there = x.to("sim")
         return (there @ there).to(x.device)
 
+    square.register_kernel("sim")(lambda x: x @ x)
     x = torch.randn(40, 40).to("sim")
     with sim.fault("tail_tile"), compmode.comparison_mode() as run:
         square(x)

@@ -183,6 +183,7 @@ def test_a_custom_op_that_draws_undeclared():
     def noisy(x: torch.Tensor) -> torch.Tensor:
         return x + torch.rand_like(x)
 
+    noisy.register_kernel("sim")(lambda x: torch.rand_like(x) + x)
     run = like_a_plain_run(lambda: noisy(torch.ones(3, device="sim")))
     assert not run.mismatches
     assert "draws random numbers" in reasons(run)
