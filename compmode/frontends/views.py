@@ -56,12 +56,12 @@ def _by_pytorch(op: OpOverload, args: Args, kwargs: Kwargs) -> list[tuple[Any, .
         if len(_expected) >= _MOST_CACHED:
             _expected.clear()
         found = []  # if PyTorch cannot say, it is compared by value
-        with dispatch.unwatched(), dispatch.no_torch_function(), contextlib.suppress(Exception):
+        with dispatch.on_host(), dispatch.no_torch_function(), contextlib.suppress(Exception):
             length = max(_storage(base).nbytes() // base.itemsize, given[2] + span(*given[:2]))
             blank = torch.empty(length, dtype=base.dtype, device="meta").as_strided(*given[:3])
             set_conj(blank, base.is_conj())
             set_neg(blank, base.is_neg())
-            made = _listed(op(blank, *args[1:], **kwargs))
+            made = _listed(dispatch.quietly(lambda: op(blank, *args[1:], **kwargs)))
             found += [_geometry(view) for view in made if _storage(view) is _storage(blank)]
         _expected[key] = found
     return found
