@@ -10,8 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .. import zoo
-from ..outside import labels, libraries, scoring
+from ..outside import fields, labels, libraries, scoring
 from ..outside.case import Case
+from ..outside.fields import accuracy
 from ..zoo.aten import graded_as_aten_op, lone_op
 from ..zoo.rules import graded_as_wrapped_op
 from .row import HEALTHY, WRONG, Row, watched
@@ -28,24 +29,33 @@ def of_the_zoo(seeds: range) -> Iterator[Row]:
             yield Row(f"{trial}, as an ATen op", expected, functools.partial(graded_as_aten_op, trial))
 
 
-def of_libraries(cache: Path | None, load=lambda: libraries.load("cpu")) -> Iterator[Row]:
+def of_the_outside_set(cache: Path | None) -> Iterator[Row]:
+    return _replayed(libraries.load("cpu"), labels.counts, cache)
+
+
+def of_the_open_half(cache: Path | None) -> Iterator[Row]:
+    """The other half of that set stays out of the corpus, so that its figures measure something."""
+    return _replayed(fields.load("open"), accuracy.counts, cache)
+
+
+def _replayed(kernels, counts, cache: Path | None) -> Iterator[Row]:
     """Each kernel runs once, or never if `cache` has its results, so that a row costs only the judge."""
-    for kernel in load():
+    for kernel in kernels:
         for twin in (Case(kernel, dtype, 0, "cpu") for dtype in kernel.dtypes):
-            for name, (is_faulty, results) in _recorded(twin, cache).items():
+            for name, (is_faulty, results) in _recorded(twin, counts, cache).items():
                 case = replace(twin, kernel=replace(kernel, run=_replaying(results, kernel.gradients)))
                 yield Row(
                     name, WRONG if is_faulty else HEALTHY, lambda case=case: scoring.verdict(case).grade
                 )
 
 
-def _recorded(twin: Case, cache: Path | None) -> dict[str, tuple[bool, list[torch.Tensor]]]:
+def _recorded(twin: Case, counts, cache: Path | None) -> dict[str, tuple[bool, list[torch.Tensor]]]:
     """The results of a healthy case, and of those of its mutants that count."""
     path = cache and cache / f"{twin}.pt"
     if path and path.exists():
         return torch.load(path)
     mutated = (replace(twin, mutant=mutant) for mutant in twin.kernel.mutants)
-    cases = [twin, *(case for case in mutated if labels.counts(case, twin))]
+    cases = [twin, *(case for case in mutated if counts(case, twin))]
     found = {str(case): (case is not twin, case.results) for case in cases}
     if path:
         torch.save(found, path)

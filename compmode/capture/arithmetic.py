@@ -15,6 +15,7 @@ from compmode.core import backend, formats
 from compmode.core.formats import Format
 from compmode.core.profiles import Profile, Trait
 from compmode.judge.case import Arithmetic
+from compmode.ops.info import op_info
 
 
 class Declared(NamedTuple):
@@ -54,7 +55,10 @@ def implied_by(call: Call, read: Sequence[Value], outputs: Sequence[Value], outp
     made = _computable(outputs)
     if call.dispatched and given:  # type promotion lifts all operands to the widest
         widest = max(given, key=lambda format: format.bits)
-        widens = is_aten and all(format.bits > widest.bits for format in made)
+        # A pointwise op computes in its inputs' dtype, and only then writes to a wider `out`.
+        op = call.variants[0].op
+        writes_out = op is not None and op_info(op).is_pointwise and bool(schemas.out_arguments(op))
+        widens = is_aten and not writes_out and all(format.bits > widest.bits for format in made)
         given = [] if made and (call.casts or call.elementwise_lists or widens) else [widest]
     if not given and not made and any(value.format.storage_only for value in (*read, output)):
         return formats.FLOAT32

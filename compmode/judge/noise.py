@@ -26,7 +26,7 @@ from compmode.ops.noise import accumulator_of
 _SAMPLES = (4, 8, 24)
 _GAIN = 4.0
 _SCRATCH = 16  # what a run takes, in copies of its largest tensor
-NORMWISE_ULPS = 8.0
+_NORMWISE_ULPS, _NORMWISE_TAIL_ULPS = 8.0, 128.0
 _MIN_LINE = 8
 _LOST_SHARE = 0.05
 
@@ -137,7 +137,7 @@ def normwise(difference: Difference, noise: Noise) -> Noise:
     """With at least a few float32 ULP of each row's RMS, which is how an FFT or another algebra errs."""
     eps = accumulator_of(difference.pair.arithmetic.format).eps
     rms = difference.per_row(lambda golden: tensors.line_rms(golden, -1), difference.golden)
-    return noise._replace(sigma=noise.sigma.maximum(rms * (NORMWISE_ULPS * eps)))
+    return noise._replace(sigma=noise.sigma.maximum(rms * (_NORMWISE_ULPS * eps)), tail=rms * (_NORMWISE_TAIL_ULPS * eps))
 
 
 def typical(difference: Difference, noise: Noise) -> Noise:

@@ -29,9 +29,10 @@ class Noise(NamedTuple):
     bias: Tensor | float = 0.0  # a bound on errors that need not cancel
     samples: Sequence[Tensor] = ()  # deviations at `Difference.sample`, which show what elements share
     is_settled: bool = False  # no later estimate will be many times larger
+    tail: Tensor | float = 0.0  # how much further a few elements may be, while the RMS stays within sigma
 
     def allowance(self, difference: Difference) -> Tensor:
-        return difference.base_tolerance + self.bias + WORST_SIGMAS * self.sigma
+        return difference.base_tolerance + self.bias + self.tail + WORST_SIGMAS * self.sigma
 
 
 class Excess(NamedTuple):

@@ -1,0 +1,60 @@
+"""Tells whether a stock op fails only because a value inside it overflows, as in a model that has diverged.
+
+No kernel is written for such inputs, so none is blamed.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compmode.checks.runner import Runner
+from compmode.compat import dispatch
+from compmode.compat.pytree import tree_map_only
+from compmode.core import formats, tensors
+from compmode.judge.grades import MAX_LOSS
+from compmode.ops.info import op_info, sub_ops_of
+from compmode.ops.sub_ops import SubOpMode
+
+
+class _InFloat32Range(SubOpMode):
+    """Opens each op into its sub-ops, and makes infinite every result that float32 cannot hold."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (result := self._as_aten(func, args, kwargs or {})) is not NotImplemented:
+            return result
+        if (parts := sub_ops_of(func)) is not None and func not in self._opened:
+            return self._open(func, parts, args, kwargs or {})
+        result = func(*args, **(kwargs or {}))
+        return result if op_info(func).writes or func.is_view else tree_map_only(Tensor, _overflowed, result)
+
+
+def _overflowed(values: Tensor) -> Tensor:
+    return values.where(values.float().isfinite(), values.float()) if values.is_floating_point() else values
+
+
+def explains(runner: Runner, place: int | None, bad: Tensor) -> bool:
+    """Whether an overflow on the way can have spoilt the `bad` elements of that output."""
+    call, variant = runner.call, runner.call.variants[0]
+    if place is None or variant.op is None or variant.exact or op_info(variant.op).is_pointwise:
+        return False
+    floats = [x.host for x in call.inputs if x.read and x.host.is_floating_point() and x.host.itemsize in (2, 4)]
+    if not any((x.abs() > 1 / formats.FLOAT32.eps).any() for x in floats):  # this spares most calls two goldens
+        return False
+    given = [tensors.widened(x.host, torch.float64) for x in call.inputs]
+    wide = Runner(call._replace(width=torch.float64))
+    try:
+        if op_info(variant.op).sum:  # only where its terms overflow, and never to a finite value
+            sizes = wide.run(variant, [x.abs() if x.is_floating_point() else x for x in given]).results[place]
+            may_overflow = sizes.float().isinf() & sizes.isfinite() & ~runner.values[place].host.isfinite()
+            return bool(may_overflow[bad].all())
+        golden = wide.run(variant, given).results[place]
+        with _InFloat32Range():
+            change = wide.run(variant, given).results[place] - golden
+    except Exception as error:
+        dispatch.recover(error)
+        return False
+    is_finite = golden.isfinite()
+    return not tensors.norm(change[is_finite]) <= MAX_LOSS * tensors.norm(golden[is_finite])
