@@ -73,6 +73,8 @@ class TorchAdapter(TensorAdapter):
             host = host.as_subclass(torch.Tensor)
         if storage.is_zero_tensor(host):
             return torch.zeros(host.shape, dtype=host.dtype)
+        if not storage.address_to_read(host) and host.numel():  # to copy it would be a segmentation fault
+            raise ValueError("its storage has no data")
         return host.resolve_conj().resolve_neg() if host.is_conj() or host.is_neg() else host
 
     def from_host(self, values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,9 @@ run ends, and no op wrote it, then some kernel did. A program that only reads un
 from __future__ import annotations
 
 import functools
+import sys
 import weakref
+from traceback import walk_stack
 
 import torch
 
@@ -26,6 +28,8 @@ _MARK = 0x55  # as the bits of a float, next to zero
 
 def watch(tensor: torch.Tensor, op: str, module: str, shadows: Shadows) -> None:
     """Call it on the host."""
+    if tensor.is_cpu and _is_made_by_torch_nn():
+        return  # its C++ code fills in small tables on the host, such as the lengths of packed sequences
     memory, dtype = storage.of(tensor), tensor.dtype
     start = _start_of(weakref.ref(memory), dtype)
     assert start is not None
@@ -42,6 +46,11 @@ def watch(tensor: torch.Tensor, op: str, module: str, shadows: Shadows) -> None:
     if entry := shadows.find(values.storage_of(tensor)):
         later = functools.partial(_start_of, weakref.ref(memory), dtype)
         entry.is_blank, entry.unread = True, Unread(op, module, later)
+
+
+def _is_made_by_torch_nn() -> bool:
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in walk_stack(sys._getframe()))
+    return next((name for name in modules if not name.startswith("compmode.")), "").startswith("torch.nn.")
 
 
 def _start_of(memory: weakref.ref[torch.UntypedStorage], dtype: torch.dtype) -> torch.Tensor | None:

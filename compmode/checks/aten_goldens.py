@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +32,8 @@ def why_no_golden(op: OpOverload, args: Args, kwargs: Kwargs, device: str = "cpu
     info = op_info(op)
     if info.golden_holds_on is not None and not info.golden_holds_on(device):
         return "this device's packed layout is not known: register_golden can give it a golden"
+    if info.distribution and any(isinstance(x, float) and not math.isfinite(x) for x in args):
+        return "it draws from a distribution whose parameters are not finite"
     if info.is_written_out or info.distribution:
         return ""
     if schemas.draws_random(op, args, kwargs):

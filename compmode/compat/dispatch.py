@@ -348,8 +348,10 @@ def _keys_already_applied(op: OpOverload) -> Any:
     return key_set(*(key for key in keys if schemas.has_kernel(op, key.name)))
 
 
-def run_opened(mode: TorchDispatchMode, op: OpOverload, args: Any, kwargs: Any) -> Any:
-    """From that mode's handler, under `plain_keys`: runs an op's kernel so that the mode sees its ops."""
+def run_opened(
+    mode: TorchDispatchMode, op: OpOverload, args: Any, kwargs: Any, run: Callable[..., Any]
+) -> Any:
+    """From that mode's handler, under `plain_keys`: has `run` call the op's kernel in that mode."""
     __tracebackhide__ = True
     device, included, excluded = device_of(args, kwargs), _included(), _excluded() - _MODE_ENTRY
     if schemas.is_composite(op, device.type):
@@ -360,7 +362,7 @@ def run_opened(mode: TorchDispatchMode, op: OpOverload, args: Any, kwargs: Any) 
     with _as_on_entry(), _with_keys(included, excluded):
         try:  # with no Python function to enter, an interrupt cannot come between the push and the pop
             push_mode(mode)
-            return kernel(*args, **kwargs)
+            return run(functools.partial(kernel, *args, **kwargs))
         finally:
             pop_mode()
 

@@ -89,9 +89,10 @@ NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: to
 
 @functools.cache
 def strictly_tensors(op: OpOverload) -> tuple[int, ...]:
-    """The places of the arguments for which Python's binding refuses a number."""
+    """The places of its tensors, unless it is arithmetic, where a number promotes as no tensor does."""
     namespace, _, name = op._schema.name.partition("::")
-    if namespace == "prims" or (namespace == "aten" and _takes_numbers(name)):
+    only_moves = family(op) in ("to", "_to_copy", "copy", "_conj")
+    if namespace == "prims" or (namespace == "aten" and _takes_numbers(name) and not only_moves):
         return ()
     kinds = argument_types(op).values()
     return tuple(place for place, kind in enumerate(kinds) if kind in ("Tensor", "Optional[Tensor]"))

@@ -50,7 +50,7 @@ def opened(mode: Any, op: Once) -> Any:
     func: Any = op.func
     state.thread.in_handler = False
     try:
-        return op(functools.partial(dispatch.run_opened, mode, func, op.args, op.keywords))
+        return dispatch.run_opened(mode, func, op.args, op.keywords, op)
     finally:
         state.thread.in_handler = True
 

@@ -80,7 +80,8 @@ def one_of_equals(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
 def pooled(rank: int) -> Resolve:
     def resolve(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
         source, indices = named["self"], actual[1]
-        if indices is None:
+        # Where a window holds only padding, the CPU's own index points outside the input.
+        if indices is None or torch.equal(indices, golden[1]):
             return {}
         picked = _pointed_at(source.flatten(-rank), -1, indices.flatten(-rank)).reshape(indices.shape)
         right = equal(picked, golden[0])

@@ -78,7 +78,7 @@ class OpInfo(Family):
         moves = schemas.is_view(self.op) or self.kind == "moves"
         if self.copies and not _accumulates(named := schemas.bind(self.op, args, kwargs)):
             source, target = named.get("src", named["self"]), named.get("dtype") or named["self"].dtype
-            moves = "value" not in named and getattr(source, "dtype", None) == target
+            moves = "value" not in named and source.dtype == target
         return "exact" if moves else "wide"
 
     def noise_lower_bounds(
@@ -175,11 +175,7 @@ def role(op: OpOverload, args: Args, kwargs: Kwargs) -> Role:
     info = op_info(op)
     if info.copies and info.kind == "casts":
         source = args[0] if info.family == "_to_copy" else args[1]
-        target = (
-            (kwargs.get("dtype") or torch.result_type(source, 0))
-            if info.family == "_to_copy"
-            else args[0].dtype
-        )
+        target = (kwargs.get("dtype") or source.dtype) if info.family == "_to_copy" else args[0].dtype
         kept = formats.of_dtype(target).bits >= formats.FLOAT32.bits
         return "moves" if kept or not tensors.is_inexact(torch.result_type(source, 0)) else "quantizes"
     if info.kind == "quantizes" or kwargs.get("rounding_mode"):

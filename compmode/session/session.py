@@ -17,7 +17,7 @@ from compmode.capture.call import Call, Once
 from compmode.capture.entry import Entry
 from compmode.capture.location import Site
 from compmode.checks.captured import Args, Kwargs
-from compmode.compat import dispatch
+from compmode.compat import dispatch, storage
 from compmode.config.options import Options
 from compmode.core import tree
 from compmode.errors import CompmodeError, MismatchError
@@ -130,6 +130,7 @@ class Session(Bookkeeper):
         with self.lock:
             held = self.shadows.budget.used()
             self.stop_mirroring()
+        storage.return_freed_memory()
         return held > 0
 
     def skips_now(self) -> str:

@@ -1,0 +1,1 @@
+from tests.stress.conftest import _warm  # noqa: F401
