@@ -27,6 +27,7 @@ class Policy(NamedTuple):
     restarts: str = ""  # if set, why its results are judged locally and then reseeded
     measures: bool = False  # a report wants the errors of calls that pass
     checksums: bool = False  # they may stand for the local golden of a large product
+    fed_non_finite: bool = False  # an input holds a NaN or an overflow that the run traces to an earlier op
 
 
 _LOCAL = Policy()
@@ -48,7 +49,10 @@ class Check:
     @property
     def local(self) -> Local:
         if self._local is None:
-            self._local = self._by_checksums() or local_level.judge(self.runner)
+            self._local = local = self._by_checksums() or local_level.judge(self.runner)
+            is_misplaced = isinstance(local.verdict, Wrong) and local.verdict.finding.cause == "nan"
+            if is_misplaced and self._policy.fed_non_finite:
+                self._local = non_finite.apart_from_spread(self.runner, local)
         return self._local
 
     @property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import cmath
+import dataclasses
 import enum
 import math
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from compmode.checks import local_level
 from compmode.checks.captured import CapturedCall, Input
+from compmode.checks.local_level import Local
 from compmode.checks.runner import Runner
 from compmode.compat import dispatch
 from compmode.core import formats, tensors
@@ -21,7 +23,7 @@ from compmode.ops.noise import accumulator_of
 from compmode.records import Stats
 
 OVERFLOW, POLE, INVALID = "overflow", "pole", "invalid"
-_MASK_SHARE = 0.49  # of a format's largest number: masks are its least, or half of that
+_RANGE_END = 0.49  # masks and clamps use a format's largest magnitude, or half of it
 _NUDGE = 1e-9
 _MOST_INPUTS_SHOWN = 4
 
@@ -72,6 +74,45 @@ def overflows(runner: Runner, place: int, golden: Tensor | None) -> Tensor | Non
         return None
     found = actual.isposinf() & golden.to(torch.float64).isfinite()
     return found if found.any() else None
+
+
+def overwritten(given: Tensor, made: Tensor) -> Tensor:
+    """Where an op has put a finite number in place of an infinity, if it changes only the largest values."""
+    given, made = given.double(), made.double()
+    size, is_kept = given.abs().nan_to_num(math.inf), given == made
+    if is_kept.all() or not is_kept.any() or size[~is_kept].min() <= size[is_kept].max():
+        return torch.zeros_like(is_kept)
+    return given.isinf() & made.isfinite()
+
+
+def clamped(given: Tensor, made: Tensor, format: formats.Format) -> Tensor:
+    """Where an infinity became a number at the same end of the format's range.
+
+    A bound so large is there to hide an overflow. A smaller one is part of the model's function.
+    """
+    given, made = given.double(), made.double()
+    return given.isinf() & made.isfinite() & (made * given.sign() >= _RANGE_END * format.largest)
+
+
+def apart_from_spread(runner: Runner, local: Local) -> Local:
+    """Judges a call that was fed NaN or an infinity by the elements that are finite on both sides.
+
+    How far these spread through a sum is the kernel's choice. A causal attention that skips a masked block
+    never computes `0 * NaN`, and one that does not skip it does. A kernel that loses them all is still wrong.
+    """
+    goldens, variant = local.goldens, runner.call.variants[0]
+    if goldens is None or variant.exact or (variant.op is not None and op_info(variant.op).is_pointwise):
+        return local
+    made = {place: runner.values[place].host for place in goldens.results}
+    if not (any(map(worst_in, made.values())) and any(map(worst_in, goldens.results.values()))):
+        return local
+    results = dict(goldens.results)
+    for place, golden in goldens.results.items():
+        if golden.shape == made[place].shape and golden.is_floating_point():
+            actual = made[place].to(golden.dtype)
+            results[place] = golden.where(golden.isfinite() & actual.isfinite(), actual)
+    again = local_level.judge_goldens(runner, dataclasses.replace(goldens, results=results))
+    return dataclasses.replace(again, goldens=goldens, followed=frozenset(results))
 
 
 def has_blown_up(call: CapturedCall) -> bool:
@@ -153,7 +194,7 @@ def _is_mask(call: CapturedCall, inputs: Sequence[Input], actual: Tensor, stored
     if actual.is_complex() or bool(actual.isposinf().any()):
         return False
     least = [float(x.host.double().min()) for x in inputs if x.host.is_floating_point()]
-    return min([0.0, *least, *(x.real for x in _numbers(call))]) <= -_MASK_SHARE * stored.largest
+    return min([0.0, *least, *(x.real for x in _numbers(call))]) <= -_RANGE_END * stored.largest
 
 
 def _golden(runner: Runner, place: int, given: Sequence[Tensor]) -> Tensor | None:

@@ -2,7 +2,8 @@
 
 An infinity may be meant, as in `log(0)` before a softmax, and autograd's formulas mask NaN of their own. So
 only a NaN in forward is a finding at once. The rest are findings if they are left over: in a result that no
-later op took, when backward or the run ends.
+later op took, when backward or the run ends. An overflow that the model clamps or overwrites is not absorbed,
+because the value that it stood for is lost.
 """
 
 from __future__ import annotations
@@ -15,11 +16,12 @@ import torch
 
 from compmode.capture import location
 from compmode.capture.location import Location, Site
+from compmode.capture.values import Value
 from compmode.checks import non_finite
-from compmode.checks.captured import Computed
-from compmode.checks.global_level import OVERFLOWED, Outcome
+from compmode.checks.captured import Computed, Input
+from compmode.checks.global_level import FORK, OVERFLOWED, Outcome
 from compmode.checks.levels import Check
-from compmode.checks.non_finite import OVERFLOW, Worst, worst_in
+from compmode.checks.non_finite import OVERFLOW, POLE, Worst, worst_in
 from compmode.compat import program
 from compmode.config.options import Options
 from compmode.core import formats, ranks, tensors
@@ -38,14 +40,23 @@ class _Origin:
     is_mask: bool = False
     in_backward: bool = False
     is_culprit: bool = False
+    format: formats.Format = formats.EXACT  # of the output in which it began
+    was_detected: bool = False  # the program tested for it, and got another answer than the golden run
     can_fail: bool = False
     has_spread: bool = False
+    has_made_nan: bool = False
     is_settled: bool = False
     left_in: set[Hashable] = field(default_factory=set)  # the storages of results that no op has taken
 
     @property
     def may_be_scaled(self) -> bool:
         return self.in_backward and self.kind == OVERFLOW
+
+    @property
+    def is_accident(self) -> bool:
+        """A mask is meant, and so may a pole be, such as `log(0)`, until it makes NaN or is reported."""
+        may_be_meant = (self.is_mask or self.kind == POLE) and not (self.has_made_nan or self.is_settled)
+        return self.call is not None and not may_be_meant
 
     @property
     def precedence(self) -> tuple[bool, int]:
@@ -77,15 +88,25 @@ class Origins:
         errors, self._errors = self._errors, []
         return errors[0] if errors else None
 
+    def has_fed(self, inputs: Iterable[Value]) -> bool:
+        """Whether an input holds a NaN or an overflow of an earlier op, so that a failure is downstream."""
+        return any(origin.is_accident for origin in self._held_by(inputs).values())
+
+    def _held_by(self, inputs: Iterable[Input | Value]) -> dict[Hashable, _Origin]:
+        return {
+            x.region.key: self.of_storage[x.region.key]
+            for x in (inputs if self.of_storage else ())
+            if x.region and x.region.key in self.of_storage and worst_in(x.host)
+        }
+
     def observe(self, check: Check, site: Site) -> None:
         """After the verdict, and before the outcomes are stored, which it may change."""
         call, values = check.runner.call, check.runner.values
         made = {place: worst for place in check.compared if (worst := worst_in(values[place].host))}
-        taken = {
-            x.region.key: self.of_storage[x.region.key]
-            for x in (call.inputs if self.of_storage else ())
-            if x.read and x.region and x.region.key in self.of_storage and worst_in(x.host)
-        }
+        taken = self._held_by(x for x in call.inputs if x.read)
+        for origin in taken.values() if check.is_culprit else ():
+            if origin.is_accident:  # the culprit is downstream of it, so the user must be told of it
+                self._settle(origin)
         for place, value in values.items() if self.of_storage else ():
             if value.region and call.outputs[place].input is None:
                 self.of_storage.pop(value.region.key, None)
@@ -150,22 +171,27 @@ class Origins:
             _optimizer_step=self._where.optimizer_step,
         )
         what = "NaN" if made[place] is Worst.NAN else "an infinity"
-        origin = _Origin(record, found.kind, what, found.is_mask, in_backward, check.is_culprit)
+        origin = _Origin(record, found.kind, what, found.is_mask, in_backward, check.is_culprit, value.stored)
         is_own = check.is_culprit or bool(check.past.culprit)
         origin.can_fail = "global" in self._options.levels and not (in_backward or is_own)
         origin.can_fail &= found.is_mask or found.golden is not None
         self._by_call[call.number] = origin
         outcome = check.outcomes.get(place)
         if outcome is not None and found.kind == OVERFLOW and not is_own:
-            check.outcomes[place] = _after_overflow(
-                outcome, value, None if in_backward else found.golden, record
-            )
+            if in_backward or found.golden is None:
+                outcome = Outcome(None, outcome.history.reseeded(), outcome.finding, reseeded=OVERFLOWED)
+            else:
+                is_infinite = (value.host if outcome.shadow is None else outcome.shadow).double().isinf()
+                outcome = _with_true_values(outcome, value, is_infinite, found.golden, call.number)
+            check.outcomes[place] = outcome
         self._follow(check, made, origin)
 
     def _carry(self, check: Check, taken: dict[Hashable, _Origin], made: dict[int, Worst]) -> None:
         call, values = check.runner.call, check.runner.values
         dtypes = {value.host.dtype for value in values.values()}
         if dtypes == {torch.bool}:  # it only asks
+            for origin in taken.values():
+                origin.was_detected |= any(outcome.reseeded == FORK for outcome in check.outcomes.values())
             return
         if all(map(self._awaits_scaler, taken.values())):
             for outcome in check.outcomes.values():
@@ -186,10 +212,35 @@ class Origins:
                 and not _has_lost_values(values[place], outcome)
             ):
                 outcome.history = outcome.history._replace(overflow=0)
+        for x in call.inputs:
+            source = taken.get(x.region.key) if x.region and x.read else None
+            if source and source.kind == OVERFLOW and not (source.is_mask or source.in_backward):
+                self._look_for_substitutes(check, x, source)
         if made:
             origin = min(taken.values(), key=lambda origin: origin.precedence)
             origin.has_spread |= not (call.variants[0].exact or call.casts)
             self._follow(check, made, origin)
+
+    def _look_for_substitutes(self, check: Check, x: Input, origin: _Origin) -> None:
+        """Finds the overflowed elements of `x` that this call clamps, or overwrites after a test for them.
+
+        The golden run repeats such a call, and so would lose the same values and show no error. The shadow
+        gets the true values back, and the drift of later ops then says whether the loss matters.
+        """
+        for place, value in check.runner.values.items():
+            if value.host.shape != x.host.shape or not value.host.is_floating_point() or x.host.is_complex():
+                continue
+            lost = non_finite.clamped(x.host, value.host, origin.format)
+            is_finding = bool(lost.any())
+            if origin.was_detected:
+                lost |= non_finite.overwritten(x.host, value.host)
+            if place in check.outcomes and x.shadow is not None and x.history.overflow and lost.any():
+                lost &= x.shadow.isfinite()
+                outcome = _with_true_values(check.outcomes[place], value, lost, x.shadow, x.history.overflow)
+                check.outcomes[place] = outcome
+                is_finding |= _has_lost_values(value, outcome)
+            if is_finding:
+                self._settle(origin)
 
     def _awaits_scaler(self, origin: _Origin) -> bool:
         """A program may log its gradients before a scaler's first look at them."""
@@ -204,6 +255,7 @@ class Origins:
     def _follow(self, check: Check, made: dict[int, Worst], origin: _Origin) -> None:
         values, in_backward = check.runner.values, program.in_backward()
         self._mark(check, made, origin)
+        origin.has_made_nan |= Worst.NAN in made.values()
         if origin.is_settled and not origin.can_fail:
             return
         # Statistics beside a result often go unused, and so do the values beside indices.
@@ -265,17 +317,15 @@ def _advice(value: Computed) -> str:
     return "keep this op in float32" if is_narrow else "scale its inputs down, or keep it in float64"
 
 
-def _after_overflow(
-    outcome: Outcome, value: Computed, golden: torch.Tensor | None, call: Mismatch
+def _with_true_values(
+    outcome: Outcome, value: Computed, lost: torch.Tensor, golden: torch.Tensor, overflow: int
 ) -> Outcome:
-    """With a `golden`, the shadow keeps the finite values, so that what follows shows what was lost."""
-    if golden is None:
-        return Outcome(None, outcome.history.reseeded(), outcome.finding, reseeded=OVERFLOWED)
+    """The shadow takes the golden's values where call number `overflow` has lost them."""
     base = value.host if outcome.shadow is None else outcome.shadow
     wide = tensors.shadow_dtype(value.host.dtype)
-    shadow = torch.where(base.to(wide).isinf(), golden.to(wide), base.to(wide))
+    shadow = torch.where(lost, golden.to(wide), base.to(wide))
     narrowest = formats.narrowest((outcome.history.format, value.stored))
-    history = outcome.history._replace(format=narrowest, overflow=call.call)
+    history = outcome.history._replace(format=narrowest, overflow=overflow)
     return dataclasses.replace(outcome, shadow=shadow, history=history)
 
 

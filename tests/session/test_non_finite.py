@@ -272,3 +272,142 @@ def test_a_loss_whose_target_is_masked_is_a_pole(target, wanted):
     run = run_of(lambda: F.cross_entropy(logits, targets).item())
     assert run.ok
     assert found(run) == wanted
+
+
+def as_t5_clamps(h):
+    limit = torch.where(h.isinf().any(), -MIN - 1000, -MIN)
+    return h.clamp(-limit, limit)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(
+    "hide",
+    [
+        as_t5_clamps,
+        lambda h: h.clamp(MIN, -MIN),
+        lambda h: h.clamp_(-6e4, 6e4),
+        lambda h: h.float().clamp(MIN / 2, -MIN / 2),
+        lambda h: h.t()[1:].minimum(half(-MIN)).maximum(half(MIN)),
+        lambda h: F.hardtanh(h, MIN, -MIN),
+        torch.nan_to_num,
+        lambda h: h.clamp(-1e4, 1e4) if h.isinf().any() else h,
+        lambda h: h.masked_fill(h.isinf(), 0),
+        lambda h: h.where(h.isfinite(), 0),
+        lambda h: h.index_put_((~h.isfinite(),), half(1)),
+    ],
+)
+def test_an_overflow_that_the_model_hides_fails_at_its_op(hide, sign):
+    def work(size):
+        return lambda: rms_norm(hide(half([1, sign * size], [3, 2]) * 300 + 1).float())
+
+    for _ in ("the full check", "its plan"):
+        healthy, run = run_of(work(30)), run_of(work(300))
+        assert (healthy.ok, healthy.non_finite) == (True, [])
+        assert found(run) == [("mul", "overflow")]
+        assert [(failure.op, failure.level) for failure in run.mismatches] == [("aten.mul.Tensor", "global")]
+
+
+@pytest.mark.parametrize(
+    ("work", "levels"),
+    [
+        (lambda: as_t5_clamps(half(300, 2) * 300) / 2, "local"),
+        (lambda: (half(219, 200) * 300).clamp(max=-MIN) / 2, "local,global"),  # it loses 0.3%
+        (lambda: (half(-300, 2) * 300).clamp(min=MIN).softmax(0), "local,global"),
+    ],
+)
+def test_a_clamped_overflow_is_only_listed_unless_later_values_are_seen_to_be_off(work, levels):
+    run = run_of(work, levels=levels)
+    assert (run.ok, found(run)) == (True, [("mul", "overflow")])
+
+
+def softplus(x):
+    direct = x.exp().log1p()
+    return x.where(direct.isinf(), direct)
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda: (half(-30, 2) + half(MIN, 0)).maximum(half(MIN)).softmax(0),
+        lambda: half(0, 1).log().clamp(min=MIN).exp(),
+        lambda: half(12, 1).exp().clamp(max=100) * 2,
+        lambda: (half(300, 2) * 300).masked_fill(on(1, 0) > 0, MIN).softmax(0),
+        lambda: softplus(half(12, 1)) * 2,
+    ],
+)
+def test_a_clamp_or_a_choice_that_loses_nothing_is_no_finding(work):
+    run = run_of(work)
+    assert (run.ok, run.non_finite) == (True, [])
+
+
+@pytest.mark.parametrize(
+    ("make", "named"),
+    [
+        (lambda x: x * 300, "mul"),
+        (lambda x: (x * 300).softmax(-1).t(), "mul"),
+        (lambda x: (2 - x).sqrt(), "sqrt"),
+        (lambda x: x + 1, None),
+        (lambda x: (300 - x).log(), None),
+        (lambda x: (MIN - x) * (x < 2), "rsub"),
+        (lambda x: x.masked_fill(x > 2, -torch.inf), None),
+    ],
+)
+def test_a_failure_that_a_named_nan_or_overflow_feeds_is_downstream(make, named):
+    x = torch.ones(8, 8).half().fill_diagonal_(300)
+    with (
+        Replaced(torch.ops.aten.tanh.default, torch.zeros_like),
+        compmode.comparison_mode(devices="cpu") as run,
+    ):
+        make(x).tanh()
+    assert [(culprit.op, culprit.downstream) for culprit in run.culprits] == [
+        ("aten.tanh.default", bool(named))
+    ]
+    assert [op for op, _ in found(run)] == ([named] if named else [])
+
+
+def attention_by_rows(gain=1.0, finish=lambda out: out):
+    """A causal kernel that never reads a masked key, so a NaN there does not reach earlier rows."""
+
+    def kernel(q, k, v):
+        rows = [
+            F.scaled_dot_product_attention(q[..., n - 1 : n, :], k[..., :n, :], v[..., :n, :])
+            for n in range(1, q.shape[-2] + 1)
+        ]
+        return finish(torch.cat(rows, -2) * gain)
+
+    def golden(q, k, v):
+        scores = (q @ k.mT / 4).masked_fill(torch.ones(12, 12).triu(1).bool(), -torch.inf)
+        return scores.softmax(-1) @ v
+
+    return compmode.operation(golden=golden, name="attention")(kernel)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "is_wrong"),
+    [
+        (attention_by_rows(), False),
+        (attention_by_rows(gain=1.1), True),
+        (attention_by_rows(finish=torch.nan_to_num), True),
+    ],
+)
+def test_how_far_a_named_nan_spreads_is_the_kernels_choice(kernel, is_wrong):
+    x = torch.rand(1, 2, 12, 16)
+    x[0, 0, 6, 3] = -1
+    with compmode.comparison_mode(devices="cpu") as run:
+        kernel(x, x, x.sqrt())
+    assert found(run)[0] == ("sqrt", "invalid")
+    assert run.ok != is_wrong, run.summary()
+    assert [(one.op, one.downstream) for one in run.culprits] == [("attention", True)] * is_wrong
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_step_that_a_scaler_skips_blames_no_attention(sign):
+    """The sequence is long enough for PyTorch's kernel to skip blocks that the causal mask hides."""
+    x = torch.randn(1, 1, 600, 16, requires_grad=True)
+    optimizer, scaler = torch.optim.SGD([x], 0.01), torch.amp.GradScaler("cpu", 2.0**20)
+    with compmode.comparison_mode(devices="cpu") as run:
+        out = F.scaled_dot_product_attention(*[x.half()] * 3, is_causal=True)
+        scaler.scale(F.layer_norm(out, (16,)).float()[0, 0, 200, 0] * sign).backward()
+        scaler.step(optimizer)
+    assert run.ok, run.summary()
+    assert "GradScaler" in run.summary()
