@@ -63,7 +63,7 @@ def _by_traits(runner: Runner, local: Local) -> Local | None:
         return None
     for kind, goldens in traits.goldens(runner, first, _traits(runner)):
         with contextlib.suppress(NoVerdict, WrongStructure):
-            again = _judge_goldens(runner, goldens())
+            again = judge_goldens(runner, goldens())
             if isinstance(again.verdict, Right):
                 if not profiles.REASONS[kind]:
                     return again
@@ -88,7 +88,7 @@ def _judge_variants(runner: Runner, reasons: list[NoVerdict]) -> Local:
                 continue
             if failures and variant.op is None and _is_no_better(runner, goldens, *failures[0]):
                 continue
-            local = _judge_goldens(runner, goldens)
+            local = judge_goldens(runner, goldens)
         except WrongStructure as error:
             local = Local(
                 Wrong(Finding("structure", "its outputs are not the golden's", Stats(), str(error), "shape"))
@@ -195,17 +195,17 @@ def _with_second_opinion(runner: Runner, local: Local) -> Local:
 
 def _judge_with_rules(runner: Runner, second: Goldens, first: Variant) -> Local:
     """A user's golden has its rules in a later variant. They hold for the second opinion too."""
-    local = _judge_goldens(runner, second)
+    local = judge_goldens(runner, second)
     for variant in runner.call.variants if isinstance(local.verdict, Wrong) else ():
         if variant.golden is first.golden and variant.resolve is not first.resolve and variant.resolve:
             ruled = dataclasses.replace(second.variant, resolve=variant.resolve)
             with contextlib.suppress(NoVerdict):
-                again = _judge_goldens(runner, dataclasses.replace(second, variant=ruled))
+                again = judge_goldens(runner, dataclasses.replace(second, variant=ruled))
                 local = again if isinstance(again.verdict, Right) else local
     return local
 
 
-def _judge_goldens(runner: Runner, goldens: Goldens) -> Local:
+def judge_goldens(runner: Runner, goldens: Goldens) -> Local:
     if not goldens.results and not goldens.repacked:
         raise NoVerdict("it has no output that can be compared")
     try:

@@ -154,8 +154,15 @@ class Checking:
     def _failures(self) -> Failures:
         capture = getattr(self, "_capture", None)
         culprits = (x.history.culprit for x in capture.inputs.operands) if capture else ()
-        downstream = any(culprit not in ("", self._name) for culprit in culprits)
+        downstream = self._fed_non_finite or any(culprit not in ("", self._name) for culprit in culprits)
         return Failures(self._run, self._call.name, self._site, self._number, downstream)
+
+    @property
+    def _fed_non_finite(self) -> bool:
+        capture, origins = getattr(self, "_capture", None), self._run.origins
+        return bool(
+            capture and origins and origins.has_fed(x.value for x in capture.inputs.operands if x.read)
+        )
 
     @property
     def _declared(self) -> Declared:
@@ -191,6 +198,7 @@ class Checking:
             restarts,
             run.reporting.is_on,
             checksums=not (self._strict or self._options.required_by),  # as reproducers are
+            fed_non_finite=self._fed_non_finite,
         )
         check = Check(captured, policy, self._capture.widened)
         verdict, self._figures, repaired = check.verdict(), check.figures, None
