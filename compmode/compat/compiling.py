@@ -8,6 +8,7 @@ caller's recompile limit, nor stop because the caller has reached it.
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import os
 import sys
@@ -28,6 +29,7 @@ _NEVER_EAGER = {
     "fail_on_recompile_limit_hit": True,  # a limit given to torch.compile itself overrides ours
     "suppress_errors": False,
 }
+_EAGER_DRAWS = {"fallback_random": True}
 # Dynamo numbers its own regions from zero.
 _CHECKED_REGION, _CAPTURE_REGION = 1 << 30, (1 << 30) + 1
 _stance: Callable[..., contextlib.AbstractContextManager[Any]] = torch.compiler.set_stance
@@ -169,11 +171,47 @@ def compile_graph(
     backend: Any, settings: Mapping[str, Any], graph: fx.GraphModule, examples: Sequence[Any]
 ) -> Any:
     """As Dynamo would, but with dropout drawn as eager PyTorch draws it: else it could not be checked."""
-    with private("torch._inductor.config:patch")(fallback_random=True):
+    with drawing_as_eager():
         if backend != "inductor":
             return registered_backend(backend)(graph, list(examples), **settings)
         inductor = private("torch:_TorchCompileInductorWrapper")
-        return inductor(settings.get("mode"), settings.get("options"), None)(graph, list(examples))
+        # Inductor keeps its options for the backward, wherever that is first called.
+        options = {**_EAGER_DRAWS, **(settings.get("options") or {})}
+        return inductor(settings.get("mode"), options, None)(graph, list(examples))
+
+
+def drawing_as_eager() -> contextlib.AbstractContextManager[Any]:
+    """Also needed around a backward, which is compiled at its first call and may repeat a dropout."""
+    return private("torch._inductor.config:patch")(**_EAGER_DRAWS)
+
+
+def without_checkpoints(graph: fx.GraphModule) -> fx.GraphModule:
+    """The graph in a form that is right when it runs uncompiled: each checkpointed region is a plain call.
+
+    Dynamo leaves it to the compiler to restore the generator before a region is recomputed. Uncompiled, the
+    backward would draw a new dropout mask.
+    """
+    if not _checkpoints_in(graph):
+        return graph
+    graph = copy.deepcopy(graph)
+    for module, node in _checkpoints_in(graph):
+        node.target, node.kwargs = _call_region, {}
+        module.recompile()
+    return graph
+
+
+def _checkpoints_in(graph: fx.GraphModule) -> list[tuple[fx.GraphModule, fx.Node]]:
+    return [
+        (module, node)
+        for module in graph.modules()
+        if isinstance(module, fx.GraphModule)
+        for node in module.graph.nodes
+        if getattr(node.target, "__name__", "") in ("tag_activation_checkpoint", "wrap_activation_checkpoint")
+    ]
+
+
+def _call_region(region: fx.GraphModule, *args: Any) -> Any:
+    return region.forward(*args)
 
 
 @contextlib.contextmanager

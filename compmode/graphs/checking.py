@@ -52,6 +52,7 @@ class CheckedGraph:
         self._name = f"{backend.name}.graph{next(_numbers)}"
         self._backend = backend
         self._graph, self._held = capturing.lifted(graph)  # the backend may change the one that it gets
+        self._eager = compiling.without_checkpoints(self._graph)
         self._argument_names = [node.name for node in self._graph.graph.find_nodes(op="placeholder")]
         self._holds_weights = any(True for _ in self._graph.parameters())
         self._backends_own = backend.compile(graph, examples)
@@ -75,7 +76,7 @@ class CheckedGraph:
             session.note(self._name, f"{self._name} cannot fall back: its weights are not passed in")
         devices = (x.device for x in args if isinstance(x, torch.Tensor))
         forward = _Forward(args, Ambient(args), RngSnapshot(devices), [])
-        trace = eager_trace.forward(self._graph, args, forward.ambient, forward.generators)
+        trace = eager_trace.forward(self._eager, args, forward.ambient, forward.generators)
         if self._holds_weights:
             trace.tape.gap = "it calls modules, whose weights Dynamo was told not to pass in"
         tracks = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in args)
@@ -102,7 +103,7 @@ class CheckedGraph:
             session.note(
                 self._name, f"{self._name} falls back to eager PyTorch on its device, not to the CPU"
             )
-        run = functools.partial(self._graph, *args)
+        run = functools.partial(self._eager, *args)
         return session.execute(Call(self._name, args, {}, run, on_cpu=run))
 
     def _checked_forward(
@@ -135,7 +136,7 @@ class CheckedGraph:
             session.note(name, f"{name} cannot fall back without its forward: give fallback={self._name!r}")
         args = (*forward.args, *given)
         trace = eager_trace.backward(
-            self._graph, forward.args, given, rewritten, wanted, forward.ambient, forward.generators
+            self._eager, forward.args, given, rewritten, wanted, forward.ambient, forward.generators
         )
         names = [*self._argument_names, *(f"gradient of output {place}" for place in range(len(given)))]
         labels = [self._argument_names[place] for place in wanted]
@@ -246,7 +247,8 @@ class AsOneOp(torch.autograd.Function):
         wanted = [place for place, needed in enumerate(ctx.needs_input_grad[1:]) if needed]
         keep_graph = program.backward_keeps_graph()
         run = functools.partial(gradients, ctx.outputs, given, [ctx.leaves[p] for p in wanted], keep_graph)
-        found = dict(zip(wanted, ctx.check(given, wanted, run), strict=True))
+        with compiling.drawing_as_eager():  # for a backend of the user's own that calls Inductor
+            found = dict(zip(wanted, ctx.check(given, wanted, run), strict=True))
         return None, *(found.get(place) for place in range(len(ctx.leaves)))
 
 

@@ -261,7 +261,8 @@ class _Named(torch.nn.Module):
 
     def __init__(self, subgraph: Subgraph, backend: Backend | None) -> None:
         super().__init__()
-        self.graph, self._names, self._backend = subgraph.module, subgraph.output_names, backend
+        self.graph = subgraph.module if backend else compiling.without_checkpoints(subgraph.module)
+        self._names, self._backend = subgraph.output_names, backend
 
     def forward(self, *args: torch.Tensor) -> Mapping[str, Any]:
         run = self.graph if self._backend is None else self._backend.compile_alone(self.graph, args)
