@@ -180,9 +180,11 @@ def compile_graph(
         return inductor(settings.get("mode"), options, None)(graph, list(examples))
 
 
-def drawing_as_eager() -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def drawing_as_eager() -> Iterator[None]:
     """Also needed around a backward, which is compiled at its first call and may repeat a dropout."""
-    return private("torch._inductor.config:patch")(**_EAGER_DRAWS)
+    with private("torch._inductor.config:patch")(**_EAGER_DRAWS):
+        yield
 
 
 def without_checkpoints(graph: fx.GraphModule) -> fx.GraphModule:

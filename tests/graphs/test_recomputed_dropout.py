@@ -103,7 +103,7 @@ def test_with_no_memory_for_activations_the_verdict_follows_the_mask(backend):
 def test_such_a_backward_also_compiles_where_it_is_not_checked():
     compiled = torch.compile(dropped, backend=checked_backend())
     w = torch.ones(16, 16, requires_grad=True)
-    with torch._functorch.config.patch(activation_memory_budget=0.0):
-        with compmode.comparison_mode(enable_comparison_mode=False):
-            compiled(torch.eye(16), w).sum().backward()
+    no_budget = torch._functorch.config.patch(activation_memory_budget=0.0)
+    with no_budget, compmode.comparison_mode(enable_comparison_mode=False):
+        compiled(torch.eye(16), w).sum().backward()
     assert set(w.grad.unique().tolist()) == {0.0, 2.0}
