@@ -26,7 +26,10 @@ from compmode.printing import first_line
 _LIBRARIES = ("jax", "mlx", "torch_xla", "torchax", "triton", "ttnn")
 SHIPPED = {name: f"compmode.backends.{name}:BACKEND" for name in _LIBRARIES}
 ON_REQUEST = ("jax", "mlx")  # a run watches these only under `instrument`
-SHIPPED_PROFILES = ("cpu", "cuda", "mps", "xpu", "xla", "sim", "tenstorrent")
+SHIPPED_PROFILES = (
+    *("cpu", "cuda", "mps", "xpu", "xla", "sim"),  # PyTorch's device types
+    *("mi200", "tpu", "tenstorrent", "onnxruntime_cuda", "qnn"),
+)
 _PROFILE_KEYS = ("precision", "traits")
 
 Goldens = Mapping[str, Callable[..., Any]]
@@ -199,14 +202,19 @@ def format_named(name: object) -> Format:
 
 @functools.cache
 def profile_of(device: str) -> Profile:
-    is_shipped = device in SHIPPED_PROFILES
-    return pkgutil.resolve_name(f"compmode.backends.profiles:{device.upper()}") if is_shipped else NONE
+    """That of the hardware behind a device type."""
+    return _shipped_profile(pkgutil.resolve_name("compmode.backends.profiles:hardware_of")(device))
+
+
+def _shipped_profile(name: str) -> Profile:
+    is_shipped = name in SHIPPED_PROFILES
+    return pkgutil.resolve_name(f"compmode.backends.profiles:{name.upper()}") if is_shipped else NONE
 
 
 def profile_named(name: str) -> Profile:
     """A shipped one, or a plug-in's, by its library."""
     if name not in plugins():
-        return profile_of(name)
+        return _shipped_profile(name)
     if (found := load(name)) is None:
         raise ConfigError(failures[name])
     return profiles.get(found, NONE)

@@ -50,9 +50,12 @@ def _names(patterns: str, family: str) -> bool:
 @dataclass(frozen=True, eq=False)
 class Profile:
     name: str
-    flags: tuple[str, ...] = ()  # whose switches of PyTorch its kernels read: "cuda", "onednn" or "xpu"
+    flags: tuple[str, ...] = ()  # whose switches of PyTorch its kernels read: "cuda" or "onednn"
     traits: tuple[Trait, ...] = ()
     precision: Format | None = None
+    # The narrower format, if any, to which a kind of product ("matmul", "convolution" or "attention") now
+    # converts operands of a given format. It reads the device's own switches.
+    operands: Callable[[str, Format], Format | None] = lambda product, format: None
 
     @functools.cache  # noqa: B019  (profiles live as long as the process)
     def traits_of(self, family: str) -> tuple[Trait, ...]:

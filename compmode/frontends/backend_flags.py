@@ -1,4 +1,4 @@
-"""The narrower arithmetic that PyTorch's own switches allow a backend."""
+"""The narrower arithmetic that PyTorch's switches, and those that a profile reads, allow a backend."""
 
 from __future__ import annotations
 
@@ -48,8 +48,6 @@ def _cudnn(switch: Any, profile: Profile) -> Format | None:
 
 
 def _convolution(profile: Profile) -> Format | None:
-    if "xpu" in profile.flags and _backends.mkldnn.allow_tf32:
-        return formats.TF32
     if "onednn" in profile.flags:
         return _narrowest(_backends.mkldnn.conv.fp32_precision)
     return _cudnn(_backends.cudnn.conv, profile)
@@ -71,6 +69,8 @@ def for_aten(info: OpInfo, format: Format, profile: Profile) -> Arithmetic:
     product = info.product or ("matmul" if has_matmul else "")
     if product in ("", "scaled matmul"):
         return Arithmetic(format)
+    if operands := profile.operands(product, format):
+        return dataclasses.replace(_sums(format, profile), format=operands)
     if format is not formats.FLOAT32:
         return _sums(format, profile)
     if product == "convolution":
@@ -82,12 +82,16 @@ def for_aten(info: OpInfo, format: Format, profile: Profile) -> Arithmetic:
 def for_kernel(autocast: Format | None, format: Format, profile: Profile) -> Arithmetic:
     """For a wrapped op, which may use any of the backend's ops inside."""
     if autocast and autocast is not formats.FLOAT32 and format not in (formats.FLOAT64, formats.EXACT):
-        return dataclasses.replace(_sums(formats.narrowest((format, autocast)), profile), autocast=True)
+        narrow = for_kernel(None, formats.narrowest((format, autocast)), profile)
+        return dataclasses.replace(narrow, autocast=True)
+    matmul, convolution = profile.operands("matmul", format), profile.operands("convolution", format)
     if format is not formats.FLOAT32:
-        return _sums(format, profile)
+        return dataclasses.replace(_sums(format, profile), matmul=matmul, convolution=convolution)
     # A kernel on CPU tensors, or on a library's own, may stand for any device's.
     flags = ("cuda", "onednn") if profile.name in ("cpu", "") else profile.flags
-    return Arithmetic(format, matmul=_matmul(*flags), convolution=_convolution(profile))
+    return Arithmetic(
+        format, matmul=matmul or _matmul(*flags), convolution=convolution or _convolution(profile)
+    )
 
 
 _has_autocast = functools.cache(torch.amp.is_autocast_available)
