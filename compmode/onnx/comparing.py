@@ -38,9 +38,10 @@ def compare(
     """Checks each node of `model` alone on `runtime`, and then the whole model, against `reference`.
 
     `inputs` are arrays by name, or `.npz`, `.npy` or `.pb` files. They are generated if there are none; with
-    a `seed`, `shapes` or `ranges`, so are those that are left out. A runtime is "onnxruntime[:PROVIDER]",
-    "openvino[:DEVICE]", "tract", "wonnx", "reference" or an `onnx.backend.base.Backend`. `timeout` is the
-    seconds that one node may take. The `options` are those of `comparison_mode`.
+    a `seed`, `shapes` or `ranges`, so are those that are left out. A runtime is
+    "onnxruntime[:PROVIDER[,OPTION=VALUE...]]", "openvino[:DEVICE]", "tract", "wonnx", "reference" or an
+    `onnx.backend.base.Backend`. `timeout` is the seconds that one node may take. The `options` are those of
+    `comparison_mode`.
     """
     __tracebackhide__ = True
     settings = sources.resolve(options)

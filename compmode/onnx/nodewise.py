@@ -17,20 +17,23 @@ from compmode.capture.call import Bundle, Call, RunFailed
 from compmode.checks.captured import Args, Kwargs, Variant
 from compmode.compat import dispatch
 from compmode.config.options import Options
-from compmode.core import formats
+from compmode.core import backend, formats
 from compmode.core.formats import Format
 from compmode.judge import drift
 from compmode.judge.case import Arithmetic, NoVerdict, Right, Unchecked, Verdict
 from compmode.onnx import arrays, cutting, ops
 from compmode.onnx.cutting import Piece
-from compmode.onnx.model import Model, Node, with_last_uses
+from compmode.onnx.model import Model, Node, nested, with_last_uses
+from compmode.onnx.providers import provider_of
 from compmode.onnx.references import Golden, References, run_alone
 from compmode.onnx.runtime import Runtime
+from compmode.onnx.torch_goldens import TORCH_GOLDENS
 from compmode.ops.ambiguity import Outputs
 from compmode.session.session import Session
 from compmode.workers.process import NoResult
 
-_USE_TF32 = ("onnxruntime:cuda", "onnxruntime:tensorrt", "onnxruntime:nvtensorrt")
+# Tensor cores truncate their operands to TF32, which errs as much as rounding to one bit fewer does.
+_TRUNCATED_TF32 = replace(formats.TF32, name="truncated tf32", bits=formats.TF32.bits - 1)
 # Only literals are filled in, so no name in a model can become code.
 _TEST = string.Template('''"""Runs the model in the folder of this file's name."""
 
@@ -47,7 +50,7 @@ def test_model():
     assert "" not in (RUNTIME, REFERENCE), "put your backend in place of the empty name above"
     run = compmode.onnx.compare(
         CASE / "model.onnx", CASE, runtime=RUNTIME, reference=REFERENCE, on_mismatch="raise", report=False,
-        timeout=$timeout, precision=$precision
+        timeout=$timeout, precision=$precision, profile=$profile
     )
     assert run.ok, run.summary()
 ''')
@@ -94,6 +97,7 @@ class Nodewise:
         self.node_runs: dict[Node, NodeRun] = {}  # of the nodes whose outputs are the runtime's own
         self.dtypes: dict[str, Any] = {}  # of the float tensors that nodes gave
         self.has_hung = False
+        self._profile = backend.profile_named(session.options.profile or provider_of(runtime.spec).profile)
         self._stood_in: set[str] = set()
 
     def run(self, progress: Callable[[int, int], None]) -> None:
@@ -116,10 +120,20 @@ class Nodewise:
             listed = ", ".join(sorted(self._stood_in))
             self.session.remark("stand-in", f"onnxruntime stood in for ONNX's reference in: {listed}")
 
-    def arithmetic(self, format: Format) -> Arithmetic:
-        uses_tf32 = format is formats.FLOAT32 and self.runtime.spec.lower().startswith(_USE_TF32)
-        tf32 = formats.TF32 if uses_tf32 else None
-        return Arithmetic(format, matmul=tf32, convolution=tf32)
+    def arithmetic(self, format: Format, node: Node | None = None) -> Arithmetic:
+        """What the runtime may use for values of this format, in one node or in any."""
+        profile = self._profile
+        if format.bits and profile.precision:
+            format = formats.narrowest((format, profile.precision))
+        matmul, convolution = profile.operands("matmul", format), profile.operands("convolution", format)
+        if matmul and node is not None and self._hides_a_product(node):
+            return Arithmetic(_TRUNCATED_TF32)
+        return Arithmetic(format, matmul=matmul, convolution=convolution)
+
+    def _hides_a_product(self, node: Node) -> bool:
+        """The judge finds the products in a torch golden, but cannot see into a reference's run."""
+        traits = (trait for inner in nested([node.proto]) for trait in self._profile.traits_of(inner.op_type))
+        return node.standard_op not in TORCH_GOLDENS and any(trait.kind == "tf32" for trait in traits)
 
     def _check_node(self, node: Node, given: dict[str, Any]) -> list[Any] | None:
         session, attempt = self.session, _Attempt(self, node, given)
@@ -183,7 +197,7 @@ class _Attempt:
             argument_names=node.inputs,
             casts=node.standard_op in ops.CASTS,
             discontinuous=ops.discontinuous(node),
-            backend=lambda format, _: nodewise.arithmetic(formats.narrowest((format, inner))),
+            backend=lambda format, _: nodewise.arithmetic(formats.narrowest((format, inner)), node),
             check_dtypes=self._check_dtypes,
             on_cpu=lambda: None,
             node=node.name,
@@ -278,6 +292,7 @@ def reproducer(nodewise: Nodewise, piece: Piece, expected: Sequence[Any] | None)
         precision=repr(
             {pattern: format.name for pattern, format in nodewise.session.options.precision} or None
         ),
+        profile=repr(nodewise.session.options.profile or None),
     )
     return Bundle(test, files)
 

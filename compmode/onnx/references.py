@@ -18,13 +18,13 @@ from compmode.judge.case import AtenCall, NoVerdict
 from compmode.onnx import arrays, cutting, ops
 from compmode.onnx.cutting import Piece
 from compmode.onnx.model import Model, Node
+from compmode.onnx.providers import provider_of
 from compmode.onnx.runtime import Runtime
 from compmode.onnx.torch_goldens import ATEN_CALLS, TORCH_GOLDENS
 from compmode.workers.process import NoResult
 
 # At this many input elements, the evaluator's loops in Python take seconds.
 _SLOW_ELEMENTS = 100_000
-_ON_THE_CPU = ("onnxruntime", "onnxruntime:cpu", "onnxruntime:cpuexecutionprovider")
 
 
 class References(contextlib.AbstractContextManager["References"]):
@@ -53,7 +53,7 @@ class References(contextlib.AbstractContextManager["References"]):
 
     def is_under_test(self, runtime: Runtime) -> bool:
         """A stand-in cannot vouch for itself."""
-        return runtime is self.stand_in and self._under_test.spec.lower() in _ON_THE_CPU
+        return runtime is self.stand_in and provider_of(self._under_test.spec).name == "cpu"
 
     def evaluate(
         self, runtime: Runtime, node: Node, given: Mapping[str, Any], like: Mapping[str, Any]

@@ -15,6 +15,7 @@ from typing import Any
 from compmode.config import values
 from compmode.core import versions
 from compmode.errors import ConfigError, unknown
+from compmode.onnx.providers import provider_of
 from compmode.workers.process import NoResult, Worker
 
 NAMES = ("onnxruntime", "openvino", "tract", "wonnx", "reference")
@@ -126,7 +127,9 @@ def _checked(text: str) -> str:
     if name.lower() in NAMES:
         if rest and name.lower() not in _TAKE_DEVICE:
             raise ConfigError(f"the runtime {name} takes nothing after a colon, but got {text!r}")
-        return f"{name.lower()}{colon}{rest.strip()}".removesuffix(":")
+        spec = f"{name.lower()}{colon}{rest.strip()}".removesuffix(":")
+        provider_of(spec)  # it refuses options that are malformed
+        return spec
     if name.endswith(".py"):
         if not os.path.isfile(name):
             raise ConfigError(f"the runtime's file {name} does not exist")

@@ -19,6 +19,7 @@ from onnx import TensorProto, helper, numpy_helper, parser, shape_inference
 
 from compmode.compat import native
 from compmode.onnx.model import embed_data, load_model, tensors_in
+from compmode.onnx.providers import provider_of
 
 Feeds = dict[str, Any]
 Runner = Callable[[Feeds], Sequence[Any]]  # gives the graph's outputs, in order
@@ -70,10 +71,12 @@ def _onnxruntime(provider: str) -> Prepare:
     ort.disable_telemetry_events()
     ort.set_default_logger_severity(4)
     available = ort.get_available_providers()
-    asked = provider.lower().removesuffix("executionprovider") or "cpu"
+    asked, settings = provider_of(f"onnxruntime:{provider}")
     chosen = next((name for name in available if name.lower() == f"{asked}executionprovider"), None)
     if chosen is None:
-        raise Declined(f"it has no execution provider {provider!r}, only {', '.join(available)}")
+        raise Declined(
+            f"it has no execution provider {provider.partition(',')[0]!r}, only {', '.join(available)}"
+        )
 
     def to_ort(array: Any) -> Any:
         if not _is_foreign(array):
@@ -94,7 +97,7 @@ def _onnxruntime(provider: str) -> Prepare:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
             if asked != "cpu":  # or a node that the provider lacks would pass on the CPU
                 options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-        session = ort.InferenceSession(model, options, providers=[chosen], enable_fallback=False)
+        session = ort.InferenceSession(model, options, providers=[(chosen, settings)], enable_fallback=False)
         if chosen not in session.get_providers():
             raise Declined(f"{chosen} could not be loaded")
         narrow = ("bfloat", "float8", "float6", "float4", "int4", "int2")
