@@ -124,3 +124,44 @@ def test_a_healthy_network_does_not_drift_into_a_mismatch(kernel, weights):
             x = x + ttnn.silu(ttnn.rms_norm(x) @ up) @ down
         ttnn.to_torch(x)
     assert_passes(run, 30)
+
+
+def with_narrow_sums(x, centred=False, gain=1.0):
+    """A norm that adds its tiles in bfloat16, and has a reciprocal square root of 10 bits."""
+
+    def mean(values):
+        total = torch.zeros(len(values), 32)
+        for tile in values.split(32, -1):
+            total = (total + tile.bfloat16()).bfloat16().float()
+        return (total.sum(-1, keepdim=True) / values.shape[-1]).bfloat16().float()
+
+    x = x - mean(x) if centred else x
+    return (x * leading(mean(x * x).rsqrt(), 10) * gain).bfloat16().float()
+
+
+def assert_noticed(run, dtype):
+    """Steps in the tensor's own format are imprecise, and narrower ones are wrong."""
+    assert len(run.imprecise if dtype == ttnn.bfloat16 else run.culprits) == 1, run.summary()
+
+
+@pytest.mark.parametrize("dtype", [ttnn.bfloat16, ttnn.float32], ids=str)
+@pytest.mark.parametrize("width", [64, 4096])
+def test_rms_norm_has_narrow_sums_by_default_whatever_its_dtype(kernel, dtype, width):
+    x = tiled(torch.randn(32, width), dtype)
+    kernel(ttnn.rms_norm, lambda x, **_: tiled(with_narrow_sums(read(x)), dtype))
+    assert_passes(checked(ttnn.rms_norm, x))
+    if width > 64:  # a sum of two tiles has little to lose
+        wide = config("HiFi4", fp32_dest_acc_en=True)
+        assert_noticed(checked(ttnn.rms_norm, x, compute_kernel_config=wide), dtype)
+    kernel(ttnn.rms_norm, lambda x, **_: tiled(with_narrow_sums(read(x), gain=1.1), dtype))
+    assert_caught(checked(ttnn.rms_norm, x))
+
+
+@pytest.mark.parametrize("dtype", [ttnn.bfloat16, ttnn.float32], ids=str)
+def test_layer_norm_has_wide_sums_by_default_whatever_its_dtype(kernel, dtype):
+    x = tiled(torch.randn(32, 4096), dtype)
+    kernel(ttnn.layer_norm, lambda x, **_: tiled(F.layer_norm(read(x), (4096,), eps=1e-12), dtype))
+    assert_passes(checked(ttnn.layer_norm, x))
+    kernel(ttnn.layer_norm, lambda x, **_: tiled(with_narrow_sums(read(x), centred=True), dtype))
+    assert_noticed(checked(ttnn.layer_norm, x), dtype)
+    assert_passes(checked(ttnn.layer_norm, x, compute_kernel_config=config("HiFi4", fp32_dest_acc_en=False)))

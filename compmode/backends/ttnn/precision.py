@@ -31,6 +31,10 @@ _FIDELITIES = {
 _TERMS_PER_PASS = 16
 _APPROXIMATE = _with_bits("approximate math", 5)  # TT-NN allows its own fast exp 5%
 _BFLOAT8 = formats.named("bfloat8_b")
+_DEFAULT_CONFIGS = {
+    "rms_norm": "rmsnorm_default_compute_config",
+    "layer_norm": "layernorm_default_compute_config",
+}
 
 _CASTS = frozenset(("from_torch", "as_tensor", "to_dtype", "typecast"))
 _CONVERSIONS = _CASTS | {"to_torch", "to_layout", "to_device", "from_device", "clone", "copy", "embedding"}
@@ -90,7 +94,7 @@ def arithmetic_of(invocation: Invocation, packed_weights: Format | None, implied
         on_matrix_unit = invocation.given.get("fast_and_approximate_mode")
         return Arithmetic(formats.narrowest((format, formats.TF32)) if on_matrix_unit else format)
 
-    config = invocation.get("compute_kernel_config", "compute_config")
+    config = invocation.get("compute_kernel_config", "compute_config") or _default_config(invocation)
     products, passes = _FIDELITIES[_fidelity(invocation, config)]
     wide_sums = implied is formats.FLOAT32 if config is None else config.fp32_dest_acc_en
     format = formats.narrowest((format, formats.TF32 if wide_sums else formats.BFLOAT16))
@@ -105,6 +109,19 @@ def arithmetic_of(invocation: Invocation, packed_weights: Format | None, implied
     return Arithmetic(
         format, rounds_sums_every=every, matmul=products, convolution=convolution, traits=traits
     )
+
+
+def _default_config(invocation: Invocation) -> Any:
+    """The compute config that an op uses when it is given none, where TT-NN publishes that.
+
+    The approximate mode of a norm only picks a 10-bit reciprocal square root, which HiFi4's bits cover.
+    """
+    default = getattr(ttnn, _DEFAULT_CONFIGS.get(invocation.short_name, ""), None)
+    if default is None:
+        return None
+    devices = (tensor.device() for tensor in ttnn_tensors_in((invocation.args, invocation.kwargs)))
+    device = next(filter(None, devices), None)
+    return default(ttnn.device.Arch.WORMHOLE_B0 if device is None else device.arch())
 
 
 def _format(dtype: Any) -> Format:
