@@ -82,7 +82,12 @@ def stock_kernels():
     margin = partial(F.multi_margin_loss, target=torch.zeros(64).long())
     yield "a margin loss", HEALTHY, watched, lambda: gradient(margin, scores)
     image, weight = torch.rand(4, 1, 128, 128).round() * 0.7, torch.rand(2, 1, 3, 3)
-    yield "a weight's gradient", HEALTHY, watched, lambda: gradient(lambda w: F.conv2d(image, w).mean(), weight)
+    yield (
+        "a weight's gradient",
+        HEALTHY,
+        watched,
+        lambda: gradient(lambda w: F.conv2d(image, w).mean(), weight),
+    )
     pixels, grid = torch.randn(1, 3, 24, 24), F.affine_grid(torch.eye(2, 3)[None], (1, 3, 24, 24), False)
     warp = partial(F.grid_sample, align_corners=False)
     yield "the identity warp", HEALTHY, watched, lambda: gradient(warp, pixels, grid)
@@ -113,7 +118,14 @@ def a_zeroed_tile_at_any_scale():
         return (a @ b).index_fill(1, torch.arange(32, 40), 0)
 
     for scale in (1.0, 1e13, 1e25):
-        yield f"{scale:g}", WRONG, replaced, aten.mm.default, kernel, *(torch.randn(8, 16) * scale, torch.randn(16, 40) * scale)
+        yield (
+            f"{scale:g}",
+            WRONG,
+            replaced,
+            aten.mm.default,
+            kernel,
+            *(torch.randn(8, 16) * scale, torch.randn(16, 40) * scale),
+        )
 
 
 @finding
@@ -130,7 +142,10 @@ def a_second_moment_that_underflows():
 @finding
 def small_values_zeroed():
     x = torch.randn(64, 256) * 6
-    for name, golden in (("one op", torch.sigmoid), ("a loop", lambda x: torch.stack([*map(torch.sigmoid, x)]))):
+    for name, golden in (
+        ("one op", torch.sigmoid),
+        ("a loop", lambda x: torch.stack([*map(torch.sigmoid, x)])),
+    ):
         yield f"float32, {name}", WRONG, wrapped, lambda x: x.sigmoid() * (x > -10), golden, x
     x = (x / 3).bfloat16()
     yield "a bfloat16 product", NOTICED, wrapped, lambda x: x * 3 * (x.abs() > 0.01), lambda x: x * 3, x

@@ -5,6 +5,7 @@ No kernel is written for such inputs, so none is blamed.
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -40,8 +41,12 @@ def explains(runner: Runner, place: int | None, bad: Tensor) -> bool:
     call, variant = runner.call, runner.call.variants[0]
     if place is None or variant.op is None or variant.exact or op_info(variant.op).is_pointwise:
         return False
-    floats = [x.host for x in call.inputs if x.read and x.host.is_floating_point() and x.host.itemsize in (2, 4)]
-    if not any((x.abs() > 1 / formats.FLOAT32.eps).any() for x in floats):  # this spares most calls two goldens
+    floats = [
+        x.host for x in call.inputs if x.read and x.host.is_floating_point() and x.host.itemsize in (2, 4)
+    ]
+    if not any(
+        (x.abs() > 1 / formats.FLOAT32.eps).any() for x in floats
+    ):  # this spares most calls two goldens
         return False
     given = [tensors.widened(x.host, torch.float64) for x in call.inputs]
     wide = Runner(call._replace(width=torch.float64))
@@ -56,5 +61,6 @@ def explains(runner: Runner, place: int | None, bad: Tensor) -> bool:
     except Exception as error:
         dispatch.recover(error)
         return False
-    is_finite = golden.isfinite()
-    return not tensors.norm(change[is_finite]) <= MAX_LOSS * tensors.norm(golden[is_finite])
+    # NaN or infinity that was given spreads in both runs. Without any, float64 itself has overflowed.
+    counts = golden.isfinite() | all(x.isfinite().all() for x in floats)
+    return not tensors.norm(change[counts]) <= MAX_LOSS * tensors.norm(golden[counts]) < math.inf

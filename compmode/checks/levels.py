@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Collection
 from typing import NamedTuple
 
-from compmode.checks import local_level, non_finite, products
+from compmode.checks import inner_overflow, local_level, non_finite, products
 from compmode.checks.captured import CapturedCall, History, merged
 from compmode.checks.global_level import GlobalLevel, Outcome
 from compmode.checks.local_level import Local
@@ -103,7 +103,12 @@ class Check:
             self.figures["ulp"] = max(pair.arithmetic.narrowest.eps for pair in local.pairs)
         if isinstance(local.verdict, Wrong):
             finding = local.verdict.finding
-            if finding.bad is not None and not local.by_user_checker and non_finite.has_blown_up(self._call):
+            place, bad = self.runner.place_of(finding.stats.output), finding.bad
+            if (
+                bad is not None
+                and not local.by_user_checker
+                and inner_overflow.explains(self.runner, place, bad)
+            ):
                 return BLOWN_UP
             return self._unless_known(finding) or self._culprit(finding)
         if "global" not in levels:

@@ -12,14 +12,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from compmode.checks import local_level
+from compmode.checks import inner_overflow, local_level
 from compmode.checks.captured import CapturedCall, Input
 from compmode.checks.local_level import Local
 from compmode.checks.runner import Runner
 from compmode.compat import dispatch
 from compmode.core import formats, tensors
 from compmode.ops.info import op_info
-from compmode.ops.noise import accumulator_of
 from compmode.records import Stats
 
 OVERFLOW, POLE, INVALID = "overflow", "pole", "invalid"
@@ -115,21 +114,6 @@ def apart_from_spread(runner: Runner, local: Local) -> Local:
     return dataclasses.replace(again, goldens=goldens, followed=frozenset(results))
 
 
-def has_blown_up(call: CapturedCall) -> bool:
-    """Whether a stock op is given what a diverged model holds, which no kernel is written for."""
-    variant = call.variants[0]
-    if variant.op is None or variant.exact or op_info(variant.op).is_pointwise:
-        return False
-    for x in (x for x in call.inputs if x.read and x.host.is_floating_point()):
-        format, values = accumulator_of(x.format), x.host.double()
-        # A norm's backward multiplies three values. Attention's takes the exp of the logsumexp's rounding.
-        limit = 1 / format.eps if "logsumexp" in x.label else format.largest ** (1 / 3)
-        large = values[(values > limit) & values.isfinite()]
-        if len(large) and (values.numel() == 1 or large.min() < large.max()):  # a sentinel has one value
-            return True
-    return False
-
-
 def has_masked_target(runner: Runner, place: int) -> bool:
     """Whether a loss has picked a mask's minus infinity, which nothing then absorbs."""
     return (
@@ -164,7 +148,7 @@ def beginning(runner: Runner, place: int, bad: Tensor | None = None) -> Beginnin
     if golden is not None and cmath.isfinite(right := golden[at].item()):
         detail += f"; in float64 it is {right:.4g}"
         is_overflow = not has_nan and abs(right) > value.stored.largest
-        kind = INVALID if has_nan and not has_blown_up(runner.call) else OVERFLOW
+        kind = INVALID if has_nan and not inner_overflow.explains(runner, place, bad) else OVERFLOW
         return Beginning(kind, detail, stats, False, golden if is_overflow else None)
     if has_nan:
         return Beginning(INVALID, detail, stats, False, None)

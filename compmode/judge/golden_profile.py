@@ -12,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 from compmode.compat import schemas
 from compmode.compat.dispatch import HostMode
 from compmode.compat.schemas import OpOverload
-from compmode.judge.case import AtenCall
 from compmode.ops.info import op_info, role
 
 _WAYS_OUT = frozenset(("numpy", "__array__", "tolist", "__dlpack__"))
@@ -34,7 +33,7 @@ class Escapes(TorchFunctionMode):
 @dataclass
 class GoldenProfile:
     roles: list[str] = field(default_factory=list)
-    calls: list[AtenCall] = field(default_factory=list)  # those that round
+    ops: list[OpOverload] = field(default_factory=list)  # those that round
     escapes: bool = False
     random: bool = False
     gives_whole_numbers: bool = False  # from one tensor, which escapes
@@ -53,17 +52,17 @@ class GoldenProfile:
 
     @property
     def pointwise(self) -> bool:
-        return all(torch.Tag.pointwise in call.op.tags for call in self.calls)
+        return all(torch.Tag.pointwise in op.tags for op in self.ops)
 
     @property
     def has_attention(self) -> bool:
-        return any(op_info(call.op).product == "attention" for call in self.calls)
+        return any(op_info(op).product == "attention" for op in self.ops)
 
     def add(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.roles.append(role(op, args, kwargs))
         self.random = self.random or schemas.draws_random(op, args, kwargs)
         if self.roles[-1] == "rounds":
-            self.calls.append(AtenCall(op, args, kwargs))
+            self.ops.append(op)
         if op_info(op).has_jumps:
             self.roles.append("jumps")
 

@@ -16,7 +16,7 @@ import torch
 
 from compmode.core import formats, profiles, tensors
 from compmode.judge import metrics, noise, significance
-from compmode.judge.case import Finding, GoldenRunner, Imprecision, Right, Wrong
+from compmode.judge.case import Arithmetic, Finding, GoldenRunner, Imprecision, Right, Wrong
 from compmode.judge.golden_profile import GoldenProfile
 from compmode.judge.metrics import Difference
 from compmode.judge.noise import Differences, Estimates
@@ -25,6 +25,7 @@ from compmode.ops.info import op_info
 from compmode.ops.noise import accumulator_of
 
 _CAREFUL_TIMES = 3.0
+_ONE_ROUNDING = 0.4  # of that limit: a kernel with float32 inside stays below it
 MAX_LOSS = 0.05
 _GROSS = 10.0  # allowances
 # Below this relative error, no sum of up to 4,096 terms in float32 is remarkable.
@@ -80,35 +81,43 @@ class Grader:
 
     def _candidates(self, difference: Difference) -> Iterator[Candidate]:
         """From the most accurate kernel to the least."""
-        arithmetic, profile, stated = self._arithmetic, self._profile(), self._of_steps(self._arithmetic)
+        arithmetic, profile = self._arithmetic, self._profile()
         wide = accumulator_of(arithmetic.format)
         # One op has no steps between which its inputs could be rounded, but it may be opened into some.
-        has_steps = len(profile.calls) > 1 or any(op_info(call.op).has_steps for call in profile.calls)
-        if has_steps and profile.is_continuous and not difference.discrete and is_plainly_careful(difference):
+        has_steps = len(profile.ops) > 1 or any(op_info(op).has_steps for op in profile.ops)
+        if (
+            has_steps
+            and profile.is_continuous
+            and not difference.discrete
+            and is_plainly_careful(difference, _ONE_ROUNDING)
+        ):
             yield Candidate(self._of_inputs(wide))
-        yield Candidate(stated)
+        yield Candidate(self._of_steps(arithmetic))
         if reason := self._trait_reason():
-            with_traits = self._of_steps(dataclasses.replace(arithmetic, uses_traits=True))
-            yield Candidate(self._floored(with_traits, noise.typical), reason, is_trait=True)
-        if difference.discrete:
-            return
-        # A narrow output's own rounding hides a few float32 ULP, so those are not worth listing.
-        is_wide = difference.pair.stored.bits >= wide.bits == arithmetic.format.bits
-        yield Candidate(self._floored(stated, noise.normwise), _NORMWISE if is_wide else "")
+            with_traits = dataclasses.replace(arithmetic, uses_traits=True)
+            yield Candidate(self._normwise(with_traits), reason, is_trait=True)
+        # Where the user has allowed narrower steps, only what is wrong is of interest.
         is_graded = arithmetic.careful is not None and arithmetic.careful.format is wide
-        yield Candidate(self._floored(stated, noise.typical), _NORMWISE if is_graded else "")
-        shortcut = next(filter(None, (op_info(call.op).shortcut for call in profile.calls)), None)
+        yield Candidate(self._normwise(arithmetic), _NORMWISE if is_graded else "")
+        shortcut = next(filter(None, (op_info(op).shortcut for op in profile.ops)), None)
         if shortcut and arithmetic.format is wide:
-            with_shortcuts = self._of_steps(dataclasses.replace(arithmetic, uses_shortcuts=True))
-            yield Candidate(
-                self._floored(with_shortcuts, noise.typical), shortcut.reason, _PLAIN_ULPS * wide.eps
-            )
-        if arithmetic.format is formats.FLOAT32:
-            stock = noise.of_stock_kernel(self._differences, self._runner, stated)
+            with_shortcuts = dataclasses.replace(arithmetic, uses_shortcuts=True)
+            yield Candidate(self._normwise(with_shortcuts), shortcut.reason, _PLAIN_ULPS * wide.eps)
+        if arithmetic.format is formats.FLOAT32 and not difference.discrete:
+            stock = noise.of_stock_kernel(self._differences, self._runner, self._normwise(arithmetic))
             yield Candidate(stock, "it errs as its golden does in float32 on the CPU", _MAX_STOCK_LOSS)
 
-    def _floored(self, estimates: Estimates, floor: Callable[[Difference, Noise], Noise]) -> Estimates:
-        return lambda index: (floor(self._differences[index], each) for each in estimates(index))
+    def _normwise(self, arithmetic: Arithmetic) -> Estimates:
+        """Codes have no neighbours to err by, and a lone sum's closed form covers every way to add it."""
+        info = self._runner.aten and op_info(self._runner.aten.op)
+
+        def estimates(index: int) -> Iterator[Noise]:
+            difference, componentwise = self._differences[index], self._of_steps(arithmetic)(index)
+            if difference.discrete or (info and info.sum and not info.shortcut):
+                return componentwise
+            return (noise.normwise(difference, each) for each in componentwise)
+
+        return estimates
 
     def _explain(self, index: int) -> Candidate | Finding:
         """The first candidate that explains the error, or else why the stated arithmetic does not."""
@@ -116,7 +125,7 @@ class Grader:
         for candidate in self._candidates(difference):
             if difference.loss <= candidate.max_loss and self._excess(index, candidate.estimates) is None:
                 return candidate
-        found = self._excess(index, self._loosest(index))
+        found = self._excess(index, self._normwise(self._arithmetic))
         assert isinstance(found, Excess)
         return significance.finding(difference, found)
 
@@ -128,13 +137,9 @@ class Grader:
                 break
         return found
 
-    def _loosest(self, index: int) -> Estimates:
-        stated = self._of_steps(self._arithmetic)
-        return stated if self._differences[index].discrete else self._floored(stated, noise.typical)
-
     def allowance(self, index: int, is_rough: bool) -> torch.Tensor:
         """How far each element may be from the golden: by the best estimate, or by the first."""
-        estimates = self._loosest(index)(index)
+        estimates = self._normwise(self._arithmetic)(index)
         estimate = next(estimates) if is_rough and self._profile().is_continuous else [*estimates][-1]
         return estimate.allowance(self._differences[index])
 
@@ -166,7 +171,7 @@ class Grader:
     def _trait_reason(self) -> str:
         """That of the first trait that bears on one of the golden's sub-ops."""
         arithmetic = dataclasses.replace(self._arithmetic, uses_traits=True)
-        families = {op_info(call.op).family for call in self._profile().calls} if arithmetic.traits else ()
+        families = {op_info(op).family for op in self._profile().ops} if arithmetic.traits else ()
         is_narrow = arithmetic.format.bits < formats.FLOAT32.bits
         kinds = (kind for kind in _NOISE_TRAITS if is_narrow or kind == "truncated sums")
         found = next((kind for kind in kinds if any(arithmetic.trait(kind, each) for each in families)), "")
@@ -177,7 +182,7 @@ class Grader:
         arithmetic, careful = self._arithmetic, self._arithmetic.careful
         assert careful is not None
         # Only a lone op can be held to have a trait: a kernel of several may have rounded anywhere.
-        if len({call.op for call in self._profile().calls}) == 1 and (reason := self._trait_reason()):
+        if len(set(self._profile().ops)) == 1 and (reason := self._trait_reason()):
             return reason
         if arithmetic.format.bits < careful.format.bits:
             rounds = f"rounds to {arithmetic.format.name} on the way"

@@ -58,7 +58,7 @@ class Difference:
         return tensors.as_real(values).to(self.dtype)
 
     @functools.cached_property
-    def _size(self) -> torch.Tensor:
+    def size(self) -> torch.Tensor:
         """Both parts of a complex number are rounded at the scale of its modulus."""
         if not self.pair.golden.is_complex():
             return self.golden
@@ -112,7 +112,7 @@ class Difference:
     @functools.cached_property
     def ulp(self) -> torch.Tensor:
         """One ULP of the format that the output is stored in."""
-        return tensors.ulp(self._size, self.pair.stored) if self.is_float else torch.ones_like(self.golden)
+        return tensors.ulp(self.size, self.pair.stored) if self.is_float else torch.ones_like(self.golden)
 
     @functools.cached_property
     def arithmetic_ulp(self) -> torch.Tensor:
@@ -120,7 +120,7 @@ class Difference:
         if format is formats.EXACT:
             return torch.zeros_like(self.golden)
         same = self.is_float and format is self.pair.stored
-        return (self.ulp if same else tensors.ulp(self._size, format)) * tensors.library_ulps(format)
+        return (self.ulp if same else tensors.ulp(self.size, format)) * tensors.library_ulps(format)
 
     @functools.cached_property
     def base_tolerance(self) -> torch.Tensor:

@@ -26,7 +26,7 @@ from compmode.ops.noise import accumulator_of
 _SAMPLES = (4, 8, 24)
 _GAIN = 4.0
 _SCRATCH = 16  # what a run takes, in copies of its largest tensor
-_NORMWISE_ULPS, _NORMWISE_TAIL_ULPS = 8.0, 128.0
+_NORMWISE_ULPS, _OUTLIER_ULPS = 8.0, 128.0
 _MIN_LINE = 8
 _LOST_SHARE = 0.05
 
@@ -128,23 +128,18 @@ def _of_lone_sum(differences: Differences, runner: GoldenRunner, arithmetic: Ari
         difference = differences[indices[at]]
         sigma, bias = (x.unsqueeze(-1) if goldens[at].is_complex() else x for x in parts)
         # A sum may be rounded once before its bias is added, and once after.
-        sigma = torch.hypot(sigma.to(difference.dtype), difference.arithmetic_ulp / math.sqrt(12))
+        ulp = tensors.ulp(difference.size, format) * tensors.library_ulps(format)
+        sigma = torch.hypot(sigma.to(difference.dtype), ulp / math.sqrt(12))
         found[indices[at]] = Noise(sigma, bias.to(difference.dtype))
     return found
 
 
 def normwise(difference: Difference, noise: Noise) -> Noise:
-    """With at least a few float32 ULP of each row's RMS, which is how an FFT or another algebra errs."""
-    eps = accumulator_of(difference.pair.arithmetic.format).eps
-    rms = difference.per_row(lambda golden: tensors.line_rms(golden, -1), difference.golden)
-    return noise._replace(sigma=noise.sigma.maximum(rms * (_NORMWISE_ULPS * eps)), tail=rms * (_NORMWISE_TAIL_ULPS * eps))
+    """The noise of a kernel whose errors are small only beside the larger values in each row.
 
-
-def typical(difference: Difference, noise: Noise) -> Noise:
-    """With at least the median noise of each element's row or column, whichever is less.
-
-    In 16 bits that is about 1% of the neighbours, and so all of a small value. Another algebra loses the few
-    values near a zero that way, while a fault loses many, and then the noise stays as it is.
+    That is a few float32 ULP of the row's RMS, as in an FFT or a chunked scan. It is also the median noise of
+    the row or column, whichever is less, as when tanh is computed from exp. In 16 bits that median is all of
+    a small value. Another algebra loses the few values near a zero that way, but a fault loses many.
     """
 
     def median(sigma: Tensor) -> Tensor:
@@ -153,11 +148,14 @@ def typical(difference: Difference, noise: Noise) -> Noise:
         medians = [live.nanmedian(dim, keepdim=True).values for dim in dims] or [live.nanmedian()]
         return functools.reduce(torch.fmin, medians).nan_to_num(0.0)
 
-    floor = difference.per_row(median, noise.sigma) * (noise.sigma != 0)
-    noise = normwise(difference, noise)
+    typical = difference.per_row(median, noise.sigma) * (noise.sigma != 0)
+    rms = difference.per_row(lambda golden: tensors.line_rms(golden, -1), difference.golden)
+    ulp = rms * accumulator_of(difference.pair.arithmetic.format).eps
+    noise = noise._replace(sigma=noise.sigma.maximum(_NORMWISE_ULPS * ulp), outliers=_OUTLIER_ULPS * ulp)
     lost = difference.error.abs() > noise.allowance(difference).maximum(difference.golden.abs() / 8)
     usual = _LOST_SHARE * difference.golden.count_nonzero()
-    return noise._replace(sigma=noise.sigma.maximum(floor * (lost.sum() <= usual + 3 * usual.sqrt() + 1)))
+    are_few = lost.sum() <= usual + 3 * usual.sqrt() + 1
+    return noise._replace(sigma=noise.sigma.maximum(typical * are_few))
 
 
 def of_stock_kernel(differences: Differences, runner: GoldenRunner, estimates: Estimates) -> Estimates:
@@ -173,7 +171,7 @@ def of_stock_kernel(differences: Differences, runner: GoldenRunner, estimates: E
             error = sampler.noise(index, 1).sigma
         except NoVerdict:  # the golden refuses float32
             return
-        noise = normwise(differences[index], next(estimates(index)))
+        noise = next(estimates(index))
         yield noise._replace(bias=noise.bias + error)
 
     return with_it

@@ -157,7 +157,7 @@ def _not_exact(difference: Difference) -> Finding:
 def _profile(pairs: Sequence[Pair], runner: GoldenRunner) -> GoldenProfile:
     if (call := runner.aten) is not None:
         if op_info(call.op).is_written_out:
-            return GoldenProfile(["rounds"], [call, call])  # smooth, of several sub-ops
+            return GoldenProfile(["rounds"], [call.op, call.op])  # smooth, of several sub-ops
         found = GoldenProfile()
         found.add(call.op, call.args, call.kwargs)
         return found

@@ -80,12 +80,12 @@ def _ways(
             yield Rows(len(shape) - 2, of_queries)
         return
     # Some kernels take their operands' shapes on trust, and would read past the end of a part.
-    infos = [op_info(each.op) for each in profile().calls]
+    infos = [op_info(op) for op in profile().ops]
     if profile().escapes or not all(
         i.op.namespace == "aten" and (i.is_pointwise or i.by_rows) for i in infos
     ):
         return
-    # The longest axis has the smallest rows. The last is tried last, as normwise errors are measured along it.
+    # The longest axis has the smallest rows. The last comes last, as normwise errors are measured along it.
     for axis in sorted(range(len(shape)), key=lambda axis: (axis == len(shape) - 1, -shape[axis])):
         if any(pair.golden.shape[axis : axis + 1] != (shape[axis],) for pair in pairs):
             continue

@@ -219,7 +219,7 @@ class StochasticRun(sub_ops.SubOpMode):
         # A division may go through the reciprocal, which is exact only for a power of two.
         keep_exact = "quantizes" in self._profile.roles and (name != "div" or _is_power_of_two(args[1]))
         operands = [dither.scalar(x, format) for x in _on_floats(lambda x: self._narrowed(x, format), args)]
-        if name not in ("mul", "div") and (len(self._profile.calls) > 1 or self._opened or kwargs):
+        if name not in ("mul", "div") and (len(self._profile.ops) > 1 or self._opened or kwargs):
             # A kernel may scale the terms before it adds them, so it rounds at their size.
             operands = dither.rounded(operands, format, keep_exact)
         return dither.rounded(op(*operands, **kwargs), format, keep_exact)
@@ -241,7 +241,9 @@ class StochasticRun(sub_ops.SubOpMode):
         key = (self._sums_seen, op, *(x.shape for x in _floats((args, results))))
         if key not in self._known_sums:
             arithmetic = self._arithmetic if format is self._arithmetic.format else Arithmetic(format)
-            self._known_sums[key] = sums.noise_of(AtenCall(op, args, kwargs), results, arithmetic)
+            self._known_sums[key] = sums.noise_of(
+                AtenCall(op, args, kwargs), results, arithmetic, on_tensor_cores=cast.bits < format.bits
+            )
         for index, (sigma, bias) in self._known_sums[key].items():
             results[index] = self._dither.rounded(self._dither.shaken(results[index], sigma, bias), format)
         return tuple(results) if isinstance(result, tuple) else results[0]

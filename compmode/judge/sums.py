@@ -33,16 +33,21 @@ SigmaAndBias = tuple[Tensor, Tensor]
 
 
 def noise_of(
-    call: AtenCall, results: Sequence[Tensor | None], arithmetic: Arithmetic, converts: bool = False
+    call: AtenCall,
+    results: Sequence[Tensor | None],
+    arithmetic: Arithmetic,
+    converts: bool = False,
+    on_tensor_cores: bool = False,
 ) -> dict[int, SigmaAndBias]:
     """For each float result, by index. `converts` says that the operands are wider than the arithmetic."""
     info, named, format = op_info(call.op), schemas.bind(call.op, call.args, call.kwargs), arithmetic.format
     form = info.sum
     assert form is not None
     products = {"matmul": arithmetic.matmul, "convolution": arithmetic.convolution}.get(info.product)
-    on_tensor_cores = products is not None and products.bits < format.bits
-    if products and on_tensor_cores and not all(tensors.fits(x, products) for x in factors(named)):
-        format, converts = products, True
+    if products is not None and products.bits < format.bits:
+        on_tensor_cores = True
+        if not all(tensors.fits(x, products) for x in factors(named)):
+            format, converts = products, True
     has_trait = arithmetic.trait("accumulator", info.family) or arithmetic.trait("atomics", info.family)
     is_narrow = form.in_place or arithmetic.narrow_accumulator or has_trait
     accumulator = format if is_narrow else noise.accumulator_of(format)

@@ -282,6 +282,7 @@ FAMILIES: dict[str, Family] = {
     "_adaptive_avg_pool[23]d": Family(sum=Sum(noise.reduced_terms, averages=True)),
     "avg_pool2d": Family(sum=noise.window(2)),
     "avg_pool3d": Family(sum=noise.window(3)),
+    "avg_pool[23]d": Family(shortcut=sub_ops.RUNNING_SUMS),
     "max_pool2d_with_indices adaptive_max_pool2d": Family(resolve=ambiguity.pooled(2)),
     "max_pool3d_with_indices adaptive_max_pool3d": Family(resolve=ambiguity.pooled(3)),
     "max_pool2d_backward.default": Family(golden=device_goldens.max_pool2d_backward),

@@ -33,6 +33,7 @@ LOG_SOFTMAX_BY_LOGSUMEXP = Shortcut(_BY_LOGSUMEXP, _less_logsumexp)
 SOFTMAX_BY_LOGSUMEXP = Shortcut(_BY_LOGSUMEXP, lambda x, dim, *_, **__: _less_logsumexp(x, dim).exp())
 # F(4x4, 3x3) errs most, at the corner of a tile.
 WINOGRAD = Shortcut("it errs at the scale of neighbouring values, as Winograd's algorithm does", None, 32.0)
+RUNNING_SUMS = Shortcut("it errs as differences of running sums do", None, 8.0)
 TANH_BY_EXP = Shortcut("it errs as a tanh by way of exp does", lambda x: 2 * sigmoid(2 * x) - 1)
 
 

@@ -274,8 +274,8 @@ def test_ties_may_fall_either_way_where_only_float64_gives_a_finite_golden():
     x = torch.tensor([2.0, 3e20, 2.0, 0.5]).bfloat16()
     for order in ([1, 0, 2], [1, 2, 0]):
         compmode.check(functools.partial(kernel, order=order), golden, x)
-    mismatch(functools.partial(kernel, order=[1, 0, 3]), golden, x)
-    mismatch(golden, golden, x)
+    assert mismatch(functools.partial(kernel, order=[1, 0, 3]), golden, x)
+    assert mismatch(golden, golden, x)
 
 
 @pytest.mark.parametrize(("size", "ok"), [(1e-38, True), (1e-34, False)])
