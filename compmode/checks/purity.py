@@ -13,7 +13,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FrameType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -21,6 +21,8 @@ from compmode.compat import schemas
 from compmode.compat.schemas import OpOverload
 from compmode.core import tree
 from compmode.judge.case import NoVerdict
+
+T = TypeVar("T")
 
 _VALUE_TYPES = {
     "Tensor",
@@ -34,9 +36,9 @@ _VALUE_TYPES = {
     "List",
     "Optional",
 }
-# A string may name a file. These only choose among an op's formulas.
-_CHOICES = """activation algorithm approximate driver equation indexing interpolation mode norm ord p pad_mode
-padding padding_side reduce rounding_mode side UPLO"""
+# A string may name a file. These only choose among an op's formulas, or word its error.
+_CHOICES = """activation algorithm api_name approximate assert_msg driver equation indexing interpolation mode
+norm ord p pad_mode padding padding_side reduce rounding_mode side UPLO"""
 
 
 @functools.cache
@@ -55,45 +57,44 @@ _BUILTINS = """abs all any bool complex dict divmod enumerate float int isinstan
 range reversed round slice sorted str sum tuple type zip"""
 _CONSTANTS = (*tree.ATOMS, complex, bytes, slice, range, enum.Enum, torch.dtype, torch.device)
 _STORES = {"STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR"}
-_IMPURE = "its CPU kernel is not known to be pure, since {}: register_golden can give it a golden"
+_NOT_THE_KERNELS = {*_LIBRARIES, *sys.stdlib_module_names, "compmode"} - {"__main__"}
+_IMPURE = "the kernel of {} is not known to be pure, since {}: register_golden can give it a golden"
 
 
-class PureKernels:
-    """Reads the Python code of custom ops' CPU kernels, as each is about to run for the first time.
+_found: dict[tuple[OpOverload, str], str] = {}  # what speaks against each kernel that has been read
 
-    PyTorch does not show which function a kernel is, so a profiler's hook finds it as its frame is entered.
-    A kernel in C++ has no frame, and is taken at the word of its schema.
+
+def run_if_pure(op: OpOverload, device: str, run: Callable[..., T], *args: Any) -> T:
+    """Gives `run(*args)`, which calls a custom op's kernel on that device, unless it may have side effects.
+
+    The kernel's Python code is read as it is about to run for the first time. PyTorch does not show which
+    function a kernel is, so a profiler's hook finds it as its frame is entered. A kernel in C++ has no frame,
+    and is taken at the word of its schema.
     """
+    if (objection := _found.get((op, device))) is not None:
+        if objection:
+            raise NoVerdict(_IMPURE.format(op, objection))
+        return run(*args)
+    if sys.getprofile() is not None:
+        raise NoVerdict(_IMPURE.format(op, "it cannot be read while a profiler runs"))
+    try:
+        sys.setprofile(functools.partial(_read_kernel, op, device))
+        result = run(*args)
+    finally:
+        sys.setprofile(None)
+    _found.setdefault((op, device), "")
+    return result
 
-    def __init__(self) -> None:
-        self._objections: dict[OpOverload, str] = {}
 
-    def run(self, op: OpOverload, golden: Callable[..., Any], *args: Any) -> Any:
-        """Gives `golden(*args)`, which calls the op's CPU kernel, unless that may have side effects."""
-        if op not in self._objections:
-            if sys.getprofile() is not None:
-                raise NoVerdict(_IMPURE.format("it cannot be read while a profiler runs"))
-            try:
-                sys.setprofile(functools.partial(self._on_event, op))
-                result = golden(*args)
-                self._objections.setdefault(op, "")
-                return result
-            finally:
-                sys.setprofile(None)
-        if self._objections[op]:
-            raise NoVerdict(_IMPURE.format(self._objections[op]))
-        return golden(*args)
-
-    def _on_event(self, op: OpOverload, frame: FrameType, event: str, _: object) -> None:
-        library = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if event != "call" or library in {*_LIBRARIES, *sys.stdlib_module_names, "compmode"} - {"__main__"}:
-            return
-        sys.setprofile(None)  # the kernel's own frame is the first that is not a library's
-        code, given = frame.f_code, frame.f_locals
-        outside = {name: x for name, x in given.items() if name in code.co_freevars or not _is_argument(x)}
-        found = self._objections[op] = next(_objections(code, frame.f_globals, outside, set()), "")
-        if found:
-            raise NoVerdict(_IMPURE.format(found))
+def _read_kernel(op: OpOverload, device: str, frame: FrameType, event: str, _: object) -> None:
+    if event != "call" or str(frame.f_globals.get("__name__")).partition(".")[0] in _NOT_THE_KERNELS:
+        return
+    sys.setprofile(None)  # the kernel's own frame is the first that is not a library's
+    code, given = frame.f_code, frame.f_locals
+    outside = {name: x for name, x in given.items() if name in code.co_freevars or not _is_argument(x)}
+    objection = _found[op, device] = next(_objections(code, frame.f_globals, outside, set()), "")
+    if objection:
+        raise NoVerdict(_IMPURE.format(op, objection))
 
 
 def _is_argument(value: Any) -> bool:

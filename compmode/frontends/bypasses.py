@@ -16,33 +16,27 @@ import torch
 from compmode.capture.call import Once
 from compmode.compat import dispatch, program
 from compmode.compat.patching import patch
-from compmode.frontends.failsafe import guarded, if_watched
+from compmode.frontends.failsafe import checking, guarded
 from compmode.session import state
 from compmode.session.session import Session
 
+_TRACE = "torch.jit.trace"
 _WRAP_IT = "to check it as one op, wrap the call with compmode.operation"
 
 
 def install(undo: contextlib.ExitStack) -> None:
     program.around_traces(undo, _unwatched_trace)
-    program.around_compiled_runners(undo, lambda name, original: _watching(name, _run_compiled, original))
-    program.around_scripts(undo, functools.partial(_watching, "TorchScript", _run_script))
+    program.around_compiled_runners(
+        undo, lambda name, original: checking(name, functools.partial(_run_compiled, name), original)
+    )
+    program.around_scripts(undo, functools.partial(checking, "TorchScript", _run_script))
     for name in ("data_ptr", "untyped_storage", "__dlpack__", "apply_", "map_", "map2_"):
         patch(undo, torch.Tensor, name, _handing_out)
     for owner in (torch, torch.utils.dlpack):
         patch(undo, owner, "to_dlpack", _handing_out)
 
 
-def _watching(name: str, check: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        op = Once(original, *args, **kwargs)
-        return guarded(name, op, if_watched, check, op, name)
-
-    return call
-
-
-def _run_compiled(session: Session, op: Once, name: str) -> Any:
+def _run_compiled(name: str, session: Session, op: Once) -> Any:
     """It calls a few ATen ops, but those would seem corrupted by the kernels that run between them."""
     __tracebackhide__ = True
     _list(session, name, f"its generated kernels cannot be seen: {_WRAP_IT}")
@@ -50,9 +44,9 @@ def _run_compiled(session: Session, op: Once, name: str) -> Any:
         return op()
 
 
-def _run_script(session: Session, op: Once, name: str) -> Any:
+def _run_script(session: Session, op: Once) -> Any:
     __tracebackhide__ = True
-    result, name = op(), f"{name} {op.args[0].name}"
+    result, name = op(), f"TorchScript {op.args[0].name}"
     if program.ran_fused_kernels() and not session.skips_step(name):
         reason = "its fused kernels cannot be seen: run it under torch.jit.fuser('none') from its first call"
         session.not_seen(name, f"{reason}, or, {_WRAP_IT}", session.location.site().module)
@@ -67,12 +61,12 @@ def _unwatched_trace(original: Callable[..., Any]) -> Callable[..., Any]:
         with dispatch.without_runs():
             return original(*args, **kwargs)
 
-    return _watching("torch.jit.trace", _run_trace, without_runs)
+    return checking(_TRACE, _run_trace, without_runs)
 
 
-def _run_trace(session: Session, op: Once, name: str) -> Any:
+def _run_trace(session: Session, op: Once) -> Any:
     __tracebackhide__ = True
-    _list(session, name, "the call that it records cannot be watched: trace before the run starts")
+    _list(session, _TRACE, "the call that it records cannot be watched: trace before the run starts")
     return op()
 
 

@@ -142,7 +142,8 @@ class _Follower:
                 held = {id(leaf) for _, leaf in originals}
                 forward.instance, forward.args, forward.kwargs = self._kept(arguments, held)
 
-        _carefully(self, find)
+        with dispatch.on_host(), dispatch.no_subclass_function():
+            find()
         self._early, self._given, self._objects = {}, None, {}
         if not self._custom:
             return

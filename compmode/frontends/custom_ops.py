@@ -17,8 +17,8 @@ import torch
 from compmode.adapters.registry import tensors_in
 from compmode.adapters.torch_tensors import is_plain
 from compmode.capture.call import Call, Once
+from compmode.checks import purity
 from compmode.checks.captured import Variant
-from compmode.checks.purity import PureKernels
 from compmode.compat import dispatch, schemas
 from compmode.compat.schemas import OpOverload
 from compmode.frontends import goldens
@@ -27,7 +27,6 @@ from compmode.session import selection, state
 from compmode.session.session import Session
 
 _ONE_BODY = "no op inside it made its results, and it is not its own golden: register_golden can give it one"
-_pure_kernels = PureKernels()
 
 
 def lacks_golden(op: OpOverload) -> bool:
@@ -88,6 +87,6 @@ def _giving(result: Any) -> Callable[[], Any]:
 @functools.cache
 def _if_pure(op: OpOverload, variants: tuple[Variant, ...]) -> tuple[Variant, ...]:
     return tuple(
-        dataclasses.replace(variant, golden=functools.partial(_pure_kernels.run, op, variant.golden))
+        dataclasses.replace(variant, golden=functools.partial(purity.run_if_pure, op, "cpu", variant.golden))
         for variant in variants
     )

@@ -69,3 +69,18 @@ def if_watched(check: Callable[..., Any], op: Once, /, *args: Any) -> Any:
     __tracebackhide__ = True
     session = state.watching()
     return op() if session is None else check(session, op, *args)
+
+
+def checking(
+    name: str, check: Callable[[Session, Once], Any], original: Callable[..., Any]
+) -> Callable[..., Any]:
+    """A patch for a library's function. In a run, `check` gets each call, with its arguments, to run it."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if not state.live:
+            return original(*args, **kwargs)
+        op = Once(original, *args, **kwargs)
+        return guarded(name, op, if_watched, check, op)
+
+    return call

@@ -21,7 +21,9 @@ _GRAPH_FIX = (
 _COMPILE_FIX = (
     'its fused kernels cannot be seen. Compile it with backend=compmode.checked_backend("inductor"), which '
     'checks each graph; or call the uncompiled model, run it under torch.compiler.set_stance("force_eager"), '
-    "or check the compiled function as one op with compmode.operation"
+    "or check the compiled function as one op with compmode.operation. If a library compiles by itself, as "
+    "transformers' generate does with a static cache, set TORCHDYNAMO_DISABLE=1 before Python starts: its "
+    "ops then run one by one and are checked"
 )
 left_bare: set[str] = set()  # the ops that were defined while the variable was set
 # How many blocks of `comparison_mode(enable_comparison_mode=False)` this task is in.

@@ -21,6 +21,7 @@ from compmode.compat.generators import RngSnapshot
 from compmode.config import sources
 from compmode.config.options import Options
 from compmode.frontends import guard
+from compmode.frontends.failsafe import guarded
 from compmode.graphs import capturing, eager_trace, minimizing
 from compmode.graphs.backends import Ambient, Backend, Setup
 from compmode.graphs.eager_trace import EagerTrace, differentiated, gradients, tracked, zeros_for_none
@@ -74,14 +75,11 @@ class CheckedGraph:
             if not self._holds_weights:
                 return self._uncompiled(session, args)
             session.note(self._name, f"{self._name} cannot fall back: its weights are not passed in")
-        devices = (x.device for x in args if isinstance(x, torch.Tensor))
-        forward = _Forward(args, Ambient(args), RngSnapshot(devices), [])
-        trace = eager_trace.forward(self._eager, args, forward.ambient, forward.generators)
-        if self._holds_weights:
-            trace.tape.gap = "it calls modules, whose weights Dynamo was told not to pass in"
         tracks = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in args)
-        if tracks or trace.writes:
-            forward = dataclasses.replace(forward, args=_as_they_are_now(args, trace.writes))
+        if (traced := _prepared(session, self._name, self._trace_forward, args, tracks)) is None:
+            with apart_from_any_run():
+                return self._compiled(*args)
+        forward, trace = traced
         if not tracks or trace.tape.gap:
             return self._checked_forward(session, trace, forward, args)
         # Autograd cannot see a write inside a function, so each written tensor is one more output.
@@ -96,6 +94,16 @@ class CheckedGraph:
                     args[place].copy_(written)
             outputs = [linked.pop(0) if isinstance(x, torch.Tensor) else x for x in inside.results]
             return trace.with_aliases(args, outputs)
+
+    def _trace_forward(self, args: Sequence[Any], tracks: bool) -> tuple[_Forward, EagerTrace]:
+        devices = (x.device for x in args if isinstance(x, torch.Tensor))
+        forward = _Forward(args, Ambient(args), RngSnapshot(devices), [])
+        trace = eager_trace.forward(self._eager, args, forward.ambient, forward.generators)
+        if self._holds_weights:
+            trace.tape.gap = "it calls modules, whose weights Dynamo was told not to pass in"
+        if tracks or trace.writes:
+            forward = dataclasses.replace(forward, args=_as_they_are_now(args, trace.writes))
+        return forward, trace
 
     def _uncompiled(self, session: Session, args: Sequence[Any]) -> Any:
         """Autograd records it op by op, so the backend's backward does not run either."""
@@ -135,9 +143,10 @@ class CheckedGraph:
         if _falls_back(session, name := f"{self._name}.backward"):
             session.note(name, f"{name} cannot fall back without its forward: give fallback={self._name!r}")
         args = (*forward.args, *given)
-        trace = eager_trace.backward(
-            self._eager, forward.args, given, rewritten, wanted, forward.ambient, forward.generators
-        )
+        arguments = self._eager, forward.args, given, rewritten, wanted, forward.ambient, forward.generators
+        if (trace := _prepared(session, name, eager_trace.backward, *arguments)) is None:
+            with apart_from_any_run():
+                return run()
         names = [*self._argument_names, *(f"gradient of output {place}" for place in range(len(given)))]
         labels = [self._argument_names[place] for place in wanted]
         trace = dataclasses.replace(trace, labels=labels)
@@ -188,6 +197,19 @@ class CheckedGraph:
             return f"minimizing it raised {first_line(error)}"
         elusive = "; so it may depend on dynamic shapes, aliased inputs, earlier calls or chance"
         return f"minimized on {found}".replace("\n", "\n  ") + elusive * found.ok
+
+
+def _prepared(session: Session, name: str, trace: Callable[..., Any], *args: Any) -> Any:
+    """Gives `trace(*args)`. If that fails, as it may for want of memory, it gives None and lists the call."""
+
+    def as_the_program_would() -> Any:
+        with dispatch.with_torch_function():
+            return trace(*args)
+
+    found = guarded(name, None, as_the_program_would, session=session)
+    if found is None and session not in state.live:  # no summary will say so
+        _warn_once(f"{name} was not checked: {session.run.unchecked[0].reason}")
+    return found
 
 
 def _as_they_are_now(args: Sequence[Any], writes: Sequence[int]) -> list[Any]:

@@ -11,13 +11,15 @@ import torch
 from torch import fx
 
 from compmode.capture.call import Call
+from compmode.checks import purity
 from compmode.checks.captured import Args, Kwargs
-from compmode.compat import compiling, storage
+from compmode.compat import compiling, dispatch, schemas, storage
 from compmode.compat.dispatch import apart_from_any_run
 from compmode.compat.generators import RngSnapshot
+from compmode.compat.schemas import OpOverload
 from compmode.core import formats, tensors
 from compmode.core.formats import Format
-from compmode.frontends import goldens
+from compmode.frontends import custom_ops, goldens
 from compmode.graphs.backends import Ambient
 from compmode.judge.case import Finding, NoVerdict
 from compmode.ops.ambiguity import Outputs, Resolved
@@ -177,6 +179,22 @@ def backward(
     return dataclasses.replace(_trace((*args, *given), ambient, start, run), writes=(), footprints={})
 
 
+class _PureRecorder(Recorder):
+    """The compiled graph runs each op too, so this run stops at the first that is not known to be pure."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        record = super().__torch_dispatch__
+        if isinstance(func, OpOverload):
+            if schemas.is_collective(func) or (
+                func.namespace == "aten" and not purity.takes_only_values(func)
+            ):
+                raise NoVerdict(f"it calls {func}, which cannot be run twice")
+            if custom_ops.lacks_golden(func):
+                device = dispatch.device_of(args, kwargs).type
+                return purity.run_if_pure(func, device, record, func, types, args, kwargs)
+        return record(func, types, args, kwargs)
+
+
 def _trace(args: Args, ambient: Ambient, start: RngSnapshot, run: Callable[[list[Any]], Any]) -> EagerTrace:
     now = start.now()
     places = [place for place, x in enumerate(args) if isinstance(x, torch.Tensor)]
@@ -189,11 +207,13 @@ def _trace(args: Args, ambient: Ambient, start: RngSnapshot, run: Callable[[list
             return with_gap("it takes a tensor that is sparse, nested or of a subclass")
         made = storages.copies(args[place] for place in places)
         copies: list[Any] = [made.get(id(x), x) for x in args]
-        recorder = Recorder([(copies[place], args[place]) for place in places])
+        recorder = _PureRecorder([(copies[place], args[place]) for place in places])
         try:
             start.restore()
             with recorder.recording(), compiling.levels_closed_on_error():
                 results = _in_order(run(copies))
+        except NoVerdict as reason:
+            return with_gap(str(reason))
         except Exception as error:  # the compiled graph runs all the same, and raises what it raises
             return with_gap(f"uncompiled, it raised {first_line(error)}")
         finally:

@@ -265,3 +265,17 @@ def test_a_golden_may_use_what_lies_beside_a_changed_buffer():
     with compmode.comparison_mode() as run:
         Block()(torch.randn(8, 4))
     assert run.ok, run.summary()
+
+
+@pytest.mark.parametrize("is_pure", [False, True])
+def test_a_checked_graph_repeats_no_side_effect(is_pure):
+    seen = []
+    body = (lambda x: x * 2) if is_pure else closing_over_a_list(seen)
+    op = torch.library.custom_op(
+        f"in_graph::{next(NAMES)}", body, mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
+    op.register_fake(torch.empty_like)
+    compiled = torch.compile(lambda x: op(x).sin(), backend=compmode.checked_backend("eager"))
+    with compmode.comparison_mode() as run:
+        compiled(torch.ones(3))
+    assert (len(seen), run.ok) == (not is_pure, is_pure), run.summary()

@@ -18,7 +18,7 @@ from compmode.adapters.registry import tensors_in
 from compmode.backends import as_one_op
 from compmode.backends.arrays.library import Conversion, Golden, Library, Table
 from compmode.capture import location
-from compmode.capture.call import Call, Source, Target
+from compmode.capture.call import Call, Once, Source, Target
 from compmode.checks.captured import Args, Context, Kwargs, Variant
 from compmode.compat import dispatch
 from compmode.compat.patching import patch_calls
@@ -27,6 +27,7 @@ from compmode.core.formats import Format
 from compmode.errors import unknown
 from compmode.frontends import goldens as golden_registry
 from compmode.frontends import operations, wrappers
+from compmode.frontends.failsafe import checking
 from compmode.frontends.goldens import Registration
 from compmode.frontends.instrumenting import Instrumented, owner_of
 from compmode.frontends.operations import Operation
@@ -247,17 +248,11 @@ class Preset:
     def intercept(self, kind: type, handler: Handler) -> None:
         """A compiled function with a warm cache runs no Python, so its type is the only place to see it."""
 
-        def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
-            def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-                __tracebackhide__ = True
-                session = state.watching() if state.live else None
-                if session is None:
-                    return original(function, *args, **kwargs)
-                return handler(session, function, lambda: original(function, *args, **kwargs), args, kwargs)
+        def check(session: Session, op: Once) -> Any:
+            __tracebackhide__ = True
+            return handler(session, op.args[0], op, op.args[1:], op.keywords)
 
-            return call
-
-        patch_calls(self._patches._undo, kind, wrap)
+        patch_calls(self._patches._undo, kind, functools.partial(checking, kind.__name__, check))
 
     def unseen(
         self, session: Session, name: str, why: str, run: Callable[[], Any], args: Args, kwargs: Kwargs
@@ -301,14 +296,12 @@ def _as_method(op: LibraryOperation) -> Any:
     """A plain function binds alike whether the method is Python, jitted or C++."""
     function = op.function
 
-    @functools.wraps(function, assigned=("__name__", "__doc__"), updated=())
-    def method(*args: Any, **kwargs: Any) -> Any:
+    def check(session: Session, run: Once) -> Any:
         __tracebackhide__ = True
-        session = state.watching() if state.live else None
-        if session is None:
-            return function(*args, **kwargs)
-        return session.execute(op.describe(lambda: function(*args, **kwargs), args, kwargs, has_self=True))
+        return session.execute(op.describe(run, run.args, run.keywords, has_self=True))
 
+    named = functools.wraps(function, assigned=("__name__", "__doc__"), updated=())
+    method = named(checking(op.name, check, function))
     vars(method)["_compmode_operation"] = op
     return method
 

@@ -16,12 +16,14 @@ from typing import Any
 import torch
 from torch_xla import _XLAC
 
+from compmode.capture.call import Once
 from compmode.compat import lazy, program
 from compmode.compat.patching import patch
 from compmode.compat.pytree import tree_leaves
 from compmode.core.backend import Backend
 from compmode.errors import FastDispatchError
 from compmode.frontends import aten_mode
+from compmode.frontends.failsafe import checking
 from compmode.ops import device_goldens
 from compmode.session import selection, state
 from compmode.session.session import Session
@@ -41,14 +43,6 @@ def _listening() -> Session | None:
     if session is None or session.skips_now() or not {"auto", _DEVICE} & set(session.options.devices):
         return None
     return session
-
-
-def _list_unseen(session: Session, name: str) -> None:
-    # By its name alone: the module that ran it may have ended.
-    if session.selection.choose(name, "").left_out == selection.EXCLUDED:
-        session.leave_out(name, selection.EXCLUDED)
-    else:
-        session.unseen(name, _UNSEEN)
 
 
 def _pending_op(value: torch.Tensor) -> str:
@@ -102,7 +96,9 @@ class _Origins:
             if session is not None and not session.shadows.has_seen(value):  # as a wrapped op's output
                 name = _pending_op(value) or "xla.*"
                 if name != _BUFFER:  # an upload
-                    _list_unseen(session, name)
+                    session.not_seen(
+                        name, _UNSEEN
+                    )  # by its name alone: the module that ran it may have ended
         result = run()
         for value in _values_in(result) if session else ():  # even if this call was left out
             _give_own_buffer(value)
@@ -120,13 +116,13 @@ class _Origins:
         return lambda *args, **kwargs: self._made(original(*args, **kwargs))
 
     def reading(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args: self.around_op(_listening(), args, functools.partial(original, *args))
+        return checking("xla.*", lambda _, op: self.around_op(_listening(), op.args, op), original)
 
 
 def _writing(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
     def write(*args: Any, **kwargs: Any) -> Any:
         if session := _listening():
-            _list_unseen(session, f"xla.{name}")
+            session.not_seen(f"xla.{name}", _UNSEEN)
         return original(*args, **kwargs)
 
     return write

@@ -22,13 +22,14 @@ from compmode.backends import as_one_op
 from compmode.backends.torchax import calls
 from compmode.backends.torchax.adapter import ADAPTER, TRACED, refuse_traced
 from compmode.backends.torchax.calls import Aliases
-from compmode.capture.call import Call
+from compmode.capture.call import Call, Once
 from compmode.checks.captured import Args, Kwargs
 from compmode.compat import dispatch
 from compmode.compat.patching import patch
 from compmode.core.backend import Backend
 from compmode.errors import FastDispatchError
 from compmode.frontends import aten_mode, repeats
+from compmode.frontends.failsafe import checking, guarded, if_watched
 from compmode.session import state
 from compmode.session.session import Session
 
@@ -57,23 +58,26 @@ class _Watcher:
     def dispatching(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def dispatch(env: Any, func: Any, types: Any, args: Args, kwargs: Kwargs | None) -> Any:
             __tracebackhide__ = True
-            session, given = state.watching(), kwargs or {}
-            if session is None or not _is_lowered(env, func, args, given):
-                return original(env, func, types, args, kwargs)
-            run = functools.partial(original, env, func, types, args, dict(given))  # it adds keywords
-            return self._execute(session, env, func, args, given, run)
+            given = kwargs or {}
+            op = Once(original, env, func, types, args, kwargs and dict(kwargs))  # it adds keywords
+            return guarded(func, op, if_watched, check, op, env, func, args, given)
+
+        def check(session: Session, op: Once, env: Any, func: Any, args: Args, kwargs: Kwargs) -> Any:
+            __tracebackhide__ = True
+            if not _is_lowered(env, func, args, kwargs):
+                return op()
+            return self._execute(session, env, func, args, kwargs, op)
 
         return dispatch
 
     def method(self, original: Callable[..., Any]) -> Callable[..., Any]:
         func = getattr(torch.Tensor, original.__name__)
 
-        def method(*args: Any, **kwargs: Any) -> Any:
+        def check(session: Session, op: Once) -> Any:
             __tracebackhide__ = True
-            session, run = state.watching(), functools.partial(original, *args, **kwargs)
-            return run() if session is None else self._execute(session, args[0]._env, func, args, kwargs, run)
+            return self._execute(session, op.args[0]._env, func, op.args, op.keywords, op)
 
-        return method
+        return checking(original.__qualname__, check, original)
 
     def _execute(
         self, session: Session, env: Any, func: Any, args: Args, kwargs: Kwargs, run: Callable[[], Any]

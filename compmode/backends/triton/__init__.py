@@ -15,11 +15,13 @@ from triton.runtime.jit import JITFunction
 
 from compmode.backends import as_one_op
 from compmode.backends.triton import launches
-from compmode.capture.call import Call
+from compmode.capture.call import Call, Once
 from compmode.compat.patching import patch
 from compmode.core.backend import Backend
 from compmode.frontends import backend_flags
+from compmode.frontends.failsafe import checking
 from compmode.session import state
+from compmode.session.session import Session
 
 # bf16x3 keeps more bits than TF32, but fewer than float32.
 _NARROW_DOT = re.compile(r"inputPrecision = (tf32|bf16x3)\b")
@@ -36,22 +38,23 @@ def _install() -> contextlib.ExitStack:
 
 
 def _launching(original: Callable[..., Any]) -> Callable[..., Any]:
-    def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
+    def launch(kernel: Any, /, *args: Any, warmup: bool, **kwargs: Any) -> Any:
+        # The copies that the interpreter makes are not the program's ops.
+        compiled = as_one_op(original, kernel, *args, warmup=warmup, **kwargs)
+        if not warmup:
+            note_arithmetic(compiled)
+        return compiled
 
-        def launch() -> Any:
-            # The copies that the interpreter makes are not the program's ops.
-            compiled = as_one_op(original, kernel, *args, grid=grid, warmup=warmup, **kwargs)
-            if not warmup:
-                note_arithmetic(compiled)
-            return compiled
+    return checking("Triton kernel", _check_launch, launch)
 
-        session = state.watching()
-        if session is None or warmup:
-            return launch()
-        return session.execute(launches.describe(launches.known(kernel), kernel, launch, grid, args, kwargs))
 
-    return run
+def _check_launch(session: Session, op: Once) -> Any:
+    __tracebackhide__ = True
+    (kernel, *args), kwargs = op.args, dict(op.keywords)
+    grid, is_warmup = kwargs.pop("grid"), kwargs.pop("warmup")
+    if is_warmup:
+        return op()
+    return session.execute(launches.describe(launches.known(kernel), kernel, op, grid, tuple(args), kwargs))
 
 
 def note_arithmetic(compiled: Any) -> None:
@@ -69,15 +72,12 @@ def _uses_tf32(ir: str) -> bool:
 def _trying_out(original: Callable[..., Any]) -> Callable[..., Any]:
     """A trial run is no op, but the run must know that it may have written its arguments."""
 
-    def bench(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def check(session: Session, op: Once) -> Any:
         __tracebackhide__ = True
-        session, run = state.watching(), functools.partial(as_one_op, original, tuner, *args, **kwargs)
-        if session is None:
-            return run()
-        given = launches.buffers([*args, *kwargs.values()])
-        return session.execute(Call(launches.known(tuner).name, given, {}, run, counts=lambda _: False))
+        tuner, given = op.args[0], launches.buffers([*op.args[1:], *op.keywords.values()])
+        return session.execute(Call(launches.known(tuner).name, given, {}, op, counts=lambda _: False))
 
-    return bench
+    return checking("Triton autotuner", check, lambda *args, **kwargs: as_one_op(original, *args, **kwargs))
 
 
 def _launching_binary(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -85,15 +85,15 @@ def _launching_binary(original: Callable[..., Any]) -> Callable[..., Any]:
         runner = original(compiled, grid)
 
         def launch(*args: Any, **kwargs: Any) -> Any:
-            __tracebackhide__ = True
             note_arithmetic(compiled)
-            session, run = state.watching(), functools.partial(runner, *args, **kwargs)
-            if session is None:
-                return run()
-            reason = "it was launched from its compiled form: wrap the launch with compmode.operation"
-            return session.execute(Call(compiled.name, launches.buffers(args), {}, run, no_golden=reason))
+            return runner(*args, **kwargs)
 
-        return launch
+        def check(session: Session, op: Once) -> Any:
+            __tracebackhide__ = True
+            reason = "it was launched from its compiled form: wrap the launch with compmode.operation"
+            return session.execute(Call(compiled.name, launches.buffers(op.args), {}, op, no_golden=reason))
+
+        return checking(compiled.name, check, launch)
 
     return with_grid
 

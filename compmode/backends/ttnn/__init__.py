@@ -20,12 +20,13 @@ from compmode.backends.ttnn import adapter, convolutions, golden_functions
 from compmode.backends.ttnn.adapter import ttnn_tensors_in
 from compmode.backends.ttnn.calls import Described
 from compmode.backends.ttnn.invocation import Invocation, forget_functions
-from compmode.capture.call import Call
+from compmode.capture.call import Call, Once
 from compmode.checks.captured import Args, Kwargs
 from compmode.compat.patching import patch
 from compmode.core.backend import Backend
 from compmode.errors import FastDispatchError, unknown
 from compmode.frontends import goldens as golden_registry
+from compmode.frontends.failsafe import guarded
 from compmode.frontends.goldens import Golden, Registration
 from compmode.frontends.instrumenting import owner_of
 from compmode.printing import first_line
@@ -91,61 +92,50 @@ def _intercepting(original: Callable[..., Any]) -> Callable[..., Any]:
         __tracebackhide__ = True
         if isinstance(op, ttnn.decorators.FastOperation) and op._requires_slow_runtime():
             return original(op, *args, **kwargs)  # it hands the call to an op of the other class
-        name = op.python_fully_qualified_name
-        if name == "ttnn.to_torch" and args and (given := golden_functions.given_for(args[0])) is not None:
-            return given
-        adapter.release_dropped()
-        session = state.watching()
-        if session is None or name in _COMPUTE_NOTHING:
-            result = original(op, *args, **kwargs)
-        else:
-            result = _checked(session, original, op, args, kwargs)
-        if name in convolutions.CONVOLUTIONS:
-            convolutions.remember_returned(kwargs, result)
-        elif name == "ttnn.deallocate":
-            for tensor in ttnn_tensors_in((args, kwargs)):
-                if not tensor.is_allocated():
-                    convolutions.forget(tensor)
-                    adapter.release(tensor)
-        return result
+        run = Once(_run, original, op, args, kwargs)
+        return guarded(op.python_fully_qualified_name, run, _watch, run, op, args, kwargs)
 
     return call
 
 
-def _checked(session: Session, original: Callable[..., Any], op: Any, args: Args, kwargs: Kwargs) -> Any:
+def _run(original: Callable[..., Any], op: Any, args: Args, kwargs: Kwargs) -> Any:
+    __tracebackhide__ = True
+    result = original(op, *args, **kwargs)
+    # Tensors are read on the default queue, which does not wait for another.
+    if kwargs.get("queue_id", kwargs.get("cq_id")) is not None and state.current() is not None:
+        for device in ttnn.decorators.get_devices((args, result)):
+            ttnn.synchronize_device(device)
+    return result
+
+
+def _watch(run: Once, op: Any, args: Args, kwargs: Kwargs) -> Any:
     __tracebackhide__ = True
     name = op.python_fully_qualified_name
-    # Tensors are read on the default queue, which does not wait for another.
-    queued = kwargs.get("queue_id", kwargs.get("cq_id")) is not None
-
-    def run() -> Any:
-        __tracebackhide__ = True
-        result = original(op, *args, **kwargs)
-        for device in ttnn.decorators.get_devices((args, result)) if queued else ():
-            ttnn.synchronize_device(device)
-        return result
-
-    try:
-        invocation = Invocation(op, args, kwargs)
-        described = Described(invocation, _registered_golden(name))
-        call = described.call(run)
-    except Exception as error:  # the arguments may be wrong, and then the op's own error is the one to see
-        reason = f"reading its arguments raised {first_line(error)}"
-    else:
-        for tensor in invocation.writes:
-            convolutions.forget(tensor)
-        return described.result(session.execute(call))
-    return session.execute(Call(name, args, kwargs, run, no_golden=reason))
+    if name == "ttnn.to_torch" and args and (given := golden_functions.given_for(args[0])) is not None:
+        return given
+    adapter.release_dropped()
+    session = state.watching()
+    result = (
+        run() if session is None or name in _COMPUTE_NOTHING else _checked(session, run, op, args, kwargs)
+    )
+    if name in convolutions.CONVOLUTIONS:
+        convolutions.remember_returned(kwargs, result)
+    elif name == "ttnn.deallocate":
+        for tensor in ttnn_tensors_in((args, kwargs)):
+            if not tensor.is_allocated():
+                convolutions.forget(tensor)
+                adapter.release(tensor)
+    return result
 
 
-@functools.cache
-def _aliases() -> dict[str, list[str]]:
-    """`ttnn.mul` is the op named "ttnn.multiply"."""
-    found: dict[str, list[str]] = {}
-    for name, op in vars(ttnn).items():
-        if isinstance(op, _OP_TYPES) and op.python_fully_qualified_name != f"ttnn.{name}":
-            found.setdefault(op.python_fully_qualified_name, []).append(f"ttnn.{name}")
-    return found
+def _checked(session: Session, run: Once, op: Any, args: Args, kwargs: Kwargs) -> Any:
+    __tracebackhide__ = True
+    invocation = Invocation(op, args, kwargs)
+    described = Described(invocation, _registered_golden(op.python_fully_qualified_name))
+    call = described.call(run)
+    for tensor in invocation.writes:
+        convolutions.forget(tensor)
+    return described.result(session.execute(call))
 
 
 def _registered_golden(name: str) -> Golden | None:
