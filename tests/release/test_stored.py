@@ -1,5 +1,6 @@
 """What a release stored opens whole. Never write a release's folder again: it is the proof."""
 
+import contextlib
 import importlib.util
 import json
 import pickle
@@ -61,6 +62,29 @@ def test_a_new_run_joins_the_report_and_is_compared_with_the_old(release):
     status, printed = command("diff", "report@2", "report@1")
     assert status == 1
     assert "aten.exp" in printed
+
+
+def needs_file(name):
+    if not Path(name).exists():
+        pytest.skip(f"this release has no {name}")
+
+
+def test_the_files_of_ranks_give_the_same_json(release):
+    needs_file("job.json")
+    status, printed = command("show", "job", "--json")
+    assert status == 0
+    assert list(losses(read("job.json"), json.loads(printed))) == []
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_a_recording_is_compared_with_a_new_one(release, is_faulty):
+    needs_file("job.json")
+    import user_kernels
+
+    with user_kernels.fault() if is_faulty else contextlib.nullcontext():
+        user_kernels.record_job("new")
+    status, printed = command("diff", "--values", "job", "new")
+    assert (status, "weight" in printed) == (int(is_faulty), is_faulty), printed
 
 
 def replay(path):

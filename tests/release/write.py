@@ -91,6 +91,10 @@ def write_reproducers():
     add("shipped golden", checked(lambda: user.relu(x)))
     add("lambda golden", checked(lambda: user.triple(x.clone())))
     add("autograd function", checked(lambda: user.Double.apply(x)))
+    leaf = x.clone().requires_grad_()
+    add("backward", checked(lambda: user.DoubleWithBackward.apply(leaf).backward(x)), shrinks=False)
+    add("compute", checked(lambda: user.double(x), compute="float32"))
+    add("profile", checked(on_sim.exp, profile="cuda"), ["scale", "exp"])
     add("custom op", checked(lambda: user.halve(on_sim)))
     for library, array in (("jax.numpy", jnp.asarray(x.numpy())), ("mlx.core", mx.array(x.numpy()))):
         module, name = importlib.import_module(library), library.partition(".")[0]
@@ -103,6 +107,13 @@ def write_reproducers():
     add("checked backend", checked(lambda: compiled(x)), shrinks=False)
     add("onnx", onnx_node, library="onnx", shrinks=False)
     return found
+
+
+def write_optional_tables():
+    """The tables `imprecise` and `non_finite` exist only in a report that has such findings."""
+    with compmode.comparison_mode(report="report"):
+        user.imprecise(torch.randn(64, 64, dtype=torch.bfloat16))
+        torch.full((2,), -1.0, device="sim").log().sum().item()
 
 
 def write_pickles():
@@ -160,11 +171,14 @@ def main(folder):
     )
     save("reproducers.json", write_reproducers())
     save("stored_names.json", stored_names())
+    write_optional_tables()
+    user.record_job("job")
+    command("show", "job", "--json", "job.json")
     write_pickles()
     command("show", "report", "--json", "show.json", "--junit", "show.xml")
     with user.fault():
         command(*CONFORMANCE, "--json", "conformance.json")
-    for page in Path("report").glob("*.html"):
+    for page in Path().rglob("*.html"):
         page.unlink()  # it is large, and nothing reads it back
 
 

@@ -54,6 +54,42 @@ class Double(torch.autograd.Function):
         return x * (2 + error())
 
 
+@compmode.operation(golden=doubled)
+class DoubleWithBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * (2 + error())
+
+
+@compmode.operation(golden=lambda x: (x + 64) - 64)
+def imprecise(x):
+    return (x.float() + 64).bfloat16() - 64
+
+
+def train():
+    """One training step, for recordings. A fault changes the weight of module 2."""
+    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Tanh(), torch.nn.Linear(4, 2))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.copy_(torch.linspace(-1, 2, parameter.numel()).view_as(parameter))
+        model[2].weight += error()
+    model(torch.linspace(-1, 1, 6).view(2, 3)).square().sum().backward()
+
+
+def record_job(folder):
+    """Two ranks, each with its own report file and its own recording."""
+    for rank in "01":
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("RANK", rank)
+            patch.setenv("WORLD_SIZE", "2")
+            with compmode.comparison_mode(report=folder, record=True, devices="cpu"):
+                train()
+
+
 @torch.library.custom_op("user_kernels::halve", mutates_args=())
 def halve(x: torch.Tensor) -> torch.Tensor:
     return x / (2 if x.is_cpu else 2 + error())
