@@ -6,10 +6,8 @@ PYTEST_DONT_REWRITE: the start-up hook may import this before pytest can.
 from __future__ import annotations
 
 import importlib
-import sys as _sys
 from typing import TYPE_CHECKING, Any
 
-from compmode import _released
 from compmode import startup as _startup
 from compmode.errors import CompmodeError, ConfigError, FastDispatchError, MismatchError, UncheckedError
 from compmode.records import Mismatch
@@ -103,5 +101,4 @@ def __dir__() -> list[str]:
     return sorted(__all__)
 
 
-_sys.meta_path.insert(0, _released.MovedModules())
 _startup.activate()

@@ -41,6 +41,16 @@ def pytest_xdist_setupnodes() -> None:
     invocation.share()
 
 
+def pytest_pycollect_makeitem(collector: pytest.Collector, name: str) -> None:
+    """Migrates a reproducer as pytest loads it. An earlier release's may name a module that has moved."""
+    if name != "find" or not isinstance(collector, pytest.Module):
+        return
+    if collector.path.read_bytes().startswith(b"# Found by compmode:"):
+        from compmode.repro import migration
+
+        migration.migrate_test_file(vars(collector.obj))
+
+
 def _options(item: pytest.Item) -> dict[str, Any] | None:
     """None if the test is not to be checked. A test's marker wins over its class's and its module's."""
     markers = list(item.iter_markers("compmode"))

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from compmode.capture.arithmetic import Declared
-from compmode.capture.call import Source, Target, source_of
+from compmode.capture.call import Source, Target
 from compmode.capture.capturing import Capture
 from compmode.capture.values import Operand
 from compmode.checks.levels import Check
@@ -23,7 +23,7 @@ from compmode.core.tensors import assign, span
 from compmode.core.tree import Slot
 from compmode.judge import rounding
 from compmode.judge.case import Finding
-from compmode.repro import runtime
+from compmode.repro import names, runtime
 
 
 class NoReproducer(Exception):
@@ -34,15 +34,17 @@ class NoReproducer(Exception):
 class Argument:
     values: torch.Tensor  # on the host, with the device's strides and offset
     device: str  # a torch device, "numpy", or "adapter"
-    source: Source | None  # of the adapter, or of the module that provides the torch device
+    source: (
+        Source | None
+    )  # of the adapter or the tensor type, or of the module that provides the torch device
     may_change: bool
 
 
 def describe_type(tensor: Any, adapter: Any) -> tuple[str, Source | None]:
-    if isinstance(tensor, np.ndarray):
+    if isinstance(tensor, np.ndarray | np.generic):
         return "numpy", None
     if not isinstance(tensor, torch.Tensor):
-        return "adapter", source_of(type(adapter))
+        return "adapter", names.of_adapter(adapter)
     if tensor.is_meta:  # a subclass with an adapter, which `.to(device)` alone would not make again
         raise NoReproducer("its tensors work only inside their library's environment")
     return _on_device(str(tensor.device))
@@ -60,9 +62,9 @@ def _on_device(device: str) -> tuple[str, Source | None]:
     provider = sys.modules.get(f"torch_{kind}") or getattr(torch, kind, None)  # as torch_xla is named
     module = getattr(provider, "__name__", None) or type(provider).__module__
     is_plugin = module in sys.modules and module.partition(".")[0] not in ("torch", "builtins")
-    return device, Source(
-        module, "", getattr(sys.modules[module], "__file__", None) or ""
-    ) if is_plugin else None
+    if not is_plugin:
+        return device, None
+    return device, names.public(Source(module, "", getattr(sys.modules[module], "__file__", None) or ""))
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,9 @@ def case_of(capture: Capture, check: Check, finding: Finding, declared: Declared
     arguments = arguments_of(operands, budget)
     precision, compute, profile = (given.name if given else "" for given in declared)
     target = dataclasses.replace(call.target(), precision=precision, compute=compute, profile=profile)
+    target = dataclasses.replace(
+        target, source=names.public(target.source), golden=names.public(target.golden)
+    )
     for place, origin in enumerate(target.backward.origins if target.backward else ()):
         if origin == "":
             raise NoReproducer("its forward took a tensor that is not torch's")

@@ -15,9 +15,10 @@ from compmode.capture.call import Backward, Source, Target
 from compmode.compat import storage
 from compmode.core.tree import Slot
 from compmode.errors import ConfigError
+from compmode.repro import migration
 from compmode.repro.case import Argument, Case, NoReproducer
 
-FORMAT = 2  # it adds backward calls, `compute` and `profile`; any other call is still written in format 1
+FORMAT = 3  # it names only public things; format 2 added backward calls, `compute` and `profile`
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
 
@@ -107,10 +108,9 @@ def to_bytes(case: Case) -> bytes:
     ]
     target, backward = dataclasses.asdict(case.target), case.target.backward
     target["backward"] = backward and encode(backward[:2])
-    newer = {key: value for key in ("backward", "compute", "profile") if (value := target.pop(key))}
     description = {
-        "format": FORMAT if newer else 1,
-        "target": target | newer,
+        "format": FORMAT,
+        "target": target,
         "arguments": arguments,
         "args": encode(tuple(case.args)),
         "kwargs": encode(dict(case.kwargs)),
@@ -142,7 +142,7 @@ def load(path: Path) -> Case:
             for a in description["arguments"]
         ]
         target = description["target"]
-        if "backward" in target:
+        if target.get("backward"):
             target["backward"] = Backward(*decode(target["backward"]))
         target = Target(
             **{**target, "source": _source(target["source"]), "golden": _source(target["golden"])}
@@ -162,4 +162,4 @@ def load(path: Path) -> Case:
 
 
 def _source(data: Any) -> Source | None:
-    return None if data is None else Source(*data)
+    return None if data is None else migration.migrate(*data)

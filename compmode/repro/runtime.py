@@ -26,6 +26,19 @@ def find(module: str, name: str, file: str) -> Any:
     return found
 
 
+def adapter_of(kind: Any) -> Any:
+    """Takes an adapter's class, or a tensor type for which its library's backend has an adapter."""
+    if hasattr(kind, "from_host"):
+        return kind()
+    backends = importlib.import_module("importlib.metadata").entry_points(group="compmode.backends")
+    return backends[kind.__module__.partition(".")[0]].load().adapters[kind]
+
+
+def indexed_update(method: str) -> Any:
+    """`array.at[index].method(...)` as a function of the array, the index and the rest."""
+    return lambda array, index, /, *args, **kwargs: getattr(array.at[index], method)(*args, **kwargs)
+
+
 def on_host(value: Any, adapter: Any = None) -> torch.Tensor:
     if adapter is not None and not isinstance(value, torch.Tensor | int | float):
         value = adapter.to_host(value)

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from compmode.capture.call import Source
+from compmode.capture.call import Source, Target
 from compmode.core.tree import Slot
-from compmode.repro import encoding, runtime
+from compmode.repro import encoding, names, runtime
 from compmode.repro.case import Case, NoReproducer
 
 _REPEATS = 10
@@ -52,6 +52,8 @@ _HELPERS: tuple[Callable[..., Any], ...] = (
     runtime.on_host,
     runtime.backward_of,
     runtime.part_of,
+    runtime.indexed_update,
+    runtime.adapter_of,
     runtime.find,
 )
 
@@ -62,15 +64,21 @@ def _find(found: Source | None, what: str) -> str:
     return f"find{tuple(found)!r}"
 
 
+def _op(target: Target) -> str:
+    if names.is_preset(target.source):
+        return f"indexed_update({target.name.rpartition('.')[2]!r})"
+    return _find(target.source, "op")
+
+
 def _set_up(case: Case) -> list[str]:
     target, lines = case.target, []
     for device, found in dict.fromkeys((argument.device, argument.source) for argument in case.arguments):
         if device == "adapter":
-            lines.append(f"adapter = {_find(found, 'tensor adapter')}()")
+            lines.append(f"adapter = adapter_of({_find(found, 'tensor adapter')})")
         elif found is not None:
             lines.append(f"{_find(found, '')}  # it provides the device")
     if not target.overload:
-        lines.append(f"op = {_find(target.source, 'op')}")
+        lines.append(f"op = {_op(target)}")
         lines.append("op = op.apply if isinstance(op, type) else op")
         if target.backward is not None:
             paths = f"outputs={literal(target.backward.outputs)}, wanted={literal(target.backward.wanted)}"
@@ -130,6 +138,10 @@ def _verdict(case: Case, call: str) -> list[str]:
                 f"with compmode.comparison_mode('raise', require={name!r}):",
                 f"    op({call})",
             ]
+        if case.target.golden and names.is_preset(case.target.golden):
+            options = f"instrument={case.target.golden.module!r}, require={case.target.name!r}"
+            # The op is looked up again inside the run, which has wrapped it by then.
+            return [f"with compmode.comparison_mode('raise', {options}):", f"    {_op(case.target)}({call})"]
         if not case.target.overload:
             golden = _find(case.target.golden, "golden") if case.target.golden else "compmode.get_golden(op)"
             return [f"compmode.check(op, {golden}, {call})"]
@@ -156,9 +168,9 @@ def _verdict(case: Case, call: str) -> list[str]:
             lines.append(
                 f"assert overall_error({expected.overall[0]!r}, output, {stored}) < {expected.overall[1]:.3g}"
             )
-    names = encoding.storage_names(case.arguments)
-    changing = {name for name, argument in zip(names, case.arguments, strict=True) if argument.may_change}
-    for place, (name, argument) in enumerate(zip(names, case.arguments, strict=True)):
+    storages = encoding.storage_names(case.arguments)
+    changing = {name for name, argument in zip(storages, case.arguments, strict=True) if argument.may_change}
+    for place, (name, argument) in enumerate(zip(storages, case.arguments, strict=True)):
         if name not in changing:
             before = _view(f"data[{name!r}].view({argument.values.dtype})", argument.values)
             lines.append(f"assert_unchanged(on_host(x{place}{adapter}), {before})")

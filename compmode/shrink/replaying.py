@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from compmode.capture.call import Call, Source
+from compmode.capture.call import Call, Source, Target
 from compmode.checks import aten_goldens
 from compmode.checks.dtypes import moved_to
 from compmode.compat import autograd_graph, dispatch, processes, schemas
@@ -26,7 +26,7 @@ from compmode.frontends.goldens import Golden
 from compmode.judge.case import Verdict
 from compmode.ops.info import op_info
 from compmode.records import Mismatch
-from compmode.repro import encoding, runtime
+from compmode.repro import encoding, names, runtime
 from compmode.repro.case import Argument, Case
 from compmode.repro.writing import Reproducers
 from compmode.session.session import Session
@@ -59,12 +59,22 @@ def saved_replayer(case: Case) -> Replayer:
     target = case.target
     defined = None if target.source is None else _find(target.source)
     op: Any = schemas.named(target.name) if target.overload else defined
-    golden = None if target.overload else _find(target.golden) if target.golden else decorators.get_golden(op)
+    if not target.overload and names.is_preset(target.source):
+        op = runtime.indexed_update(target.name.rpartition(".")[2])
+    golden = None if target.overload else _golden_of(target, op)
     if not target.overload and golden is None:
         raise ConfigError(f"the golden of {target.name} cannot be imported: register it in the op's module")
     declared = {"precision": target.precision, "compute": target.compute, "profile": target.profile}
     options = sources.resolve({name: value for name, value in declared.items() if value}).options
-    return Replayer(case, op, golden, dataclasses.replace(options, known=()), isolates=True)
+    return Replayer(case, op, golden, dataclasses.replace(options, known=()), isolates=True, target=target)
+
+
+def _golden_of(target: Target, op: Any) -> Any:
+    source = target.golden
+    if source is not None and names.is_preset(source):
+        name = target.name.replace(".", "_")
+        source = Source(f"compmode.backends.{source.module}.preset", f"PRESET.goldens.{name}", "")
+    return decorators.get_golden(op) if source is None else _find(source)
 
 
 class Replayer:
@@ -77,8 +87,13 @@ class Replayer:
         wanted: Sequence[int] = (),
         isolates: bool = False,
         gradient_layout: Callable[[torch.Tensor], torch.Tensor] = lambda x: x,
+        target: Target | None = None,
     ) -> None:
-        """Given the places of tensors whose gradients are `wanted`, it judges the op's backward."""
+        """Given the places of tensors whose gradients are `wanted`, it judges the op's backward.
+
+        Given a `target`, its reproducers name the op and the golden as that does.
+        """
+        self._target = target
         self._op, self._wanted, self._gradient_layout = op, wanted, gradient_layout
         self._operation = None if golden is None else decorators.described(op).with_golden(golden)
         self._adapters = {a.source: _find(a.source) for a in case.arguments if a.source is not None}
@@ -151,6 +166,8 @@ class Replayer:
                     self._options, known=(*self._options.known, Known("*", bound, ""))
                 )
                 session = Session(options, quiet=True, explains=explains)
+            if (target := self._target) is not None:
+                call.target = lambda: target
             session.reporting.reproducers = reproducers
             return Attempt(session.submit(call)[1], session)
         except Exception as error:
@@ -218,7 +235,7 @@ class Replayer:
     def _wrapped(self, view: torch.Tensor, argument: Argument) -> Any:
         if argument.device == "adapter":
             assert argument.source is not None
-            return self._adapters[argument.source]().from_host(view, None)
+            return runtime.adapter_of(self._adapters[argument.source]).from_host(view, None)
         return view.numpy() if argument.device == "numpy" else view
 
 

@@ -280,13 +280,3 @@ def test_instrumenting_lasts_though_its_result_is_dropped(python):
     )
     assert done.stdout.strip() == "True 2", done.stderr
     assert "Exception" not in done.stderr
-
-
-def test_a_reproducer_finds_an_indexed_update_in_a_new_process(python):
-    done = python(
-        "from compmode.repro.runtime import find\n"
-        "add = find('compmode.frontends.libraries.jax.preset', 'PRESET.indexed.add', '')\n"
-        "import jax, compmode.backends.jax.preset as preset\n"
-        "print(add is preset.PRESET.indexed.add, add(jax.numpy.ones(3), 1, 2.0).tolist())\n"
-    )
-    assert done.stdout.strip() == "True [1.0, 3.0, 1.0]", done.stderr

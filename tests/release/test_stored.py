@@ -15,6 +15,7 @@ import pytest
 import torch
 
 import compmode
+from compmode.repro import migration
 from tests.optional import needs
 from tests.release.common import CONFORMANCE, RELEASES, command, losses, planted
 
@@ -89,6 +90,8 @@ def test_a_recording_is_compared_with_a_new_one(release, is_faulty):
 
 def replay(path):
     (test,) = (value for name, value in runpy.run_path(path).items() if name.startswith("test_"))
+    if "find" in test.__globals__:  # as the pytest plugin does
+        migration.migrate_test_file(test.__globals__)
     test()
 
 
@@ -115,21 +118,31 @@ def test_a_reproducer_shrinks(release, reproducer):
     fails_until_it_is_fixed(printed.split()[-1], reproducer)
 
 
-def test_a_reproducer_finds_its_device_in_a_new_process(release):
-    path = read("reproducers.json")["aten"]["path"]
+@pytest.mark.parametrize("name", ["aten", "jax checker", "mlx checker"])
+def test_pytest_runs_a_reproducer_in_a_new_process_and_leaves_it_as_it_was(release, name):
+    reproducer = read("reproducers.json")[name]
+    needs(reproducer["library"] or "torch")
+    path = Path(reproducer["path"])
+    before = path.read_bytes()
     done = subprocess.run([sys.executable, "-m", "pytest", path], capture_output=True, text=True, timeout=300)
     assert "1 passed" in done.stdout, done.stdout + done.stderr
+    assert path.read_bytes() == before
 
 
 @pytest.mark.parametrize("library", ["torch", "jax", "mlx", "ttnn"])
-def test_every_name_that_a_reproducer_can_hold_is_importable(release, library):
-    stored = read("stored_names.json")[library]
-    if library == "ttnn" and not importlib.util.find_spec("ttnn"):  # it has an environment of its own
-        assert all(importlib.util.find_spec(prefix.partition(":")[0]) for prefix in stored)
-        return
-    needs(library)
-    for prefix, names in stored.items():
-        assert all(pkgutil.resolve_name(prefix + name) for name in names.split())
+def test_every_private_name_that_a_reproducer_can_hold_is_migrated(release, library):
+    needs_file("stored_names.json")  # later releases write no private names
+    for prefix, names in read("stored_names.json")[library].items():
+        module, _, start = prefix.partition(":")
+        sources = [migration.migrate(module, start + name, "") for name in names.split()]
+        if library == "ttnn" and not importlib.util.find_spec("ttnn"):  # it has an environment of its own
+            text = (
+                Path(compmode.__file__).parents[1] / f"{sources[0].module.replace('.', '/')}.py"
+            ).read_text()
+            assert all(f"class {source.name}(" in text for source in sources)
+        else:
+            needs(library)
+            assert all(pkgutil.resolve_name(f"{source.module}:{source.name}") for source in sources)
 
 
 def test_conformance_json_is_a_baseline(release, monkeypatch):

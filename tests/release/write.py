@@ -24,7 +24,6 @@ import user_kernels as user
 
 import compmode
 import compmode.onnx
-import golden
 from compmode import checkers, sim
 from tests.release import surface
 from tests.release.common import CONFORMANCE, command, planted
@@ -127,22 +126,6 @@ def write_pickles():
     Path("findings.pickle").write_bytes(pickle.dumps(things, protocol=4))
 
 
-def stored_names():
-    """The private names that a reproducer can hold: for each library, a prefix -> the names after it."""
-    found = {"torch": {f"{torch.sim.__name__}:": "__name__"}}
-    for name in golden.__all__:
-        home = f"{getattr(golden, name).__module__}:"
-        found["torch"][home] = f"{found['torch'].get(home, '')} {name}".strip()
-    for library in ("jax", "mlx"):
-        home = f"compmode.backends.{library}.preset"
-        preset = importlib.import_module(home).PRESET
-        found[library] = {f"compmode.backends.{library}:": f"{library.title()}Adapter"}
-        for table in ("goldens", "indexed"):
-            found[library][f"{home}:PRESET.{table}."] = " ".join(vars(getattr(preset, table)))
-    found["ttnn"] = {"compmode.backends.ttnn.adapter:": "TtnnAdapter PerDeviceAdapter ComplexAdapter"}
-    return found
-
-
 def valid(refusing):
     """The names that the error for an unknown one lists."""
     with pytest.raises(compmode.ConfigError) as raised:
@@ -170,7 +153,6 @@ def main(folder):
         },
     )
     save("reproducers.json", write_reproducers())
-    save("stored_names.json", stored_names())
     write_optional_tables()
     user.record_job("job")
     command("show", "job", "--json", "job.json")
