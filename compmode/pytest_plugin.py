@@ -82,6 +82,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
                 contextlib.closing(Listener(lambda session: nested.append(session.tally))),
             ):
                 outcome = yield
+                run._tally.stop(outcome.excinfo and outcome.excinfo[1])  # pytest does not raise it here
     except Exception as refused:  # a bad option before the test, or an unmet `require` after it
         error = refused
     if outcome is None:

@@ -51,10 +51,18 @@ def activate() -> None:
         assert _run is not None
         _run.lifetime.instrument(module)
 
+    def watch_workers(popen_fork: ModuleType) -> None:
+        if settings.options.report is not None:
+            from compmode.reports import terminated
+
+            terminated.watch(settings.options.report, popen_fork)
+
     if _PARENT_VARIABLE not in os.environ:  # helper processes are many, and seldom meant to run ops
         os.environ[_PARENT_VARIABLE] = str(os.getpid())
         atexit.register(_say_if_never_started)
     wrapt.register_post_import_hook(start, "torch")
+    # A parent need not import torch for its workers to do so.
+    wrapt.register_post_import_hook(watch_workers, "multiprocessing.popen_fork")
     _watched.update(backend.plugins())
     sys.meta_path.insert(0, _TorchFirst())
     if _watched & sys.modules.keys():

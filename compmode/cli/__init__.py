@@ -27,12 +27,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         status = int(arguments.action(arguments))
         sys.stdout.flush()
-    except CompmodeError as error:
-        print(f"compmode: {one_line(str(error))}", file=sys.stderr)
-        return 2
     except BrokenPipeError:  # such as `| head`; without this, Python would complain again as it exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except (CompmodeError, OSError) as error:  # Python's own status for an error, 1, would mean a mismatch
+        print(f"compmode: {one_line(str(error))}", file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         return 130
     return status

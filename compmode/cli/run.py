@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -20,11 +21,16 @@ from compmode.errors import CompmodeError, ConfigError
 from compmode.printing import one_line
 from compmode.records import shown_path
 from compmode.reports import invocation, terminal
-from compmode.reports.store import merging, schema
-from compmode.reports.store.connection import ReportError, writing
-from compmode.reports.summary import count
+from compmode.reports.store import merging, schema, unwritten
+from compmode.reports.store.connection import ReportError, blaming, writing
+from compmode.reports.summary import count, summarise
+from compmode.reports.tally import EMPTY, OK, Tally
 
 _POLL_SECONDS = 0.5
+_LEFT_NO_RUN = (
+    "NOTHING WAS CHECKED: the command left no run in the report. It must import torch, in a Python that has "
+    "compmode installed"
+)
 
 # An option -> what its flag takes, and its help. One that is not here still gets a flag.
 _HELP = {
@@ -106,13 +112,15 @@ def _run(arguments: argparse.Namespace) -> int:
     variables |= {"COMPMODE": options.on_mismatch, "COMPMODE_REPORT": str(folder)}
 
     status = _execute(command, {**os.environ, **variables}, file, token)
+    how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
     try:
-        verdict = _show(file, token)
+        with blaming(file):
+            ending = Tally(stopped_by=f"the command, which {how}" if status else "")
+            verdict = _show(file, _conclude(file, invocation.Invocation(token, shlex.join(command)), ending))
     except CompmodeError as error:
         print(f"compmode: {one_line(str(error))}", file=sys.stderr)
         verdict = 2
     if status:
-        how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
         print(f"compmode: the command {how}", file=sys.stderr)
     return 128 - status if status < 0 else status or verdict
 
@@ -171,13 +179,25 @@ def _outliving(child: subprocess.Popen[bytes]) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _show(file: Path, token: str) -> int:
-    number = merging.number_of(file, token)
+def _conclude(file: Path, owner: invocation.Invocation, ending: Tally) -> int:
+    """Stores what only this process knows: that the command failed, or that it left no run.
+
+    Without that, a later `compmode show` would give a better verdict. Returns the invocation's number.
+    """
+    from compmode.reports.recorder import (
+        Recorder,  # it is slow to import, and `compmode show` does not need it
+    )
+
+    number, is_lost = merging.number_of(file, owner.token), owner.token in unwritten.marks(file.parent)
+    if number is None or (ending.stopped_by and merging.load(file, number).verdict in (OK, EMPTY)):
+        Recorder(file.parent, {}, lambda _: None, owner=owner).close(ending, summarise(ending, ()))
     if number is None:
-        raise ReportError(
-            "NOTHING WAS CHECKED: the command left no run in the report. It must import torch, in a Python "
-            "that has compmode installed"
-        )
+        lost = f"the command could not write to {file.parent}, so its verdict is lost"
+        raise ReportError(lost if is_lost else _LEFT_NO_RUN)
+    return number
+
+
+def _show(file: Path, number: int) -> int:
     found = merging.load(file, number)
     print()
     terminal.show(found)

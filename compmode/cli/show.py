@@ -14,7 +14,7 @@ from compmode.records import shown_path
 from compmode.reports import diff, exports, terminal
 from compmode.reports.findings import Findings
 from compmode.reports.store import merging
-from compmode.reports.store.connection import ReportError
+from compmode.reports.store.connection import ReportError, blaming
 
 _FORMATS = ("json", "junit", "html")
 _NO_FILE = "-"
@@ -44,6 +44,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _show(arguments: argparse.Namespace) -> int:
     outputs = _outputs(arguments)
     target = targets.resolve(arguments.report)
+    with blaming(target.file):
+        return _show_target(arguments, target, outputs)
+
+
+def _show_target(arguments: argparse.Namespace, target: targets.Target, outputs: dict[str, str]) -> int:
     if arguments.list:
         if outputs or arguments.run is not None:
             raise ConfigError("--list takes no other flag")
@@ -117,14 +122,16 @@ def configure_diff(parser: argparse.ArgumentParser) -> None:
 
 
 def _diff(arguments: argparse.Namespace) -> int:
-    before, after = (merging.load(*targets.resolve(text)) for text in (arguments.before, arguments.after))
-    if arguments.values:
-        return _diff_values(before, after, arguments.report or _VALUES_FOLDER)
-    if arguments.report:
+    if arguments.report and not arguments.values:
         raise ConfigError("--report goes with --values")
-    found = diff.compare(before, after)
-    terminal.changes(found)
-    return found.exit_status
+    sides = [targets.resolve(text) for text in (arguments.before, arguments.after)]
+    with blaming(*(side.file for side in sides)):
+        before, after = (merging.load(*side) for side in sides)
+        if arguments.values:
+            return _diff_values(before, after, arguments.report or _VALUES_FOLDER)
+        found = diff.compare(before, after)
+        terminal.changes(found)
+        return found.exit_status
 
 
 def _diff_values(before: Findings, after: Findings, folder: Path) -> int:

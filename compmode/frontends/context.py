@@ -84,6 +84,7 @@ class comparison_mode:
             return
         mode, life = entry
         try:
+            mode.compmode_session.tally.stop(error)
             if error is not None:
                 dispatch.recover(error)
             _step_out(mode)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import gc
 import multiprocessing
 import multiprocessing.util
@@ -21,6 +22,7 @@ from compmode.compat.patching import patch
 from compmode.config.sources import Settings
 from compmode.frontends import lifetime
 from compmode.frontends.aten_mode import AtenMode
+from compmode.reports import endings
 from compmode.reports.tally import Tally
 from compmode.session import state
 from compmode.session.session import Session
@@ -36,6 +38,7 @@ class ProcessRun:
         self._ended = self._has_spawned = False
         self._listener = lifetime.Listener(self._adopt)
         self._inherited: dict[Session, int] = {}  # the runs that were open at a fork
+        self._handled_at_fork: BaseException | None = None
         self._mode = AtenMode(session)
         state.process_wide.append(session)
         self._mode.push()
@@ -46,6 +49,13 @@ class ProcessRun:
         self._patches = contextlib.ExitStack()
         program.around_later_threads(self._patches, self._mode.push, self._mode.pop)
         patch(self._patches, ProcessContext, "__init__", self._noticing_spawns)
+        patch(self._patches, sys, "exit", functools.partial(endings.noticing_exits, session.tally.stop))
+        patch(
+            self._patches,
+            threading,
+            "excepthook",
+            functools.partial(endings.noticing_thread_errors, session.tally.stop),
+        )
         atexit.register(self._end)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
@@ -59,7 +69,7 @@ class ProcessRun:
     def _after_fork(self) -> None:
         if processes.is_forking():
             return
-        self._has_spawned = False
+        self._has_spawned, self._handled_at_fork = False, sys.exc_info()[1]
         self._session.start_over()
         self._inherited = {run: len(run.tally.mismatches) for run in state.thread.sessions}
 
@@ -90,6 +100,9 @@ class ProcessRun:
         self._listener.close()
         self._patches.close()
         tally = self._session.tally
+        # A multiprocessing child gets here from a `finally` block, with its exception still on the way out.
+        leaving = sys.exc_info()[1]
+        tally.stop(endings.uncaught() if leaving in (None, self._handled_at_fork) else leaving)
         state.process_wide.clear()
         self._mode.pop()
         # A data loader's worker has no device ops, and that is no news.

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from compmode.records import Imprecise
 from compmode.reports import findings
 from compmode.reports.findings import Findings, Site
+from compmode.reports.tally import MISMATCH
 
 # From best to worst. A status from a later version counts as unchecked.
 _PASSES = ("ok", "imprecise")  # between them, only the size of the error decides
@@ -60,7 +61,7 @@ class Diff:
 
     @property
     def newly_mismatches(self) -> bool:
-        return self.after.verdict == findings.MISMATCH != self.before.verdict
+        return self.after.verdict == MISMATCH != self.before.verdict
 
     @property
     def caveat(self) -> str:
@@ -69,10 +70,10 @@ class Diff:
             return "B fails where A did not, through drift alone: see `compmode show`"
         if not self.shared:
             return "no op was checked in both, so nothing was compared"
-        cut = [letter for letter, found in (("A", self.before), ("B", self.after)) if found.unfinished]
+        sides = (("A", self.before), ("B", self.after))
+        cut = [letter for letter, found in sides if found.unfinished or found.lacks_a_run]
         if cut:
             return f"{' and '.join(cut)} did not finish, so the comparison is partial"
-        sides = (("A", self.before), ("B", self.after))
         lacks = [f"in {letter}, {missing.text}" for letter, found in sides for missing in found.missing]
         return f"the comparison is partial: {'; '.join(lacks)}" if lacks else ""
 

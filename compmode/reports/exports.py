@@ -15,6 +15,7 @@ from compmode.reports import findings
 from compmode.reports.findings import Failure, Findings, Gap, StoredRun
 from compmode.reports.store.connection import ReportError
 from compmode.reports.summary import count, imprecise_lines
+from compmode.reports.tally import INCOMPLETE, MISMATCH, OK
 
 _JSON_FORMAT = 1
 _OUTPUT = "system-out"  # of a JUnit case, which it leaves a pass
@@ -24,7 +25,7 @@ def as_json(found: Findings) -> str:
     document = {
         "format": _JSON_FORMAT,
         "verdict": found.verdict,
-        "ok": found.verdict == findings.OK,
+        "ok": found.verdict == OK,
         "invocation": found.invocation,
         "command": found.command,
         "totals": found.totals,
@@ -75,12 +76,12 @@ def as_junit(found: Findings) -> str:
     for gap in found.left_out:
         cases.add(gap.op, "(left out)", "skipped", f"{count(gap.calls, 'call')} {gap.reason}")
     for run in found.runs:
-        if run.ended is None or run.verdict == findings.INCOMPLETE:
+        if run.is_unfinished or run.verdict == INCOMPLETE:
             cases.add(run.name, "(runs)", "error", run.summary or run.fate)
     for missing in found.missing:
         cases.add(ranks.named(missing.ranks), "(runs)", "error", missing.text)
     if found.exit_status and not cases.number("failure") + cases.number("error"):
-        outcome = "failure" if found.verdict == findings.MISMATCH else "error"
+        outcome = "failure" if found.verdict == MISMATCH else "error"
         cases.add("verdict", "(runs)", outcome, "\n".join([found.verdict, *found.remarks]))
     return cases.text()
 

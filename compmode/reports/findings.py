@@ -12,15 +12,14 @@ from typing import Any, NamedTuple
 from compmode.core import ranks
 from compmode.records import Imprecise, shown_path
 from compmode.reports.summary import count, imprecise_total
-from compmode.reports.tally import Tally
+from compmode.reports.tally import EMPTY, INCOMPLETE, MISMATCH, OK, UNFINISHED, Tally
 
-OK, MISMATCH, INCOMPLETE, EMPTY, UNFINISHED = "ok", "mismatch", "incomplete", "nothing checked", "unfinished"
 CHECKED_STATUSES = ("ok", "imprecise", "known", "culprit", "drifted")
 
 
-def overall(verdicts: Iterable[str], lacks_ranks: bool = False) -> str:
+def overall(verdicts: Iterable[str], lacks_ranks: bool = False, lacks_a_run: bool = False) -> str:
     """A run that had nothing to check, such as a launcher's, does not spoil the others."""
-    found = set(verdicts) - {EMPTY}
+    found = {*verdicts, UNFINISHED if lacks_a_run else EMPTY} - {EMPTY}
     if not found:
         return EMPTY
     if found == {OK} and not lacks_ranks:
@@ -56,8 +55,9 @@ class StoredRun:
     unchecked: int
     local_failures: int
     global_failures: int
-    last_op: LastOp | None  # of a run that did not end
+    last_op: LastOp | None  # of a run that did not finish
     summary: str
+    stopped_by: str = ""
     world_size: int | None = None  # this and the next two: of a rank
     job: str = ""
     chosen_ranks: tuple[range, ...] = ()
@@ -76,14 +76,21 @@ class StoredRun:
         return self.verdict in (OK, EMPTY)
 
     @property
+    def is_unfinished(self) -> bool:
+        """Its verdict is still a mismatch if it had found one by then."""
+        return self.ended is None or bool(self.stopped_by)
+
+    @property
     def fate(self) -> str:
-        """For a run that did not end."""
-        last = self.last_op
-        where = "It had begun no op"
+        """For a run that did not finish."""
+        cause = "it crashed, was killed or is still going"
+        if self.stopped_by:
+            cause = f"it was stopped by {self.stopped_by}"
+        last, where = self.last_op, "" if self.stopped_by else ". It had begun no op"
         if last is not None:
             call = f"call {last.call}" if last.call else "left out by the options"
-            where = f"Last op begun: {place(last.op, last.module)} ({call}, step {last.step})"
-        return f"{self.name} did not finish: it crashed, was killed or is still going. {where}"
+            where = f". Last op begun: {place(last.op, last.module)} ({call}, step {last.step})"
+        return f"{self.name} did not finish: {cause}{where}"
 
 
 @dataclass(frozen=True)
@@ -182,10 +189,11 @@ class Findings:
     non_finite: list[dict[str, Any]] = field(default_factory=list)  # rows of that table
     missing: list[MissingRanks] = field(default_factory=list)
     origins: dict[int, Origin] = field(default_factory=dict)  # by run; none if they are all in `path`
+    lacks_a_run: bool = False  # one of the invocation's runs could not write
 
     @property
     def verdict(self) -> str:
-        return overall((run.verdict for run in self.runs), bool(self.missing))
+        return overall((run.verdict for run in self.runs), bool(self.missing), self.lacks_a_run)
 
     @property
     def exit_status(self) -> int:
@@ -193,7 +201,7 @@ class Findings:
 
     @property
     def unfinished(self) -> list[StoredRun]:
-        return [run for run in self.runs if run.ended is None]
+        return [run for run in self.runs if run.is_unfinished]
 
     @property
     def totals(self) -> dict[str, int]:
@@ -253,7 +261,7 @@ class Findings:
     @property
     def remarks(self) -> list[str]:
         """The notes, after what the reader must know to take the verdict rightly."""
-        lines = []
+        lines = ["one more run could not write to this report, so its verdict is lost"] * self.lacks_a_run
         if self.others_failed:
             lines.append("another run of this invocation is not ok, or had not ended: see `compmode show`")
         elif not self.is_whole and self.runs[0].world_size:

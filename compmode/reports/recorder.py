@@ -16,9 +16,11 @@ from compmode.core import ranks
 from compmode.printing import one_line, to_json
 from compmode.records import CallRecord, Mismatch, NonFinite
 from compmode.reports import findings, invocation, page
-from compmode.reports.store import connection, reading, schema, writing
+from compmode.reports.store import connection, reading, schema, unwritten, writing
+from compmode.reports.store.journal import Journal
 from compmode.reports.store.last_op import LastOpFile
-from compmode.reports.tally import Tally
+from compmode.reports.summary import summarise
+from compmode.reports.tally import MISMATCH, UNFINISHED, Tally
 
 _BATCH_SECONDS = 0.5
 _BATCH_CALLS = 10_000
@@ -36,8 +38,11 @@ class Recorder:
         options: Mapping[str, str],
         on_error: Callable[[str], None],
         chosen_ranks: Sequence[range] = (),
+        owner: invocation.Invocation | None = None,
     ) -> None:
+        """The run belongs to `owner`, or by default to the invocation of this process."""
         self.failed = False
+        self._owner = owner
         self._top = self.folder = Path(folder).absolute()  # a rank's is resolved when it first writes
         self._chosen_ranks = chosen_ranks
         self._job: tuple[ranks.Place, str] | None = None
@@ -49,13 +54,15 @@ class Recorder:
         self._started = time.time()
         self._run = 0
         self._last_op_file: LastOpFile | None = None
+        self._journal: Journal | None = None  # only a worker has one
+        self._running: dict[int, int] = {}  # a worker's calls that have not ended, and their threads
         self._last_op: tuple[int, str, str, int] | None = None
         self._pending: list[CallRecord] = []
         self._due = 0.0
         self._statuses: Counter[str] = Counter()
         self._levels: Counter[str] = Counter()
-        # Pools end their idle workers with a signal, which must not look like a crashed run.
-        if not invocation.is_worker():
+        self._is_worker = invocation.is_worker()
+        if not self._is_worker:  # many workers never run an op, and those leave no run
             self._guarded(self._open)
 
     @property
@@ -68,6 +75,17 @@ class Recorder:
 
     def end(self, record: CallRecord) -> None:
         self._guarded(self._end, record)
+
+    def abandon(self, after: int) -> None:
+        """Says that this thread's calls with later numbers are over, even those that got no record."""
+        if self._running:
+            self._guarded(self._abandon, after)
+
+    def unseen(self, op: str, reason: str) -> None:
+        """For unchecked work that no call stands for. A worker may never get to store its tally."""
+        if self._is_worker:
+            self._guarded(self._open)
+            self.end(CallRecord(0, op, "", 0, "unchecked", reason=reason))
 
     def mismatch(self, m: Mismatch) -> None:
         """It is on disk when this returns."""
@@ -103,11 +121,17 @@ class Recorder:
     def _fail(self, error: Exception) -> None:
         self.failed = True
         self._pending.clear()
-        if self._last_op_file is not None:
-            self._last_op_file.remove()
+        if self._last_op_file is None:  # otherwise the report holds the run, as unfinished
+            unwritten.mark(self._top, (self._owner or invocation.current()).token)
+        self._remove_files()
         why = getattr(error, "strerror", None) or str(error) or type(error).__name__
         with contextlib.suppress(Exception):
             self._on_error(one_line(f"cannot write the report in {self.folder}: {why}"))
+
+    def _remove_files(self) -> None:
+        for file in (self._last_op_file, self._journal):
+            if file is not None:
+                file.remove()
 
     def _open(self) -> LastOpFile:
         if self._last_op_file is None:
@@ -116,9 +140,16 @@ class Recorder:
             if (rank := ranks.current()) is not None:
                 self.folder = self._top / schema.RANK_FOLDER.format(rank)
             self.folder.mkdir(parents=True, exist_ok=True)
+            lost, owner = unwritten.marks(self._top), self._owner or invocation.current()
             with connection.writing(self._path, create=True) as db:
-                self._run = writing.add_run(db, self._options, self._started)
+                for token, when in lost.items():
+                    lost_owner = owner if token == owner.token else invocation.Invocation(token, "")
+                    _add_unwritten_run(db, lost_owner, min(when, self._started))
+                self._run = writing.add_run(db, owner, self._options, self._started)
                 self._note_job(db)
+            for token in lost:
+                unwritten.unmark(self._top, token)
+            self._journal = Journal(self.folder, self._run) if self._is_worker else None
             self._last_op_file = LastOpFile(self.folder, self._run)
         return self._last_op_file
 
@@ -132,6 +163,9 @@ class Recorder:
     def _begin(self, call: int, op: str, module: str, step: int) -> None:
         self._last_op = (call, op, module, step)
         self._open().write(call, op, module, step)
+        if self._journal is not None and call:  # a call that the options leave out has no number, and no end
+            self._running[call] = threading.get_ident()
+            self._log()
         # Batches are timed from here alone, so that the stored op is never far behind the last one begun.
         if time.monotonic() >= self._due:
             self._write()
@@ -140,8 +174,19 @@ class Recorder:
     def _end(self, record: CallRecord) -> None:
         self._pending.append(record)
         self._statuses[record.status] += 1
+        self._running.pop(record.call, None)
+        self._log(record)
         if len(self._pending) >= _BATCH_CALLS:
             self._write()
+
+    def _abandon(self, after: int) -> None:
+        thread = threading.get_ident()
+        self._running = {call: on for call, on in self._running.items() if call <= after or on != thread}
+        self._log()
+
+    def _log(self, record: CallRecord | None = None) -> None:
+        if self._journal is not None:
+            self._journal.append(not self._running, record)
 
     def _write(self, mismatch: Mismatch | None = None) -> None:
         self._open()
@@ -149,12 +194,14 @@ class Recorder:
             self._levels[mismatch.level] += 1
         local = max(self._levels["local"], self._statuses["culprit"])
         drifted = max(self._levels["global"], self._statuses["drifted"])
+        if self._journal is not None:
+            self._journal.clear()  # first, so that no call can be stored twice
         with connection.writing(self._path) as db:
             writing.update_run(
                 db,
                 self._run,
                 self._started,
-                verdict=findings.MISMATCH if local or drifted else findings.UNFINISHED,
+                verdict=MISMATCH if local or drifted else UNFINISHED,
                 checked=sum(self._statuses[status] for status in findings.CHECKED_STATUSES),
                 unchecked=self._statuses["unchecked"],
                 local_failures=local,
@@ -166,6 +213,7 @@ class Recorder:
             if mismatch is not None:
                 writing.add_mismatch(db, self._run, mismatch, self.folder)
         self._pending.clear()
+        self._log()
 
     def _write_non_finite(self, found: NonFinite) -> None:
         self._write()
@@ -174,26 +222,14 @@ class Recorder:
 
     def _finish(self, tally: Tally, summary: str) -> Path:
         self._closed = True
-        last_op_file = self._open()
+        self._open()
         with connection.writing(self._path) as db:
-            writing.update_run(
-                db,
-                self._run,
-                self._started,
-                ended=time.time(),
-                verdict=_verdict(tally),
-                checked=tally.checked,
-                unchecked=tally.unchecked.total(),
-                local_failures=tally.totals["local"],
-                global_failures=tally.totals["global"],
-                last_op=self._last_op and to_json(self._last_op),
-                summary=summary,
-            )
+            writing.update_run(db, self._run, self._started, last_op=self._last_op and to_json(self._last_op))
             self._note_job(db)
             writing.add_calls(db, self._run, self._pending)
-            writing.add_ending(db, self._run, tally, summary)
+            writing.end_run(db, self._run, self._started, tally, summary)
         self._pending.clear()
-        last_op_file.remove()
+        self._remove_files()
         # A page per run: a later run cannot make it stale, and many runs cost no more each than one.
         return page.write(reading.load(self._path, run=self._run, trusted=True))
 
@@ -203,12 +239,11 @@ class Recorder:
             with connection.writing(self._path) as db:
                 writing.update_run(db, self._run, self._started, ended=time.time())  # is it still ours?
                 writing.remove_run(db, self._run)
-            self._last_op_file.remove()
+            self._remove_files()
 
 
-def _verdict(tally: Tally) -> str:
-    if tally.totals.total():
-        return findings.MISMATCH
-    if tally.unchecked or tally.unmet_requirements:
-        return findings.INCOMPLETE
-    return findings.OK if tally.checked else findings.EMPTY
+def _add_unwritten_run(db: sqlite3.Connection, owner: invocation.Invocation, started: float) -> None:
+    tally = Tally(stopped_by=unwritten.REASON)
+    run = writing.add_run(db, owner, {}, started)
+    writing.update_run(db, run, started, label="", host="", pid=0, rank=None, versions="{}")  # all unknown
+    writing.end_run(db, run, started, tally, summarise(tally, ()))

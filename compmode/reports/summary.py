@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from compmode.core import ranks
 from compmode.printing import figure, one_line
 from compmode.records import Imprecise, step_name
-from compmode.reports.tally import Tally
+from compmode.reports.tally import EMPTY, INCOMPLETE, OK, Tally
 
 _MOST_ROWS = 10
 
@@ -38,7 +38,9 @@ def summarise(tally: Tally, unmatched: Sequence[tuple[str, str]]) -> str:
         lines.append(
             "reseeded from the device: " + ", ".join(f"{n:,} {why}" for why, n in tally.reseeds.most_common())
         )
-    if not tally.checked:
+    if tally.stopped_by:
+        lines.insert(0, f"the run was stopped before its end by {tally.stopped_by}")
+    elif not tally.checked:
         lines.insert(0, _likely_fix(tally))
     began = non_finite_lines([str(found) for found in tally.beginnings])
     return "\n  ".join([_headline(tally), *began, *map(one_line, lines)])
@@ -51,12 +53,9 @@ def non_finite_lines(messages: Sequence[str]) -> list[str]:
 
 
 def _headline(tally: Tally) -> str:
-    if tally.totals:
-        verdict = "MISMATCH"
-    elif not tally.checked:
+    verdict = OK if tally.ok else tally.verdict.upper()
+    if tally.verdict in (EMPTY, INCOMPLETE) and not tally.checked:
         verdict = "NOTHING WAS CHECKED"
-    else:
-        verdict = "ok" if tally.ok else "INCOMPLETE"
     failed = f"{tally.totals['local']:,} failed locally, {tally.totals['global']:,} globally"
     checked = f"{count(tally.checked, 'op call')} checked"
     verdict += ranks.on(ranks.current())

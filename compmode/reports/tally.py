@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
 from dataclasses import dataclass, field
 
 from compmode.config.values import Known
+from compmode.errors import MismatchError
+from compmode.printing import first_line
 from compmode.records import Imprecise, Mismatch, NonFinite
+from compmode.reports import endings
+
+OK, MISMATCH, INCOMPLETE, EMPTY, UNFINISHED = "ok", "mismatch", "incomplete", "nothing checked", "unfinished"
 
 # Culprits and global failures are capped apart, so that a flood of the second cannot crowd out the first.
 KEPT_PER_LEVEL = 1000
@@ -30,10 +36,29 @@ class Tally:
     known_deviated: Counter[Known] = field(default_factory=Counter)
     unmet_requirements: list[str] = field(default_factory=list)
     other_devices: Counter[str] = field(default_factory=Counter)  # ATen ops on devices that were not chosen
+    stopped_by: str = ""  # what stopped the run before its end
+
+    @property
+    def verdict(self) -> str:
+        if self.totals:
+            return MISMATCH
+        if self.stopped_by:
+            return UNFINISHED
+        if self.unchecked or self.unmet_requirements:
+            return INCOMPLETE
+        return OK if self.checked else EMPTY
 
     @property
     def ok(self) -> bool:
-        return self.checked > 0 and not (self.totals or self.unchecked or self.unmet_requirements)
+        return self.verdict == OK
+
+    def stop(self, error: BaseException | None) -> None:
+        """Takes the exception that ends the run, if one does."""
+        is_own_verdict = isinstance(error, MismatchError) and bool(self.totals)
+        if error is not None and not (self.stopped_by or is_own_verdict or endings.is_deliberate(error)):
+            self.stopped_by = type(error).__name__
+            with contextlib.suppress(Exception):  # the program's own `__str__` may raise
+                self.stopped_by = first_line(error).removesuffix(": ")
 
     def add_mismatch(self, mismatch: Mismatch) -> None:
         self.totals[mismatch.level] += 1

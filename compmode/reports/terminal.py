@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 from compmode.core import ranks
 from compmode.printing import figure, one_line, printable
-from compmode.reports import findings
 from compmode.reports.diff import Change, Diff, State
 from compmode.reports.findings import Failure, Findings
 from compmode.reports.store.reading import Listed
 from compmode.reports.summary import count, non_finite_lines
+from compmode.reports.tally import MISMATCH, OK
 
 _random_state = random.getstate()  # rich draws from the program's generator as it is imported
 from rich import box  # noqa: E402
@@ -25,7 +25,7 @@ from rich.text import Text  # noqa: E402
 random.setstate(_random_state)
 
 _MOST_ROWS = 30
-_STYLES = {findings.OK: "bold green", findings.MISMATCH: "bold red"}
+_STYLES = {OK: "bold green", MISMATCH: "bold red"}
 
 Cell = str | int
 
@@ -34,6 +34,13 @@ class Terminal:
     def __init__(self) -> None:
         # In a pipe or a log, a name that is folded over two lines cannot be searched for.
         self._console = Console(width=None if sys.stdout.isatty() else 1000, highlight=False)
+
+    @contextlib.contextmanager
+    def all_or_nothing(self) -> Iterator[Terminal]:
+        """Prints only if the block ends well. A damaged report must not get as far as showing a verdict."""
+        with self._console.capture() as captured:
+            yield self
+        self._console.file.write(captured.get())
 
     def line(self, text: str = "", style: str = "") -> None:
         self._console.print(Text(self._encodable(printable(text)), style), soft_wrap=True)
@@ -84,10 +91,14 @@ def progress(title: str) -> Iterator[Callable[[int, int], None]]:
 
 
 def show(found: Findings) -> None:
-    out = Terminal()
-    verdict = found.verdict if found.verdict == findings.OK else found.verdict.upper()
+    with Terminal().all_or_nothing() as out:
+        _show(out, found)
+
+
+def _show(out: Terminal, found: Findings) -> None:
+    verdict = found.verdict if found.verdict == OK else found.verdict.upper()
     out.line(f"compmode: {verdict}. {found.totals_text}", _STYLES.get(found.verdict, "bold yellow"))
-    out.line(one_line(f"{found.scope}: {_short(found.command)}"), "dim")
+    out.line(one_line(f"{found.scope}, {_date(found.runs[0].started)}: {_short(found.command)}"), "dim")
     for run in found.unfinished[:_MOST_ROWS]:
         out.line(one_line(run.fate), "yellow")
     for missing in found.missing[:_MOST_ROWS]:

@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from compmode.errors import CompmodeError
+from compmode.printing import first_line
 from compmode.reports.store import schema
 
 _PATIENCE = 60.0  # seconds to wait for another process's transaction
@@ -69,15 +70,27 @@ def reading(path: Path) -> Iterator[sqlite3.Connection]:
             db = stack.enter_context(contextlib.closing(_connect(opened, "rw")))
             _begin_reading(db)
         _require_report(db, path, opened)
-        try:
-            yield db
-        except (ValueError, TypeError, LookupError) as error:
-            raise ReportError(f"{path} is damaged: a value in it makes no sense ({error!r})") from None
+        yield db
+
+
+@contextlib.contextmanager
+def blaming(*paths: Path) -> Iterator[None]:
+    """Around code that reads reports, or shows what it read.
+
+    SQLite keeps no checksums, so damage can put any value anywhere, and show as any exception.
+    """
+    try:
+        yield
+    except (CompmodeError, OSError, MemoryError):
+        raise
+    except Exception as error:
+        files = " or ".join(map(str, dict.fromkeys(paths)))
+        raise ReportError(f"{files} is damaged: a value in it makes no sense ({first_line(error)})") from None
 
 
 def verify(db: sqlite3.Connection) -> None:
-    """Looks at every page, if that is quick."""
-    if _size(db) <= _MOST_BYTES_TO_VERIFY and _pragma(db, "quick_check(1)") != "ok":
+    """Looks at every page, and compares each index with its table, if that is quick."""
+    if _size(db) <= _MOST_BYTES_TO_VERIFY and _pragma(db, "integrity_check(1)") != "ok":
         raise sqlite3.DatabaseError("database disk image is malformed")
 
 
@@ -124,14 +137,15 @@ def _require_report(db: sqlite3.Connection, path: Path, opened: Path) -> None:
 
 @contextlib.contextmanager
 def _explained(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except sqlite3.Error as error:
-        if "not a database" in str(error):
-            raise ReportError(f"{path} is not a compmode report, or its start is damaged") from None
-        if "malformed" in str(error) or "no such" in str(error):
-            raise ReportError(f"{path} is truncated or damaged") from None
-        hint = " (is the disk full?)" if "I/O" in str(error) else ""
-        raise ReportError(f"{path}: {error}{hint}") from None
-    except OSError as error:
-        raise ReportError(f"{path}: {error.strerror or error}") from None
+    with blaming(path):
+        try:
+            yield
+        except sqlite3.Error as error:
+            if "not a database" in str(error):
+                raise ReportError(f"{path} is not a compmode report, or its start is damaged") from None
+            if "malformed" in str(error) or "no such" in str(error):
+                raise ReportError(f"{path} is truncated or damaged") from None
+            hint = " (is the disk full?)" if "I/O" in str(error) else ""
+            raise ReportError(f"{path}: {error}{hint}") from None
+        except OSError as error:
+            raise ReportError(f"{path}: {error.strerror or error}") from None

@@ -15,13 +15,13 @@ from pathlib import Path
 from compmode.reports.findings import LastOp
 
 
-def _path(folder: Path, run: int) -> Path:
+def path(folder: Path, run: int) -> Path:
     return folder / f"run-{run}.last-op"
 
 
 class LastOpFile:
     def __init__(self, folder: Path, run: int) -> None:
-        self._path = _path(folder, run)
+        self._path = path(folder, run)
         self._file = self._path.open("wb", buffering=0)
 
     def write(self, call: int, op: str, module: str, step: int) -> None:
@@ -42,7 +42,7 @@ class LastOpFile:
 def read(folder: Path, run: int, stored: str | None) -> LastOp | None:
     """The file's op, or without it the one in the report, which may be half a second older."""
     try:
-        return _parse(_path(folder, run).read_bytes().partition(b"\n")[0])
+        return _parse(path(folder, run).read_bytes().partition(b"\n")[0])
     except (OSError, ValueError, TypeError):
         return _parse(stored) if stored else None
 

@@ -14,9 +14,10 @@ from typing import NamedTuple
 from compmode.core import ranks
 from compmode.reports import findings
 from compmode.reports.findings import Failure, Findings, MissingRanks, Origin, StoredRun
-from compmode.reports.store import reading
+from compmode.reports.store import reading, unwritten
 from compmode.reports.store.connection import ReportError
 from compmode.reports.store.reading import Listed
+from compmode.reports.tally import EMPTY
 
 _NO_RUN = (
     "no run was stored. It died first, was outside comparison mode, or wrote on another host; "
@@ -33,7 +34,9 @@ class _Part(NamedTuple):
 
 
 def invocations(path: Path) -> list[Listed]:
-    return _Folder(path).listed if _has_ranks(path) else reading.invocations(path)
+    listed = _Folder(path).listed if _has_ranks(path) else reading.invocations(path)
+    lost = _lacking_a_run(path)
+    return [item._replace(lacks_a_run=item.id in lost) for item in listed]
 
 
 def number_of(path: Path, token: str) -> int | None:
@@ -52,7 +55,21 @@ def progress(path: Path, token: str) -> tuple[int, int]:
 
 def load(path: Path, invocation: int | None = None, run: int | None = None) -> Findings:
     """One run, one invocation, or by default the latest."""
-    return _Folder(path).load(invocation, run) if _has_ranks(path) else reading.load(path, invocation, run)
+    found = _Folder(path).load(invocation, run) if _has_ranks(path) else reading.load(path, invocation, run)
+    if run is not None:
+        return found
+    lost = _lacking_a_run(path)
+    if invocation is None and None in lost:
+        raise ReportError(
+            f"the latest run could not write to {path.parent}, so its verdict is lost. "
+            f"@{found.invocation} names the invocation before it"
+        )
+    return dataclasses.replace(found, lacks_a_run=found.invocation in lost)
+
+
+def _lacking_a_run(path: Path) -> list[int | None]:
+    """The invocations of which a run could not write. None stands for one that stored no run at all."""
+    return [number_of(path, token) for token in unwritten.marks(path.parent)]
 
 
 def _has_ranks(path: Path) -> bool:
@@ -63,10 +80,10 @@ class _Folder:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._unreadable: dict[int, str] = {}
-        parts = [_Part(path, item) for item in reading.invocations(path, False)] if path.exists() else []
+        parts = [_Part(path, item) for item in reading.invocations(path)] if path.exists() else []
         for rank, file in reading.rank_files(path).items():
             try:
-                parts += [_Part(file, item) for item in reading.invocations(reading.locate(file), False)]
+                parts += [_Part(file, item) for item in reading.invocations(reading.locate(file))]
             except ReportError as error:
                 self._unreadable[rank] = str(error)
         if self._unreadable and not parts:
@@ -208,7 +225,7 @@ def _missing(runs: Sequence[StoredRun], unreadable: dict[int, str]) -> list[Miss
             continue
         if not own:
             reasons.setdefault(_NO_RUN, []).append(rank)
-        elif anything_checked and all(run.verdict == findings.EMPTY for run in own):
+        elif anything_checked and all(run.verdict == EMPTY for run in own):
             reasons.setdefault(_NOTHING_CHECKED, []).append(rank)
     return [MissingRanks(listed, why) for why, listed in reasons.items()]
 

@@ -17,6 +17,7 @@ from compmode.reports import findings
 from compmode.reports.findings import Failure, Findings, Gap, MissingRanks, Origin, Site, StoredRun
 from compmode.reports.store import last_op, schema
 from compmode.reports.store.connection import ReportError, has_table, reading, verify
+from compmode.reports.tally import INCOMPLETE, MISMATCH, UNFINISHED
 
 
 class Listed(NamedTuple):
@@ -26,10 +27,11 @@ class Listed(NamedTuple):
     runs: list[StoredRun]
     token: str
     missing: Sequence[MissingRanks] = ()
+    lacks_a_run: bool = False
 
     @property
     def verdict(self) -> str:
-        return findings.overall((run.verdict for run in self.runs), bool(self.missing))
+        return findings.overall((run.verdict for run in self.runs), bool(self.missing), self.lacks_a_run)
 
 
 def rank_files(path: Path) -> dict[int, Path]:
@@ -55,10 +57,9 @@ def holds_ranks(path: Path) -> bool:
         return has_table(db, "jobs")
 
 
-def invocations(path: Path, trusted: bool = True) -> list[Listed]:
+def invocations(path: Path) -> list[Listed]:
     with reading(path) as db:
-        if not trusted:
-            verify(db)
+        verify(db)
         rows = db.execute("SELECT id, started, command, token FROM invocations ORDER BY id").fetchall()
         return [
             Listed(n, at, command, _runs(db, path, f"invocation = {n:d}"), token)
@@ -90,7 +91,9 @@ def load(
         runs = _runs(db, path, which)
         query = f"SELECT {', '.join(Site._fields)} FROM sites WHERE {among} ORDER BY run, first_call"
         sites = [Site(*row) for row in db.execute(query)]
-        notes = db.execute(f"SELECT text FROM notes WHERE {among} ORDER BY kind != 'unmet', rowid")
+        notes = db.execute(
+            f"SELECT text FROM notes WHERE {among} AND kind != 'stopped' ORDER BY kind != 'unmet', rowid"
+        )
         rank_of = {run.id: run.rank for run in runs if run.rank is not None}
         unchecked, left_out = _gaps(db, among, runs, sites)
         return Findings(
@@ -149,13 +152,17 @@ def _choose(db: sqlite3.Connection, path: Path, invocation: int | None, run: int
 def _runs(db: sqlite3.Connection, path: Path, which: str) -> list[StoredRun]:
     names = {field.name for field in dataclasses.fields(StoredRun)}
     tables = "runs LEFT JOIN jobs ON run = id" if has_table(db, "jobs") else "runs"
+    stopped_by = "SELECT coalesce(min(text), '') FROM notes WHERE notes.run = runs.id AND kind = 'stopped'"
     runs = []
-    for whole in map(dict, db.execute(f"SELECT * FROM {tables} WHERE {which} ORDER BY id")):
+    for whole in map(
+        dict, db.execute(f"SELECT *, ({stopped_by}) AS stopped_by FROM {tables} WHERE {which} ORDER BY id")
+    ):
         row = {name: value for name, value in whole.items() if name in names}
         row["job"] = row.get("job") or ""
         row["chosen_ranks"] = tuple(range(*span) for span in json.loads(row.get("chosen_ranks") or "[]"))
         row.update({name: json.loads(row[name]) for name in ("options", "versions")})
-        row["last_op"] = None if row["ended"] else last_op.read(path.parent, row["id"], row["last_op"])
+        has_finished = row["ended"] and not row["stopped_by"]
+        row["last_op"] = None if has_finished else last_op.read(path.parent, row["id"], row["last_op"])
         runs.append(StoredRun(**row))
     return runs
 
@@ -163,7 +170,7 @@ def _runs(db: sqlite3.Connection, path: Path, which: str) -> list[StoredRun]:
 def _others_failed(db: sqlite3.Connection, invocation: int, run: int) -> bool:
     row = db.execute(
         "SELECT 1 FROM runs WHERE invocation = ? AND verdict IN (?, ?, ?) AND id != ? LIMIT 1",
-        (invocation, findings.MISMATCH, findings.INCOMPLETE, findings.UNFINISHED, run),
+        (invocation, MISMATCH, INCOMPLETE, UNFINISHED, run),
     ).fetchone()
     return row is not None
 

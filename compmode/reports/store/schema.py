@@ -96,7 +96,7 @@ TABLES = (
     "CREATE INDEX unchecked_by_run ON unchecked (run)",
     """CREATE TABLE notes (
         run INTEGER NOT NULL REFERENCES runs,
-        kind TEXT NOT NULL,          -- note, known or unmet
+        kind TEXT NOT NULL,          -- note, known, unmet or stopped
         text TEXT NOT NULL
     )""",
     "CREATE INDEX notes_by_run ON notes (run)",

@@ -12,6 +12,7 @@ import socket
 import sqlite3
 import sys
 import sysconfig
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from traceback import StackSummary
@@ -21,6 +22,7 @@ from compmode.core import ranks
 from compmode.printing import storable, to_json
 from compmode.records import CallRecord, HeatMap, Mismatch, NonFinite
 from compmode.reports import invocation
+from compmode.reports.invocation import Invocation
 from compmode.reports.store import schema
 from compmode.reports.store.connection import ReportError, has_table, verify
 from compmode.reports.tally import Tally
@@ -37,8 +39,8 @@ def _values(values: Iterable[Any]) -> list[Any]:
     return [storable(value) if isinstance(value, str) else value for value in values]
 
 
-def add_run(db: sqlite3.Connection, options: Mapping[str, str], started: float) -> int:
-    token, command, offered = invocation.current()
+def add_run(db: sqlite3.Connection, owner: Invocation, options: Mapping[str, str], started: float) -> int:
+    token, command, offered = owner
     row = db.execute("SELECT min(id) FROM invocations WHERE token IN (?, ?)", (token, offered)).fetchone()
     if row[0] is None:
         verify(db)
@@ -173,7 +175,19 @@ def _heat_map(heat_map: HeatMap) -> str:
     return to_json({"rows": heat_map.rows, "columns": heat_map.columns, "cells": cells})
 
 
-def add_ending(db: sqlite3.Connection, run: int, tally: Tally, summary: str) -> None:
+def end_run(db: sqlite3.Connection, run: int, started: float, tally: Tally, summary: str) -> None:
+    update_run(
+        db,
+        run,
+        started,
+        ended=time.time(),
+        verdict=tally.verdict,
+        checked=tally.checked,
+        unchecked=tally.unchecked.total(),
+        local_failures=tally.totals["local"],
+        global_failures=tally.totals["global"],
+        summary=summary,
+    )
     for left_out, counts in enumerate((tally.unchecked, tally.left_out)):
         for (op, reason), calls in list(counts.items()):
             _insert(db, "unchecked", run=run, op=op, reason=reason, calls=calls, left_out=left_out)
@@ -182,6 +196,7 @@ def add_ending(db: sqlite3.Connection, run: int, tally: Tally, summary: str) -> 
     for found in list(tally.imprecise.values()):
         _insert(db, "imprecise", run=run, **{**found._asdict(), "error": _number(found.error)})
     notes = [("unmet", f"required, but {problem}") for problem in tally.unmet_requirements]
+    notes += [("stopped", tally.stopped_by)] if tally.stopped_by else []
     notes += [("note", text) for text in tally.notes.values()]
     # Only the summary knows of patterns that matched nothing.
     notes += [("note", line.strip()) for line in summary.splitlines() if line.endswith(" matched nothing")]
