@@ -116,7 +116,7 @@ def compare(
         theirs, width = _wide_run(reference, candidate, arguments, format_of(ours))
         found = Goldens(pairing.paired(ours, theirs, given), theirs, width, format_of(ours).eps)
     session = ModuleSession(dataclasses.replace(options, levels=("local",), repair=False, record=()), quiet)
-    with session.closing(type(candidate).__name__):
+    with session.closing():
         said = "the golden's buffers are rounded as the candidate's, so that loss is not seen"
         session.remark_on(said, weights.narrowed_buffers(reference, candidate))
         Comparison(

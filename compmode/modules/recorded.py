@@ -109,7 +109,7 @@ def load(found: Findings) -> Recording:
         f"{run.name} did not finish its recording"
         for runs in by_rank.values()
         for run, files in runs
-        if not files[-1][2]
+        if run.is_unfinished or not files[-1][2]
     ]
     ranks = max(run.world_size or 1 for run in found.runs)
     gaps += [f"only {len(by_rank)} of its {ranks} ranks were recorded"] * (len(by_rank) < ranks)

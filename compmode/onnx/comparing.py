@@ -18,7 +18,6 @@ from compmode.onnx.model import Model
 from compmode.onnx.nodewise import Nodewise
 from compmode.onnx.references import References
 from compmode.onnx.runtime import DEFAULT_TIMEOUT, Runtime, seconds
-from compmode.onnx.whole import WHOLE
 from compmode.session.run import Run
 from compmode.session.session import Session
 
@@ -73,7 +72,7 @@ def run(
     if runtime.spec and runtime.spec == references.first.spec:
         session.note("itself", f"{runtime.name} is its own reference: a fault that it always has will pass")
     try:
-        with session.closing(WHOLE), dispatch.on_host():
+        with session.closing(), dispatch.on_host():
             nodewise = Nodewise(session, model, feeds, runtime, references)
             nodewise.run(progress)
             whole.check(nodewise)

@@ -93,6 +93,7 @@ class Bookkeeper:
     def unseen(self, op: str, reason: str) -> None:
         """For work that no call stands for."""
         self.tally.add_unchecked(op, reason)
+        self.reporting.unseen(op, reason)
 
     def on_other_device(self, device: str) -> None:
         self.tally.other_devices[device] += 1
@@ -101,6 +102,8 @@ class Bookkeeper:
         """Takes another run's verdicts as its own."""
         with self.lock:
             self.tally.absorb(found)
+            for op, reason in found.unchecked:
+                self.reporting.unseen(op, reason)
             for mismatch in found.mismatches:
                 self.reporting.mismatch(mismatch)
             for began in filter(self.tally.add_non_finite, found.beginnings):
@@ -291,6 +294,14 @@ class Reporting:
     def end(self, record: CallRecord) -> None:
         if self._recorder is not None:
             self._recorder.end(record)
+
+    def abandon(self, after: int) -> None:
+        if self._recorder is not None:
+            self._recorder.abandon(after)
+
+    def unseen(self, op: str, reason: str) -> None:
+        if self._recorder is not None:
+            self._recorder.unseen(op, reason)
 
     def mismatch(self, mismatch: Mismatch) -> None:
         if self._recorder is not None:

@@ -85,14 +85,13 @@ class Session(Bookkeeper):
         return self._late or (self.origins and self.origins.take_error()) or unmet
 
     @contextlib.contextmanager
-    def closing(self, subject: str) -> Iterator[None]:
+    def closing(self) -> Iterator[None]:
         """Around a comparison that compmode drives itself. One that is cut short is no pass."""
         __tracebackhide__ = True
         try:
             yield
-        except BaseException:
-            if not self.run.mismatches:
-                self.unseen(subject, "the comparison was stopped before its end")
+        except BaseException as error:
+            self.tally.stop(error)
             raise
         finally:
             unmet = self.close()
@@ -151,6 +150,7 @@ class Session(Bookkeeper):
     def submit(self, call: Call, strict: bool = False) -> tuple[Any, Verdict]:
         """Runs the call, once. With `strict`, no option leaves it out, and anything but a pass raises."""
         __tracebackhide__ = True
+        earlier = self._calls
         try:
             return self._submit(call, strict)
         except BaseException as error:
@@ -162,6 +162,8 @@ class Session(Bookkeeper):
             if not isinstance(error, Exception):
                 self.location.leave_all_modules()  # PyTorch calls no hook for these
             raise
+        finally:
+            self.reporting.abandon(earlier)  # an op that raised gets no record
 
     def _submit(self, call: Call, strict: bool) -> tuple[Any, Verdict]:
         __tracebackhide__ = True

@@ -92,7 +92,7 @@ def sweep(
         x.device for x in (each.value.device for each in inputs.operands) if isinstance(x, torch.Tensor)
     ]
     with (
-        session.closing(operation.name),
+        session.closing(),
         generators.RngSnapshot(devices),
         dispatch.apart_from_any_run(),
         terminal.progress("seconds") as progress,
