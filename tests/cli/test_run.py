@@ -9,8 +9,10 @@ import termios
 
 import pytest
 
+from compmode.cli import main
 from tests.reports import processes
 from tests.reports.making import report
+from tests.reports.test_unwritten import FULL_DISK
 
 RUN = [sys.executable, "-m", "compmode", "run"]
 WRITER = "w = Writer(os.environ['COMPMODE_REPORT'])\n"
@@ -43,12 +45,15 @@ def test_a_faulty_model(tmp_path):
         (f"{WRITER}w.op('fatal'); os.kill(os.getpid(), 9)", 137, "Last op begun: fatal"),
         (f"{WRITER}w.op('fatal'); os._exit(0)", 2, "UNFINISHED"),
         ("", 2, "left no run"),
+        ("import no_such_module", 1, "left no run"),
+        (f"{FULL_DISK}{WRITER}w.op().close()", 2, "could not write"),
     ],
 )
 def test_the_exit_status_is_never_that_of_an_older_run(tmp_path, source, status, words):
     report(tmp_path / "compmode-report", [()])
     result = run(tmp_path, source)
     assert (result.returncode, words in result.stdout + result.stderr) == (status, True)
+    assert main(["show", str(tmp_path / "compmode-report")]) == (2 if status else 0)
 
 
 def test_flags_become_variables(tmp_path):

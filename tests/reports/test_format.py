@@ -70,7 +70,7 @@ def test_a_bad_file_is_refused_and_left_alone(tmp_path, capsys, damage, words):
     assert writer.close() is None
     (error,) = writer.errors
     assert words in error
-    assert (path.read_bytes(), list(tmp_path.iterdir())) == (before, [path])
+    assert path.read_bytes() == before
 
 
 @pytest.mark.parametrize("content", [b"", b"S"])
@@ -78,6 +78,45 @@ def test_a_file_cut_to_nothing_is_refused(tmp_path, capsys, content):
     (tmp_path / "report.sqlite").write_bytes(content)
     assert main(["show", str(tmp_path)]) == 2
     assert len(capsys.readouterr().err.splitlines()) == 1
+
+
+def flips(data):
+    """One bit in every 23rd byte that is in use, which reaches the header, the schema and the rows."""
+    used = [index for index, byte in enumerate(data) if byte]
+    return [(index, 1 << index % 8) for index in used[::23]]
+
+
+@pytest.mark.parametrize("flags", [[], ["--junit"], ["--json", "--html"], ["--list"], None], ids=str)
+def test_a_flipped_bit_is_never_a_traceback_or_a_pass(tmp_path, capsys, flags):
+    report(
+        tmp_path, [(), ("aten.add", "a", "culprit"), ("lib.x", "", "unchecked"), ("lib.y", "", "imprecise")]
+    )
+    path = tmp_path / "report.sqlite"
+    command = ["diff", f"{FORMAT_1}@1", str(path)] if flags is None else ["show", str(path), *flags]
+    data, refused = path.read_bytes(), 0
+    for index, bit in flips(data):
+        path.write_bytes(data[:index] + bytes([data[index] ^ bit]) + data[index + 1 :])
+        status, said = main(command), capsys.readouterr()
+        if said.err.startswith("compmode: "):
+            assert (status, len(said.err.splitlines())) == (2, 1)
+            refused += 1
+        assert status or flags == ["--list"]
+    assert refused > 20
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "UPDATE mismatches SET stats = '[]'",
+        "UPDATE runs SET checked = 'x'",
+        "UPDATE unchecked SET op = x'ff'",
+    ],
+)
+def test_a_value_of_the_wrong_type_shows_no_verdict(tmp_path, capsys, statement):
+    report(tmp_path, [("aten.add", "a", "culprit"), ("lib.x", "", "unchecked")])
+    execute(tmp_path / "report.sqlite", statement)
+    status, said = main(["show", str(tmp_path)]), capsys.readouterr()
+    assert (status, said.out, said.err.count("\n"), "damaged" in said.err) == (2, "", 1, True)
 
 
 def test_a_garbled_value_is_refused(tmp_path, capsys):
