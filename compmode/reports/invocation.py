@@ -55,7 +55,9 @@ def is_worker() -> bool:
     return (
         os.getpid() != _importer
         or multiprocessing.parent_process() is not None
-        or "--multiprocessing-fork" in sys.orig_argv  # a spawned child that is still importing its script
+        # A child that is still importing its script has no parent process yet.
+        or "--multiprocessing-fork" in sys.orig_argv
+        or any(word.startswith("from multiprocessing.forkserver import") for word in sys.orig_argv)
     )
 
 

@@ -41,19 +41,22 @@ def test_idle_workers_are_no_failure_and_lose_no_call(tmp_path):
 PARENT_WITHOUT_TORCH = """
 import multiprocessing
 
-def work(_):
+if __name__ == "__mp_main__":  # as a worker imports the script
     import torch
+
+def work(_):
     torch.ones(2).neg()
 
 if __name__ == "__main__":
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
+    with multiprocessing.get_context(METHOD).Pool(1) as pool:
         pool.map(work, range(3))
     assert "torch" not in sys.modules
 """
 
 
-def test_the_parent_need_not_import_torch(tmp_path):
-    found = stored(tmp_path, PARENT_WITHOUT_TORCH)
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_the_parent_need_not_import_torch(tmp_path, method):
+    found = stored(tmp_path, f"METHOD = {method!r}{PARENT_WITHOUT_TORCH}")
     assert (found.verdict, found.totals["checked"]) == ("ok", 6)
 
 
