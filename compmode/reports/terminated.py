@@ -53,7 +53,8 @@ def _end_run(path: Path, run: int, since: float) -> None:
             tally = _tally_of(reading.load(file, run=run, trusted=True))
             with connection.writing(file) as db:
                 writing.end_run(db, run, stored.started, tally, summary.summarise(tally, ()))
-            last_op.path(path.parent, run).unlink(missing_ok=True)
+    if was_idle:
+        last_op.path(path.parent, run).unlink(missing_ok=True)
     path.unlink()
 
 
