@@ -24,7 +24,6 @@ import user_kernels as user
 
 import compmode
 import compmode.onnx
-import golden
 from compmode import checkers, sim
 from tests.release import surface
 from tests.release.common import CONFORMANCE, command, planted
@@ -91,6 +90,10 @@ def write_reproducers():
     add("shipped golden", checked(lambda: user.relu(x)))
     add("lambda golden", checked(lambda: user.triple(x.clone())))
     add("autograd function", checked(lambda: user.Double.apply(x)))
+    leaf = x.clone().requires_grad_()
+    add("backward", checked(lambda: user.DoubleWithBackward.apply(leaf).backward(x)), shrinks=False)
+    add("compute", checked(lambda: user.double(x), compute="float32"))
+    add("profile", checked(on_sim.exp, profile="cuda"), ["scale", "exp"])
     add("custom op", checked(lambda: user.halve(on_sim)))
     for library, array in (("jax.numpy", jnp.asarray(x.numpy())), ("mlx.core", mx.array(x.numpy()))):
         module, name = importlib.import_module(library), library.partition(".")[0]
@@ -105,6 +108,13 @@ def write_reproducers():
     return found
 
 
+def write_optional_tables():
+    """The tables `imprecise` and `non_finite` exist only in a report that has such findings."""
+    with compmode.comparison_mode(report="report"):
+        user.imprecise(torch.randn(64, 64, dtype=torch.bfloat16))
+        torch.full((2,), -1.0, device="sim").log().sum().item()
+
+
 def write_pickles():
     x = torch.linspace(1, 2, 4)
     with user.fault():
@@ -114,22 +124,6 @@ def write_pickles():
             compmode.verify([x], user.doubled, user.double)
     things = {"mismatch": raised.value.mismatch, "error": raised.value, "verify error": verified.value}
     Path("findings.pickle").write_bytes(pickle.dumps(things, protocol=4))
-
-
-def stored_names():
-    """The private names that a reproducer can hold: for each library, a prefix -> the names after it."""
-    found = {"torch": {f"{torch.sim.__name__}:": "__name__"}}
-    for name in golden.__all__:
-        home = f"{getattr(golden, name).__module__}:"
-        found["torch"][home] = f"{found['torch'].get(home, '')} {name}".strip()
-    for library in ("jax", "mlx"):
-        home = f"compmode.backends.{library}.preset"
-        preset = importlib.import_module(home).PRESET
-        found[library] = {f"compmode.backends.{library}:": f"{library.title()}Adapter"}
-        for table in ("goldens", "indexed"):
-            found[library][f"{home}:PRESET.{table}."] = " ".join(vars(getattr(preset, table)))
-    found["ttnn"] = {"compmode.backends.ttnn.adapter:": "TtnnAdapter PerDeviceAdapter ComplexAdapter"}
-    return found
 
 
 def valid(refusing):
@@ -159,12 +153,14 @@ def main(folder):
         },
     )
     save("reproducers.json", write_reproducers())
-    save("stored_names.json", stored_names())
+    write_optional_tables()
+    user.record_job("job")
+    command("show", "job", "--json", "job.json")
     write_pickles()
     command("show", "report", "--json", "show.json", "--junit", "show.xml")
     with user.fault():
         command(*CONFORMANCE, "--json", "conformance.json")
-    for page in Path("report").glob("*.html"):
+    for page in Path().rglob("*.html"):
         page.unlink()  # it is large, and nothing reads it back
 
 

@@ -16,7 +16,6 @@ from typing import Any
 import torch
 from torch_xla import _XLAC
 
-from compmode.capture.call import Once
 from compmode.compat import lazy, program
 from compmode.compat.patching import patch
 from compmode.compat.pytree import tree_leaves
@@ -25,7 +24,7 @@ from compmode.errors import FastDispatchError
 from compmode.frontends import aten_mode
 from compmode.frontends.failsafe import checking
 from compmode.ops import device_goldens
-from compmode.session import selection, state
+from compmode.session import state
 from compmode.session.session import Session
 
 _DEVICE = "xla"

@@ -7,7 +7,6 @@ before PyTorch's dispatcher could show them to a run.
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 from collections.abc import Callable
 from typing import Any

@@ -20,7 +20,6 @@ from compmode.compat.patching import patch
 from compmode.core.backend import Backend
 from compmode.frontends import backend_flags
 from compmode.frontends.failsafe import checking
-from compmode.session import state
 from compmode.session.session import Session
 
 # bf16x3 keeps more bits than TF32, but fewer than float32.

@@ -20,7 +20,7 @@ from compmode.backends.ttnn import adapter, convolutions, golden_functions
 from compmode.backends.ttnn.adapter import ttnn_tensors_in
 from compmode.backends.ttnn.calls import Described
 from compmode.backends.ttnn.invocation import Invocation, forget_functions
-from compmode.capture.call import Call, Once
+from compmode.capture.call import Once
 from compmode.checks.captured import Args, Kwargs
 from compmode.compat.patching import patch
 from compmode.core.backend import Backend
@@ -29,7 +29,6 @@ from compmode.frontends import goldens as golden_registry
 from compmode.frontends.failsafe import guarded
 from compmode.frontends.goldens import Golden, Registration
 from compmode.frontends.instrumenting import owner_of
-from compmode.printing import first_line
 from compmode.session import state
 from compmode.session.session import Session
 
@@ -138,6 +137,16 @@ def _checked(session: Session, run: Once, op: Any, args: Args, kwargs: Kwargs) -
     return described.result(session.execute(call))
 
 
+@functools.cache
+def _aliases() -> dict[str, list[str]]:
+    """`ttnn.mul` is the op named "ttnn.multiply"."""
+    found: dict[str, list[str]] = {}
+    for name, op in vars(ttnn).items():
+        if isinstance(op, _OP_TYPES) and op.python_fully_qualified_name != f"ttnn.{name}":
+            found.setdefault(op.python_fully_qualified_name, []).append(f"ttnn.{name}")
+    return found
+
+
 def _registered_golden(name: str) -> Golden | None:
     given = max((goldens[name] for goldens in _users if name in goldens), default=None)
     found = (golden_registry.latest(known_as, given) for known_as in (name, *_aliases().get(name, ())))
@@ -153,14 +162,14 @@ def _giving_goldens_values(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _refusing_traces(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
-    def guarded(*args: Any, **kwargs: Any) -> Any:
+    def refuse(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         # A replay inside a wrapped op is checked with that op; a capture has no values to check.
         if (state.watching() if name == "execute_trace" else state.current()) is not None:
             raise FastDispatchError(f"ttnn.{name} was called in comparison mode: {adapter.TRACE_FIX}")
         return original(*args, **kwargs)
 
-    return guarded
+    return refuse
 
 
 BACKEND = Backend(
