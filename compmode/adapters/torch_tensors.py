@@ -24,6 +24,11 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH
 
 
+def is_strided(tensor: torch.Tensor) -> bool:
+    """Whether it is an ordinary strided tensor: not sparse, nested or quantized."""
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
 def shows_storage(tensor: torch.Tensor) -> bool:
     """Whether its values lie in its storage, where its strides say."""
     return is_plain(tensor) and not lazy.is_opaque(tensor)

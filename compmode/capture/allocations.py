@@ -11,6 +11,7 @@ import functools
 import sys
 import weakref
 from traceback import walk_stack
+from typing import Any
 
 import torch
 
@@ -24,6 +25,7 @@ from compmode.core import tensors
 
 _MOST_WATCHED = 1 << 16  # elements, from the start: reading all of a large cache would commit its pages
 _MARK = 0x55  # as the bits of a float, next to zero
+_deterministic: Any = torch.utils.deterministic
 
 
 def watch(tensor: torch.Tensor, op: str, module: str, shadows: Shadows) -> None:
@@ -35,9 +37,7 @@ def watch(tensor: torch.Tensor, op: str, module: str, shadows: Shadows) -> None:
     assert start is not None
     # An allocator reuses blocks, so this one may hold the very values that the kernel is about to write
     # again. A mark in the first element makes sure of a change. PyTorch's deterministic mode fills it itself.
-    if not (
-        torch.are_deterministic_algorithms_enabled() and torch.utils.deterministic.fill_uninitialized_memory
-    ):
+    if not (torch.are_deterministic_algorithms_enabled() and _deterministic.fill_uninitialized_memory):
         mark = torch.empty(1, dtype=dtype)
         tensors.bits(mark).fill_(_MARK)
         values.TORCH.write(start[:1], mark)

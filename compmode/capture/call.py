@@ -36,7 +36,7 @@ class Once(functools.partial[Any]):
     error: BaseException | None = None
     outside: Any = None  # a context that compmode's own work runs in, and that the op steps out of
 
-    def __call__(self, instead: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def __call__(self, instead: Callable[[], Any] | None = None) -> Any:
         """`instead` does the op's work in another way, such as on the CPU, and counts as its one run."""
         __tracebackhide__ = True
         try:

@@ -48,7 +48,7 @@ class Before:
         self._root, self._label = root, label
         self._nodes: dict[int, _Node] = {}
         self._changed: set[int] = set()
-        waiting = [root]
+        waiting: list[Any] = [root]
         while waiting:
             value = waiting.pop()
             if id(value) in self._nodes or issubclass(type(value), _ENDS):
@@ -102,8 +102,8 @@ class Before:
         node, is_container = self._nodes.get(id(value)), type(value) in _CONTAINERS
         if node is None or not (is_container or _has_only_attributes(value)):
             return _Overwritten(".".join(path) or self._label)
-        old = made[id(value)] = node.copy.copy() if is_container else type(value).__new__(type(value))
-        items = old if is_container else _attributes(old)
+        old = made[id(value)] = node.copy.copy() if is_container else _blank(value)
+        items: Any = old if is_container else _attributes(old)
         for key, child in enumerate(node.copy) if type(value) is list else node.copy.items():
             items[key] = self._as_it_was(child, path if key in _MODULE_TABLES else (*path, str(key)), made)
         return old
@@ -122,9 +122,14 @@ def with_attributes(value: Any, attributes: dict[str, Any]) -> Any:
     """A stand-in for the object that has these attributes in place of its own."""
     if not _has_only_attributes(value):
         return _Overwritten(type(value).__name__)
-    made = type(value).__new__(type(value))
+    made = _blank(value)
     _attributes(made).update(_attributes(value) | attributes)
     return made
+
+
+def _blank(like: object) -> Any:
+    kind: Any = type(like)
+    return kind.__new__(kind)
 
 
 def _has_only_attributes(value: object) -> bool:

@@ -48,7 +48,6 @@ no_subclass_function = private("torch._C.DisableTorchFunctionSubclass")
 with_torch_function = private("torch._C._EnableTorchFunction")
 has_torch_function = private("torch._C._has_torch_function")
 no_autocast = private("torch._C._DisableAutocast")
-is_wrapper_subclass = private("torch.utils._python_dispatch.is_traceable_wrapper_subclass")
 # `torch.tensor` uploads out of a mode's sight, unless told to make a host tensor first. It is per thread.
 show_uploads = private("torch._C._set_only_lift_cpu_tensors")
 shows_uploads = private("torch._C._only_lift_cpu_tensors")
@@ -104,6 +103,11 @@ def restack(wanted: Sequence[Any]) -> None:
         pop_mode()
     for mode in wanted:
         push_mode(mode)
+
+
+def has_only_runs() -> bool:
+    """From a mode's handler: whether no mode of the program's own lies beneath, and expects the op whole."""
+    return all(hasattr(mode, "compmode_session") for mode in modes())
 
 
 def is_faking() -> bool:
@@ -201,7 +205,13 @@ def quietly(work: Callable[..., T], *args: Any) -> T:
     """
     __tracebackhide__ = True
     results: list[T] = []
-    _apply(_scratch(), lambda _: results.append(work(*args)) or 0)
+
+    def call_back(element: int) -> int:
+        __tracebackhide__ = True
+        results.append(work(*args))
+        return element
+
+    _apply(_scratch(), call_back)
     return results.pop()
 
 

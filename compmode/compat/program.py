@@ -196,7 +196,7 @@ def around_scripts(undo: contextlib.ExitStack, wrap: Callable[[Any], Any]) -> No
 
 def ran_fused_kernels() -> bool:
     """Whether TorchScript has put kernels of its own into the function that this thread has just called."""
-    return bool(_FUSED.search(str(torch.jit.last_executed_optimized_graph())))
+    return bool(_FUSED.search(str(private("torch._C._last_executed_optimized_graph")())))
 
 
 _FUSED = re.compile(r"prim::(TensorExpr\w*|\w*Fusion)Group")

@@ -152,7 +152,7 @@ def _one_output(variant: Variant, place: int, args: Args, kwargs: Kwargs, contex
 
 def _awaited(device: torch.device, result: Any) -> Any:
     """A non-blocking download may return before the host's tensor holds the values."""
-    module = getattr(torch, device.type, None)
+    module: Any = getattr(torch, device.type, None)
     if hasattr(module, "current_stream"):  # only this stream, since another may be waiting for a peer
         module.current_stream(device).synchronize()
     elif hasattr(module, "synchronize"):

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from compmode.adapters.torch_tensors import is_plain, shows_storage
+from compmode.adapters.torch_tensors import is_plain, is_strided, shows_storage
 from compmode.capture import allocations, damage
 from compmode.capture.call import Once
 from compmode.checks.captured import Args, Kwargs
@@ -153,10 +153,10 @@ class AtenMode(HostMode):
         """The long way. A view or an allocation that `is_due` has been chosen for a check already."""
         __tracebackhide__ = True
         facts = op_info(op.func)
-        if is_due:
-            return self._without_values(op, facts)
         if self.compmode_session not in state.live:  # a thread that was started in the run has outlived it
             return op()
+        if is_due:
+            return self._without_values(op, facts)
         self._meet(facts, op.args, op.keywords)
         handle = self._inside_another if is_hidden else self._handle
         run = functools.partial(handle, op, facts, types)
@@ -232,10 +232,10 @@ class AtenMode(HostMode):
         """A view or an allocation."""
         __tracebackhide__ = True
         if not facts.allocates:
-            return self._view(op, facts) if _is_dense(op.args[0]) else _hidden(op)
+            return self._view(op, facts) if is_strided(op.args[0]) else _hidden(op)
         session, result = self.compmode_session, _hidden(op)
         with session.lock, dispatch.on_host():
-            if not facts.writes and _is_dense(result) and shows_storage(result) and result.numel():
+            if not facts.writes and is_strided(result) and shows_storage(result) and result.numel():
                 allocations.watch(result, facts.name, session.location.site().module, session.shadows)
         return result
 
@@ -277,7 +277,7 @@ class AtenMode(HostMode):
             return op()
         given = (*args, *kwargs.values())
         operands = list(_tensors(given))
-        if types and any(map(_wraps_real_tensors, operands)):
+        if types and any(map(_wraps_real_tensors, operands)) and dispatch.has_only_runs():
             return NotImplemented  # the subclass turns this into ops on plain tensors, which come back here
         devices = _devices(given, operands)
         device = self._chosen(devices)
@@ -292,8 +292,10 @@ class AtenMode(HostMode):
             return self._pass_over(op, facts, devices)
         if not facts.computes_nothing and session.skips_step(facts.name):
             return _hidden(op)
-        if schemas.is_composite(func, device.type) and not any(
-            t.is_nested or t.layout != torch.strided for t in operands
+        if (
+            schemas.is_composite(func, device.type)
+            and all(map(is_strided, operands))
+            and dispatch.has_only_runs()
         ):
             # Under `inference_mode` composites arrive whole. Opened up, they give the names of other modes.
             return custom_ops.opened(self, op)
@@ -383,10 +385,6 @@ def _gives_way(session: Session, error: Exception, func: Any) -> bool:
 
 def _lacked_memory() -> NoReturn:
     raise MemoryError("the program needed the memory")
-
-
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
 def _tensors(values: Any) -> Iterator[torch.Tensor]:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from compmode.adapters.registry import tensors_in
-from compmode.adapters.torch_tensors import is_plain
+from compmode.adapters.torch_tensors import is_plain, is_strided
 from compmode.capture.call import Call, Once
 from compmode.checks import purity
 from compmode.checks.captured import Variant
@@ -36,11 +36,9 @@ def lacks_golden(op: OpOverload) -> bool:
 
 
 def can_open(op: Once) -> bool:
-    """Another mode beneath ours expects the op whole, and a sparse or quantized tensor has other kernels."""
+    """A sparse or quantized tensor, or a subclass, has other kernels than the one that `opened` calls."""
     given = filter(torch.is_tensor, tensors_in((op.args, op.keywords)))
-    return all(hasattr(mode, "compmode_session") for mode in dispatch.modes()) and all(
-        is_plain(x) and x.layout == torch.strided and not (x.is_nested or x.is_quantized) for x in given
-    )
+    return dispatch.has_only_runs() and all(is_plain(x) and is_strided(x) for x in given)
 
 
 def opened(mode: Any, op: Once) -> Any:

@@ -34,7 +34,7 @@ def guarded(
                 op.outside = unseen_by_functions
             return watch(*args)
     except BaseException as error:
-        reason, own = "checking it failed", op and op.error
+        reason, own = "checking it failed", None if op is None else op.error
         try:
             dispatch.recover(error)
             reason = f"checking it raised {first_line(error)}"
