@@ -15,10 +15,10 @@ from typing import Any
 import torch
 
 from compmode.adapters.registry import tensors_in
-from compmode.adapters.torch_tensors import is_plain
+from compmode.adapters.torch_tensors import is_plain, is_strided
 from compmode.capture.call import Call, Once
+from compmode.checks import purity
 from compmode.checks.captured import Variant
-from compmode.checks.purity import PureKernels
 from compmode.compat import dispatch, schemas
 from compmode.compat.schemas import OpOverload
 from compmode.frontends import goldens
@@ -27,7 +27,6 @@ from compmode.session import selection, state
 from compmode.session.session import Session
 
 _ONE_BODY = "no op inside it made its results, and it is not its own golden: register_golden can give it one"
-_pure_kernels = PureKernels()
 
 
 def lacks_golden(op: OpOverload) -> bool:
@@ -37,11 +36,9 @@ def lacks_golden(op: OpOverload) -> bool:
 
 
 def can_open(op: Once) -> bool:
-    """Another mode beneath ours expects the op whole, and a sparse or quantized tensor has other kernels."""
+    """A sparse or quantized tensor, or a subclass, has other kernels than the one that `opened` calls."""
     given = filter(torch.is_tensor, tensors_in((op.args, op.keywords)))
-    return all(hasattr(mode, "compmode_session") for mode in dispatch.modes()) and all(
-        is_plain(x) and x.layout == torch.strided and not (x.is_nested or x.is_quantized) for x in given
-    )
+    return dispatch.has_only_runs() and all(is_plain(x) and is_strided(x) for x in given)
 
 
 def opened(mode: Any, op: Once) -> Any:
@@ -88,6 +85,6 @@ def _giving(result: Any) -> Callable[[], Any]:
 @functools.cache
 def _if_pure(op: OpOverload, variants: tuple[Variant, ...]) -> tuple[Variant, ...]:
     return tuple(
-        dataclasses.replace(variant, golden=functools.partial(_pure_kernels.run, op, variant.golden))
+        dataclasses.replace(variant, golden=functools.partial(purity.run_if_pure, op, "cpu", variant.golden))
         for variant in variants
     )

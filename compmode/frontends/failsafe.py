@@ -34,7 +34,7 @@ def guarded(
                 op.outside = unseen_by_functions
             return watch(*args)
     except BaseException as error:
-        reason, own = "checking it failed", op and op.error
+        reason, own = "checking it failed", None if op is None else op.error
         try:
             dispatch.recover(error)
             reason = f"checking it raised {first_line(error)}"
@@ -69,3 +69,18 @@ def if_watched(check: Callable[..., Any], op: Once, /, *args: Any) -> Any:
     __tracebackhide__ = True
     session = state.watching()
     return op() if session is None else check(session, op, *args)
+
+
+def checking(
+    name: str, check: Callable[[Session, Once], Any], original: Callable[..., Any]
+) -> Callable[..., Any]:
+    """A patch for a library's function. In a run, `check` gets each call, with its arguments, to run it."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if not state.live:
+            return original(*args, **kwargs)
+        op = Once(original, *args, **kwargs)
+        return guarded(name, op, if_watched, check, op)
+
+    return call
