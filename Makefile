@@ -53,6 +53,7 @@ lint: $(VENV)/.installed-dev
 benchmarks: $(VENV)/.installed-libraries
 	$(BIN)/python -m benchmarks.outside
 	$(BIN)/python -m benchmarks.zoo
+	$(BIN)/python -m benchmarks.corpus --rules --most 1
 	$(BIN)/python -m benchmarks.diagnoses
 	$(BIN)/python -m benchmarks.sensitivity
 	$(BIN)/python -m benchmarks.models

@@ -1,36 +1,16 @@
-"""Kernels that the judge once graded wrongly, or that one of its rules is there for.
+"""Kernels that the judge once graded wrongly. Each generator gives the rows of one finding.
 
-Each function gives the rows of one finding, as `label: (the right grades, how to grade it)`. Most pair a
-healthy kernel with a fault, so that a rule which passes the first is shown not to excuse the second.
+Most pair a healthy kernel with a fault, to show that the rule which passes the one does not excuse the other.
 """
 
-from collections.abc import Iterator
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 
-from .row import HEALTHY, IMPRECISE, NOTICED, RIGHT, WRONG, Row, replaced, watched, wrapped
+from .row import HEALTHY, IMPRECISE, NOTICED, RIGHT, WRONG, in_float32, replaced, watched, wrapped
 
 aten = torch.ops.aten
-FINDINGS = []
-
-
-def finding(function):
-    FINDINGS.append(function)
-    return function
-
-
-def rows() -> Iterator[Row]:
-    for function in FINDINGS:
-        torch.manual_seed(0)
-        for label, expected, *call in function():
-            yield Row(f"{function.__name__}: {label}", expected, partial(*call))
-
-
-def in_float32(kernel):
-    """The kernel with float32 inside, and one rounding of its output."""
-    return lambda *args: kernel(*(x.float() for x in args)).to(args[0].dtype)
 
 
 def scan(step, x):
@@ -46,7 +26,6 @@ def gradient(function, *args):
     return torch.autograd.grad(output, leaves, torch.ones_like(output).cumsum(-1).cos())
 
 
-@finding
 def scans_in_16_bits():
     def cumprod(x):
         blocks = scan(torch.mul, x.unflatten(-1, (-1, 16)))
@@ -61,7 +40,6 @@ def scans_in_16_bits():
     yield "logcumsumexp", IMPRECISE, wrapped, kernel, partial(torch.logcumsumexp, dim=-1), logits
 
 
-@finding
 def prefix_sums_share_their_errors():
     def cumsum(x):
         return torch.from_numpy(x.numpy().cumsum(-1))
@@ -72,7 +50,6 @@ def prefix_sums_share_their_errors():
     yield "a wrong scale", WRONG, wrapped, lambda x: cumsum(x) * 1.00002, golden, torch.randn(1, 3000).relu()
 
 
-@finding
 def stock_kernels():
     bag, weights = torch.zeros(1, 20_000, dtype=torch.long), torch.rand(2, 4)
     yield "a long bag", HEALTHY, watched, lambda: F.embedding_bag(bag, weights, mode="mean")
@@ -101,7 +78,6 @@ def stock_kernels():
     yield "Dirichlet", HEALTHY, watched, lambda: aten._dirichlet_grad(share, alpha, alpha + alpha.flip(0))
 
 
-@finding
 def a_factorization_inside_a_golden():
     def pseudo_inverse(a):
         u, s, vh = torch.linalg.svd(a, full_matrices=False)
@@ -112,7 +88,6 @@ def a_factorization_inside_a_golden():
     yield "of a float16 copy", WRONG, wrapped, lambda a: pseudo_inverse(a.half().float()), pseudo_inverse, a
 
 
-@finding
 def a_zeroed_tile_at_any_scale():
     def kernel(a, b):
         return (a @ b).index_fill(1, torch.arange(32, 40), 0)
@@ -128,7 +103,6 @@ def a_zeroed_tile_at_any_scale():
         )
 
 
-@finding
 def a_second_moment_that_underflows():
     def adam(p, g):
         m, v = 0.1 * g, 0.01 * g * g
@@ -139,7 +113,6 @@ def a_second_moment_that_underflows():
     yield "in float16", WRONG, wrapped, adam, adam, *args
 
 
-@finding
 def small_values_zeroed():
     x = torch.randn(64, 256) * 6
     for name, golden in (
@@ -152,7 +125,6 @@ def small_values_zeroed():
     yield "a bfloat16 sigmoid", NOTICED, wrapped, lambda x: x.sigmoid() * (x > -5.5), torch.sigmoid, x
 
 
-@finding
 def a_golden_that_cancels():
     def ssim(x, y, top=1):
         def blur(t):

@@ -1,7 +1,11 @@
 """What a row is, and the two ways to put a kernel before the judge: as a wrapped op, or as an ATen op."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
+
+import torch
 
 import compmode
 
@@ -18,6 +22,20 @@ class Row:
     name: str
     expected: frozenset[Grade]
     judge: Callable[[], Grade]
+
+
+def declared_in(module) -> Iterator[Row]:
+    """The rows of a module's generators. Each yields a label, the right grades, a function and arguments."""
+    for name, function in vars(module).items():
+        if inspect.isgeneratorfunction(function) and function.__module__ == module.__name__:
+            torch.manual_seed(0)
+            for label, expected, *call in function():
+                yield Row(f"{name}: {label}", expected, partial(*call))
+
+
+def in_float32(kernel):
+    """The kernel with float32 inside, and one rounding of its output."""
+    return lambda *args: kernel(*(x.float() for x in args)).to(args[0].dtype)
 
 
 def watched(work, **options) -> Grade:

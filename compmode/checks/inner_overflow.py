@@ -51,11 +51,12 @@ def explains(runner: Runner, place: int | None, bad: Tensor) -> bool:
     given = [tensors.widened(x.host, torch.float64) for x in call.inputs]
     wide = Runner(call._replace(width=torch.float64))
     try:
+        golden = wide.run(variant, given).results[place]
         if op_info(variant.op).sum:  # only where its terms overflow, and never to a finite value
             sizes = wide.run(variant, [x.abs() if x.is_floating_point() else x for x in given]).results[place]
-            may_overflow = sizes.float().isinf() & sizes.isfinite() & ~runner.values[place].host.isfinite()
-            return bool(may_overflow[bad].all())
-        golden = wide.run(variant, given).results[place]
+            is_finite = runner.values[place].host.isfinite()
+            may_overflow = sizes.float().isinf() & sizes.isfinite() & ~is_finite
+            return bool(may_overflow[bad].all()) and not (is_finite & (golden / 2).float().isinf()).any()
         with _InFloat32Range():
             change = wide.run(variant, given).results[place] - golden
     except Exception as error:

@@ -32,31 +32,36 @@ _LOST_SHARE = 0.05
 
 Differences = dict[int, Difference]  # by the index of the output among the runner's results
 Estimates = Callable[[int], Iterator[Noise]]  # for the output at an index, each better than the last
+Run = Callable[[int, float], Sequence[Tensor]]  # given a seed, and a factor on every ULP
 
 
 class _Sampler:
-    """Keeps the deviations of repeated runs from the golden. All outputs share the runs."""
+    """Keeps the deviations of repeated runs from the golden, or from a `centre`. All outputs share the runs."""
 
-    def __init__(self, differences: Differences, run: Callable[[int, float], Sequence[Tensor]]) -> None:
-        self._differences, self._run = differences, run
+    def __init__(self, differences: Differences, run: Run, centre: Sequence[Tensor] = ()) -> None:
+        self._differences, self._run, self._centre = differences, run, centre
         self._root_sum_square = {index: torch.zeros_like(d.golden) for index, d in differences.items()}
         self._samples: dict[int, list[Tensor]] = {index: [] for index in differences}
         self._reach: dict[int, Tensor] = {}
+        self.count = 0
 
     def _deviations(self, seed: int, gain: float) -> Iterator[tuple[int, Tensor]]:
         results = self._run(seed, gain)
         for index, difference in self._differences.items():
-            golden = difference.pair.golden
-            result = results[index] if results[index].shape == golden.shape else golden  # as `nonzero` may be
-            yield index, (difference.real(result) - difference.real(golden)).nan_to_num_(0.0, 0.0, 0.0)
+            result, centre = results[index], self._centre[index] if self._centre else difference.pair.golden
+            if result.shape == centre.shape == difference.pair.golden.shape:
+                yield index, (difference.real(result) - difference.real(centre)).nan_to_num_(0.0, 0.0, 0.0)
+            else:  # its shape depends on the values
+                yield index, torch.zeros_like(difference.golden)
 
     def noise(self, index: int, count: int, is_settled: bool = False) -> Noise:
-        for seed in range(len(self._samples[index]), count):
-            for each, deviation in self._deviations(seed, 1.0):
+        while self.count < count:
+            for each, deviation in self._deviations(self.count, 1.0):
                 self._root_sum_square[each].hypot_(deviation)
                 self._samples[each].append(deviation.take(self._differences[each].sample))
-        samples = self._samples[index]
-        return Noise(self._root_sum_square[index] / math.sqrt(len(samples)), 0.0, samples, is_settled)
+            self.count += 1
+        sigma = self._root_sum_square[index] / math.sqrt(self.count)
+        return Noise(sigma, 0.0, tuple(self._samples[index]), is_settled)
 
     def with_jumps(self, index: int, count: int) -> Noise:
         """Coarser rounding reaches the discontinuities and kinks that lie within an element's tolerance."""
@@ -90,13 +95,14 @@ def of_steps(
         return StochasticRun(arithmetic, dither, profile, known_sums).run(runner)
 
     closed_form = functools.cache(lambda: _of_lone_sum(differences, runner, arithmetic))
-    sampler = functools.cache(lambda: _Sampler(differences, run))
+    # An op's sub-ops may disagree with its kernel, by a bug in either. A run with no rounding takes that out.
+    sampler = functools.cache(lambda: _Sampler(differences, run, centre=run(0, 0.0)))
 
     def estimates(index: int) -> Iterator[Noise]:
         if index in closed_form():
             yield closed_form()[index]
             return
-        for count in _SAMPLES:
+        for count in (count for count in _SAMPLES if count >= sampler().count):
             yield sampler().noise(index, count, is_settled=profile.is_continuous and count > _SAMPLES[0])
         if not profile.smooth:
             yield sampler().with_jumps(index, _SAMPLES[-1])
@@ -150,7 +156,8 @@ def normwise(difference: Difference, noise: Noise) -> Noise:
 
     typical = difference.per_row(median, noise.sigma) * (noise.sigma != 0)
     rms = difference.per_row(lambda golden: tensors.line_rms(golden, -1), difference.golden)
-    ulp = rms * accumulator_of(difference.pair.arithmetic.format).eps
+    is_computed = (noise.sigma != 0) | (difference.golden == 0)  # unlike a constant that a clamp selects
+    ulp = rms * is_computed * accumulator_of(difference.pair.arithmetic.format).eps
     noise = noise._replace(sigma=noise.sigma.maximum(_NORMWISE_ULPS * ulp), outliers=_OUTLIER_ULPS * ulp)
     lost = difference.error.abs() > noise.allowance(difference).maximum(difference.golden.abs() / 8)
     usual = _LOST_SHARE * difference.golden.count_nonzero()

@@ -81,7 +81,8 @@ class Dither:
         moved = _workable(values).clone()
         real = tensors.as_real(moved)
         noise = torch.rand(real.shape, generator=self._generator, dtype=real.dtype, device=real.device)
-        noise.sub_(0.5).mul_(math.sqrt(12)).mul_(sigma.unsqueeze(-1) if values.is_complex() else sigma)
+        # With random signs alone, a known standard deviation shows in a single sample.
+        noise.sub_(0.5).sign_().mul_(sigma.unsqueeze(-1) if values.is_complex() else sigma)
         noise += tensors.as_real(moved.sgn() * bias) * self._random.choice((-1, 1))
         real.add_(noise.nan_to_num_(0.0, 0.0, 0.0), alpha=self.gain)
         return moved.to(values.dtype)

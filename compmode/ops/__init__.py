@@ -7,7 +7,7 @@ these facts: a new op family is a row there. The other modules hold the function
 - Goldens in place of a CPU kernel: `attention`, `packed_attention`, `batch_norms`, `products`, `recurrent`
   and `device_goldens`.
 - Several right answers: `ambiguity`, `factorizations`, `random_draws`.
-- Rounding noise: `noise` for closed forms and lower bounds, `sub_ops` for composite ops.
+- Rounding noise: `noise` for sums and opaque ops, `bounds` for the screen, `sub_ops` for composite ops.
 
 Invariants:
 

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import compmode
+from benchmarks.corpus.special_cases import window
+from benchmarks.corpus.traits import TRAITS, scaled_mm, uniform
 from compmode import sim
 from compmode.cli import main
 from compmode.core import backend
@@ -107,28 +109,6 @@ def test_a_failure_under_compute_is_named_reproduced_and_shrunk(tmp_path, monkey
     assert main(["shrink", culprit.reproducer]) == 0
 
 
-def test_an_explanation_that_would_pass_anything_is_no_pass():
-    teacher = torch.randn(8, 4096).mul(3).log_softmax(-1)
-    student = (teacher + 0.05 * torch.randn_like(teacher)).log_softmax(-1)
-
-    def divergence(student, teacher):
-        return (teacher.exp() * (teacher - student)).sum() / len(teacher)
-
-    args = student.bfloat16(), teacher.bfloat16()
-    assert wrapped(lambda s, t: divergence(s.float(), t.float()).bfloat16(), divergence, *args) == "right"
-    assert wrapped(lambda s, t: s.new_zeros(()), divergence, *args) == "wrong"
-
-
-def test_a_narrow_bias_does_not_loosen_the_op():
-    x, w, b = torch.randn(32, 256), torch.randn(64, 256), torch.randn(64, dtype=torch.bfloat16)
-
-    def linear(x, w, b):
-        return F.linear(x, w, b.to(x.dtype))
-
-    assert wrapped(linear, linear, x, w, b) == "right"
-    assert wrapped(lambda x, w, b: linear(x.bfloat16().float(), w, b), linear, x, w, b) == "wrong"
-
-
 def test_an_output_wider_than_the_inputs_is_judged_as_that_wide():
     x = torch.randn(32, 512, dtype=torch.float16)
     softmax = aten._softmax.default
@@ -145,37 +125,6 @@ def test_an_output_wider_than_the_inputs_is_judged_as_that_wide():
     assert wrapped(lambda a, b: product(a, b).half().float(), product, x, x.T, compute="float32") == "wrong"
 
 
-@pytest.mark.parametrize(("out", "grade"), [(torch.bfloat16, "right"), (torch.float32, "imprecise")])
-def test_a_narrowed_factor_is_a_loss_only_to_a_wider_output(out, grade):
-    def kernel(scores, values):
-        return (scores.float().softmax(-1).bfloat16().float() @ values.float()).to(out)
-
-    args = torch.randn(2, 64, 64).bfloat16()
-    assert wrapped(kernel, lambda scores, values: scores.softmax(-1) @ values, *args) == grade
-
-
-def test_float8_products_do_not_hide_a_wrong_scale():
-    q, k, v = (torch.randn(2, 64, 32).to(torch.float8_e4m3fn) for _ in range(3))
-
-    def attention(q, k, v, weights_in=None):
-        weights = (q.float() @ k.float().mT / 32**0.5).softmax(-1)
-        if weights_in:
-            weights = (weights * 256).to(weights_in).float() / 256
-        return weights @ v.float()
-
-    def kernel(scale):
-        return lambda q, k, v: (attention(q, k, v, v.dtype) * scale).bfloat16()
-
-    assert wrapped(kernel(1.0), attention, q, k, v) != "wrong"
-    assert wrapped(kernel(1.1), attention, q, k, v) == "wrong"
-
-
-def test_a_long_sum_of_equal_terms_that_is_off_is_not_right():
-    x = torch.full((4_000_000,), 0.1)
-    assert replaced(aten.sum.default, aten.sum.default, x) == "right"
-    assert replaced(aten.sum.default, lambda x: x.sum() * 1.004, x) != "right"
-
-
 @pytest.mark.parametrize(("profile", "grade"), [("cpu", "right"), ("mps", "wrong"), ("xla", "wrong")])
 def test_the_matmul_flag_loosens_only_devices_that_read_it(profile, grade):
     a, b = torch.randn(32, 256), torch.randn(256, 32)
@@ -188,36 +137,6 @@ def test_the_matmul_flag_loosens_only_devices_that_read_it(profile, grade):
         assert replaced(aten.mm.default, narrow, a, b, options={"profile": profile}) == grade
     finally:
         torch.set_float32_matmul_precision("highest")
-
-
-def uniform(*shape, dtype=torch.bfloat16):
-    return torch.rand(shape).to(dtype).to("sim")
-
-
-def scaled_mm(terms, fast):
-    a, b = (uniform(16, terms, dtype=torch.float8_e4m3fn) for _ in range(2))
-    one = torch.ones((), device="sim")
-    return lambda: torch._scaled_mm(a, b.T, one, one, out_dtype=torch.float32, use_fast_accum=fast)
-
-
-def upsampling():
-    x = uniform(1, 4, 4, 4).requires_grad_()
-    return lambda: F.interpolate(x, scale_factor=6, mode="bilinear").backward(uniform(1, 4, 24, 24))
-
-
-def fused_gelu():
-    bias, a, b = (torch.randn(shape).to("sim") for shape in ((32,), (16, 8), (8, 32)))
-    return lambda: torch._addmm_activation(bias, a, b, use_gelu=True)
-
-
-TRAITS = {
-    "a running result in bfloat16": ("cuda", lambda: lambda: uniform(128, 32).cumsum(0)),
-    "with atomics": ("cuda", upsampling),
-    "split sum": ("cuda", lambda: lambda: (uniform(32, 8192) - 0.5) @ (uniform(8192, 32) - 0.5)),
-    "14 bits": ("cuda", lambda: scaled_mm(1024, fast=False)),
-    "tanh": ("cuda", fused_gelu),
-    "away from zero": ("tenstorrent", lambda: lambda: uniform(32, 512) @ uniform(512, 32)),
-}
 
 
 @pytest.mark.parametrize("reason", TRAITS)
@@ -296,11 +215,6 @@ def test_a_misspelt_option_names_the_right_word(options):
         pass
 
 
-def test_a_result_that_is_only_its_inputs_rounding_has_nothing_to_lose():
-    x, y = torch.randn(2, 64, 64).bfloat16()
-    assert wrapped(lambda base, x, y: base + x * y, torch.addcmul, -x * y, x, y) == "imprecise"
-
-
 @pytest.mark.parametrize(("precision", "ok"), [("tf32", True), ("bfloat16", False)])
 def test_compute_tf32_allows_just_that_for_products(precision, ok):
     a, b = torch.randn(2, 64, 64, device="sim")
@@ -334,33 +248,6 @@ def test_an_error_far_below_a_rounding_is_not_said_to_be_one(exp, reason):
     assert run.imprecise[0].reason.startswith(reason)
 
 
-def window(dtype, masked):
-    offsets = torch.arange(64)[:, None] - torch.arange(64)
-    return torch.zeros(64, 64, dtype=dtype).masked_fill((offsets < 0) | (offsets >= 16), masked)
-
-
-def scores(query, key, mask):
-    return query @ key.T * 32**-0.5 + mask
-
-
-@pytest.mark.parametrize("golden", [scores, lambda *args: scores(*(x.numpy() for x in args))])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("masked", [-1000, -1e4, -1e9, -3e38, 1e9])
-def test_masks_excuse_nothing_in_the_values_among_them(masked, dtype, golden):
-    args = *torch.randn(2, 64, 32).to(dtype), window(dtype, masked)
-    assert wrapped(lambda *args: scores(*(x.float() for x in args)).to(dtype), golden, *args) == "right"
-    assert wrapped(lambda query, key, mask: scores(query * 1.2, key, mask), golden, *args) == "wrong"
-
-
-@pytest.mark.parametrize("masked", [0, -1e4, -1e9])
-def test_masks_do_not_hide_narrow_steps(masked):
-    def centred(x, mask):
-        return x - x.mean(-1, keepdim=True) + mask
-
-    args = (torch.randn(64, 64) + 30).bfloat16(), window(torch.bfloat16, masked)
-    assert wrapped(centred, centred, *args) == "imprecise"
-
-
 @pytest.mark.parametrize(("rows", "op"), [(64, "add"), (64, "_log_softmax"), (1024, "addmm")])
 def test_one_wrong_score_among_masks_is_found(rows, op):
     query, key = torch.randn(2, rows, 256).to("sim")
@@ -376,28 +263,6 @@ def test_one_wrong_score_among_masks_is_found(rows, op):
     with spoilt, compmode.comparison_mode(levels="local", diagnose=0) as run:
         work()
     assert [culprit.stats.worst_index for culprit in run.culprits] == [(40, 35)]
-
-
-def by_logsumexp(x):
-    return (x - x.logsumexp(-1, keepdim=True)).exp()
-
-
-def by_sigmoid(x):
-    return 2 * torch.sigmoid(2 * x) - 1
-
-
-@pytest.mark.parametrize(
-    ("kernel", "golden", "scale", "grade"),
-    [
-        (by_logsumexp, lambda x: x.softmax(-1), 60, "imprecise"),
-        (lambda x: by_logsumexp(x) * 1.0003, lambda x: x.softmax(-1), 60, "wrong"),
-        (by_sigmoid, torch.tanh, 0.05, "imprecise"),
-        (lambda x: by_sigmoid(x) + 3e-6, torch.tanh, 0.05, "wrong"),
-        (by_sigmoid, torch.tanh, 1e-5, "wrong"),
-    ],
-)
-def test_a_common_shortcut_is_imprecise_while_it_loses_only_the_last_digits(kernel, golden, scale, grade):
-    assert wrapped(kernel, golden, torch.randn(256, 64) * scale, compute="float32") == grade
 
 
 def test_positions_rounded_as_the_golden_casts_them_are_imprecise():
@@ -416,36 +281,3 @@ def test_a_golden_that_asks_for_its_dtype_is_no_less_right_for_a_cast():
 
     x = torch.randn(64, 32).index_fill(0, torch.tensor(3), 0.1).bfloat16()
     assert wrapped(filled, filled, x, compute="float32") == "right"
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_sentinels_of_many_sizes_excuse_nothing(dtype):
-    is_real = torch.rand(16, 256) < 0.1
-    args = torch.rand(16, 256).masked_fill(~is_real, 1e9).to(dtype), (torch.rand(256) + 0.5).to(dtype)
-
-    def weighted(costs, weights):
-        return costs * weights.sqrt()
-
-    assert wrapped(weighted, weighted, *args) == "right"
-    assert wrapped(lambda x, w: weighted(x, w).where(~is_real, x), weighted, *args) == "wrong"
-
-
-def test_in_16_bits_large_values_do_not_excuse_the_loss_of_many_small_ones():
-    def averaged(moment, gradient):
-        return moment * 0.99 + gradient * gradient * 0.01
-
-    scale = torch.where(torch.arange(4096) < 3000, 1.0, 0.03)
-    args = (torch.rand(4096) * scale**2).bfloat16(), (torch.randn(4096) * scale).bfloat16()
-    assert wrapped(averaged, averaged, *args) != "wrong"
-    assert wrapped(lambda *args: averaged(*args) * (torch.arange(4096) < 3072), averaged, *args) == "wrong"
-    assert wrapped(by_sigmoid, torch.tanh, torch.randn(64, 256).bfloat16()) != "wrong"
-
-
-def test_narrow_steps_in_values_that_pass_for_masks_are_still_graded():
-    def centred(x):
-        return x - x.mean(-1, keepdim=True)
-
-    x = ((torch.randn(64, 64) + 30) * 2**20).bfloat16()
-    x[:8] = torch.tensor([1.0, -1.0]).repeat(32)  # these rows come out exact
-    assert wrapped(centred, centred, x) == "imprecise"
-    assert wrapped(centred, centred, x, compute="float32") == "wrong"

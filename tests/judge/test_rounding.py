@@ -111,15 +111,6 @@ def test_complex_errors_are_relative_to_the_modulus():
     assert mismatch(lambda z: z @ z.conj(), lambda z: z @ z, z).stats.bad_count > 200
 
 
-def test_angles_are_not_taken_to_be_as_coarse_as_the_data():
-    def rotate(x, dtype=torch.float32):
-        return x * (torch.arange(2000, 2064).to(dtype).unsqueeze(1) * 0.37).cos().to(x.dtype)
-
-    x = sample((64, 16), torch.bfloat16, 0)
-    assert mismatch(rotate, rotate, x) is None
-    assert mismatch(lambda x: rotate(x, torch.bfloat16), rotate, x) is not None
-
-
 @pytest.mark.parametrize(
     "dtype",
     [

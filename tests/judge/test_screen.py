@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 import compmode
 from compmode import checkers, sim
 from compmode.core import formats, tensors
-from compmode.judge import drift, metrics, noise_estimate, rounding
-from compmode.judge.case import Arithmetic, Pair, Right
+from compmode.judge import drift, metrics, noise, rounding, screen
+from compmode.judge.case import Arithmetic, AtenCall, Pair, Right
 from compmode.judge.metrics import Difference
 from compmode.ops.info import op_info
 
@@ -75,7 +75,7 @@ def test_each_bound_is_below_the_full_estimate(name, dtype, monkeypatch):
     found, call, count = rounding._profile(pairs, runner), runner.aten, 0
     for place, pair in enumerate(pairs):
         difference, format = Difference(pair), pair.arithmetic.format
-        spread = noise_estimate.spreads({place: difference}, runner, found, pair.arithmetic)[place]
+        *_, spread = noise.of_steps({place: difference}, runner, found, pair.arithmetic)(place)
         # An error far below the ULP is never asked about.
         sigma = torch.maximum(spread.sigma + spread.bias, difference.base_tolerance / 20)
         for bound, _ in op_info(call.op).noise_lower_bounds(
@@ -96,12 +96,11 @@ def test_the_cheap_passes_change_no_verdict(name, monkeypatch):
     for error in errors:
         for size in (1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3):
             case = Pair("", (golden + size * error).float(), golden, pair.stored, pair.arithmetic)
-            quick = rounding.passes_quickly(case, runner.aten)
+            quick = screen.passes(case, runner.aten)
             verdicts.add(quick)
             if quick:
                 with monkeypatch.context() as patch:
-                    patch.setattr(rounding, "passes_quickly", lambda *_: False)
-                    patch.setattr(rounding, "_passing_as_stable", lambda *_: [])
+                    patch.setattr(screen, "passes", lambda *_: False)
                     assert isinstance(rounding.judge([case], runner), Right)
     assert verdicts == {True, False}
 
@@ -125,12 +124,11 @@ def test_one_bad_value_in_the_last_piece_is_seen(wrong):
     golden = torch.rand(3 * tensors.PIECE_SIZE + 5, dtype=torch.float64)
     actual = golden.float()
     pair = Pair("", actual, golden, formats.FLOAT32, Arithmetic(formats.FLOAT32))
-    assert rounding.is_nearest(pair)
+    assert screen.passes(pair, None)
     assert drift.measure(pair) == pytest.approx(float((actual - golden).norm() / golden.norm()), rel=1e-6)
     actual[-1] = wrong
-    assert not rounding.is_nearest(pair)
-    assert not rounding.within_one_ulp(pair)
-    assert not rounding.within_noise(pair, torch.tensor(1e-6))
+    assert not screen.passes(pair, None)
+    assert not screen.passes(pair, AtenCall(torch.ops.aten.gelu.default, [golden], {}))  # which has a bound
     assert drift.measure(pair) > 1e-3
     comparison = checkers.Comparison(actual=actual, golden=golden)
     for checker in (checkers.Exact(), checkers.AllClose(), checkers.ULP(), checkers.PCC(0.999999)):
@@ -154,11 +152,6 @@ def test_float64_is_not_a_storage_format():
     assert [name for name, format in formats.FLOATS.items() if format.storage_only and format.bits > 5] == []
 
 
-def test_an_axis_too_long_for_float32_to_count_gets_its_floor():
-    length = 2**24 + 4
-    assert noise_estimate._floored(torch.ones(1).expand(length), pointwise=True).shape == (length,)
-
-
 @pytest.mark.parametrize(
     "golden",
     [
@@ -180,6 +173,6 @@ def test_the_pass_by_rounded_inputs_changes_no_verdict(golden, monkeypatch):
                     with compmode.comparison_mode(diagnose=0) as run:
                         op(x)
                     verdicts.append(run.ok)
-                    patch.setattr(rounding, "_passing_as_stable", lambda *_: [])
+                    patch.setattr(noise, "of_inputs", lambda *_: lambda index: iter(()))
     assert verdicts[::2] == verdicts[1::2]
     assert set(verdicts) == {True, False}

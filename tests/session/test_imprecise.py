@@ -16,7 +16,7 @@ import torch
 import compmode
 
 shifted = compmode.operation(
-    lambda x: (x.float() + 64).bfloat16() - 64, golden=lambda x: (x + 64) - 64, name="shifted"
+    lambda x: (x.float() + 8).bfloat16() - 8, golden=lambda x: (x + 8) - 8, name="shifted"
 )
 """
 exec(KERNEL, names := {})
@@ -43,7 +43,7 @@ def test_a_run_and_its_report(tmp_path, capsys):
         ("shifted", "1", 3),
     ]
     worst = max(run.imprecise, key=lambda one: one.error)
-    assert 0.05 < worst.error < 0.2
+    assert 0.005 < worst.error < 0.05
     headline, line = run.summary().splitlines()[:2]
     assert headline.endswith("0 unchecked, 6 imprecise")
     assert line == f"  imprecise: shifted in 2 modules (6 calls, error {worst.error:.2g}): {worst.reason}"

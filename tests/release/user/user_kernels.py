@@ -65,9 +65,9 @@ class DoubleWithBackward(torch.autograd.Function):
         return gradient * (2 + error())
 
 
-@compmode.operation(golden=lambda x: (x + 64) - 64)
+@compmode.operation(golden=lambda x: (x + 8) - 8)
 def imprecise(x):
-    return (x.float() + 64).bfloat16() - 64
+    return (x.float() + 8).bfloat16() - 8
 
 
 def train():
