@@ -18,7 +18,8 @@ from compmode.reports import outcomes, terminal
 from compmode.reports.summary import count
 
 _RUNTIMES = (
-    "onnxruntime[:PROVIDER], openvino[:DEVICE], tract, wonnx, reference, or a Backend as MODULE[:CLASS]"
+    "onnxruntime[:PROVIDER[,OPTION=VALUE...]], openvino[:DEVICE], tract, wonnx, reference, "
+    "or a Backend as MODULE[:CLASS]"
 )
 _OPTIONS = (
     "on_mismatch",
