@@ -28,7 +28,10 @@ def random_indices(length: int, count: int) -> torch.Tensor:
     """Always the same ones, so that a call has one verdict."""
     if length <= count:
         return torch.arange(length)
-    return torch.randint(length, (count,), generator=torch.Generator().manual_seed(0)).sort().values
+    # One from each of `count` equal stretches, so that none is taken twice.
+    starts = torch.arange(count + 1) * length // count
+    draws = torch.rand(count, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    return starts[:-1] + (draws * starts.diff()).long()
 
 
 def sample_of(golden: torch.Tensor, other: torch.Tensor) -> torch.Tensor:

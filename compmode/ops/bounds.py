@@ -315,7 +315,7 @@ def norm_backward(named: Named, place: int, golden: Tensor, format: Format) -> B
         total = _sizes(golden).view(sigma.shape)
         sigma += total * (total / sigma)  # where terms share a sign, the partial sums grow towards the total
         sigma *= _summing(in_a_row, format) / math.sqrt(len(x) if "group" in named else 1)
-    yield Bound(sigma.view(golden.shape))
+    yield Bound(sigma.view(golden.shape).mul_(0.75))  # a margin, as these terms are nearly all of the noise
 
 
 # Attention
