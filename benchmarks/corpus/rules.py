@@ -17,7 +17,7 @@ EXCUSES = (
         shortcuts=("if shortcut and", "if False and"),
         stock_kernel=("arithmetic.format is formats.FLOAT32", "False"),
     ),
-    *mutants(grades.Grader, "grade", only_noise=("self._is_only_noise(index)", "False")),
+    *mutants(grades.Grader, "grade", nothing_to_lose=("self._has_nothing_to_lose(index)", "False")),
     *mutants(
         noise,
         "normwise",
@@ -59,7 +59,7 @@ LIMITS = (
     *mutants(grades.Grader, "grade", five_percent=("loss > MAX_LOSS", "False")),
     *mutants(grades.Grader, "_explain", capped_candidates=("difference.loss <= candidate.max_loss", "True")),
     *mutants(grades.Grader, "_normwise", lone_sums=("info and info.sum", "False")),
-    *mutants(grades.Grader, "_is_only_noise", losses=("difference.golden.numel() == 1", "False")),
+    *mutants(grades.Grader, "_has_nothing_to_lose", losses=("count == 1", "False")),
     *mutants(
         noise, "normwise", many_lost=("typical * are_few", "typical"), selected_values=("* is_computed", "")
     ),

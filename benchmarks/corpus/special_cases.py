@@ -220,3 +220,13 @@ def narrow_steps_that_lose_much():
 
 def a_stale_bound():
     yield "clamp", WRONG, wrapped, torch.relu, lambda x: x.clamp(min=1e-7), torch.randn(64)
+
+
+def a_step_function_of_rounded_values():
+    def above(x, y):
+        return (x * y > 1).to(x.dtype)
+
+    x, y = (torch.rand(2, 64, 256) + 0.5).bfloat16()
+    yield "a few flips", HEALTHY, wrapped, above, above, x, y
+    yield "another threshold", WRONG, wrapped, lambda x, y: above(x, y * 1.1), above, x, y
+    yield "a floor", HEALTHY, wrapped, *[lambda x, y: (x * y * 1.3).floor()] * 2, x, y

@@ -247,7 +247,7 @@ def masks(values: torch.Tensor) -> torch.Tensor | None:
     binades = torch.frexp(size).exponent.clamp_(min=0).flatten().bincount().nonzero().flatten().tolist()
     for below, above in itertools.pairwise(binades):
         if above - below > _MASK_GAP and 2.0 ** (above - 1) >= MASK_LEVEL:
-            return size >= 2.0 ** (above - 1)
+            return size.ge(2.0 ** (above - 1))
     return None
 
 

@@ -53,9 +53,11 @@ def measure(pair: Pair) -> float:
         return math.inf
     if not difference.is_float:
         return math.inf if bool(difference.error.any()) else 0.0
-    if difference.masks is not None:
+    if (masks := difference.masks) is not None:
         difference.forgive_range_ends()
-        return difference.loss
+        # Large values that have drifted are a model's outliers, and count like any others.
+        if (difference.error.abs() <= difference.base_tolerance)[masks].all():
+            return difference.loss
     # Values too small for the format carry no relative precision.
     scale = max(tensors.norm(difference.golden), pair.stored.tiny * math.sqrt(difference.golden.numel()))
     return metrics.relative(tensors.norm(difference.error), scale)

@@ -27,7 +27,8 @@ from compmode.ops.noise import accumulator_of
 _CAREFUL_TIMES = 3.0
 _ONE_ROUNDING = 0.4  # of that limit: a kernel with float32 inside stays below it
 MAX_LOSS = 0.05
-_GROSS = 10.0  # allowances
+_SMALL_BATCH = 16
+GROSS = 10.0  # allowances
 # Below this relative error, no sum of up to 4,096 terms in float32 is remarkable.
 _PLAIN_ULPS = 1024
 # A float32 output beside 16-bit ones is a sum or a statistic, which has had a few roundings.
@@ -41,7 +42,7 @@ _NORMWISE = "it is accurate only relative to the larger values in its row"
 class Candidate(NamedTuple):
     """One way in which a right kernel may have computed the output."""
 
-    estimates: Estimates
+    estimates: Estimates = lambda index: iter(())
     reason: str = ""
     max_loss: float = math.inf  # the largest relative error that it may explain
     is_trait: bool = False
@@ -60,14 +61,14 @@ class Grader:
 
     def grade(self, index: int) -> Right | Wrong:
         difference, arithmetic = self._differences[index], self._arithmetic
-        candidate = Candidate(lambda _: iter(())) if difference.is_within_one_ulp else self._explain(index)
+        candidate = Candidate() if difference.is_within_one_ulp else self._explain(index)
         if isinstance(candidate, Finding):
             return Wrong(candidate)
         is_algorithm, loss = bool(candidate.reason) and not candidate.is_trait, difference.loss
         if difference.discrete or self._is_careful(index, candidate):
             return Right(Imprecision(candidate.reason, loss) if is_algorithm else None)
         reason = candidate.reason or self._narrow_reason(loss)
-        if loss > MAX_LOSS and not self._is_only_noise(index):
+        if loss > MAX_LOSS and not self._has_nothing_to_lose(index):
             said = f"either it is wrong, or {reason} and that loses {loss:.0%} of the result"
             finding = _as_a_whole(difference, f"the relative error is {loss:.2g}", said, "no digits")
             return Wrong(lost_by_trait(finding, reason, loss) if candidate.is_trait else finding)
@@ -85,12 +86,8 @@ class Grader:
         wide = accumulator_of(arithmetic.format)
         # One op has no steps between which its inputs could be rounded, but it may be opened into some.
         has_steps = len(profile.ops) > 1 or any(op_info(op).has_steps for op in profile.ops)
-        if (
-            has_steps
-            and profile.is_continuous
-            and not difference.discrete
-            and is_plainly_careful(difference, _ONE_ROUNDING)
-        ):
+        is_smooth = has_steps and profile.is_continuous and not difference.discrete
+        if is_smooth and is_plainly_careful(difference, _ONE_ROUNDING):
             yield Candidate(self._of_inputs(wide))
         yield Candidate(self._of_steps(arithmetic))
         if reason := self._trait_reason():
@@ -123,19 +120,19 @@ class Grader:
         """The first candidate that explains the error, or else why the stated arithmetic does not."""
         difference = self._differences[index]
         for candidate in self._candidates(difference):
-            if difference.loss <= candidate.max_loss and self._excess(index, candidate.estimates) is None:
+            is_small = difference.loss <= candidate.max_loss
+            if is_small and not all(self._excesses(index, candidate.estimates)):
                 return candidate
-        found = self._excess(index, self._normwise(self._arithmetic))
-        assert isinstance(found, Excess)
+        *_, found = self._excesses(index, self._normwise(self._arithmetic))
+        assert found is not None
         return significance.finding(difference, found)
 
-    def _excess(self, index: int, estimates: Estimates) -> Excess | bool | None:
-        found: Excess | bool | None = True
+    def _excesses(self, index: int, estimates: Estimates) -> Iterator[Excess | None]:
+        """Tests the error against ever better estimates, until it is so gross that none could explain it."""
         for estimate in estimates(index):
-            found = significance.excess(self._differences[index], estimate)
-            if found is None or (estimate.is_settled and found.test == "worst" and found.value > _GROSS):
-                break
-        return found
+            yield (found := significance.excess(self._differences[index], estimate))
+            if found and estimate.is_settled and found.test == "worst" and found.value > GROSS:
+                return
 
     def allowance(self, index: int, is_rough: bool) -> torch.Tensor:
         """How far each element may be from the golden: by the best estimate, or by the first."""
@@ -153,18 +150,19 @@ class Grader:
         for estimate in self._of_steps(careful)(index):
             if _is_within(difference, estimate.sigma + estimate.bias):
                 return True
-            if estimate.is_settled or not _is_within(difference, estimate.sigma + estimate.bias, _GROSS):
+            if estimate.is_settled or not _is_within(difference, estimate.sigma + estimate.bias, GROSS):
                 break
         return False
 
-    def _is_only_noise(self, index: int) -> bool:
-        """A result that is no larger than the rounding noise of its inputs has nothing to lose.
-
-        A loss is wanted however small it is, and so is any result that the device has left as zeros.
-        """
+    def _has_nothing_to_lose(self, index: int) -> bool:
+        """Whether the result is no larger than its inputs' rounding noise, or a few values took a jump."""
         difference = self._differences[index]
-        if difference.golden.numel() == 1 or not self._profile().is_continuous:
+        count = difference.golden.numel()
+        # A loss is wanted however small it is. So are those of a small batch, if they are all left zero.
+        if count == 1 or (count < _SMALL_BATCH and not difference.pair.actual.any()):
             return False
+        if not self._profile().is_continuous:
+            return bool(difference.has_lost_few(0.0))
         sigma = next(self._of_inputs(self._arithmetic.format)(index)).sigma
         return tensors.norm(difference.golden) <= significance.SIGNAL_SIGMAS * tensors.norm(sigma)
 

@@ -21,6 +21,7 @@ from compmode.records import Stats
 _SATURATION_REACH = 2.01
 _MIN_AMONG_MASKS = 8  # fewer small values than this may be only what cancellation left
 SAMPLE_SIZE = 8192
+_LOST_SHARE = 0.05
 
 
 @functools.lru_cache(maxsize=64)
@@ -98,6 +99,11 @@ class Difference:
     @functools.cached_property
     def loss(self) -> float:
         return self.relative_to(self.golden)
+
+    def has_lost_few(self, allowance: torch.Tensor | float) -> torch.Tensor:
+        """Whether few elements are off by both an eighth of their value and more than `allowance`."""
+        size, usual = self.error.abs(), _LOST_SHARE * self.golden.count_nonzero()
+        return ((size > allowance) & (size > self.golden.abs() / 8)).sum() <= usual + 3 * usual.sqrt() + 1
 
     @functools.cached_property
     def is_within_one_ulp(self) -> bool:
@@ -314,7 +320,7 @@ def describe_slabs(pair: Pair, marked: Iterable[Marked]) -> Stats:
 def check_specials(pair: Pair) -> Finding | None:
     if all(difference.misplaced is None for _, difference in in_slabs(pair)):
         return None
-    misplaced, counts = torch.zeros(tensors.as_real(pair.golden).shape, dtype=torch.bool), Counter[str]()
+    misplaced, counts = torch.zeros_like(tensors.as_real(pair.golden), dtype=torch.bool), Counter[str]()
 
     def marked(at: Slab, difference: Difference) -> Marked:
         if (bad := difference.misplaced) is not None:

@@ -28,7 +28,6 @@ _GAIN = 4.0
 _SCRATCH = 16  # what a run takes, in copies of its largest tensor
 _NORMWISE_ULPS, _OUTLIER_ULPS = 8.0, 128.0
 _MIN_LINE = 8
-_LOST_SHARE = 0.05
 
 Differences = dict[int, Difference]  # by the index of the output among the runner's results
 Estimates = Callable[[int], Iterator[Noise]]  # for the output at an index, each better than the last
@@ -36,7 +35,7 @@ Run = Callable[[int, float], Sequence[Tensor]]  # given a seed, and a factor on 
 
 
 class _Sampler:
-    """Keeps the deviations of repeated runs from the golden, or from a `centre`. All outputs share the runs."""
+    """Keeps the deviations of repeated runs from the golden, or from a `centre`, for all outputs at once."""
 
     def __init__(self, differences: Differences, run: Run, centre: Sequence[Tensor] = ()) -> None:
         self._differences, self._run, self._centre = differences, run, centre
@@ -159,9 +158,7 @@ def normwise(difference: Difference, noise: Noise) -> Noise:
     is_computed = (noise.sigma != 0) | (difference.golden == 0)  # unlike a constant that a clamp selects
     ulp = rms * is_computed * accumulator_of(difference.pair.arithmetic.format).eps
     noise = noise._replace(sigma=noise.sigma.maximum(_NORMWISE_ULPS * ulp), outliers=_OUTLIER_ULPS * ulp)
-    lost = difference.error.abs() > noise.allowance(difference).maximum(difference.golden.abs() / 8)
-    usual = _LOST_SHARE * difference.golden.count_nonzero()
-    are_few = lost.sum() <= usual + 3 * usual.sqrt() + 1
+    are_few = difference.has_lost_few(noise.allowance(difference))
     return noise._replace(sigma=noise.sigma.maximum(typical * are_few))
 
 

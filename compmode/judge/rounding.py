@@ -13,7 +13,7 @@ from compmode.core import formats, memory, tensors
 from compmode.judge import case, metrics, rows, screen
 from compmode.judge.case import Arithmetic, Finding, GoldenRunner, NoVerdict, Pair, Right, Wrong
 from compmode.judge.golden_profile import GoldenProfile, profile_golden
-from compmode.judge.grades import Grader
+from compmode.judge.grades import GROSS, Grader
 from compmode.judge.metrics import Difference
 from compmode.ops.info import op_info
 
@@ -126,12 +126,10 @@ def _in_all_rows(
     index = [pair.label for pair in pairs].index(finding.stats.output)
     pair, worst = pairs[index], finding.stats
     # Beside a gross error, a rough estimate is enough to mark the rest.
-    is_rough = abs((worst.actual or 0) - (worst.golden or 0)) > 10 * (worst.allowance or 0)
+    is_rough = abs((worst.actual or 0) - (worst.golden or 0)) > GROSS * (worst.allowance or 0)
     real = tensors.as_real(pair.actual)
     bad = torch.zeros_like(real, dtype=torch.bool)
-    allowance = torch.zeros_like(
-        real, dtype=torch.promote_types(real.dtype, torch.float32) if real.itemsize > 1 else torch.float32
-    )
+    allowance = torch.zeros_like(real, dtype=torch.float64 if real.itemsize > 4 else torch.float32)
 
     def marked(block: slice) -> metrics.Marked:
         (part,), runner = way.part([pair], block)

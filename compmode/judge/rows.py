@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,8 +43,8 @@ class Rows(NamedTuple):
         return [slice(first, None, count) for first in range(count)]
 
 
-def _along(axis: int, rows: Index) -> tensors.Slab:
-    return *[slice(None)] * axis, rows  # type: ignore[return-value]
+def _along(axis: int, rows: Index) -> tuple[Any, ...]:
+    return *[slice(None)] * axis, rows
 
 
 def select(
@@ -121,7 +121,8 @@ def _suspects(pairs: Sequence[Pair], axis: int, size: int) -> Tensor:
         usual = doubts[1, chosen[0]].where(doubts[1, chosen[0]] > 0, math.nan).nanquantile(0.75).nan_to_num()
         outliers = (doubts[1] > _OUTLIER_RATIO * usual).nonzero().flatten()
         chosen += [doubts.topk(min(length, count // 4)).indices.flatten(), outliers]
-    return torch.cat(chosen).unique()
+    distinct: Tensor = torch.cat(chosen).unique()
+    return distinct
 
 
 def _gives_the_same(pairs: Sequence[Pair], runner: GoldenRunner) -> bool:

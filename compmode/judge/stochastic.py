@@ -78,7 +78,7 @@ class Dither:
     def shaken(self, values: Tensor, sigma: Tensor, bias: Tensor | float = 0.0) -> Tensor:
         """Adds independent noise to each value, and a `bias` that grows or shrinks all of them alike."""
         self.roundings += 1
-        moved = _workable(values).clone()
+        moved: Tensor = _workable(values).clone()
         real = tensors.as_real(moved)
         noise = torch.rand(real.shape, generator=self._generator, dtype=real.dtype, device=real.device)
         # With random signs alone, a known standard deviation shows in a single sample.
@@ -192,8 +192,13 @@ class StochasticRun(sub_ops.SubOpMode):
             return sub_ops.through_functional(
                 op, args, kwargs, lambda a, k: self._compute(pure, a, k, format)
             )
-        shortcut = info.shortcut if self._arithmetic.uses_shortcuts else None
-        parts = (shortcut and shortcut.sub_ops) or (sub_ops_of(op) if pure else None)
+        if self._arithmetic.uses_shortcuts and info.shortcut and info.shortcut.sub_ops:
+            # A shortcut loses its digits in a subtraction, which rounds better than a library function.
+            self._dither.gain /= 2
+            result = self._open(op, info.shortcut.sub_ops, args, kwargs)
+            self._dither.gain *= 2
+            return result
+        parts = sub_ops_of(op) if pure else None
         if parts is not None and op not in self._opened:
             return self._open(op, parts, args, kwargs)
         if pure is None:
