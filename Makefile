@@ -16,7 +16,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loa
 SLOW_TESTS := $(addprefix tests/,acceptance distributed graphs stress modules/test_recordings.py sweeps/test_devices.py)
 LIBRARY_TESTS := $(addprefix tests/,libraries onnx judge/test_outside.py)
 
-.PHONY: demo test test-slow test-libraries test-cuda test-ttnn test-xla libraries lint benchmarks speed
+.PHONY: demo test test-slow test-libraries test-cuda test-ttnn test-xla libraries lint benchmarks speed suites
 
 demo: $(VENV)/.installed
 	$(BIN)/compmode demo
@@ -60,6 +60,9 @@ benchmarks: $(VENV)/.installed-libraries
 	$(BIN)/python -m benchmarks.sweeps
 	$(BIN)/python -m benchmarks.planted_faults
 
+suites: $(VENV)/.installed-dev
+	$(BIN)/python -m benchmarks.suites
+
 speed: $(VENV)/.installed-speed $(TTNN_ENV)/.installed
 	$(BIN)/python -m benchmarks.speed --ttnn-python $(TTNN_ENV)/bin/python
 
@@ -78,7 +81,10 @@ $(VENV)/.installed-libraries: $(VENV)/.installed-dev tests/libraries.txt
 	$(BIN)/pip install -q --no-deps openvino==2026.5.1 liger-kernel==0.8.7
 	touch $@
 
-$(VENV)/.installed-speed: $(VENV)/.installed-dev tests/libraries.txt
+$(VENV)/.installed-suites: $(VENV)/.installed-dev
+	$(BIN)/python -m benchmarks.suites
+
+speed: $(VENV)/.installed-dev tests/libraries.txt
 	$(BIN)/pip install -q $$(grep ^onnx tests/libraries.txt) polygraphy==0.53.6 onnx-graphsurgeon==0.6.1
 	touch $@
 
