@@ -1,6 +1,7 @@
 """Runs test suites plainly and with each test in a run, and counts harm, false alarms and unchecked ops.
 
 The exit status is 1 if there was harm or an alarm, or if a suite could not be measured.
+Plain results are reused, so delete the store's `plain` folder when a suite or torch changes.
 """
 
 import argparse

@@ -187,6 +187,10 @@ class Runner:
         items = [item for item in session.items if zlib.crc32(item.nodeid.encode()) % job.every == 0]
         if not items:
             pytest.exit("no test was collected", 5)
+        # This waits until after collection, which puts the suite's own root first on the path.
+        sys.path.insert(0, job.engine)
+        if Path(job.engine) not in Path(importlib.util.find_spec("compmode").origin).parents:
+            pytest.exit(f"compmode would not come from {job.engine}", 4)
         warm_up("plain")
         plain = load(job.plain_file)
         plain |= self.measure("plain", [item for item in items if item.nodeid not in plain])
@@ -212,7 +216,6 @@ class Runner:
 
 def pytest_configure(config):
     job = Job(**json.loads(os.environ.pop(JOB)))
-    sys.path.insert(0, job.engine)
     config.pluginmanager.register(Runner(job))
     if importlib.util.find_spec("hypothesis"):
         from hypothesis import HealthCheck, settings
