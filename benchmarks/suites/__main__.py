@@ -16,6 +16,8 @@ from benchmarks.suites import libraries, scoring
 
 ROOT = Path(__file__).parents[2]
 OWN = ("crossing", *libraries.LIBRARIES)
+# `-m pytest` would put the suite's folder before ours, and opacus has a `benchmarks` package of its own.
+PYTEST = "import sys; del sys.path[0]; import pytest; sys.exit(pytest.main())"
 
 
 def locate(suite, store):
@@ -27,7 +29,7 @@ def locate(suite, store):
 
 
 def run_pytest(job, folder, arguments, paths, log):
-    paths = [ROOT, *paths, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    paths = [ROOT, folder, *paths, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     environment = {
         **{name: value for name, value in os.environ.items() if not name.startswith("COMPMODE")},
         scoring.JOB: json.dumps(job._asdict()),
@@ -37,7 +39,7 @@ def run_pytest(job, folder, arguments, paths, log):
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     }
     # The suite's own settings are left out, since they may name plugins that are not loaded.
-    command = [sys.executable, "-m", "pytest", "-q", "-c", os.devnull, f"--rootdir={folder}"]
+    command = [sys.executable, "-c", PYTEST, "-q", "-c", os.devnull, f"--rootdir={folder}"]
     command += [f"--confcutdir={folder}", "--assert=plain", "--continue-on-collection-errors"]
     command += ["-p", "benchmarks.suites.plugin", "-p", "no:cacheprovider", "-p", "no:faulthandler"]
     with log.open("w") as output:

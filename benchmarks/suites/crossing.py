@@ -119,7 +119,8 @@ def second(samples):
 
 def op_entry(database, op):
     def build():
-        sample = second(op.sample_inputs("cpu", torch.float32))
+        # `op.sample_inputs` inspects the whole stack, which takes longer than the test.
+        sample = second(op.sample_inputs_func(op, "cpu", torch.float32, False))
         return Program(op.op, (sample.input, *sample.args), sample.kwargs)
 
     applies = {
@@ -177,13 +178,15 @@ def describe(value):
     if type(value) not in PLAIN:
         if torch.nn.parameter.is_lazy(value):
             return "lazy"
-        inner = [describe(x) for x in vars(value).values() if isinstance(x, torch.Tensor)]
+        attributes = [*vars(value).values(), getattr(value, "elem", None)]  # LoggingTensor uses a slot.
+        inner = [describe(x) for x in attributes if isinstance(x, torch.Tensor)]
         return f"{type(value).__name__}({inner or describe(value.as_subclass(torch.Tensor))})"
     dense = value.detach().to_dense().resolve_conj().resolve_neg()
-    bits = digest(torch.empty(dense.shape, dtype=dense.dtype).copy_(dense).view(-1).view(torch.uint8).numpy())
+    flat = torch.empty(dense.shape, dtype=dense.dtype).copy_(dense).view(-1)
+    bits = digest(flat.view(torch.uint8).numpy())
     layout = value.stride() if value.layout == torch.strided else value.layout
     history = type(value.grad_fn).__name__
-    return f"{value.dtype} {tuple(value.shape)} {layout} {history} {bits} {dense.flatten()[:2].tolist()}"
+    return f"{value.dtype} {tuple(value.shape)} {layout} {history} {bits} {flat[:2].tolist()}"
 
 
 @pytest.fixture

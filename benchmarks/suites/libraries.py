@@ -39,7 +39,7 @@ def pip(command, *arguments):
 
 
 def prepare(name, sources):
-    """The folder to run the suite in, its arguments to pytest, and the folders that it imports from."""
+    """The folder to run the suite in, its arguments to pytest, and the other folders that it imports from."""
     library = LIBRARIES[name]
     folder = sources / f"{name}-{library.version}"
     if not (folder / ".ready").exists():
@@ -48,4 +48,4 @@ def prepare(name, sources):
         pip("install", "--upgrade", "--target", folder / ".needs", *library.needs)
         (folder / ".ready").touch()
     ignored = [f"--ignore-glob={library.tests}/{pattern}" for pattern in library.left_out]
-    return folder, [library.tests, *ignored], [folder, folder / ".needs"]
+    return folder, [library.tests, *ignored], [folder / ".needs"]
