@@ -27,6 +27,10 @@ from torch.utils.checkpoint import checkpoint
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 
+# The first dual tensor of a process loads more of PyTorch, with warnings that must not fall to one test.
+with forward_ad.dual_level():
+    forward_ad.make_dual(torch.ones(1), torch.ones(1))
+
 
 class Program(torch.nn.Module):
     """A call as a function of its floating tensors alone, which is the form that every feature takes."""
