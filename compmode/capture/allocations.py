@@ -24,14 +24,15 @@ from compmode.compat import storage
 from compmode.core import tensors
 
 _MOST_WATCHED = 1 << 16  # elements, from the start: reading all of a large cache would commit its pages
+_GO_BETWEENS = ("compmode.", "torch._ops", "torch.utils._device")  # they pass on others' calls
 _MARK = 0x55  # as the bits of a float, next to zero
 _deterministic: Any = torch.utils.deterministic
 
 
 def watch(tensor: torch.Tensor, op: str, module: str, shadows: Shadows) -> None:
     """Call it on the host."""
-    if tensor.is_cpu and _is_made_by_torch_nn():
-        return  # its C++ code fills in small tables on the host, such as the lengths of packed sequences
+    if tensor.is_cpu and _is_pytorchs_own():
+        return
     memory, dtype = storage.of(tensor), tensor.dtype
     start = _start_of(weakref.ref(memory), dtype)
     assert start is not None
@@ -48,9 +49,18 @@ def watch(tensor: torch.Tensor, op: str, module: str, shadows: Shadows) -> None:
         entry.is_blank, entry.unread = True, Unread(op, module, later)
 
 
-def _is_made_by_torch_nn() -> bool:
-    modules = (str(frame.f_globals.get("__name__")) for frame, _ in walk_stack(sys._getframe()))
-    return next((name for name in modules if not name.startswith("compmode.")), "").startswith("torch.nn.")
+def _is_pytorchs_own() -> bool:
+    """Whether PyTorch's code or TorchScript asked for it, and not the program.
+
+    Their C++ code fills in small tables on the host, such as the lengths of packed sequences.
+    """
+    for frame, _ in walk_stack(sys._getframe()):
+        module = str(frame.f_globals.get("__name__"))
+        if module == "compmode.frontends.bypasses":  # it has called TorchScript
+            return True
+        if not module.startswith(_GO_BETWEENS):
+            return module.startswith("torch.")
+    return False
 
 
 def _start_of(memory: weakref.ref[torch.UntypedStorage], dtype: torch.dtype) -> torch.Tensor | None:

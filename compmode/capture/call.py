@@ -34,11 +34,12 @@ class Once(functools.partial[Any]):
     has_started = False
     result: Any = None
     error: BaseException | None = None
+    instead: Callable[[], Any] | None = None  # does the op's work in another way, and counts as its one run
     outside: Any = None  # a context that compmode's own work runs in, and that the op steps out of
 
     def __call__(self, instead: Callable[[], Any] | None = None) -> Any:
-        """`instead` does the op's work in another way, such as on the CPU, and counts as its one run."""
         __tracebackhide__ = True
+        instead = instead or self.instead
         try:
             if self.outside is not None:
                 self.outside.__exit__(None, None, None)

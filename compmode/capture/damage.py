@@ -52,7 +52,12 @@ def find(
     found = _damaged_input(call, inputs) or _overrun(inputs, margins)
     if found is None:
         return _stray_write(inputs, itertools.chain(*inner_writes.values()), shadows)
-    if writer := shadows.writers.during_a_call() or _writer_by_alias(inputs):
+    only_by_ops = all(
+        x.value.adapter.write_count(x.value.device) is not None and not shadows.is_exported(x.value.device)
+        for x in inputs.untouchable()
+        if x.value.adapter is not None
+    )
+    if writer := shadows.writers.during_a_call(only_by_ops) or _writer_by_alias(inputs):
         raise NoVerdict(f"{found.stats.output} changed during the call, which {writer} may have done")
     return found
 

@@ -14,14 +14,14 @@ import random
 import types
 import zlib
 from collections import OrderedDict, defaultdict
-from collections.abc import Container, Hashable
+from collections.abc import Container, Hashable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
 
 from compmode.capture import values
-from compmode.compat import storage
+from compmode.compat import lazy, storage
 from compmode.core import tree
 from compmode.judge.case import NoVerdict
 
@@ -29,7 +29,8 @@ _MOST_OBJECTS = 100_000
 # These lead to the whole program, and are not an object's own state.
 _ENDS = (type, types.ModuleType, types.FunctionType, types.CodeType, types.FrameType)
 # Their state is hidden, and a golden that drew from one would move the program's own draws on.
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random, Iterator)
+_LARGEST_ARRAY = 64 << 20  # bytes. A larger one is not read, and so is taken to have changed
 _CONTAINERS = (dict, OrderedDict, list)
 _MODULE_TABLES = ("_modules", "_buffers", "_parameters")  # nobody writes these names in a path
 
@@ -153,9 +154,9 @@ def _children(node: Any) -> list[Any]:
 def _stamp(node: Any) -> Hashable:
     """It changes with the values that an object keeps in memory of its own."""
     if issubclass(type(node), torch.Tensor):
-        return storage.version_of(node)
-    if issubclass(type(node), np.ndarray | bytearray):
-        return zlib.crc32(np.asarray(node).tobytes())
+        return None if lazy.is_wrapper(node) else storage.stamp(node)
+    if issubclass(type(node), np.ndarray | bytearray) and (array := np.asarray(node)).flags.writeable:
+        return object() if array.nbytes > _LARGEST_ARRAY else zlib.crc32(array.tobytes())
     return None
 
 

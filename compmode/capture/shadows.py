@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn import Parameter
 
 from compmode.adapters import registry, torch_tensors
 from compmode.capture import values
 from compmode.capture.budget import OVER_BUDGET, Budget, default_budget
-from compmode.capture.entry import Entry
+from compmode.capture.entry import Entry, Unread
 from compmode.capture.mirror import Mirror
 from compmode.capture.values import Operand, Value
 from compmode.capture.writers import Writers
@@ -144,7 +145,9 @@ class Shadows:
             is_same = self.find(values.storage_of(tensor)) is entry and tensor.dtype == mirror.dtype
             if not (is_same and tensor.numel()) or torch_tensors.is_freed(tensor):
                 return None
-            value = values.read("its result" if entry.is_blank else "its weight", tensor, values.TORCH)
+            value = values.read(
+                "its weight" if isinstance(tensor, Parameter) else "a tensor", tensor, values.TORCH
+            )
             return self._take_in(entry, mirror, value, unread.op)
         finally:
             entry.unread = None
@@ -299,6 +302,14 @@ class Shadows:
         entry.write_count = count if count is None else count + pending_writes
         entry.last_call = call
 
+    def settle(self, tensor: Any) -> None:
+        """For a tensor whose values the program is about to read with no op."""
+        entry = self._entries.get(values.storage_of(tensor))
+        if entry is not None and entry.unread:
+            unread = entry.unread
+            self._settle(entry)
+            entry.unread = unread if entry.mirror else None
+
     def before_write(self, tensor: Any) -> Entry | None:
         """For a tensor that is about to be written, or may be, with no check."""
         entry = self._entries.get(values.storage_of(tensor))
@@ -347,6 +358,16 @@ class Shadows:
             self.before_write(tensor)
             self._entry(key, tensor, is_older=True).address_taken = True
 
+    def owed_a_read(self) -> list[Entry]:
+        """At the end of checking. A kernel that was given an address may have written what no op read."""
+        for entry in self.entries():
+            memory = entry.handle() if entry.address_taken and callable(entry.handle) else None
+            is_on_device = isinstance(memory, torch.UntypedStorage) and memory.device.type != "cpu"
+            if is_on_device and entry.mirror and not entry.unread:
+                whole = functools.partial(torch_tensors.over, memory, entry.mirror.dtype)
+                entry.unread = Unread(entry.last_call.partition(" ")[0], "", whole)
+        return [entry for entry in self.entries() if entry.unread]
+
     def has_seen(self, tensor: Any) -> bool:
         entry = self._entries.get(values.storage_of(tensor))
         return entry is not None and bool(entry.last_call)
@@ -357,6 +378,11 @@ class Shadows:
 
     def accounts_for(self, tensor: torch.Tensor) -> bool:
         """Whether the tensor holds just what checked ops left there. Call it on the host."""
+        entry = self._entries.get(values.storage_of(tensor))
+        if (
+            entry is not None and entry.mirror and entry.mirror.dtype != tensor.dtype
+        ):  # as from `view_as_real`
+            tensor = torch_tensors.over(storage.of(tensor), entry.mirror.dtype)
         value = values.read("", tensor, values.TORCH)
         if value.region is None:
             return not tensor.numel() or self.has_seen(tensor)

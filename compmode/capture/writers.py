@@ -18,23 +18,27 @@ from compmode.compat import processes, program
 _CUDA_LIBRARIES = ("cupy", "jax", "numba", "pycuda", "taichi", "warp")
 # With either of these, an extension gets at a tensor's memory and calls no Python method for it.
 _DIRECT_ACCESS = (b"torch_python", b"exchange_api__")
-_NEVER_WRITE = ("tqdm",)  # the threads of these packages wake now and then, but have no tensors
+_NO_OPS = ("tqdm.", "multiprocessing.queues")  # their threads wake now and then, but compute nothing
+
+
+def may_run_ops(thread: threading.Thread) -> bool:
+    return not (program.is_foreign_thread(thread) or program.home_of(thread).startswith(_NO_OPS))
 
 
 class Writers:
     """Each method gives the words for a writer that cannot be ruled out, or "" if there is none."""
 
     def __init__(self) -> None:
-        self.watched_threads = {threading.get_ident()}  # their writes are seen
-        self._cpu_times = {thread: processes.cpu_time(thread) for thread in self._other_threads()}
+        self.watched_threads = {threading.get_ident()}  # their ops are seen
+        self._cpu_times = {thread: processes.cpu_time(thread) for thread in _other_threads()}
 
-    def during_a_call(self) -> str:
-        for thread in {*self._cpu_times, *self._other_threads()}:
+    def during_a_call(self, only_by_ops: bool = True) -> str:
+        """For memory that threads write `only_by_ops`, unlike a NumPy array."""
+        for thread in {*self._cpu_times, *_other_threads()} - {threading.current_thread()}:
             now = processes.cpu_time(thread)
-            if thread.ident not in self.watched_threads and (
-                now is None or now != self._cpu_times.get(thread)
-            ):
-                return f"the thread {thread.name!r}, which this run does not watch"
+            has_run = now is None or now != self._cpu_times.get(thread)
+            if has_run and not (only_by_ops and thread.ident in self.watched_threads):
+                return f"the thread {thread.name!r}, whose writes this run does not see"
         return ""
 
     def between_calls(self, device: str, is_older: bool) -> str:
@@ -47,14 +51,9 @@ class Writers:
             return f"the extension {Path(extension).name}"
         return self.during_a_call()
 
-    def _other_threads(self) -> list[threading.Thread]:
-        return [
-            thread
-            for thread in threading.enumerate()
-            if thread.ident not in self.watched_threads
-            and not program.is_foreign_thread(thread)
-            and type(thread).__module__.partition(".")[0] not in _NEVER_WRITE
-        ]
+
+def _other_threads() -> list[threading.Thread]:
+    return [t for t in threading.enumerate() if t is not threading.current_thread() and may_run_ops(t)]
 
 
 def _loaded_libraries() -> list[str]:

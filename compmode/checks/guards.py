@@ -73,9 +73,11 @@ def restore_generators(
         return False
     if max(threads, len(generators.threads)) > 1:
         with generators.numpy_to_ourselves(numpy_state) if numpy_moved else contextlib.nullcontext():
+            # Not the saved bytes: another thread may have drawn between our reading those and the state.
+            wound_back = NUMPY.fingerprint()
             if (own := _draws_again(golden, args, kwargs)) is not None:
                 torch_moved, python_moved = own
-                numpy_moved = numpy_moved and NUMPY.fingerprint() != numpy_bytes
+                numpy_moved = numpy_moved and NUMPY.fingerprint() != wound_back
     if torch_moved:
         _goldens_draw = True
         _torch.set_state(torch_state)

@@ -9,12 +9,14 @@ import builtins
 import dis
 import enum
 import functools
+import math
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from compmode.compat import schemas
@@ -24,18 +26,7 @@ from compmode.judge.case import NoVerdict
 
 T = TypeVar("T")
 
-_VALUE_TYPES = {
-    "Tensor",
-    "int",
-    "float",
-    "bool",
-    "number",
-    "complex",
-    "Device",
-    "Generator",
-    "List",
-    "Optional",
-}
+_VALUES = re.compile(r"((List|Optional)\[)*(Tensor|int|float|bool|number|complex|Device|Generator)]*")
 # A string may name a file. These only choose among an op's formulas, or word its error.
 _CHOICES = """activation algorithm api_name approximate assert_msg driver equation indexing interpolation mode
 norm ord p pad_mode padding padding_side reduce rounding_mode side UPLO"""
@@ -45,14 +36,15 @@ norm ord p pad_mode padding padding_side reduce rounding_mode side UPLO"""
 def takes_only_values(op: OpOverload) -> bool:
     """Whether an ATen op's arguments give it no way to reach a file, a stream or an object with state."""
     return all(
-        name in _CHOICES.split() or _VALUE_TYPES.issuperset(re.findall(r"\w+", kind))
+        name in _CHOICES.split() or _VALUES.fullmatch(kind)
         for name, kind in schemas.argument_types(op).items()
     )
 
 
 _LIBRARIES = {"torch", "numpy", "scipy", "einops", "math", "cmath", "operator", "itertools", "functools"}
-# The parts of those libraries that reach files or other processes.
-_REACH_OUT = re.compile(r"distributed|multiprocessing|serialization|hub|io|save\w*|load\w*|\w*file|memmap")
+# Beside the names of ATen's ops and the like, in `_is_pure_name`.
+_OTHER_NAMES = """Size Tensor append array as_tensor asarray astype aten autocast default eps fft finfo
+from_numpy functional iinfo linalg ndarray newaxis nn no_grad ops rearrange special tensor tiny"""
 _BUILTINS = """abs all any bool complex dict divmod enumerate float int isinstance len list map max min pow
 range reversed round slice sorted str sum tuple type zip"""
 _CONSTANTS = (*tree.ATOMS, complex, bytes, slice, range, enum.Enum, torch.dtype, torch.device)
@@ -91,15 +83,16 @@ def _read_kernel(op: OpOverload, device: str, frame: FrameType, event: str, _: o
         return
     sys.setprofile(None)  # the kernel's own frame is the first that is not a library's
     code, given = frame.f_code, frame.f_locals
-    outside = {name: x for name, x in given.items() if name in code.co_freevars or not _is_argument(x)}
+    # A kernel with more parameters than its op has defaults, or is a method or a partial, and may hold state.
+    has_more = len(given) - len(code.co_freevars) > len(schemas.argument_names(op))
+    outside = {
+        name: x
+        for name, x in given.items()
+        if name in code.co_freevars or (has_more and not torch.is_tensor(x))
+    }
     objection = _found[op, device] = next(_objections(code, frame.f_globals, outside, set()), "")
     if objection:
         raise NoVerdict(_IMPURE.format(op, objection))
-
-
-def _is_argument(value: Any) -> bool:
-    """Whether the dispatcher could have passed it, unlike the `self` of a kernel that is a method."""
-    return all(isinstance(x, (torch.Tensor, *_CONSTANTS)) for _, x in tree.leaves(value, torch.is_tensor))
 
 
 def _objections(
@@ -116,13 +109,14 @@ def _objections(
             yield f"it assigns to {name}"
         elif step.opname == "LOAD_GLOBAL" and (name in names or name not in _BUILTINS.split()):
             used[name] = names[name] if name in names else getattr(builtins, name, None)
-        elif step.opname == "IMPORT_NAME" and not _is_pure_library(name):
+        elif step.opname == "IMPORT_NAME" and not _is_pure_module(name):
             yield f"it imports {name}"
+        elif step.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM") and not _is_pure_name(name):
+            yield f"it uses {name}"
         elif isinstance(name, CodeType):
             yield from _objections(name, names, outside, seen)
-    yield from (f"it uses {name}" for name in code.co_names if _REACH_OUT.fullmatch(name))
     for name, value in used.items():
-        if isinstance(value, FunctionType) and not _is_pure_library(value.__module__):
+        if isinstance(value, FunctionType) and not _is_from_a_library(value):
             cells = (cell.cell_contents for cell in value.__closure__ or ())
             held = dict(zip(value.__code__.co_freevars, cells, strict=True))
             held[f"a default of {name}"] = (
@@ -138,14 +132,39 @@ def _is_stateless(value: Any) -> bool:
     if isinstance(value, tuple | frozenset):
         return all(map(_is_stateless, value))
     if isinstance(value, ModuleType):
-        return _is_pure_library(value.__name__)
+        return _is_pure_module(value.__name__)
     if isinstance(value, _CONSTANTS) or (isinstance(value, type) and issubclass(value, Exception)):
         return True
-    # A library's function or class has a name. Its objects that can be called, such as modules, have none.
-    name = getattr(value, "__name__", None)
-    return callable(value) and bool(name) and _is_pure_library(f"{getattr(value, '__module__', '')}.{name}")
+    # A library's objects that can be called and may have state, such as modules, have no name.
+    return _is_from_a_library(value) and _is_pure_name(getattr(value, "__name__", ""))
 
 
-def _is_pure_library(path: str) -> bool:
+def _is_from_a_library(value: Any) -> bool:
+    return (
+        isinstance(value, np.ufunc) or str(getattr(value, "__module__", "")).partition(".")[0] in _LIBRARIES
+    )
+
+
+def _is_pure_module(path: str) -> bool:
     library, *parts = path.split(".")
-    return library in _LIBRARIES and not any(map(_REACH_OUT.fullmatch, parts))
+    return library in _LIBRARIES and all(map(_is_pure_name, parts))
+
+
+@functools.cache
+def _is_pure_name(name: str) -> bool:
+    """Whether a library's function or attribute of this name only computes."""
+    if name.startswith("__"):
+        return False
+    if ops := [
+        op for prefix in ("", "linalg_", "fft_", "special_") for op in schemas.overloads(prefix + name)
+    ]:
+        return any(map(takes_only_values, ops))
+    is_function = isinstance(vars(torch.nn.functional).get(name), FunctionType | BuiltinFunctionType)
+    is_known = isinstance(vars(np).get(name), np.ufunc) or isinstance(vars(torch).get(name), torch.dtype)
+    return (
+        is_function
+        or is_known
+        or hasattr(torch.Tensor, name)
+        or hasattr(math, name)
+        or name in _OTHER_NAMES.split()
+    )

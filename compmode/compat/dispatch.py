@@ -38,6 +38,7 @@ _set_grad_enabled = private("torch._C._set_grad_enabled")
 _infra_mode = private("torch._C._get_dispatch_mode")
 # What `enable_reentrant_dispatch` wraps. Unlike that, an interrupt cannot leave it on.
 _as_on_entry = private("torch._C._RestorePythonTLSSnapshot")
+_key_name = private("torch._C._dispatch_key_for_device")
 _are_functions_off = private("torch._C._is_torch_function_all_disabled")
 _apply = private("torch._C.TensorBase.apply_")
 _FAKE = private("torch._C._TorchDispatchModeKey.FAKE")
@@ -123,7 +124,7 @@ def key_set(*keys: DispatchKey) -> DispatchKeySet:
 
 def keys_of_device(device: torch.device) -> DispatchKeySet:
     """For `redispatch` straight to the device's kernel."""
-    return key_set(getattr(DispatchKey, private("torch._C:_dispatch_key_for_device")(device.type)))
+    return key_set(getattr(DispatchKey, _key_name(device.type)))
 
 
 @contextlib.contextmanager
@@ -299,6 +300,11 @@ class HostMode(TorchDispatchMode):
 _LAZY_VIEWS = key_set(*LAZY_VIEW_KEYS)
 _MODE_ENTRY = key_set(DispatchKey.PythonTLSSnapshot)
 _COUNTS_WRITES = key_set(DispatchKey.ADInplaceOrView)
+_AUTOGRAD = _COUNTS_WRITES | key_set(
+    DispatchKey.AutogradFunctionality, DispatchKey.AutogradOther, DispatchKey.AutogradNestedTensor
+)
+_FUNCTIONALIZE = key_set(DispatchKey.Functionalize)  # it stays as the handler has it: see `lazy`
+_TRANSFORM = DispatchKey.FuncTorchDynamicLayerFrontMode
 
 
 def plain_keys(op: OpOverload, args: Any, kwargs: Any) -> Any:
@@ -358,23 +364,37 @@ def _keys_already_applied(op: OpOverload) -> Any:
     return key_set(*(key for key in keys if schemas.has_kernel(op, key.name)))
 
 
-def run_opened(
-    mode: TorchDispatchMode, op: OpOverload, args: Any, kwargs: Any, run: Callable[..., Any]
-) -> Any:
-    """From that mode's handler, under `plain_keys`: has `run` call the op's kernel in that mode."""
-    __tracebackhide__ = True
+def kernel_call(op: OpOverload, args: Any, kwargs: Any) -> Callable[..., Any]:
+    """From a mode's handler, under `plain_keys`: a function that runs the op's kernel, past any other mode.
+
+    If it is given that mode, the mode sees the ops inside the kernel. Since the op is not dispatched again,
+    a custom op's body can have autograd and `torch.func` as a plain run leaves them for it.
+    """
     device, included, excluded = device_of(args, kwargs), _included(), _excluded() - _MODE_ENTRY
     if schemas.is_composite(op, device.type):
         kernel = schemas.kernel(op, "CompositeImplicitAutograd")
     else:
         kernel = functools.partial(op.redispatch, keys_of_device(device))
-    # Inside `_as_on_entry`, each inner op takes a snapshot of its own, and does not inherit this op's.
-    with _as_on_entry(), _with_keys(included, excluded):
-        try:  # with no Python function to enter, an interrupt cannot come between the push and the pop
-            push_mode(mode)
-            return run(functools.partial(kernel, *args, **kwargs))
-        finally:
-            pop_mode()
+        with _as_on_entry():
+            is_transformed, on_entry = _included().has(_TRANSFORM), _excluded()
+        if not is_transformed:  # under a transform, the keys on entry are those of its outermost level
+            excluded = on_entry | (excluded & _FUNCTIONALIZE) | _keys_already_applied(op)
+            if any(schemas.has_kernel(op, key) for key in ("Autograd", f"Autograd{_key_name(device.type)}")):
+                excluded |= _AUTOGRAD
+
+    def run_kernel(mode: TorchDispatchMode | None = None) -> Any:
+        __tracebackhide__ = True
+        # Inside `_as_on_entry`, each inner op takes a snapshot of its own, and does not inherit this op's.
+        with _as_on_entry(), _with_keys(included, excluded):
+            if mode is None:
+                return kernel(*args, **kwargs)
+            try:  # with no Python function to enter, an interrupt cannot come between the push and the pop
+                push_mode(mode)
+                return kernel(*args, **kwargs)
+            finally:
+                pop_mode()
+
+    return run_kernel
 
 
 @contextlib.contextmanager

@@ -25,7 +25,9 @@ def patch(undo: contextlib.ExitStack, owner: Any, name: str, wrap: Callable[[Any
         undo.callback(setattr, owner, name, vars(owner)[name])
     else:
         undo.callback(delattr, owner, name)
-    setattr(owner, name, functools.wraps(original)(wrap(original)))
+    wrapper = wrap(original)
+    is_proxy = isinstance(wrapper, wrapt.FunctionWrapper)  # it has the original's name and docstring already
+    setattr(owner, name, wrapper if is_proxy else functools.wraps(original)(wrapper))
 
 
 _IMMUTABLE, _VECTORCALL = 1 << 8, 1 << 11

@@ -94,6 +94,11 @@ def is_foreign_thread(thread: threading.Thread) -> bool:
     return isinstance(thread, threading._DummyThread)
 
 
+def home_of(thread: threading.Thread) -> str:
+    """The name of the module whose code it runs."""
+    return str(getattr(getattr(thread, "_target", None) or type(thread), "__module__", ""))
+
+
 @contextlib.contextmanager
 def released(lock: Any) -> Iterator[None]:
     """Lets go of an RLock for a while, however many times this thread holds it."""
@@ -200,32 +205,6 @@ def ran_fused_kernels() -> bool:
 
 
 _FUSED = re.compile(r"prim::(TensorExpr\w*|\w*Fusion)Group")
-
-
-def around_tensor_subclasses(undo: contextlib.ExitStack, context: Callable[[], Any]) -> None:
-    """Has each subclass of Tensor that inherits its constructor make its objects in that context."""
-    original: Any = torch.Tensor.__new__
-
-    def new(kind: type, /, *args: Any, **kwargs: Any) -> Any:
-        with contextlib.nullcontext() if kind is torch.Tensor else context():
-            return original(kind, *args, **kwargs)
-
-    patch(undo, torch.Tensor, "__new__", lambda _: new)
-
-
-_ctc_loss = torch.ctc_loss
-
-
-def _ctc_loss_on_one_device(*args: Any, **kwargs: Any) -> Any:
-    """Under a dispatch mode PyTorch divides the loss by the targets' lengths, which may be on the host."""
-    if len(args) > 3 and torch.is_tensor(args[3]):
-        args = (*args[:3], args[3].to(args[0].device), *args[4:])
-    return _ctc_loss(*args, **kwargs)
-
-
-def keep_ctc_loss_working(undo: contextlib.ExitStack) -> None:
-    private("torch.jit._builtins:_register_builtin")(_ctc_loss_on_one_device, "aten::ctc_loss")
-    patch(undo, torch, "ctc_loss", lambda _: _ctc_loss_on_one_device)
 
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:

@@ -16,6 +16,7 @@ from torch._ops import OpOverloadPacket as OpOverloadPacket
 from compmode.compat import private
 
 _has_kernel = private("torch._C._dispatch_has_kernel_for_dispatch_key")
+_is_dispatched = private("torch._C._dispatch_has_kernel")
 _key_for_device = private("torch._C._dispatch_key_for_device")
 _takes_numbers = private("torch._C._should_allow_numbers_as_tensors")
 _CUSTOM_OPS = private("torch._library.custom_ops.OPDEFS", optional=True) or {}
@@ -131,6 +132,15 @@ def functional(op: OpOverload) -> OpOverload | None:
 def named(name: str) -> Any:
     """The op that prints so, such as "aten.mm.default"."""
     return functools.reduce(getattr, name.split("."), torch.ops)
+
+
+def overloads(family: str) -> list[OpOverload]:
+    """Those of ATen's op of that name that have kernels, unlike TorchScript's built-in functions."""
+    packet = getattr(torch.ops.aten, family, None)
+    found = (
+        [getattr(packet, name) for name in packet.overloads()] if isinstance(packet, OpOverloadPacket) else []
+    )
+    return [op for op in found if _is_dispatched(op.name())]
 
 
 def overload_for(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> OpOverload | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ is_zero_tensor: Callable[[torch.Tensor], bool] = private("torch._C.TensorBase._i
 set_conj, set_neg = private("torch._C._set_conj"), private("torch._C._set_neg")
 
 _no_torch_function = private("torch._C.DisableTorchFunction")
+_has_storage = private("torch._C._has_storage")
 _lazy_clone = private("torch._lazy_clone", optional=True)
 _use_count = private("torch._C._storage_Use_Count", optional=True)
 _libc: Any = ctypes.cdll.msvcrt if hasattr(ctypes, "windll") else ctypes.CDLL(None)
@@ -32,10 +33,11 @@ memcmp = _libc.memcmp
 memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    """Its count of writes, with no call of a subclass's methods. An inference tensor counts none."""
+def stamp(tensor: torch.Tensor) -> Hashable:
+    """It changes when PyTorch counts a write to the tensor, or gives it other memory, as `.data =` does."""
     with _no_torch_function():
-        return 0 if tensor.is_inference() else version(tensor)
+        memory = identity(of(tensor)) if _has_storage(tensor) else None
+        return memory, 0 if tensor.is_inference() else version(tensor)
 
 
 @self_test

@@ -15,7 +15,7 @@ from compmode.adapters.torch_tensors import is_plain, is_strided, shows_storage
 from compmode.capture import allocations, damage
 from compmode.capture.call import Once
 from compmode.checks.captured import Args, Kwargs
-from compmode.compat import dispatch, lazy, program, schemas
+from compmode.compat import dispatch, lazy, program, schemas, storage
 from compmode.compat.dispatch import HostMode
 from compmode.compat.schemas import OpOverload
 from compmode.core import memory
@@ -158,6 +158,8 @@ class AtenMode(HostMode):
         if is_due:
             return self._without_values(op, facts)
         self._meet(facts, op.args, op.keywords)
+        if custom_ops.is_custom(facts.op) and custom_ops.can_open(op):
+            op.instead = dispatch.kernel_call(facts.op, op.args, op.keywords)
         handle = self._inside_another if is_hidden else self._handle
         run = functools.partial(handle, op, facts, types)
         return self._beside_opaque(op, run, is_hidden) if self._opaque else run()
@@ -233,9 +235,11 @@ class AtenMode(HostMode):
         __tracebackhide__ = True
         if not facts.allocates:
             return self._view(op, facts) if is_strided(op.args[0]) else _hidden(op)
+        resized = op.args[0] if facts.writes else None
+        is_new = resized is None or (_has_memory(resized) and not storage.of(resized).nbytes())
         session, result = self.compmode_session, _hidden(op)
         with session.lock, dispatch.on_host():
-            if not facts.writes and is_strided(result) and shows_storage(result) and result.numel():
+            if is_new and _has_memory(result) and result.numel():
                 allocations.watch(result, facts.name, session.location.site().module, session.shadows)
         return result
 
@@ -385,6 +389,10 @@ def _gives_way(session: Session, error: Exception, func: Any) -> bool:
 
 def _lacked_memory() -> NoReturn:
     raise MemoryError("the program needed the memory")
+
+
+def _has_memory(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and is_strided(value) and shows_storage(value)
 
 
 def _tensors(values: Any) -> Iterator[torch.Tensor]:

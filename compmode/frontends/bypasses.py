@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import wrapt
 
 from compmode.capture.call import Once
+from compmode.capture.shadows import Shadows
 from compmode.compat import dispatch, program
 from compmode.compat.patching import patch
 from compmode.frontends.failsafe import checking, guarded
@@ -30,10 +33,13 @@ def install(undo: contextlib.ExitStack) -> None:
         undo, lambda name, original: checking(name, functools.partial(_run_compiled, name), original)
     )
     program.around_scripts(undo, functools.partial(checking, "TorchScript", _run_script))
+    handing_out = functools.partial(_telling, Shadows.hand_out_address)
     for name in ("data_ptr", "untyped_storage", "__dlpack__", "apply_", "map_", "map2_"):
-        patch(undo, torch.Tensor, name, _handing_out)
+        patch(undo, torch.Tensor, name, handing_out)
     for owner in (torch, torch.utils.dlpack):
-        patch(undo, owner, "to_dlpack", _handing_out)
+        patch(undo, owner, "to_dlpack", handing_out)
+    for name in ("numpy", "tolist"):  # these read the host's memory with no op
+        patch(undo, torch.Tensor, name, functools.partial(_telling, Shadows.settle))
 
 
 def _run_compiled(name: str, session: Session, op: Once) -> Any:
@@ -77,16 +83,17 @@ def _list(session: Session, name: str, reason: str) -> None:
         session.not_seen(name, reason, session.location.site().module)
 
 
-def _handing_out(original: Callable[..., Any]) -> Callable[..., Any]:
-    def hand_out(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _telling(tell: Callable[[Shadows, torch.Tensor], object], original: Callable[..., Any]) -> Any:
+    def call(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
         if not (torch.compiler.is_compiling() or dispatch.thread.inside_op):
-            guarded(original.__name__, None, _note_address, tensor)
-        return original(tensor, *args, **kwargs)
+            guarded(original.__name__, None, _tell_runs, tell, args[:1] if instance is None else (instance,))
+        return wrapped(*args, **kwargs)
 
-    return hand_out
+    # It equals the original, which a subclass's `__torch_function__` may have as a key in a table.
+    return wrapt.FunctionWrapper(original, call)
 
 
-def _note_address(tensor: torch.Tensor) -> None:
+def _tell_runs(tell: Callable[[Shadows, torch.Tensor], object], given: Sequence[torch.Tensor]) -> None:
     if state.current() is not None:  # any other thread counts as a possible writer anyway
-        for session in list(state.live):
-            session.shadows.hand_out_address(tensor)
+        for session, tensor in itertools.product(list(state.live), given):
+            tell(session.shadows, tensor)

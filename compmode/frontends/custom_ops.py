@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from compmode.adapters.registry import tensors_in
-from compmode.adapters.torch_tensors import is_plain, is_strided
+from compmode.adapters.torch_tensors import is_strided, shows_storage
 from compmode.capture.call import Call, Once
 from compmode.checks import purity
 from compmode.checks.captured import Variant
@@ -29,16 +29,20 @@ from compmode.session.session import Session
 _ONE_BODY = "no op inside it made its results, and it is not its own golden: register_golden can give it one"
 
 
-def lacks_golden(op: OpOverload) -> bool:
-    if op.namespace == "aten" or goldens.for_overload(op) is not None:
+def is_custom(op: Any) -> bool:
+    if not isinstance(op, OpOverload) or op.namespace == "aten" or schemas.is_collective(op):
         return False
-    return not (op_info(op).is_written_out or op_info(op).computes_nothing)
+    return not op_info(op).computes_nothing
+
+
+def lacks_golden(op: OpOverload) -> bool:
+    return is_custom(op) and goldens.for_overload(op) is None and not op_info(op).is_written_out
 
 
 def can_open(op: Once) -> bool:
     """A sparse or quantized tensor, or a subclass, has other kernels than the one that `opened` calls."""
     given = filter(torch.is_tensor, tensors_in((op.args, op.keywords)))
-    return dispatch.has_only_runs() and all(is_plain(x) and is_strided(x) for x in given)
+    return dispatch.has_only_runs() and all(shows_storage(x) and is_strided(x) for x in given)
 
 
 def opened(mode: Any, op: Once) -> Any:
@@ -47,7 +51,7 @@ def opened(mode: Any, op: Once) -> Any:
     func: Any = op.func
     state.thread.in_handler = False
     try:
-        return dispatch.run_opened(mode, func, op.args, op.keywords, op)
+        return op(functools.partial(dispatch.kernel_call(func, op.args, op.keywords), mode))
     finally:
         state.thread.in_handler = True
 

@@ -50,7 +50,7 @@ def _enter_module(module: torch.nn.Module, args: Any, kwargs: Any, stacks: Stack
     if _is_compiling() or dispatch.thread.inside_op:
         return None
     if (session := state.current()) is None:
-        threads.note_unwatched_call(args)
+        threads.note_unwatched_call((*args, *kwargs.values()))
         return None
     stacks.append((running := session.location.modules, len(running)))
     session.location.enter_module(module)

@@ -15,7 +15,7 @@ import torch
 
 from compmode import compat
 from compmode.capture import location
-from compmode.compat import dispatch, patching, processes, program
+from compmode.compat import dispatch, patching, processes, program, repairs
 from compmode.compat.patching import patch
 from compmode.config.sources import Settings
 from compmode.core import backend, versions
@@ -181,7 +181,7 @@ def _after_fork_in_child() -> None:
         _installed.close()
 
 
-if hasattr(os, "register_at_fork"):
+if hasattr(os, "register_at_fork"):  # after that of `repairs`, whose lock this one takes
     os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
 
 
@@ -192,9 +192,7 @@ def _install() -> None:
     threads.install(_installed)
     bypasses.install(_installed)
     program.show_uploads_in_backward(_installed, _is_watched)
-    program.keep_ctc_loss_working(_installed)
-    # Under any dispatch mode, the constructor gets a tensor that is already a Python object of another class.
-    program.around_tensor_subclasses(_installed, dispatch.without_runs)
+    _installed.enter_context(repairs.in_force())
     newer = getattr(torch.xpu, "XPUGraph", None), getattr(torch.accelerator, "Graph", None)
     for graph in filter(None, (torch.cuda.CUDAGraph, *newer)):
         patch(_installed, graph, "capture_begin", guard.refusing_graphs)

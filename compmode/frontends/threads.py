@@ -15,8 +15,9 @@ from typing import Any
 
 import torch
 
+from compmode.capture import writers
 from compmode.capture.call import Once
-from compmode.compat import dispatch
+from compmode.compat import dispatch, repairs
 from compmode.compat.patching import patch
 from compmode.frontends.failsafe import guarded
 from compmode.session import state
@@ -31,7 +32,7 @@ def install(undo: contextlib.ExitStack) -> None:
 
 def _starting(original: Callable[[threading.Thread], None]) -> Callable[[threading.Thread], None]:
     def start(thread: threading.Thread) -> None:
-        if thread.ident is None and (mode := guarded(_NAME, None, _current_mode)) is not None:
+        if (mode := guarded(_NAME, None, _mode_for, thread)) is not None:
             vars(thread)["run"] = functools.partial(_run_thread, mode, thread, thread.run)
         original(thread)
 
@@ -42,10 +43,13 @@ def _submitting(original: Callable[..., Any]) -> Callable[..., Any]:
     def submit(pool: ThreadPoolExecutor, task: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if (mode := guarded(_NAME, None, _current_mode)) is not None:
             task = functools.partial(_run_under, mode, task)
-        with dispatch.apart_from_any_run():  # the pool's new threads will serve others too
-            return original(pool, task, *args, **kwargs)
+        return original(pool, task, *args, **kwargs)
 
     return submit
+
+
+def _mode_for(thread: threading.Thread) -> Any:
+    return _current_mode() if thread.ident is None and writers.may_run_ops(thread) else None
 
 
 def _current_mode() -> Any:
@@ -69,11 +73,13 @@ def _with_mode(mode: Any, op: Once) -> Any:
     __tracebackhide__ = True
     if mode in dispatch.modes() or mode.compmode_session not in state.live:
         return op()
-    try:
-        mode.push()
-        return op()
-    finally:
-        mode.pop()
+    with repairs.in_force():
+        try:
+            mode.push()
+            return op()
+        finally:
+            mode.pop()
+            mode.compmode_session.shadows.writers.watched_threads.discard(threading.get_ident())
 
 
 def note_unwatched_call(args: Any) -> None:

@@ -152,6 +152,7 @@ FAMILIES: dict[str, Family] = {
     prim::device prim::layout""": Family(kind="computes nothing"),
     "empty empty_like empty_strided new_empty": Family(resolve=ambiguity.uninitialised),
     "empty empty_like empty_strided empty_permuted new_empty new_empty_strided": Family(allocates=True),
+    "resize_.default": Family(allocates=True),
     # Each output value is an input value or a zero, so the result must be exact.
     """clone cat stack _chunk_cat repeat flip roll rot90 tril triu diag_embed block_diag embedding gather take
     index _unsafe_index index_select masked_select index_copy masked_scatter where slice_scatter

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
 from loguru import logger
 
 from compmode.core import ranks
@@ -12,7 +15,9 @@ _MOST_MESSAGES = 20
 
 
 class Log:
-    def __init__(self) -> None:
+    def __init__(self, around: Callable[[], AbstractContextManager[object]] = nullcontext) -> None:
+        """Each line is written inside the context that `around` gives."""
+        self._around = around
         self.silent = False
         self._said: set[object] = set()
         self._mismatches = 0
@@ -35,9 +40,11 @@ class Log:
         if key not in self._said and self._mismatches < _MOST_MESSAGES:
             self._said.add(key)
             self._mismatches += 1
-            logger.error("{}", mismatch)
+            self._say("ERROR", str(mismatch))
             if self._mismatches == _MOST_MESSAGES:
-                logger.warning("further mismatches are recorded and summed up at the end, but not logged")
+                self._say(
+                    "WARNING", "further mismatches are recorded and summed up at the end, but not logged"
+                )
 
     def start_anew(self) -> None:
         """The next mismatch is no repeat, even at the same line."""
@@ -46,26 +53,26 @@ class Log:
     def _downstream(self, mismatch: Mismatch) -> None:
         if not self._said_downstream:
             self._said_downstream = True
-            logger.warning(
-                "{}from {} (call {}) on, results downstream fail globally; they are recorded, not logged",
-                _rank(),
-                one_line(mismatch.op),
-                mismatch.call,
-            )
+            start = f"{_rank()}from {one_line(mismatch.op)} (call {mismatch.call}) on"
+            self._say("WARNING", f"{start}, results downstream fail globally; they are recorded, not logged")
 
     def non_finite(self, found: NonFinite) -> None:
         self._warnings += 1
         if self._warnings <= _MOST_MESSAGES and not self.silent:
-            logger.warning("{}", found)
+            self._say("WARNING", str(found))
 
     def warning(self, text: str) -> None:
         self._warnings += 1
         if self._warnings <= _MOST_MESSAGES and not self.silent:
-            logger.warning("{}{}", _rank(), one_line(text))
+            self._say("WARNING", _rank() + one_line(text))
 
     def summary(self, text: str, ok: bool) -> None:
         if not self.silent:
-            logger.log("INFO" if ok else "WARNING", "{}", message(text))
+            self._say("INFO" if ok else "WARNING", message(text))
+
+    def _say(self, level: str, text: str) -> None:
+        with self._around():
+            logger.opt(depth=1).log(level, "{}", text)
 
 
 def _rank() -> str:

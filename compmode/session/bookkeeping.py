@@ -15,7 +15,7 @@ from compmode.capture.location import Location
 from compmode.capture.shadows import Shadows
 from compmode.capture.values import storage_of
 from compmode.checks.captured import CLEAN, merged
-from compmode.compat import dispatch
+from compmode.compat import dispatch, program
 from compmode.config.options import Options
 from compmode.core import ranks
 from compmode.errors import CompmodeError, UncheckedError, Unverified
@@ -45,7 +45,8 @@ class Bookkeeper:
         self.location = Location()
         self.tally = Tally()
         self.shadows = Shadows(self._count_reseed, self.remark, self._settle, options.memory_budget)
-        self.log = Log()
+        # A sink is the program's code. It may wait for a thread that is itself waiting for the run's lock.
+        self.log = Log(lambda: program.released(self.lock))
         self.log.silent = quiet
         self.reporting = Reporting(options, self.note)
         self.run = Run(self.tally, self.location.next_step, self.summary)

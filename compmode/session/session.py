@@ -103,7 +103,7 @@ class Session(Bookkeeper):
             raise unmet
 
     def _settle_all(self) -> None:
-        for entry in self.shadows.entries():
+        for entry in self.shadows.owed_a_read():
             self._settle(entry)
 
     def _settle(self, entry: Entry) -> None:

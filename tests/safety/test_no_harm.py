@@ -2,17 +2,20 @@
 
 import gc
 import sys
+import threading
 import warnings
 import weakref
 
 import pytest
 import torch
+from loguru import logger
 from torch import nn
 from torch.testing._internal.logging_tensor import LoggingTensor, capture_logs
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import compmode
+from compmode import sim
 from tests.stress.harness import frozen, like_a_plain_run
 
 DEVICES = pytest.mark.parametrize("device", ["cpu", "sim"])
@@ -215,3 +218,73 @@ assert [gap.op for gap in run.unchecked] == ["aten.empty.memory_format"]
 def test_the_shadows_give_way_under_a_limit_on_the_address_space(python):
     result = python(LIMITED)
     assert result.returncode == 0, result.stderr
+
+
+def test_a_log_handler_that_waits_for_a_watched_thread():
+    """The thread formats a tensor there, so it needs the run's lock while it has the handler's."""
+    handler, has_handler, is_logging = threading.Lock(), threading.Event(), threading.Event()
+
+    def sink(_):
+        is_logging.set()
+        waits.append(handler.acquire(timeout=20))
+        handler.release()
+
+    def log_a_tensor():
+        with handler:
+            has_handler.set()
+            is_logging.wait(20)
+            float(x.sum())
+
+    x, waits, number = torch.randn(4, 4).to("sim"), [], logger.add(sink, level="ERROR")
+    try:
+        with compmode.comparison_mode(diagnose=0), sim.fault("scale", "mm"):
+            (thread := threading.Thread(target=log_a_tensor)).start()
+            has_handler.wait(20)
+            x @ x
+            thread.join()
+    finally:
+        logger.remove(number)
+    assert waits == [True]
+
+
+def gradient_through(op, x):
+    weight = torch.ones_like(x, requires_grad=True)
+    op(weight).sum().backward()
+    return weight.grad
+
+
+def version_after(op, x):
+    op(x)
+    return x._version > 0
+
+
+@pytest.mark.filterwarnings("ignore:.*autograd kernel was not registered")
+@pytest.mark.parametrize("options", [{}, {"steps": 9}, {"exclude": "bodies.*"}])
+@pytest.mark.parametrize(
+    ("schema", "body", "use"),
+    [
+        ("(Tensor x) -> Tensor", lambda x: x.sin() * 2, gradient_through),
+        ("(Tensor x) -> Tensor", torch.func.grad(lambda x: x.sin().sum()), lambda op, x: op(x)),
+        ("(Tensor x) -> Tensor", torch.vmap(torch.exp), lambda op, x: op(x)),
+        ("(Tensor(a!) x) -> ()", lambda x: x.mul_(2) is None or None, version_after),
+    ],
+    ids=["autograd", "grad", "vmap", "version"],
+)
+def test_a_custom_ops_body_has_what_a_plain_run_gives_it(schema, body, use, options):
+    with torch.library._scoped_library("bodies", "FRAGMENT") as library:
+        library.define(f"op{schema}")
+        library.impl("op", body, "CompositeExplicitAutograd")
+        run = like_a_plain_run(lambda: use(torch.ops.bodies.op, torch.ones(3)), devices="cpu", **options)
+    assert options or run.ok, run.summary()
+
+
+def test_a_table_of_methods_that_was_made_before_the_run():
+    table = {torch.Tensor.data_ptr: 7}
+
+    class Tabled(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return table.get(func)
+
+    with compmode.comparison_mode():
+        assert torch.ones(1).as_subclass(Tabled).data_ptr() == 7

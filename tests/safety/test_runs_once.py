@@ -1,5 +1,6 @@
 """Only what is known to be pure runs twice, and a golden sees objects as they were before the call."""
 
+import functools
 import itertools
 import math
 import random
@@ -85,6 +86,13 @@ def test_a_fault_inside_one_body_is_named(define, given_on):
     assert [culprit.op for culprit in run.culprits] == ["aten.mm.default"]
 
 
+def test_one_body_may_return_a_view_of_another_dtype(define):
+    op = define(CompositeExplicitAutograd=lambda x: torch.view_as_real(torch.view_as_complex(x) * 1j))
+    with compmode.comparison_mode() as run:
+        op(torch.randn(4, 2).to("sim"))
+    assert run.ok, run.summary()
+
+
 def test_one_body_that_leaves_torch_is_unchecked_until_it_has_a_golden(define):
     op = define(CPU=lambda x: torch.from_numpy(np.sin(x.numpy())))
     with compmode.comparison_mode(devices="cpu") as run:
@@ -120,6 +128,21 @@ def by_a_helper(x):
     return x * 2 if x.numel() else logging(x)
 
 
+def setting(x):
+    torch.set_num_threads(1)
+    return x * 2
+
+
+def dumping(x):
+    x.numpy().dump("dumped")
+    return x * 2
+
+
+def with_a_list(log, x):
+    log.append(1)
+    return x * 2
+
+
 class Stateful:
     def __call__(self, x):
         LOG.append(self)
@@ -131,7 +154,11 @@ def closing_over_a_list(log):
 
 
 @pytest.mark.parametrize(
-    "kernel", [counting, logging, printing, saving, by_a_helper, Stateful(), closing_over_a_list(LOG)]
+    "kernel",
+    [
+        *(counting, logging, printing, saving, setting, dumping, by_a_helper),
+        *(Stateful(), closing_over_a_list(LOG), functools.partial(with_a_list, LOG)),
+    ],
 )
 def test_a_cpu_kernel_that_may_have_side_effects_is_not_run(kernel, define, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -210,6 +237,7 @@ class Slotted:
 HELD = {
     "tensor": (lambda: torch.zeros(()), lambda held: held.value.add_(1)),
     "tensor through data": (lambda: torch.zeros(()), lambda held: held.value.data.add_(1)),
+    "tensor's data": (lambda: torch.zeros(()), lambda held: setattr(held.value, "data", torch.ones(()))),
     "array": (lambda: np.zeros(()), lambda held: held.value.fill(1)),
 }
 

@@ -34,6 +34,7 @@ ALLOCATIONS = {
     "empty": lambda x: torch.empty(8, device=x.device),
     "like": torch.empty_like,
     "strided": lambda x: x.new_empty_strided((2, 4), (1, 2)),
+    "resized": lambda x: x.new_empty(0).resize_(8),
     "large": lambda x: x.new_empty(1 << 17),
 }
 USES = {
@@ -41,6 +42,7 @@ USES = {
     "read in part": lambda out: out[1:].sum(),
     "read as another dtype": lambda out: out.view(torch.int32) + 1,
     "written further": lambda out: out.mul_(2),
+    "listed": lambda out: out.tolist(),
     "kept to the end": lambda out: out,
 }
 
@@ -131,6 +133,13 @@ def test_a_kernel_that_writes_in_place_is_unchecked_and_no_corruption(kernel):
         kernel(x)
         x.exp()
     assert (run.mismatches, [gap.op for gap in run.unchecked]) == ([], ["unseen write"])
+
+
+def test_so_is_one_whose_result_no_op_reads():
+    with compmode.comparison_mode() as run:
+        weight = torch.zeros(4, device="sim")
+        fill(weight, address=torch.Tensor.data_ptr)
+    assert [gap.op for gap in run.unchecked] == ["unseen write"]
 
 
 def test_an_extension_is_recognised_wherever_its_file_names_torch(tmp_path):
@@ -236,15 +245,19 @@ def test_a_module_that_an_older_thread_runs_on_the_runs_tensors_is_listed(older_
 
 
 def test_a_thread_that_outlives_its_run_is_left_alone():
+    class Tagged(torch.Tensor):
+        pass
+
     go, results = threading.Event(), []
     with compmode.comparison_mode() as run:
         thread = threading.Thread(
-            target=lambda: go.wait() and results.append(torch.ones(2, device="sim") * 2)
+            target=lambda: go.wait() and results.extend([torch.ones(2, device="sim") * 2, Tagged([1.0])])
         )
         thread.start()
     go.set()
     thread.join()
     assert (results[0].tolist(), run.checked, run.unchecked) == ([2, 2], 0, [])
+    assert "__new__" not in vars(torch.Tensor)
 
 
 @pytest.mark.parametrize("grad_mode", [torch.no_grad, torch.inference_mode])
@@ -273,7 +286,26 @@ def test_nor_is_one_that_lands_during_a_call(older_thread):
     with compmode.comparison_mode() as run:
         slow(torch.ones(4, device="sim"))
     assert not run.mismatches
-    assert "which this run does not watch" in reasons(run)
+    assert "whose writes this run does not see" in reasons(run)
+
+
+def test_nor_a_watched_threads_write_through_numpy():
+    array, go, done = np.ones(4, np.float32), threading.Event(), threading.Event()
+
+    @compmode.operation(golden=torch.neg)
+    def slow(x):
+        go.set()
+        done.wait()
+        return -x
+
+    with compmode.comparison_mode() as run:
+        thread = threading.Thread(target=lambda: (go.wait(), array.fill(2), done.set(), finish.wait()))
+        finish = threading.Event()
+        thread.start()
+        slow(torch.from_numpy(array))
+        finish.set()
+        thread.join()
+    assert not run.mismatches
 
 
 def test_threads_that_race_on_one_tensor_give_no_alarm():

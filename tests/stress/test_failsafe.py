@@ -144,7 +144,15 @@ def test_an_error_in_each_function_in_turn():
     # What PyTorch calls itself, and which does nothing but enter the guard.
     assert outside <= {
         *("guarded", "__torch_dispatch__", "call", "hand_out", "checked_forward", "checked_backward"),
-        *("_before_step", "_after_step", "_is_watched", "_through", "<lambda>", "callback_from_stance"),
+        *(
+            "_before_step",
+            "_after_step",
+            "_is_watched",
+            "_through",
+            "<lambda>",
+            "callback_from_stance",
+            "run_kernel",
+        ),
     }
     hits = []
     for code in functions:
