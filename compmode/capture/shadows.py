@@ -362,8 +362,9 @@ class Shadows:
         """At the end of checking. A kernel that was given an address may have written what no op read."""
         for entry in self.entries():
             memory = entry.handle() if entry.address_taken and callable(entry.handle) else None
-            is_on_device = isinstance(memory, torch.UntypedStorage) and memory.device.type != "cpu"
-            if is_on_device and entry.mirror and not entry.unread:
+            if not isinstance(memory, torch.UntypedStorage) or memory.device.type == "cpu":
+                continue
+            if entry.mirror and not entry.unread:
                 whole = functools.partial(torch_tensors.over, memory, entry.mirror.dtype)
                 entry.unread = Unread(entry.last_call.partition(" ")[0], "", whole)
         return [entry for entry in self.entries() if entry.unread]
