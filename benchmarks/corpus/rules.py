@@ -29,7 +29,7 @@ EXCUSES = (
     *mutants(rounding, "judge", flushed_inputs=("isinstance(verdict, Wrong)", "False")),
     *mutants(stochastic.StochasticRun, "_step_format", narrow_parameters=("self._promotes", "False")),
     *mutants(stochastic.StochasticRun, "_basic", rounded_terms=('name not in ("mul", "div")', "False")),
-    *mutants(stochastic.StochasticRun, "_sum", narrowed_factors=("cast if any(", "format if any(")),
+    *mutants(stochastic.StochasticRun, "_sum", narrowed_factors=("cast if id(", "format if id(")),
     *mutants(stochastic.StochasticRun, "_escaping", unseen_sums=("* self._wide.eps", "* 0")),
     *mutants(
         sums,
@@ -65,6 +65,9 @@ LIMITS = (
     ),
     *mutants(rounding, "_in_full", dropped_writes=("_dropped_write(difference)", "None")),
     *mutants(rounding, "_difference", exact_moves=("profile().only_moves", "False")),
+    *mutants(
+        stochastic.StochasticRun, "_sum", stored_factors=(" if x.untyped_storage() in self._computed", "")
+    ),
     *mutants(stochastic.StochasticRun, "_step_format", float32_constants=("if is_data else self._wide", "")),
     *mutants(
         stochastic.StochasticRun, "_basic", exact_halves=('"quantizes" in self._profile.roles', "False")

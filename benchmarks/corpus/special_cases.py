@@ -68,6 +68,18 @@ def float8_products():
     yield "a wrong scale", WRONG, wrapped, partial(kernel, scale=1.1), attention, *args
 
 
+def float8_weights():
+    def linear(x, weight):
+        return x.float() @ weight.float()
+
+    def kernel(x, weight, cast):
+        return linear(x.to(cast), weight).bfloat16()
+
+    args = torch.randn(32, 128).bfloat16(), torch.randn(128, 64).to(torch.float8_e4m3fn)
+    yield "beside bfloat16", RIGHT, wrapped, lambda x, w: kernel(x, w, x.dtype), linear, *args
+    yield "the input cast to float8", WRONG, wrapped, lambda x, w: kernel(x, w, w.dtype), linear, *args
+
+
 def long_sums():
     x = torch.full((4_000_000,), 0.1)
     yield "equal terms", RIGHT, replaced, aten.sum.default, aten.sum.default, x

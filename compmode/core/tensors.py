@@ -22,6 +22,7 @@ _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # golden is no wider than the device, so it has the same error again. In 16 bits that error vanishes.
 _LIBRARY_ULPS = {formats.FLOAT32: 4.0, formats.FLOAT64: 8.0}
 MASK_LEVEL = 8192.0  # a mask is beyond this in any dtype, even with a score added
+_SURELY_A_MASK = 1e8
 _MASK_GAP = 4  # empty binades
 _EXPONENT_BITS = {torch.float32: (torch.int32, 0x7F800000), torch.float64: (torch.int64, 0x7FF << 52)}
 # A piece fits in the processor's cache, so that several passes over it cost about one.
@@ -252,13 +253,21 @@ def masks(values: torch.Tensor) -> torch.Tensor | None:
 
 
 def holds_masks(values: torch.Tensor) -> bool:
-    """Whether all that is far below zero is a mask. Log-likelihoods may be as low, but they spread."""
+    """Whether all that is far below zero is `masks` at a level or two, with scores added or not.
+
+    Only then may it be ignored. Log-likelihoods beside padding stand as far apart, but they spread.
+    """
     if not (values.is_floating_point() and values.numel()) or values.itemsize == 1:
         return False
     if float(values.detach().min()) >= -MASK_LEVEL:
         return False
-    values = widened(values.detach(), torch.float32)
+    eps, values = formats.of_dtype(values.dtype).eps, widened(values.detach(), torch.float32)
     is_low, found = values < -MASK_LEVEL, masks(values)
     if found is None:  # a tensor may be masked whole
         return bool(is_low.all() and values.numel() > 2 and values.min() == values.max())
-    return bool(is_low.any() and found[is_low].all())
+    low, scores = (
+        values[is_low & (values > -_SURELY_A_MASK)],
+        values.masked_fill(found, 0.0).abs().nan_to_num().max(),
+    )
+    off_level = torch.minimum(low - low.min(), low.max() - low) if len(low) else low
+    return bool(is_low.any() and found[is_low].all() and (off_level <= 4 * scores - 2 * eps * low).all())

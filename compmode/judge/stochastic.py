@@ -119,6 +119,7 @@ class StochasticRun(sub_ops.SubOpMode):
         self._known_sums = known_sums  # shared between samples, whose terms have the same sizes
         self._sums_seen = 0
         self._held: weakref.WeakKeyDictionary[torch.UntypedStorage, Format] = weakref.WeakKeyDictionary()
+        self._computed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # unlike the inputs
         self._constants = self._wide  # the format of what depends on no input
         self._promotes = not arithmetic.is_careful
 
@@ -161,9 +162,11 @@ class StochasticRun(sub_ops.SubOpMode):
         args, kwargs = schemas.with_tensors(func, args), kwargs or {}
         if (result := self._as_aten(func, args, kwargs)) is not NotImplemented:
             return result
-        held = [self._format_of(x) for x in _floats((args, kwargs))] or [self._constants]
+        operands = _floats((args, kwargs))
+        held = [self._format_of(x) for x in operands] or [self._constants]
         format = formats.narrowest(held)
-        if func.namespace == "prims" or role(func, args, kwargs) != "rounds":
+        rounds = func.namespace != "prims" and role(func, args, kwargs) == "rounds"
+        if not rounds:
             result = func(*args, **kwargs)
             if schemas.family(func) == "lift_fresh" and not self._profile.escapes:
                 format = self._constants
@@ -173,7 +176,10 @@ class StochasticRun(sub_ops.SubOpMode):
             # A kernel applies a scale to float8 codes after their product, so the codes stay as they are.
             is_scaled = schemas.family(func) in ("mul", "div") and held.count(format) == 1
             format = format if format.storage_only and is_scaled and format is not self._storage else steps
-        self._held.update({x.untyped_storage(): format for x in _floats(result)})
+        results = [x.untyped_storage() for x in _floats(result)]
+        self._held.update(dict.fromkeys(results, format))
+        if rounds or any(x.untyped_storage() in self._computed for x in operands):
+            self._computed.update(results)
         return result
 
     def _step_format(self, op: OpOverload, args: Any, kwargs: Kwargs, held: Sequence[Format]) -> Format:
@@ -232,7 +238,6 @@ class StochasticRun(sub_ops.SubOpMode):
 
     def _sum(self, op: OpOverload, args: Any, kwargs: Kwargs, format: Format) -> Any:
         factors = sums.factors(schemas.bind(op, args, kwargs)) if op_info(op).product else []
-        # Beside a narrow factor, one that the kernel has computed may be cast to the same format.
         cast = formats.narrowest(
             (format, *(each for each in map(self._format_of, factors) if not each.block))
         )
@@ -240,7 +245,12 @@ class StochasticRun(sub_ops.SubOpMode):
             cast = self._storage
         elif self._arithmetic.is_careful and not (cast.storage_only or self._profile.has_attention):
             cast = format
-        args = _on_floats(lambda x: self._narrowed(x, cast if any(x is f for f in factors) else format), args)
+        # Beside a narrow factor, one that the kernel has computed may be cast to the same format.
+        computed = {id(x) for x in factors if x.untyped_storage() in self._computed}
+        args = _on_floats(lambda x: self._narrowed(x, cast if id(x) in computed else format), args)
+        on_tensor_cores = cast.bits < format.bits and all(
+            id(x) in computed or self._format_of(x).bits < format.bits for x in factors
+        )
         result = op(*args, **kwargs)
         results = list(result) if isinstance(result, tuple) else [result]
         self._sums_seen += 1
@@ -248,7 +258,7 @@ class StochasticRun(sub_ops.SubOpMode):
         if key not in self._known_sums:
             arithmetic = self._arithmetic if format is self._arithmetic.format else Arithmetic(format)
             self._known_sums[key] = sums.noise_of(
-                AtenCall(op, args, kwargs), results, arithmetic, on_tensor_cores=cast.bits < format.bits
+                AtenCall(op, args, kwargs), results, arithmetic, on_tensor_cores=on_tensor_cores
             )
         for index, (sigma, bias) in self._known_sums[key].items():
             results[index] = self._dither.rounded(self._dither.shaken(results[index], sigma, bias), format)
