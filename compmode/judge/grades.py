@@ -129,9 +129,16 @@ class Grader:
 
     def _excesses(self, index: int, estimates: Estimates) -> Iterator[Excess | None]:
         """Tests the error against ever better estimates, until it is so gross that none could explain it."""
+        difference = self._differences[index]
         for estimate in estimates(index):
-            yield (found := significance.excess(self._differences[index], estimate))
-            if found and estimate.is_settled and found.test == "worst" and found.value > GROSS:
+            yield (found := significance.excess(difference, estimate))
+            is_gross = (
+                found and found.test == "worst" and found.value > GROSS and self._profile().is_continuous
+            )
+            # Few samples give a poor sigma for one element, but a good one for the whole.
+            if is_gross and (
+                estimate.is_settled or difference.relative_to(estimate.allowance(difference)) > GROSS
+            ):
                 return
 
     def allowance(self, index: int, is_rough: bool) -> torch.Tensor:

@@ -53,27 +53,24 @@ class Dither:
         self._random = random.Random(seed)
         self._generator = torch.Generator(device).manual_seed(seed)
 
-    def _ulp(self, values: Tensor, format: Format) -> Tensor:
-        self.roundings += 1
-        size = values.abs().unsqueeze(-1) if values.is_complex() else values
-        return tensors.ulp(size, format).mul_(self.gain * tensors.library_ulps(format))
-
     def rounded(self, nested: Any, format: Format, keep_exact: bool = False) -> Any:
         """Rounds to nearest on one randomly stretched grid, so equal values stay equal and zeros zero."""
+        self.roundings += 1
         stretch = 2.0 ** -self._random.random()
 
         def rounded(values: Tensor) -> Tensor:
             wide = _workable(values)
             stretched = wide * stretch
-            ulp = self._ulp(stretched, format)
+            size = stretched.abs().unsqueeze(-1) if values.is_complex() else stretched
+            ulp = tensors.ulp(size, format).mul_(self.gain * tensors.library_ulps(format))
             moved = tensors.as_real(stretched).div_(ulp).round_().mul_(ulp).div_(stretch)
-            is_moved = moved.isfinite()
-            if keep_exact:
-                is_moved &= ~tensors.representable(tensors.as_real(wide), format)
-            torch.where(is_moved, moved, tensors.as_real(wide), out=moved)
+            if keep_exact or not math.isfinite(moved.sum()):  # what would overflow stays as it is, too
+                real = tensors.as_real(wide)
+                stays = ~moved.isfinite() | (keep_exact and tensors.representable(real, format))
+                torch.where(stays, real, moved, out=moved)
             return stretched.to(values.dtype)
 
-        return _on_floats(rounded, nested)
+        return _on_floats(rounded, nested) if self.gain else nested
 
     def shaken(self, values: Tensor, sigma: Tensor, bias: Tensor | float = 0.0) -> Tensor:
         """Adds independent noise to each value, and a `bias` that grows or shrinks all of them alike."""
