@@ -181,5 +181,5 @@ class _Overwritten:
     def __torch_function__(cls, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
         cls._refuse(tree.found_in(cls, (args, kwargs))[0])
 
-    __bool__ = __eq__ = __len__ = __iter__ = __contains__ = __call__ = _refuse
+    __bool__ = __eq__ = __hash__ = __len__ = __iter__ = __contains__ = __call__ = _refuse
     __getitem__ = __setitem__ = __index__ = __float__ = __add__ = __radd__ = __mul__ = __rmul__ = _refuse

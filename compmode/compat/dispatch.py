@@ -35,6 +35,8 @@ _inference_mode = private("torch._C._InferenceMode")
 _included = private("torch._C._dispatch_tls_local_include_set")
 _excluded = private("torch._C._dispatch_tls_local_exclude_set")
 _set_grad_enabled = private("torch._C._set_grad_enabled")
+_set_forward_ad_enabled = private("torch._C._set_fwd_grad_enabled")
+_forward_ad: Any = torch.autograd.forward_ad
 _infra_mode = private("torch._C._get_dispatch_mode")
 # What `enable_reentrant_dispatch` wraps. Unlike that, an interrupt cannot leave it on.
 _as_on_entry = private("torch._C._RestorePythonTLSSnapshot")
@@ -171,7 +173,8 @@ class on_host:
             self._keys.__enter__()
             if self._functions is not None:
                 self._functions.__enter__()
-            _set_grad_enabled(False)  # the inference guard restores it
+            _set_grad_enabled(False)  # the inference guard restores both
+            _set_forward_ad_enabled(_forward_ad._current_level < 0)  # the program's tangents are not ours
         except BaseException:
             self.__exit__(None, None, None)
             raise
@@ -273,7 +276,8 @@ def recover(error: BaseException) -> None:
 
 def on_host_lightly() -> on_host | _Lightly:
     """A cheaper `on_host`, for work that needs no dispatch mode of its own and no tensor subclass."""
-    return on_host() if torch.is_inference_mode_enabled() or _function_count() else _Lightly()
+    needs_all = torch.is_inference_mode_enabled() or _function_count() or _forward_ad._current_level >= 0
+    return on_host() if needs_all else _Lightly()
 
 
 class HostMode(TorchDispatchMode):

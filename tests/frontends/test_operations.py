@@ -319,17 +319,17 @@ def test_a_methods_golden_may_use_weights_on_the_device():
 
 
 @pytest.mark.parametrize(
-    ("golden", "written"),
+    ("golden", "reason"),
     [
-        (lambda self, x: self.norm(x), "norm.num_batches_tracked"),
+        (lambda self, x: self.norm(x), "would write the program's norm.num_batches_tracked"),
         (
             lambda self, x: F.batch_norm(x.float(), *list(self.buffers())[:2], training=True),
-            "",  # on the device's dtypes its steps run on wide copies, which does no harm
+            "uses the program's norm.running_mean, which the op may have changed",
         ),
-        (lambda self, x: self.cache.data[:2].copy_(x[0, :2]), "cache"),
+        (lambda self, x: self.cache.data[:2].copy_(x[0, :2]), "would write the program's cache"),
     ],
 )
-def test_a_golden_cannot_write_the_module_that_it_is_given(golden, written):
+def test_a_golden_cannot_write_the_module_that_it_is_given(golden, reason):
     class Block(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -345,9 +345,7 @@ def test_a_golden_cannot_write_the_module_that_it_is_given(golden, written):
         watched(x)
     assert all(map(torch.equal, plain.buffers(), watched.buffers()))
     assert not watched.cache.any()
-    assert [call.reason for call in run.unchecked] == [
-        f"its golden would write the program's {written}"
-    ] * bool(written)
+    assert [reason in call.reason for call in run.unchecked] == [True]
 
 
 def test_a_golden_may_write_what_it_makes_from_a_module():

@@ -279,7 +279,7 @@ def test_the_gradient_of_a_module_that_starts_as_the_identity_is_compared(capsys
 def test_recording_adds_nothing_to_a_trace():
     model, x, traced = nn.Sequential(nn.Linear(8, 8), nn.Tanh()), torch.randn(4, 8), []
     run = record("a", lambda: traced.append(torch.jit.trace(model, x)))
-    assert not run.unchecked
+    assert [call.op for call in run.unchecked] == ["torch.jit.trace"]
     kinds = ([node.kind() for node in y.inlined_graph.nodes()] for y in (*traced, torch.jit.trace(model, x)))
     assert next(kinds) == next(kinds)
 

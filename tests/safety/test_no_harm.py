@@ -115,6 +115,14 @@ def test_the_constructor_of_a_subclass(given):
     like_a_plain_run(lambda: Tagged(*given()).fill_(1), devices="cpu")
 
 
+@pytest.mark.parametrize("function", [torch.sgn, lambda x: nn.functional.soft_margin_loss(x, x.detach())])
+def test_a_golden_is_not_given_the_programs_tangents(function):
+    x = torch.randn(5)
+    with compmode.comparison_mode(devices="cpu") as run, torch.autograd.forward_ad.dual_level():
+        function(torch.autograd.forward_ad.make_dual(x, x + 1))
+    assert run.ok, run.summary()
+
+
 def test_a_strict_export():
     model, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU()), torch.randn(2, 4)
     plain = torch.export.export(model, (x,), strict=True)
