@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import threading
 import traceback
 import types
@@ -41,6 +42,8 @@ _infra_mode = private("torch._C._get_dispatch_mode")
 # What `enable_reentrant_dispatch` wraps. Unlike that, an interrupt cannot leave it on.
 _as_on_entry = private("torch._C._RestorePythonTLSSnapshot")
 _key_name = private("torch._C._dispatch_key_for_device")
+_keys_of = private("torch._C._dispatch_keys")
+_BELOW_MODES = private("torch._C._dispatch_keyset_full_after")(DispatchKey.Python)
 _are_functions_off = private("torch._C._is_torch_function_all_disabled")
 _apply = private("torch._C.TensorBase.apply_")
 _FAKE = private("torch._C._TorchDispatchModeKey.FAKE")
@@ -357,7 +360,7 @@ def run(op: OpOverload, args: Any, kwargs: Any) -> Any:
         return op(*args, **kwargs)
 
 
-@functools.cache
+@schemas.cached_for_aten
 def _keys_already_applied(op: OpOverload) -> Any:
     """The keys above the mode at which this op has a kernel, which has run and switched its key off."""
     keys = [
@@ -378,7 +381,10 @@ def kernel_call(op: OpOverload, args: Any, kwargs: Any) -> Callable[..., Any]:
     if schemas.is_composite(op, device.type):
         kernel = schemas.kernel(op, "CompositeImplicitAutograd")
     else:
-        kernel = functools.partial(op.redispatch, keys_of_device(device))
+        tensors = (x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor))
+        keys = key_set(DispatchKey.BackendSelect) if schemas.has_kernel(op, "BackendSelect") else key_set()
+        keys = functools.reduce(operator.or_, map(_keys_of, tensors), keys)
+        kernel = functools.partial(op.redispatch, keys & _BELOW_MODES)
         with _as_on_entry():
             is_transformed, on_entry = _included().has(_TRANSFORM), _excluded()
         if not is_transformed:  # under a transform, the keys on entry are those of its outermost level

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._library.custom_ops import CustomOpDef as CustomOpDef
@@ -14,6 +14,8 @@ from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket as OpOverloadPacket
 
 from compmode.compat import private
+
+T = TypeVar("T")
 
 _has_kernel = private("torch._C._dispatch_has_kernel_for_dispatch_key")
 _is_dispatched = private("torch._C._dispatch_has_kernel")
@@ -177,7 +179,13 @@ def kernel(op: OpOverload, dispatch_key: str) -> Callable[..., Any]:
     return functools.partial(op._op_dk, getattr(torch._C.DispatchKey, dispatch_key))
 
 
-@functools.cache
+def cached_for_aten(look_up: Callable[..., T]) -> Callable[..., T]:
+    """For what depends on an op's kernels. A program may register those of its own ops anew at any time."""
+    cached = functools.cache(look_up)
+    return lambda op, *rest: (cached if op.namespace == "aten" else look_up)(op, *rest)
+
+
+@cached_for_aten
 def may_be_composite(op: OpOverload) -> bool:
     return has_kernel(op, "CompositeImplicitAutograd")
 
@@ -187,7 +195,7 @@ def has_device_kernel(op: OpOverload, device: str) -> bool:
     return has_kernel(op, _key_for_device(device))
 
 
-@functools.cache
+@cached_for_aten
 def is_composite(op: OpOverload, device: str) -> bool:
     has_own = has_device_kernel(op, device) or has_kernel(op, "CompositeExplicitAutograd")
     return may_be_composite(op) and not has_own

@@ -286,6 +286,17 @@ def test_a_custom_ops_body_has_what_a_plain_run_gives_it(schema, body, use, opti
     assert options or run.ok, run.summary()
 
 
+def test_a_kernel_that_is_registered_after_the_ops_first_call():
+    library = torch.library.Library("late", "FRAGMENT")
+    library.define("scale(Tensor x) -> Tensor")
+    library.impl("scale", lambda x: x * 2, "CompositeImplicitAutograd")
+    with compmode.comparison_mode(devices="cpu"), torch.inference_mode():
+        first = torch.ops.late.scale(torch.ones(1))
+        library.impl("scale", lambda x: x * 3, "CPU")
+        second = torch.ops.late.scale(torch.ones(1))
+    assert (first.item(), second.item()) == (2, 3)
+
+
 def test_a_table_of_methods_that_was_made_before_the_run():
     table = {torch.Tensor.data_ptr: 7}
 

@@ -158,6 +158,17 @@ def test_a_graph_that_inductor_compiled_with_no_dynamo():
     assert [gap.op for gap in run.unchecked] == ["Inductor graph"]
 
 
+def test_an_aotinductor_model(tmp_path):
+    x = torch.randn(8)
+    exported = torch.export.export(torch.nn.Tanh(), (x,))
+    path = torch._inductor.aoti_compile_and_package(exported, package_path=str(tmp_path / "model.pt2"))
+    compiled = torch._inductor.aoti_load_package(path)
+    with compmode.comparison_mode(devices="cpu") as run:
+        result = compiled(x * 2)
+    torch.testing.assert_close(result, (x * 2).tanh())
+    assert "AOTInductor model" in [gap.op for gap in run.unchecked]
+
+
 @pytest.mark.parametrize("fuses", [False, True])
 @pytest.mark.parametrize("as_module", [False, True])
 def test_torchscripts_fuser(fuses, as_module, request):
