@@ -115,6 +115,14 @@ def test_the_constructor_of_a_subclass(given):
     like_a_plain_run(lambda: Tagged(*given()).fill_(1), devices="cpu")
 
 
+@pytest.mark.parametrize("function", [torch.sgn, lambda x: nn.functional.soft_margin_loss(x, x.detach())])
+def test_a_golden_is_not_given_the_programs_tangents(function):
+    x = torch.randn(5)
+    with compmode.comparison_mode(devices="cpu") as run, torch.autograd.forward_ad.dual_level():
+        function(torch.autograd.forward_ad.make_dual(x, x + 1))
+    assert run.ok, run.summary()
+
+
 def test_a_strict_export():
     model, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU()), torch.randn(2, 4)
     plain = torch.export.export(model, (x,), strict=True)
@@ -276,6 +284,17 @@ def test_a_custom_ops_body_has_what_a_plain_run_gives_it(schema, body, use, opti
         library.impl("op", body, "CompositeExplicitAutograd")
         run = like_a_plain_run(lambda: use(torch.ops.bodies.op, torch.ones(3)), devices="cpu", **options)
     assert options or run.ok, run.summary()
+
+
+def test_a_kernel_that_is_registered_after_the_ops_first_call():
+    library = torch.library.Library("late", "FRAGMENT")
+    library.define("scale(Tensor x) -> Tensor")
+    library.impl("scale", lambda x: x * 2, "CompositeImplicitAutograd")
+    with compmode.comparison_mode(devices="cpu"), torch.inference_mode():
+        first = torch.ops.late.scale(torch.ones(1))
+        library.impl("scale", lambda x: x * 3, "CPU")
+        second = torch.ops.late.scale(torch.ones(1))
+    assert (first.item(), second.item()) == (2, 3)
 
 
 def test_a_table_of_methods_that_was_made_before_the_run():
