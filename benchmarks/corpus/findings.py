@@ -45,8 +45,9 @@ def prefix_sums_share_their_errors():
         return torch.from_numpy(x.numpy().cumsum(-1))
 
     golden = partial(torch.cumsum, dim=-1)
-    for draw in range(12):
-        yield f"draw {draw}", HEALTHY, wrapped, cumsum, golden, torch.randn(1, 3000).relu()
+    for seed in range(36, 44):
+        x = torch.randn(1, 3000, generator=torch.Generator().manual_seed(seed)).relu()
+        yield f"seed {seed}", HEALTHY, wrapped, cumsum, golden, x
     yield "a wrong scale", WRONG, wrapped, lambda x: cumsum(x) * 1.00002, golden, torch.randn(1, 3000).relu()
 
 

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -18,6 +19,7 @@ def an_explanation_that_would_pass_anything():
     teacher = torch.randn(8, 4096).mul(3).log_softmax(-1)
     args = (teacher + 0.05 * torch.randn_like(teacher)).log_softmax(-1).bfloat16(), teacher.bfloat16()
     yield "a small loss", RIGHT, wrapped, in_float32(divergence), divergence, *args
+    yield "twice the loss", WRONG, wrapped, in_float32(lambda s, t: 2 * divergence(s, t)), divergence, *args
     yield "zero", WRONG, wrapped, lambda s, t: s.new_zeros(()), divergence, *args
 
 
@@ -242,3 +244,82 @@ def a_step_function_of_rounded_values():
     yield "a few flips", HEALTHY, wrapped, above, above, x, y
     yield "another threshold", WRONG, wrapped, lambda x, y: above(x, y * 1.1), above, x, y
     yield "a floor", HEALTHY, wrapped, *[lambda x, y: (x * y * 1.3).floor()] * 2, x, y
+
+
+def errors_that_only_one_statistic_sees():
+    a, b = torch.randn(200, 300), torch.randn(300, 200)
+    exact, eps = a.double() @ b.double(), torch.finfo(a.dtype).eps
+    sigma = 15 * eps * exact.std() * torch.randn(exact.shape).sign()  # about that of 300 terms in any order
+    errors = {
+        "RMS": 2 * sigma,
+        "tail": 5 * sigma * (torch.rand(exact.shape) < 0.03),
+        "slope": 12 * eps * exact,
+    }
+    for name, error in errors.items():
+        yield name, WRONG, replaced, aten.mm.default, lambda a, b, error=error: (exact + error).float(), a, b
+
+
+def normwise_algorithms():
+    def by_fft(x, taps):
+        return torch.fft.irfft(torch.fft.rfft(x, 1024) * torch.fft.rfft(taps, 1024))[: len(x)]
+
+    def direct(x, taps):
+        return np.convolve(x.numpy(), taps.numpy())[: len(x)]
+
+    args = torch.randn(900) * torch.arange(900).div(-30).exp(), torch.randn(33)
+    yield "an FFT convolution", IMPRECISE, wrapped, by_fft, direct, *args
+    yield "the same in float16", WRONG, wrapped, lambda x, taps: by_fft(x.half().float(), taps), direct, *args
+
+    def chunked(rates, x):
+        total = rates.cumsum(-1)
+        return ((total[:, None] - total[..., None]).clamp(max=0).exp().tril() @ x[..., None]).squeeze(-1)
+
+    def recurrent(rates, x):
+        states = [x[:, 0]]
+        for step in range(1, x.shape[1]):
+            states.append(states[-1] * (-rates[:, step]).exp() + x[:, step])
+        return torch.stack(states, -1)
+
+    rates = torch.rand(64, 16) / 2
+    rates[:2, 0] = 150  # the later decays of these rows are differences of large running sums
+    yield "a chunked scan", IMPRECISE, wrapped, chunked, recurrent, rates, torch.randn(64, 16)
+
+
+def subnormals():
+    def flushing(x):
+        return x * (x.abs() >= torch.finfo(x.dtype).tiny) * 1e30
+
+    yield "flushed inputs", RIGHT, wrapped, flushing, lambda x: x * 1e30, torch.randn(64) * 1e-38
+
+    def product(a, b, size):
+        terms = a.float()[..., None] * b.float()
+        return terms.masked_fill(terms.abs() < size, 0).sum(1).bfloat16()
+
+    for size, grade in ((1e-38, HEALTHY), (1e-34, WRONG)):
+        a, b = torch.randn(2, 32, 32).bfloat16()
+        a[:4] *= 1e-19  # as a saturated softmax leaves some gradients
+        b[:, :8] *= size / 1e-19
+        yield (
+            f"terms below {size:g} flushed",
+            grade,
+            replaced,
+            aten.mm.default,
+            partial(product, size=size),
+            a,
+            b,
+        )
+
+
+def exact_work():
+    x, halves = torch.randn(8, 8).bfloat16(), torch.arange(-9.0, 9.0)
+    yield "a transpose, one ULP off", WRONG, wrapped, lambda x: x.T.nextafter(x.T * 2), lambda x: x.T, x
+    yield (
+        "halves rounded up",
+        WRONG,
+        wrapped,
+        lambda x: (x / 2 + 0.5).floor(),
+        lambda x: (x / 2).round(),
+        halves,
+    )
+    op, weights = aten.add_.Tensor, torch.rand(64) + 1
+    yield "a dropped update", WRONG, replaced, op, lambda p, step: p, weights, torch.full((64,), 3e-7)

@@ -269,21 +269,6 @@ def test_ties_may_fall_either_way_where_only_float64_gives_a_finite_golden():
     assert mismatch(golden, golden, x)
 
 
-@pytest.mark.parametrize(("size", "ok"), [(1e-38, True), (1e-34, False)])
-def test_a_product_may_flush_each_subnormal_term(size, ok):
-    a, b = torch.randn(2, 32, 32).bfloat16()
-    a[:4] *= 1e-19  # as a saturated softmax leaves some gradients
-    b[:, :8] *= size / 1e-19
-
-    def flushing(a, b):
-        terms = a.float()[..., None] * b.float()
-        return terms.masked_fill(terms.abs() < size, 0).sum(1).bfloat16()
-
-    with Replaced(torch.ops.aten.mm.default, flushing), compmode.comparison_mode(devices="cpu") as run:
-        a @ b
-    assert run.ok == ok, run.summary()
-
-
 DENSE = {
     "linalg_inv_ex": lambda a: torch.linalg.inv(torch.linalg.qr(a).Q),
     "_linalg_solve_ex": lambda a: torch.linalg.solve(a + 30 * torch.eye(len(a)).roll(1, 0), a[:, :8]),
