@@ -143,9 +143,9 @@ def no_mkldnn() -> Iterator[None]:
         enable(was_enabled)
 
 
-AUTOCAST_KEYS = key_set(
-    *(key for name, key in DispatchKey.__members__.items() if name.startswith("Autocast"))
-)
+_AUTOCAST = {name: key for name, key in DispatchKey.__members__.items() if name.startswith("Autocast")}
+_SWITCH_THEMSELVES_OFF = {**_AUTOCAST, "ADInplaceOrView": DispatchKey.ADInplaceOrView}
+AUTOCAST_KEYS = key_set(*_AUTOCAST.values())
 _USUAL_KEYS = key_set(DispatchKey.BackendSelect, DispatchKey.ADInplaceOrView)
 
 
@@ -332,7 +332,9 @@ def plain_keys(op: OpOverload, args: Any, kwargs: Any) -> Any:
         return _with_keys(_included(), excluded)
     with _as_on_entry():
         were_on = needed - _excluded()
-    return _with_keys(_included(), excluded - (were_on - _keys_already_applied(op)))
+    if were_on.raw_repr():
+        excluded -= were_on - _keys_already_applied(op)
+    return _with_keys(_included(), excluded)
 
 
 def _comes_from_the_program(op: OpOverload, args: Any, kwargs: Any) -> bool:
@@ -363,12 +365,7 @@ def run(op: OpOverload, args: Any, kwargs: Any) -> Any:
 @schemas.cached_for_aten
 def _keys_already_applied(op: OpOverload) -> Any:
     """The keys above the mode at which this op has a kernel, which has run and switched its key off."""
-    keys = [
-        key
-        for name, key in DispatchKey.__members__.items()
-        if name.startswith("Autocast") or name == "ADInplaceOrView"
-    ]
-    return key_set(*(key for key in keys if schemas.has_kernel(op, key.name)))
+    return key_set(*(key for name, key in _SWITCH_THEMSELVES_OFF.items() if schemas.has_kernel(op, name)))
 
 
 def kernel_call(op: OpOverload, args: Any, kwargs: Any) -> Callable[..., Any]:
