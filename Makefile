@@ -81,10 +81,7 @@ $(VENV)/.installed-libraries: $(VENV)/.installed-dev tests/libraries.txt
 	$(BIN)/pip install -q --no-deps openvino==2026.5.1 liger-kernel==0.8.7
 	touch $@
 
-$(VENV)/.installed-suites: $(VENV)/.installed-dev
-	$(BIN)/python -m benchmarks.suites
-
-speed: $(VENV)/.installed-dev tests/libraries.txt
+$(VENV)/.installed-speed: $(VENV)/.installed-dev tests/libraries.txt
 	$(BIN)/pip install -q $$(grep ^onnx tests/libraries.txt) polygraphy==0.53.6 onnx-graphsurgeon==0.6.1
 	touch $@
 
