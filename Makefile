@@ -85,10 +85,7 @@ $(VENV)/.installed-libraries: $(VENV)/.installed-dev tests/libraries.txt
 		linear-operator==0.6.2 pytorch-optimizer==4.1.2 torchmetrics==1.9.0
 	touch $@
 
-$(VENV)/.installed-suites: $(VENV)/.installed-dev
-	$(BIN)/python -m benchmarks.suites
-
-speed: $(VENV)/.installed-dev tests/libraries.txt
+$(VENV)/.installed-speed: $(VENV)/.installed-dev tests/libraries.txt
 	$(BIN)/pip install -q $$(grep ^onnx tests/libraries.txt) polygraphy==0.53.6 onnx-graphsurgeon==0.6.1
 	touch $@
 
