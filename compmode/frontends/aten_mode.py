@@ -162,7 +162,7 @@ class AtenMode(HostMode):
             op.instead = dispatch.kernel_call(facts.op, op.args, op.keywords)
         handle = self._inside_another if is_hidden else self._handle
         run = functools.partial(handle, op, facts, types)
-        return self._beside_opaque(op, run, is_hidden) if self._opaque else run()
+        return self._beside_opaque(op, run, is_hidden) if self._opaque and not types else run()
 
     def _inside_another(self, op: Once, facts: OpInfo, types: Any) -> Any:
         """Only the outermost op is compared, but the run must know of what the ops inside it write."""
