@@ -52,7 +52,7 @@ lint: $(VENV)/.installed-dev
 
 benchmarks: $(VENV)/.installed-libraries
 	$(BIN)/python -m benchmarks.outside
-	$(BIN)/python -m benchmarks.zoo
+	$(BIN)/python -m benchmarks.zoo --seeds 3
 	$(BIN)/python -m benchmarks.corpus --rules --most 1
 	$(BIN)/python -m benchmarks.diagnoses
 	$(BIN)/python -m benchmarks.sensitivity
