@@ -133,6 +133,11 @@ def values_among_masks():
                 )
 
 
+def a_few_values_beside_a_mask():
+    x, error = torch.tensor([-1e30, 1.0, 2.0]), torch.tensor([0.0, 0.0, 0.01])
+    yield "one is off", WRONG, wrapped, lambda x: x * 1.1 + error, lambda x: x * 1.1, x
+
+
 def narrow_steps_among_masks():
     def centred(x, mask=0):
         return x - x.mean(-1, keepdim=True) + mask

@@ -19,7 +19,7 @@ from compmode.records import Stats
 
 # A device may saturate where the golden "just" overflows. The sum of two finfo.min masks is the far end.
 _SATURATION_REACH = 2.01
-_MIN_AMONG_MASKS = 8  # fewer small values than this may be only what cancellation left
+_MIN_AMONG_MASKS = 8
 SAMPLE_SIZE = 8192
 _LOST_SHARE = 0.05
 
@@ -76,8 +76,10 @@ class Difference:
     def masks(self) -> torch.Tensor | None:
         """Those whose size would otherwise hide the errors of the values among them."""
         found = None if self.pair.golden.is_complex() else tensors.masks(self.golden)
-        hides = found is not None and self.golden.masked_fill(found, 0.0).count_nonzero() >= _MIN_AMONG_MASKS
-        return found if hides else None
+        if found is None or (self.golden[found] < 0).all():
+            return found
+        # Large values of either sign may be the data, and a few small ones only what cancellation left.
+        return found if self.golden[~found].count_nonzero() >= _MIN_AMONG_MASKS else None
 
     def per_row(
         self, statistic: Callable[[torch.Tensor], torch.Tensor], values: torch.Tensor

@@ -60,7 +60,7 @@ class Dither:
 
         def rounded(values: Tensor) -> Tensor:
             wide = _workable(values)
-            stretched = wide * stretch
+            stretched: Tensor = wide * stretch
             size = stretched.abs().unsqueeze(-1) if values.is_complex() else stretched
             ulp = tensors.ulp(size, format).mul_(self.gain * tensors.library_ulps(format))
             moved = tensors.as_real(stretched).div_(ulp).round_().mul_(ulp).div_(stretch)
