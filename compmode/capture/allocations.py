@@ -60,7 +60,7 @@ def _is_pytorchs_own() -> bool:
             return True
         if not module.startswith(_GO_BETWEENS):
             return module.startswith("torch.")
-    return False
+    return True  # no Python code has called it, as on one of Gloo's threads
 
 
 def _start_of(memory: weakref.ref[torch.UntypedStorage], dtype: torch.dtype) -> torch.Tensor | None:
