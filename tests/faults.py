@@ -35,7 +35,7 @@ def kernel_bug(key, name, spoil):
         yield
 
 
-def assert_blamed_if_inaccurate(run, result, careful, exact, times):
+def assert_blamed_if_inaccurate(run, result, careful, exact, times, listed_in="culprits"):
     """For a flaw in someone else's kernel, which another version or processor may lack.
 
     It is there if `result` errs `times` as much as a `careful` kernel's, and gone if about as much.
@@ -43,6 +43,6 @@ def assert_blamed_if_inaccurate(run, result, careful, exact, times):
     error, least = ((torch.as_tensor(x).double() - torch.as_tensor(exact)).norm() for x in (result, careful))
     assert run.checked
     if not error < times * least:
-        assert run.culprits, run.summary()
+        assert getattr(run, listed_in), run.summary()
     elif error < 1.3 * least:
         assert run.ok, run.summary()

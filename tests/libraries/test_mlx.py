@@ -75,15 +75,18 @@ def test_the_bfloat16_softmax_fault_is_found_and_real(instrumented):
     assert np.allclose(exactly(precise).sum(-1), 1, atol=0.01)
 
 
-@pytest.mark.parametrize(("name", "dtype", "times"), [("erf", "float32", 3), ("cumsum", "bfloat16", 10)])
-def test_the_other_alarms_on_its_cpu_kernels_are_real(instrumented, name, dtype, times):
+@pytest.mark.parametrize(
+    ("name", "dtype", "times", "listed_in"),
+    [("erf", "float32", 3, "imprecise"), ("cumsum", "bfloat16", 10, "culprits")],
+)
+def test_the_other_alarms_on_its_cpu_kernels_are_real(instrumented, name, dtype, times, listed_in):
     """Each is many times further from the exact result than torch's own kernel is, in the same dtype."""
     x, axis = normal(8, 4096, dtype=dtype), [1] if name == "cumsum" else []
     with compmode.comparison_mode() as run:
         result = getattr(mx, name)(x, *axis)
     exact = torch.from_numpy(exactly(x))
     exact, torchs = (getattr(torch, name)(t, *axis) for t in (exact, exact.to(getattr(torch, dtype))))
-    assert_blamed_if_inaccurate(run, exactly(result), torchs, exact, times)
+    assert_blamed_if_inaccurate(run, exactly(result), torchs, exact, times, listed_in)
 
 
 class Block(nn.Module):
