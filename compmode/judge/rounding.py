@@ -96,7 +96,8 @@ def _in_full(pairs: dict[int, Pair], runner: GoldenRunner, profile: Profiled) ->
 def _difference(pair: Pair, runner: GoldenRunner, profile: Profiled) -> Difference:
     """A user's golden that only moves data must be matched exactly, as such an ATen op must."""
     is_converted = any(format.bits > pair.stored.bits for format in runner.formats) or pair.stored.block
-    if runner.aten is None and pair.arithmetic.format is pair.stored and not (is_converted or pair.exact):
+    is_exact = pair.exact or pair.arithmetic.format is formats.EXACT
+    if runner.aten is None and pair.arithmetic.format is pair.stored and not (is_converted or is_exact):
         # Its values then fit the output's format, which is cheaper to see than what its sub-ops are.
         sample = pair.golden.take(metrics.sample_of(pair.golden, pair.actual))
         if tensors.fits(sample, pair.stored) and profile().only_moves:
