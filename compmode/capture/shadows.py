@@ -124,6 +124,8 @@ class Shadows:
             before = mirror.nbytes
             change = self._take_in(entry, mirror, value, call)
             self.budget.spend(mirror.nbytes - before, self.tick)
+        if entry.is_blank and not (change or entry.reads):  # its mark may lie outside the part that is read
+            self.settle(value.device)
         if not value.is_recalled:
             assert value.adapter is not None
             if mirror.is_covered_by(region) or not entry.last_call:
@@ -212,6 +214,8 @@ class Shadows:
             key = values.TORCH_ID, storage.identity(memory)
             entry = self._entries.get(key)
             if entry is None or (mirror := entry.mirror) is None or entry.touched or not memory.nbytes():
+                return None
+            if entry.is_blank and not entry.reads:
                 return None
             form: tuple[Any, ...] = key, tensor.shape, tensor.stride(), tensor.storage_offset()
             region = mirror.layout if mirror.layout is not None and mirror.layout == form else Region(*form)

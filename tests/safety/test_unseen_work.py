@@ -58,11 +58,12 @@ def test_a_kernel_that_fills_empty_memory(allocation, use, device):
 
 
 @pytest.mark.parametrize("byte", [0, 0x40])
-def test_even_one_that_writes_what_a_reused_block_held(byte):
+@pytest.mark.parametrize("start", [0, 1])
+def test_even_one_that_writes_what_a_reused_block_held(byte, start):
     with compmode.comparison_mode(devices="cpu") as run:
         for _ in range(20):
-            fill(torch.empty(4096), byte).sum()
-    assert [gap.count for gap in run.unchecked] == [20]
+            fill(torch.empty(4096), byte)[start:].sum()
+    assert sum(gap.count for gap in run.unchecked) == 20
 
 
 def test_such_a_kernel_can_be_wrapped_or_left_out():

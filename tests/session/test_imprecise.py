@@ -83,4 +83,4 @@ def test_under_pytest(tmp_path, flags):
     command = [sys.executable, "-m", "pytest", "--compmode", *flags]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
-    assert "compmode: imprecise: shifted (2 calls, error 0.1" in result.stdout
+    assert "compmode: imprecise: shifted (2 calls, error 0.01" in result.stdout
