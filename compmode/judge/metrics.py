@@ -117,8 +117,11 @@ class Difference:
         if self.discrete or self.error.numel() < 64 or self.pair.arithmetic.format is not self.pair.stored:
             return False
         outward = (self.error * self.golden.sign() / self.ulp).take(self.sample)
-        low, high = torch.stack(outward.aminmax()).tolist()
-        return bool(high < 0.02 and -1 <= low < -0.9) and outward.unique().numel() > 48
+        if not outward.min() < -0.9:
+            return False
+        # Where terms have cancelled, the golden's own rounding puts a few errors anywhere.
+        strays = ((outward >= 0.02) | (outward < -1)).count_nonzero()
+        return bool(strays <= outward.numel() // 1000) and outward.unique().numel() > 48
 
     @functools.cached_property
     def ulp(self) -> torch.Tensor:
