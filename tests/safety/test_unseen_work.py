@@ -7,6 +7,7 @@ import io
 import multiprocessing
 import queue
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -17,7 +18,7 @@ from torch import nn
 import compmode
 from compmode import sim
 from compmode.capture import writers
-from compmode.compat import storage
+from compmode.compat import processes, storage
 from compmode.sim import memory
 from tests.stress.harness import reasons
 
@@ -244,6 +245,10 @@ def older_thread():
 
     thread = threading.Thread(target=serve)
     thread.start()
+    # `start` returns before the thread reaches its queue, and until then the thread is not idle.
+    before = -1
+    while before != (before := processes.cpu_time(thread)):
+        time.sleep(0.1)
     yield lambda task: (tasks.put(task), tasks.join())
     tasks.put(None)
     thread.join()
