@@ -11,6 +11,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 CASES = {
+    "smollm2": "pretrained:smollm2",
+    "minilm": "pretrained:minilm",
+    "resnet": "pretrained:resnet",
+    "gpt2": "pretrained:gpt2",
     "layer-local": "models:layer_local",
     "layer-both": "models:layer_both",
     "train-llama": "models:llama_training",

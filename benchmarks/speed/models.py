@@ -11,6 +11,8 @@ from transformers.models.llama import modeling_llama
 from benchmarks.device.workloads import UNet
 from benchmarks.speed.measures import added_row
 
+_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
+
 
 class QuickMatmul(TorchDispatchMode):
     """Beneath the plain and the checked run alike: a bfloat16 matmul as a float32 one, rounded once.
@@ -19,8 +21,8 @@ class QuickMatmul(TorchDispatchMode):
     """
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op is torch.ops.aten.mm.default and args[0].dtype == torch.bfloat16:
-            return op(*(x.float() for x in args)).bfloat16()
+        if op in _PRODUCTS and args[0].dtype == torch.bfloat16:
+            return op(*(x.float() for x in args), **(kwargs or {})).bfloat16()
         return op(*args, **(kwargs or {}))
 
 
