@@ -32,7 +32,8 @@ test-libraries: $(VENV)/.installed-libraries
 
 # It uses the Python at hand, which has the GPU's build of torch, and also needs pytest, expecttest and transformers.
 test-cuda:
-	$(PYTHON) -m pytest -q -m cuda tests/cuda; tests=$$?; $(PYTHON) -m benchmarks.device && exit $$tests
+	$(PYTHON) -m pytest -q -m cuda tests/cuda; tests=$$?; $(PYTHON) -m benchmarks.device; models=$$?; \
+		$(PYTHON) -m benchmarks.device.prefill && exit $$((tests | models))
 
 test-ttnn: $(TTNN_ENV)/.installed
 	OMP_NUM_THREADS=1 $(TTNN_ENV)/bin/python -m pytest -q tests/ttnn
@@ -54,6 +55,8 @@ benchmarks: $(VENV)/.installed-libraries
 	$(BIN)/python -m benchmarks.outside
 	$(BIN)/python -m benchmarks.zoo --seeds 3
 	$(BIN)/python -m benchmarks.corpus --rules --most 1
+	$(BIN)/python -m benchmarks.corpus --golden-device
+	$(BIN)/python -m benchmarks.corpus --golden-device --sources zoo-on-sim
 	$(BIN)/python -m benchmarks.diagnoses
 	$(BIN)/python -m benchmarks.sensitivity
 	$(BIN)/python -m benchmarks.models

@@ -13,7 +13,7 @@ from pathlib import Path
 from loguru import logger
 
 from ..zoo.rules import Grade
-from . import findings, rules, sources, special_cases, traits
+from . import devices, findings, rules, sources, special_cases, traits
 from .row import declared_in
 
 SOURCES = {  # the quickest first
@@ -21,6 +21,7 @@ SOURCES = {  # the quickest first
     "findings": lambda options: declared_in(findings),
     "traits": lambda options: declared_in(traits),
     "zoo": lambda options: sources.of_the_zoo(range(options.seeds)),
+    "zoo-on-sim": lambda options: devices.of_the_zoo_on_sim(range(options.seeds)),
     "fields": lambda options: sources.of_the_open_half(options.cache),
     "outside": lambda options: sources.of_the_outside_set(options.cache),
     "models": lambda options: sources.of_models(),
@@ -29,13 +30,16 @@ SOURCES = {  # the quickest first
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.corpus", description=__doc__)
-    parser.add_argument("--sources", nargs="+", choices=SOURCES, default=list(SOURCES))
+    parser.add_argument(
+        "--sources", nargs="+", choices=SOURCES, default=[x for x in SOURCES if x != "zoo-on-sim"]
+    )
     parser.add_argument("--seeds", type=int, default=1, help="of the zoo (default 1)")
     parser.add_argument("--cache", type=Path, help="a folder that keeps the libraries' results between runs")
     parser.add_argument(
         "--rules", nargs="?", const="*", metavar="GLOB", help="switch off each of these rules"
     )
     parser.add_argument("--most", type=int, help="with --rules, stop after so many changed rows of a rule")
+    parser.add_argument("--golden-device", action="store_true", help="compare goldens on sim with the CPU's")
     options = parser.parse_args(argv)
     chosen = [rule for rule in (*rules.EXCUSES, *rules.LIMITS) if fnmatchcase(rule.name, options.rules or "")]
     if options.rules and not chosen:
@@ -47,6 +51,8 @@ def main(argv: list[str] | None = None) -> int:
     rows = {name: SOURCES[name](options) for name in options.sources}
     if chosen:
         return switch_off(chosen, list(itertools.chain(*rows.values())), options.most)
+    if options.golden_device:
+        return int(sum(devices.compare(name, each) for name, each in rows.items()) > 0)
     for name, each in rows.items():
         report(name, each)
     return 0

@@ -6,6 +6,7 @@ Exits 1 if there is any.
 
 import argparse
 import json
+import math
 import os
 import sys
 from collections import Counter
@@ -53,14 +54,18 @@ def report(rows):
     for row in rows:
         counts[row["kind"], row["dtype"], "ran"] += 1
         counts[row["kind"], row["dtype"], "calls"] += row["checked"]
+        for time in ("seconds", "plain seconds"):
+            counts[row["kind"], row["dtype"], time] += row[time]
         for finding in jobs.FINDINGS:
             counts[row["kind"], row["dtype"], finding] += bool(row[finding])
             if row[finding]:
                 print(finding, row["name"], row["dtype"], row[finding][0].partition("\n")[0][:150])
     columns = ("ran", "calls", *jobs.FINDINGS)
-    print("| work | dtype |", " | ".join(columns), "|")
+    print("| work | dtype |", " | ".join(columns), "| slowdown |")
     for group in dict.fromkeys(key[:2] for key in counts):
-        print("|", " | ".join((*group, *(str(counts[(*group, column)]) for column in columns))), "|")
+        slowdown = counts[(*group, "seconds")] / (counts[(*group, "plain seconds")] or math.nan)
+        cells = *group, *(str(counts[(*group, column)]) for column in columns), f"{slowdown:.1f}x"
+        print("|", " | ".join(cells), "|")
     return int(any(row[finding] for row in rows for finding in jobs.FINDINGS))
 
 

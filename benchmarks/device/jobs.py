@@ -22,7 +22,7 @@ _MOST_KEPT = 4
 
 
 def row(kind, name, dtype, **found):
-    blank = {"kind": kind, "name": name, "dtype": dtype, "checked": 0, "seconds": 0.0}
+    blank = {"kind": kind, "name": name, "dtype": dtype, "checked": 0, "seconds": 0.0, "plain seconds": 0.0}
     return blank | {finding: [] for finding in FINDINGS} | found
 
 
@@ -37,10 +37,11 @@ def run(kind, device, dtype, *job):
 
 
 def _model(device, dtype, name):
-    found = row("model", name, dtype)
-    error = _compare(lambda: WORKLOADS[name](device, getattr(torch, dtype)), device, found)
-    found["crashed"] += [f"with no checking: {error}"] if error else []
-    yield found
+    for golden_device in dict.fromkeys(("cpu", device)):
+        found = row("model" if golden_device == "cpu" else f"model, goldens on {device}", name, dtype)
+        error = _compare(lambda: WORKLOADS[name](device, getattr(torch, dtype)), device, found, golden_device)
+        found["crashed"] += [f"with no checking: {error}"] if error else []
+        yield found
 
 
 def _op_db(device, dtype_name, globs, part, parts, most_samples):
@@ -101,16 +102,19 @@ def _on_host(outputs, device):
     return [x.detach().to_dense().resolve_conj().resolve_neg().cpu().clone() for x in outputs] + states
 
 
-def _compare(prepare, device, found):
+def _compare(prepare, device, found, golden_device="cpu"):
     """Adds to `found`. Returns the error of work that does not run without compmode either."""
     try:
-        plain = _on_host(_seeded(prepare)(), device)
+        work, start = _seeded(prepare), time.perf_counter()
+        plain = _on_host(work(), device)
+        found["plain seconds"] += time.perf_counter() - start
     except Exception as error:
         torch.ones(1, device=device).cpu()  # a device that it left broken ends this worker
         return repr(error)[:300]
     work, start = _seeded(prepare), time.perf_counter()
     try:
-        with compmode.comparison_mode(devices=device, profile="cuda" if device == "sim" else None) as run:
+        profile = "cuda" if device == "sim" else None
+        with compmode.comparison_mode(devices=device, profile=profile, golden_device=golden_device) as run:
             outputs = work()
     except Exception as error:
         found["crashed"].append(repr(error)[:300])

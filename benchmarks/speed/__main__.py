@@ -28,6 +28,7 @@ CASES = {
     "wrong": "failing_ops:wrong_ops",
     "add": "beside_ttnn:chained_add",
     "bus": "transfers:decode",
+    "golden-device": "transfers:golden_device",
     "onnx": "beside_polygraphy:resnet",
     "cliffs": "cliffs:cliffs",
     "off": "idle:mode_off",

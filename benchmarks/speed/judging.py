@@ -1,12 +1,14 @@
 """What the judge alone takes on a large call that passes, in runs of that call's golden."""
 
 import functools
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 
 import compmode
 from benchmarks.speed.measures import passing, seconds
+from compmode.checks import screening
 from compmode.judge import rounding
 
 _ROUNDS = 3
@@ -70,11 +72,11 @@ def judging():
 
 
 def _given_to_the_judge(work, is_wrapped):
-    seen, judge = [], rounding.judge
-    rounding.judge = lambda *case: seen.append(case) or judge(*case)
-    try:
-        with passing(levels="local", **{} if is_wrapped else {"devices": "cpu", "require": "aten.*"}):
-            work()
-    finally:
-        rounding.judge = judge
-    return seen[0]
+    """The judge repeats the screen here, so the times include that."""
+    with (
+        mock.patch.object(screening, "passed", return_value=None),
+        mock.patch.object(rounding, "judge", wraps=rounding.judge) as judge,
+        passing(levels="local", **{} if is_wrapped else {"devices": "cpu"}),
+    ):
+        work()
+    return judge.call_args_list[0].args

@@ -81,4 +81,6 @@ def resnet():
 
 def gpt2():
     with QuickMatmul():
-        yield added_row("a small GPT-2's training step under autocast, with dropout", (5, 2.5), *training(), 2)
+        yield added_row(
+            "a small GPT-2's training step under autocast, with dropout", (5, 2.5), *training(), 2
+        )

@@ -24,12 +24,13 @@ def grade(run, calls: int = 1) -> Grade:
     return Grade.IMPRECISE if getattr(run, "imprecise", []) else Grade.RIGHT
 
 
-def graded_as_wrapped_op(trial: Trial) -> Grade:
+def graded_as_wrapped_op(trial: Trial, placed=lambda kernel, args: (kernel, args)) -> Grade:
+    """`placed` may put the kernel and its arguments on another device."""
     import compmode
 
     kernel = trial.kernel
-    op = compmode.operation(golden=kernel.golden, mutates=kernel.mutates)(kernel.kernel)
-    args = trial.fresh_args()
+    function, args = placed(kernel.kernel, trial.fresh_args())
+    op = compmode.operation(golden=kernel.golden, mutates=kernel.mutates)(function)
     with compmode.comparison_mode(diagnose=0) as run:
         op(*args)
     if (graded := grade(run)) is Grade.UNCHECKED:

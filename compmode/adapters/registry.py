@@ -10,11 +10,12 @@ import numpy as np
 import torch
 
 from compmode.adapters.numpy_arrays import DLPackAdapter, NumpyAdapter, to_torch
-from compmode.adapters.torch_tensors import TorchAdapter
+from compmode.adapters.torch_tensors import TorchAdapter, as_host, is_ordinary
 from compmode.compat import dispatch
 from compmode.core import backend, tree
 from compmode.core.backend import TensorAdapter
 from compmode.core.profiles import Profile
+from compmode.core.tensors import CPU
 from compmode.errors import ConfigError
 
 T = TypeVar("T")
@@ -97,9 +98,15 @@ def looks_like_tensor(value: object) -> bool:
         return False
 
 
-def read(adapter: TensorAdapter, tensor: Any) -> torch.Tensor:
-    """The tensor's values on the host. They may share its memory."""
+def read(adapter: TensorAdapter, tensor: Any, device: torch.device = CPU) -> torch.Tensor:
+    """The tensor's values on that device. They may share its memory."""
+    if device is not CPU and device.type != "cpu":
+        is_direct = type(adapter) is TorchAdapter and is_ordinary(tensor)
+        values: torch.Tensor = (tensor.detach() if is_direct else read(adapter, tensor)).to(device)
+        return values.view(torch.uint8) != 0 if values.dtype is torch.bool else values
     if type(adapter) is TorchAdapter:
+        if (host := as_host(tensor)) is not None:
+            return host
         host = adapter.to_host(tensor)
     else:
         with dispatch.with_torch_function():  # a subclass's adapter may count on its methods

@@ -13,6 +13,7 @@ from compmode.core import tensors
 from compmode.core.backend import TensorAdapter
 from compmode.core.tensors import span
 
+_Tensor, _Parameter = torch.Tensor, torch.nn.Parameter
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 # A view is read as one block unless that would move this many times its size, and more than so many elements.
 _MAX_OVERREAD = 8
@@ -32,6 +33,16 @@ def is_strided(tensor: torch.Tensor) -> bool:
 def shows_storage(tensor: torch.Tensor) -> bool:
     """Whether its values lie in its storage, where its strides say."""
     return is_plain(tensor) and not lazy.is_opaque(tensor)
+
+
+def is_ordinary(tensor: Any) -> bool:
+    """Whether it is a torch tensor whose values an op can copy just as they lie in its storage."""
+    return (
+        (type(tensor) is _Tensor or type(tensor) is _Parameter)
+        and is_strided(tensor)
+        and not (tensor.is_meta or tensor.is_conj() or tensor.is_neg() or storage.is_zero_tensor(tensor))
+        and not (lazy.is_opaque(tensor) or is_freed(tensor))
+    )
 
 
 def is_borrowed(tensor: torch.Tensor) -> bool:
@@ -58,15 +69,26 @@ def is_freed(tensor: torch.Tensor) -> bool:
     return not is_lazy and size < span(tensor.shape, tensor.stride()) * tensor.itemsize
 
 
+def as_host(tensor: Any) -> torch.Tensor | None:
+    """The commonest case of `to_host`, in few steps: a dense CPU tensor that can be read as it lies."""
+    kind = type(tensor)
+    if (kind is not _Tensor and kind is not _Parameter) or not dispatch.is_plain_cpu(tensor):
+        return None
+    if tensor.dtype is torch.bool or not 0 < tensor.nbytes <= storage.of(tensor).nbytes():
+        return None
+    if not storage.address_to_read(tensor):
+        return None
+    host: torch.Tensor = tensor if kind is _Tensor and not tensor.requires_grad else tensor.detach()
+    return host
+
+
 class TorchAdapter(TensorAdapter):
     def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.layout != torch.strided:
             raise TypeError(f"{_kind(tensor)} tensors are not compared")
         if is_freed(tensor):
             raise ValueError("its storage has been freed")
-        if type(tensor) is torch.Tensor and tensor.is_cpu and not tensor.requires_grad:
-            host = tensor
-        elif not is_plain(tensor):  # on the CPU it would stay what it is, so its methods are left alone
+        if not is_plain(tensor):  # on the CPU it would stay what it is, so its methods are left alone
             host = tensor if tensor.is_cpu else tensor.detach().cpu()
         elif lazy.is_opaque(tensor):
             host = lazy.download(tensor)
@@ -117,7 +139,8 @@ class TorchAdapter(TensorAdapter):
     def write_count(self, tensor: torch.Tensor) -> int | None:
         if not shows_storage(tensor):
             return None  # its views need not share a storage
-        if is_borrowed(tensor) or is_shared(tensor):
+        memory = storage.of(tensor)
+        if not memory.resizable() or (tensor.is_cpu and memory.is_shared()):  # borrowed, or shared
             return None
         return 0 if tensor.is_inference() else storage.version(tensor)
 

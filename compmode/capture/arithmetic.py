@@ -42,6 +42,8 @@ def implied_by(call: Call, read: Sequence[Value], outputs: Sequence[Value], outp
     """The narrowest format that the dtypes point to."""
     if call.computed_in is not None:
         return call.computed_in(output.device)
+    if read and not output.format.storage_only and all(x.format is output.format for x in (*read, *outputs)):
+        return output.format
     if call.elementwise_lists and call.dispatched and _computable([output]):
         return output.format
     is_aten = call.dispatched and call.name.startswith("aten.")
@@ -75,11 +77,13 @@ def allowed(
     arithmetic = call.backend(implied, profile)
     if implied is formats.EXACT:
         return arithmetic
-    precision = formats.narrowest(filter(None, (declared.precision, profile.precision)))
-    if precision.storage_only and precision in given:  # products may use that format anyway
-        precision = formats.BFLOAT16
-    format = formats.narrowest((arithmetic.format, precision))
-    traits = arithmetic.traits or _traits(call, profile, given)
+    format = arithmetic.format
+    if declared.precision or profile.precision:
+        precision = formats.narrowest(filter(None, (declared.precision, profile.precision)))
+        if precision.storage_only and precision in given:  # products may use that format anyway
+            precision = formats.BFLOAT16
+        format = formats.narrowest((format, precision))
+    traits = arithmetic.traits or (profile.traits and _traits(call, profile, given))
     return _stated(arithmetic, format, implied, traits, declared.compute, call.computed_in is None)
 
 
@@ -117,7 +121,7 @@ def _stated(
 
 
 def _traits(call: Call, profile: Profile, given: Sequence[Format]) -> tuple[Trait, ...]:
-    op = call.variants[0].op if profile.traits else None
+    op = call.variants[0].op
     is_aten = op is not None and op.namespace == "aten"
     traits = profile.traits_of(schemas.family(op)) if op is not None and is_aten else profile.traits
     if not traits:

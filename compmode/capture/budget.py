@@ -1,4 +1,4 @@
-"""Keeps the host's copies of tensors within `memory_budget`, and out of the way of the program."""
+"""Keeps a run's copies of tensors within `memory_budget`, and out of the way of the program."""
 
 from __future__ import annotations
 
@@ -6,38 +6,50 @@ import functools
 import os
 from collections.abc import Callable, Iterable
 
+import torch
+
 from compmode.capture.entry import Entry
+from compmode.capture.placement import Placement
 from compmode.compat import storage
 from compmode.core import memory
+from compmode.core.tensors import CPU
 
-_SHARE_OF_HOST = 4
+_SHARE = 4
 # Room is made before the budget is quite used up, and more than is needed, so that recounts are rare.
 _FULL = 15 / 16
 _ROOMY = 7 / 8
 _LARGEST_REUSE = 32 << 20
-# The host is asked how much it has free each time that so many bytes have been taken: fewer as it fills up.
+# The device is asked how much it has free each time that so many bytes have been taken: fewer as it fills up.
 _LEAST_BETWEEN_LOOKS, _MOST_BETWEEN_LOOKS = 1 << 20, 64 << 20
 
 OVER_BUDGET = "to stay within memory_budget"
 
 
 @functools.cache
-def default_budget() -> int:
-    """A quarter of the host's or the container's memory, shared between the ranks that run there."""
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return memory.total() // _SHARE_OF_HOST // max(1, int(ranks) if ranks.isdecimal() else 1)
+def _default_size(device: torch.device) -> int:
+    """A quarter of the device's memory. The host's is shared between the ranks that run there."""
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "") if device is CPU else ""
+    return memory.total(device) // _SHARE // max(1, int(ranks) if ranks.isdecimal() else 1)
 
 
 class Budget:
     def __init__(
-        self, size: int, entries: Callable[[], Iterable[Entry]], on_loss: Callable[[Entry], None]
+        self,
+        size: int | None,
+        placement: Placement,
+        entries: Callable[[], Iterable[Entry]],
+        on_loss: Callable[[Entry], None],
     ) -> None:
         """`on_loss` hears of each entry whose mirror is about to be given up."""
-        self.size = self._most = size
+        self._asked, self._placement = size, placement
+        self.size = self._most()
         self._entries = entries
         self._on_loss = on_loss
         self._at_most = 0  # what was counted last, and all that came since; what was freed is not taken off
         self._until_look = _LEAST_BETWEEN_LOOKS
+
+    def _most(self) -> int:
+        return _default_size(self._placement.device) if self._asked is None else self._asked
 
     def used(self) -> int:
         return sum(mirror.nbytes for entry in self._entries() if (mirror := entry.mirror) is not None)
@@ -47,8 +59,8 @@ class Budget:
         self._at_most += nbytes
         self._until_look -= max(nbytes, 0)
         if self._until_look < 0:  # of the memory that the program has not taken, it is always left half
-            free = max(memory.free(), 0)
-            self.size = min(self._most, (free + self.used()) // 2)
+            free = max(memory.free(self._placement.device), 0)
+            self.size = min(self._most(), (free + self.used()) // 2)
             self._until_look = min(max(free // 16, _LEAST_BETWEEN_LOOKS), _MOST_BETWEEN_LOOKS)
         if self._at_most > self.size * _FULL:
             self._at_most = self._make_room(nbytes, in_use_since) + nbytes

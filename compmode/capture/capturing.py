@@ -13,6 +13,7 @@ from compmode.capture import damage, values, weights
 from compmode.capture.arithmetic import Declared, allowed, implied_by
 from compmode.capture.call import Call
 from compmode.capture.inputs import Inputs
+from compmode.capture.placement import Placement
 from compmode.capture.shadows import Change, Shadows
 from compmode.capture.values import Operand, Value
 from compmode.checks.captured import CLEAN, CapturedCall, Computed, History, Input, Kwargs, Output
@@ -44,13 +45,46 @@ class Capture:
         number: int,
         before: Mapping[int, Value] | None = None,
     ) -> None:
-        """Tensors whose values `before` the call are given are not read. Given all, the op may have run."""
+        """Tensors whose values `before` the call are given are not read."""
         self.call, self._shadows, self._module, self._number = call, shadows, module, number
         self.name = call_name(call.name, module, number)
-        self.inputs = Inputs(call, before)
-        self.changes = [change for x in self.inputs.operands if (change := shadows.attach(x, self.name))]
-        self.margins = damage.margins(call, self.inputs, shadows)
+        self.placement = shadows.placement
+        self.placement.follow_stream()
+        self.inputs = Inputs(call, self.placement, before)
+        found = [shadows.attach(x, self.name, may_assume=True) for x in self.inputs.operands]
+        self.changes = list(filter(None, found))
+        self.margins = damage.margins(call, self.inputs, shadows) if call.writes else []
         self.outputs: list[Made] = []
+        self.is_downloaded = not self.placement.is_wanted
+        # On `golden_device`: the tests that no memory has changed, which nobody has waited for yet.
+        self.assumed: list[tensors.Truth] = []
+
+    def download(self) -> list[Change]:
+        """Brings the call to the host, and gives the changes that its unconfirmed inputs turn out to have."""
+        changes, self.is_downloaded = [], True
+        for x in self.inputs.operands:
+            x.value.host = values.downloaded(x.value.host)
+            # They are compared on the host, since the device may have no memory left.
+            if x.unconfirmed is not None and not tensors.same_bits(
+                values.downloaded(x.unconfirmed), x.value.host
+            ):
+                x.value.host, x.unconfirmed = x.unconfirmed, None
+                changes.append(self._shadows.attach(x, self.name))
+                x.value.host = values.downloaded(x.value.host)
+            x.shadow = None if x.shadow is None else values.downloaded(x.shadow)
+        for margin in self.margins:
+            margin.value.host = values.downloaded(margin.value.host)
+        self.confirm()
+        return list(filter(None, changes))
+
+    def confirm(self) -> None:
+        for x in self.inputs.operands:
+            if x.unconfirmed is not None:
+                self._shadows.confirm(x, self.name)
+
+    def _assume_same(self, first: torch.Tensor, second: torch.Tensor) -> bool:
+        self.assumed.append(tensors.bits_match(first, second))
+        return True
 
     def finish(
         self, result: Any, declared: Declared, checker: Any, inner_writes: damage.InnerWrites
@@ -60,7 +94,12 @@ class Capture:
             self.inputs.rewind_objects(inner_writes)
             for tensor in (tensor for before in self.inputs.objects.values() for tensor in before.tensors):
                 self._shadows.hand_out_address(tensor)  # the op may have written its own state by pointer
-        self.outputs = _collect(call.comparable(result) if call.comparable else result, operands)
+        placement = None if self.is_downloaded else self.placement
+        self.outputs = _collect(call.comparable(result) if call.comparable else result, operands, placement)
+        self.assumed = [
+            tensors.bits_match(x.unconfirmed, x.value.host) for x in operands if x.unconfirmed is not None
+        ]
+        are_same = tensors.same_bits if self.is_downloaded else self._assume_same
         if call.undefined is not None:
             given = self.inputs.template.filled([x.value.host for x in operands])
             for place, mask in call.undefined(
@@ -71,7 +110,7 @@ class Capture:
         is_aten = call.dispatched and not call.is_view and call.name.startswith("aten.")
         outputs = [self._output(output, made, declared, is_aten) for output in self.outputs]
         # Goldens run in float32 for 16-bit and narrower ops, and otherwise in float64.
-        met = (declared.compute, *(value.format for value in made), *(x.value.format for x in operands))
+        met = [declared.compute] + [value.format for value in made] + [x.value.format for x in operands]
         is_narrow = formats.FLOAT64 not in met and all(
             0 < o.value.implied.bits < formats.FLOAT32.bits for o in outputs if o.value
         )
@@ -90,7 +129,7 @@ class Capture:
             call.is_view,
             call.casts,
             call.discontinuous,
-            damage.find(call, self.inputs, self.margins, inner_writes, self._shadows),
+            damage.find(call, self.inputs, self.margins, inner_writes, self._shadows, are_same),
         )
         return captured if call.inspect is None else captured._replace(flaw=call.inspect(captured))
 
@@ -107,7 +146,7 @@ class Capture:
                 is_aten
                 and not call.elementwise_lists
                 and isinstance(leaf, torch.Tensor)
-                and not is_on_its_device(leaf, (x.value.device for x in self.inputs.operands), call.kwargs)
+                and not _is_on_its_device(leaf, [x.value.device for x in self.inputs.operands], call.kwargs)
             )
             stored, astray = (
                 arithmetic.format if is_wide else value.format,
@@ -118,14 +157,16 @@ class Capture:
                 value.label, host, stored, implied, arithmetic, value.region, is_tensor, astray
             )
         literal = leaf if isinstance(leaf, str | bytes | torch.dtype) else None
-        kind = registry.type_name(leaf)
+        kind = "torch.Tensor" if type(leaf) is torch.Tensor else registry.type_name(leaf)
         return Output(output.label, output.path, output.input, computed, kind, literal, output.unreadable)
 
     def read_weights(self) -> list[Change] | None:
         """Reads those that were recalled. None if each is as it was taken to be."""
         recalled = (x for x in self.inputs.operands if x.value.is_recalled)
         found = [weights.read_after_all(x, self.name, self._shadows) for x in recalled]
-        return [change for _, change in found if change] if any(changed for changed, _ in found) else None
+        if not any(changed for changed, _ in found):
+            return None
+        return [change for _, change in found if change]
 
     def widened(self, place: int, width: torch.dtype) -> torch.Tensor:
         operand = self.inputs.operands[place]
@@ -173,9 +214,12 @@ def _input(x: Operand) -> Input:
     return Input(value.label, value.host, value.format, value.region, *flags, x.shadow, x.history)
 
 
-def _collect(result: Any, operands: Sequence[Operand]) -> list[Made]:
-    leaves = [] if result is None else tree.leaves(result, registry.is_registered)
-    outputs = [_read(tree.show("output", path), leaf, path) for path, leaf in leaves]
+def _collect(result: Any, operands: Sequence[Operand], placement: Placement | None) -> list[Made]:
+    if type(result) is torch.Tensor:
+        leaves: Iterable[tuple[tree.Path, Any]] = [((), result)]
+    else:
+        leaves = [] if result is None else tree.leaves(result, registry.is_registered)
+    outputs = [_read(tree.show("output", path), leaf, path, placement) for path, leaf in leaves]
     for place, operand in enumerate(operands):
         if operand.written:
             given = operand.value
@@ -186,16 +230,17 @@ def _collect(result: Any, operands: Sequence[Operand]) -> list[Made]:
                 if o.device is given.device or (given.region and o.value and o.value.region == given.region)
             ]
             if not same:
-                outputs += (same := [_read(given.label, given.device, None)])
+                outputs += (same := [_read(given.label, given.device, None, placement)])
             for output in same:
                 output.input = place
     return outputs
 
 
-def _read(label: str, leaf: Any, path: tree.Path | None) -> Made:
+def _read(label: str, leaf: Any, path: tree.Path | None, placement: Placement | None) -> Made:
     if (adapter := registry.adapter_for(leaf)) is not None:
         try:
-            return Made(label, leaf, path, value=values.read(label, leaf, adapter))
+            device = placement.of(leaf) if placement else tensors.CPU
+            return Made(label, leaf, path, value=values.read(label, leaf, adapter, device))
         except NoVerdict as reason:
             return Made(label, leaf, path, unreadable=str(reason))
     if (host := tensors.of_number(leaf)) is not None:
@@ -204,11 +249,11 @@ def _read(label: str, leaf: Any, path: tree.Path | None) -> Made:
     return Made(label, leaf, path, unreadable=unknown)
 
 
-def is_on_its_device(output: torch.Tensor, inputs: Iterable[Any], kwargs: Kwargs) -> bool:
+def _is_on_its_device(output: torch.Tensor, inputs: Iterable[Any], kwargs: Kwargs) -> bool:
     device, asked = output.device, kwargs.get("device")
     if asked is not None:
         return bool(
             device.type == asked.type and (device.index == asked.index or None in (device.index, asked.index))
         )
-    given = {tensor.device for tensor in inputs if isinstance(tensor, torch.Tensor) and not tensor.is_cpu}
+    given = [tensor.device for tensor in inputs if isinstance(tensor, torch.Tensor) and not tensor.is_cpu]
     return device in given if given else output.is_cpu

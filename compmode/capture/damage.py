@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import threading
 import weakref
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,7 @@ from compmode.judge.metrics import Difference
 _MOST_INNER_WRITES = 256
 # By storage: the tensors that the ops inside a wrapped op wrote. Those with no mirror are not kept.
 InnerWrites = dict[Hashable, list[torch.Tensor]]
+Comparison = Callable[[torch.Tensor, torch.Tensor], bool]
 
 
 class _Thread(threading.local):
@@ -46,12 +47,18 @@ def note_inner_write(tensor: torch.Tensor, shadows: Shadows) -> None:
 
 
 def find(
-    call: Call, inputs: Inputs, margins: Sequence[Margin], inner_writes: InnerWrites, shadows: Shadows
+    call: Call,
+    inputs: Inputs,
+    margins: Sequence[Margin],
+    inner_writes: InnerWrites,
+    shadows: Shadows,
+    are_same: Comparison = tensors.same_bits,
 ) -> Finding | None:
     """Raises `NoVerdict` if memory changed during the call, but something else could have written it."""
-    found = _damaged_input(call, inputs) or _overrun(inputs, margins)
+    found = _damaged_input(call, inputs, are_same) or _overrun(inputs, margins, are_same)
     if found is None:
-        return _stray_write(inputs, itertools.chain(*inner_writes.values()), shadows)
+        written = itertools.chain(*inner_writes.values())
+        return _stray_write(inputs, written, shadows) if inner_writes else None
     only_by_ops = all(
         x.value.adapter.write_count(x.value.device) is not None and not shadows.is_exported(x.value.device)
         for x in inputs.untouchable()
@@ -75,7 +82,7 @@ def _writer_by_alias(inputs: Inputs) -> str:
     return ""
 
 
-def _damaged_input(call: Call, inputs: Inputs) -> Finding | None:
+def _damaged_input(call: Call, inputs: Inputs, are_same: Comparison) -> Finding | None:
     """An argument that the op changed though it may not."""
     freed = {op.value.region.key for op in inputs.operands if op.value.region and op.consumed}
     for operand in inputs.untouchable():
@@ -85,15 +92,13 @@ def _damaged_input(call: Call, inputs: Inputs) -> Finding | None:
         if is_freed or value.is_recalled or value.adapter.is_donated(value.device):
             continue
         try:
-            now = registry.read(value.adapter, value.device)
+            now = registry.read(value.adapter, value.device, value.host.device)
         except Exception as error:
             raise NoVerdict(
                 f"{value.label} cannot be read after the call: if the op frees it, say so with consumes="
             ) from error
-        if tensors.same_bits(now, value.host):
-            continue
-        now = _outside_writes(inputs, value, now)
-        if not tensors.same_bits(now, value.host):
+        now = _outside_writes(inputs, value, now) if call.writes or call.consumes else now
+        if not are_same(now, value.host):
             advice = "" if call.dispatched else "; if it is meant to, say so with mutates="
             return changed(value, now, value.host, f"the op wrote to an input{advice}")
     return None
@@ -128,7 +133,7 @@ def _outside_writes(inputs: Inputs, value: Value, now: torch.Tensor) -> torch.Te
         return now
     if any(other.host.dtype != now.dtype for other in shared):
         return value.host
-    written = mirror.overlap(region, [other.region for other in shared if other.region])
+    written = mirror.overlap(region, [other.region for other in shared if other.region], now.device)
     return torch.where(written, value.host, now)
 
 
@@ -172,7 +177,9 @@ def margins(call: Call, inputs: Inputs, shadows: Shadows) -> list[Margin]:
         if count is None or shadows.is_exported(tensor) or (inputs.has_opaque and not call.dispatched):
             continue
         for stretch in _stretches(tensor, view.region):
-            value = values.read(f"the storage around {view.label}", stretch, view.adapter)
+            value = values.read(
+                f"the storage around {view.label}", stretch, view.adapter, shadows.placement.of(stretch)
+            )
             value.host = value.host.clone()
             margins.append(Margin(value, view, threading.get_ident(), count if call.dispatched else None))
     if margins:
@@ -201,19 +208,15 @@ def _note_contests(margins: list[Margin]) -> None:
         _watched.update(margins)
 
 
-def _overrun(inputs: Inputs, margins: Sequence[Margin]) -> Finding | None:
+def _overrun(inputs: Inputs, margins: Sequence[Margin], are_same: Comparison) -> Finding | None:
     for margin in margins:
         value, view = margin.value, margin.view
         assert value.adapter is not None
         if view.device.shape != view.host.shape:  # it was resized, as an `out` may be
             continue
-        now = registry.read(value.adapter, value.device)
-        if not tensors.same_bits(now, value.host):
-            now = _outside_writes(inputs, value, now)
-            by_another = margin.contested or margin.write_count not in (
-                None,
-                value.adapter.write_count(view.device),
-            )
-            if not (by_another or tensors.same_bits(now, value.host)):
+        now = _outside_writes(inputs, value, registry.read(value.adapter, value.device, value.host.device))
+        if not are_same(now, value.host):
+            by_another = margin.write_count not in (None, value.adapter.write_count(view.device))
+            if not (by_another or margin.contested):
                 return changed(value, now, value.host, "the op wrote outside the view that it was given")
     return None

@@ -15,12 +15,17 @@ from compmode import printing
 from compmode.adapters import registry, torch_tensors
 from compmode.capture import objects, values
 from compmode.capture.call import Call
+from compmode.capture.placement import Placement
 from compmode.capture.values import Operand, Value
 from compmode.checks.captured import STATEFUL, StandIn, Template
 from compmode.core import tree
 from compmode.judge.case import NoVerdict
 
 _PLAIN = (float, complex, bytes, slice, enum.Enum, torch.dtype, torch.device, type(...))
+
+
+_SETTINGS = tree.ATOMS | {torch.dtype, torch.device}
+_TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
 
 
 def _is_leaf(node: Any) -> bool:
@@ -30,12 +35,12 @@ def _is_leaf(node: Any) -> bool:
 class Inputs:
     """The tensors among the arguments, and a template to put others in their places."""
 
-    def __init__(self, call: Call, before: Mapping[int, Value] | None = None) -> None:
+    def __init__(self, call: Call, placement: Placement, before: Mapping[int, Value] | None = None) -> None:
         """`before` has the values that some of its tensors had before the call, by their ids."""
         self.operands: list[Operand] = []
         self.has_opaque = False  # an object that may hold tensors of its own, such as `self`
         self.objects: dict[int, objects.Before] = {}  # those, by their ids
-        self._before = before
+        self._before, self._placement = before, placement
         self._stateful: list[Any] = []
         self._call = call
         self._places: dict[int, int] = {}
@@ -46,13 +51,12 @@ class Inputs:
             call.argument_names,
             self._stateful,
         )
-        for marked, flag in (
-            (call.writes, "written"),
-            (call.consumes, "consumed"),
-            (call.repacks, "repacked"),
-        ):
-            for operand in self.among(marked) if marked else ():
-                setattr(operand, flag, True)
+        for operand in self.among(call.writes) if call.writes else ():
+            operand.written = True
+        for operand in self.among(call.consumes) if call.consumes else ():
+            operand.consumed = True
+        for operand in self.among(call.repacks) if call.repacks else ():
+            operand.repacked = True
         for operand in self.among(call.unread) if call.unread else ():
             operand.read = operand.value.label in self._repeated
 
@@ -97,55 +101,59 @@ class Inputs:
 
     def _template(self, path: tree.Path, argument: Any) -> Any:
         kind = type(argument)
-        if kind in tree.ATOMS:
+        if kind in _SETTINGS:
             return argument
         if kind is list and tree.ATOMS.issuperset(map(type, argument)):
             return list(argument)
         if registry.adapter_for(argument) is not None:
             return self._capture(path, argument)
+        if kind is list and _TENSORS.issuperset(map(type, argument)):
+            return [self._capture((*path, place), tensor) for place, tensor in enumerate(argument)]
         try:
             return tree.replace(argument, _is_leaf, self._capture, path)
         except tree.Bottomless as error:
             raise NoVerdict(f"{self._label(path)} cannot be copied: {error}") from None
 
     def _capture(self, path: tree.Path, leaf: Any) -> Any:
-        if leaf is None or isinstance(leaf, (int, str)):
-            return leaf
-        if type(leaf) is not torch.Tensor and isinstance(leaf, torch.Generator) and not self._call.dispatched:
-            return leaf.clone_state()  # a golden that drew from the user's own would move it on
-        if id(leaf) in self._places:
-            self._repeated |= {self.operands[self._places[id(leaf)]].value.label}
-            return tree.Slot(self._places[id(leaf)])
-        to_plain = registry.snapshot_for(leaf)
-        if to_plain is not None:
+        key = id(leaf)
+        if key in self._places:
+            self._repeated |= {self.operands[self._places[key]].value.label}
+            return tree.Slot(self._places[key])
+        if (to_plain := registry.snapshot_for(leaf)) is not None:
             self.has_opaque = True
             return self._snapshot(path, leaf, to_plain)
-        is_repacked = values.is_packed(leaf) and not self._call.dispatched
-        value = values.recall_packed(self._label(path), leaf) if is_repacked else None
-        if self._before is not None and id(leaf) in self._before:
-            value = dataclasses.replace(self._before[id(leaf)], label=self._label(path))
-        adapter = registry.adapter_for(leaf)
-        if value is None and adapter is not None:
+        label, value = self._label(path), None
+        if self._before and key in self._before:
+            value = dataclasses.replace(self._before[key], label=label)
+        elif not self._call.dispatched:
+            value = values.recall_packed(label, leaf)
+        if value is None:
+            if (adapter := registry.adapter_for(leaf)) is None:
+                return self._other(label, leaf)
             if isinstance(leaf, np.generic):  # a NumPy scalar is just a number
                 return leaf.item()
-            value = values.read(self._label(path), leaf, adapter)
-        if value is None:
-            if registry.looks_like_tensor(leaf):
-                raise NoVerdict(registry.needs_adapter(registry.type_name(leaf)))
-            self.has_opaque |= not isinstance(leaf, _PLAIN)
-            if type(leaf) in STATEFUL:
-                self._stateful.append(STATEFUL[type(leaf)](leaf))
-                return tree.Slot(-len(self._stateful))
-            if isinstance(leaf, Iterator) and type(leaf).__module__ in ("builtins", "itertools"):
-                raise NoVerdict(
-                    f"{self._label(path)} is an iterator, which only one of op and golden can use"
-                )
-            if not (isinstance(leaf, _PLAIN) or self._call.dispatched):
-                self.objects[id(leaf)] = objects.Before(leaf, self._label(path))
-            return leaf
-        self._places[id(leaf)] = len(self.operands)
+            value = values.read(label, leaf, adapter, self._placement.of(leaf))
+        self._places[key] = place = len(self.operands)
         self.operands.append(Operand(value))
-        return tree.Slot(len(self.operands) - 1)
+        return tree.Slot(place)
+
+    def _other(self, label: str, leaf: Any) -> Any:
+        """For a leaf that is no tensor."""
+        if leaf is None or isinstance(leaf, (int, str)):
+            return leaf
+        if isinstance(leaf, torch.Generator) and not self._call.dispatched:
+            return leaf.clone_state()  # a golden that drew from the user's own would move it on
+        if registry.looks_like_tensor(leaf):
+            raise NoVerdict(registry.needs_adapter(registry.type_name(leaf)))
+        self.has_opaque |= not isinstance(leaf, _PLAIN)
+        if type(leaf) in STATEFUL:
+            self._stateful.append(STATEFUL[type(leaf)](leaf))
+            return tree.Slot(-len(self._stateful))
+        if isinstance(leaf, Iterator) and type(leaf).__module__ in ("builtins", "itertools"):
+            raise NoVerdict(f"{label} is an iterator, which only one of op and golden can use")
+        if not (isinstance(leaf, _PLAIN) or self._call.dispatched):
+            self.objects[id(leaf)] = objects.Before(leaf, label)
+        return leaf
 
     def _snapshot(self, path: tree.Path, leaf: Any, to_plain: Any) -> Any:
         try:

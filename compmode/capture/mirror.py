@@ -1,4 +1,4 @@
-"""The host's copy of one device storage, with the global golden beside it."""
+"""A run's copy of one storage, with the global golden beside it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from compmode.core.tensors import assign, span
 
 
 class Mirror:
-    """Covers only the stretch of the storage that views have touched, and grows as more are seen."""
+    """Covers only the stretch of the storage that views have touched, and grows as more are seen.
+
+    It stays on the device of the values that it was made from, and takes later ones from any device.
+    """
 
     __slots__ = ("_golden", "_known", "_length", "_seen", "_start", "_wide", "dtype", "layout", "uses")
 
@@ -31,9 +34,9 @@ class Mirror:
             self._replace_golden(region, golden)
             return
         self._length = span(region.shape, region.strides)
-        self._seen = torch.empty(self._length, dtype=self.dtype)
+        self._seen = device.new_empty(self._length)
         if not self.is_covered_by(region):
-            self._known = torch.zeros(self._length, dtype=torch.bool)
+            self._known = device.new_zeros(self._length, dtype=torch.bool)
         self.write(region, device, golden)
 
     @property
@@ -47,6 +50,9 @@ class Mirror:
     @property
     def has_golden(self) -> bool:
         return self._golden is not None
+
+    def _here(self, values: torch.Tensor) -> torch.Tensor:
+        return values if values.is_cpu and self._seen.is_cpu else values.to(self._seen.device)
 
     def _view(self, buffer: torch.Tensor, region: Region) -> torch.Tensor:
         if region is self.layout or region == self.layout:
@@ -86,16 +92,17 @@ class Mirror:
         end = region.offset + span(region.shape, region.strides)
         if self._known is not None or not self._start <= region.offset < end <= self._start + self._length:
             return None
-        with dispatch.on_host_lightly():
+        with dispatch.unwatched():
             return self.seen(region)
 
     def holds(self, region: Region, now: torch.Tensor) -> bool:
         """A quick way to know that there are no `changes`."""
-        return region == self.layout and tensors.same_bits(self._seen, now)
+        return region == self.layout and tensors.same_bits(self._seen, self._here(now))
 
     def changes(self, region: Region, now: torch.Tensor) -> torch.Tensor | None:
         """Where `now` differs from what was last seen, if anywhere. Parts never seen before are taken in."""
         self._grow_to(region)
+        now = self._here(now)
         if self._known is not None:
             unknown = ~self._view(self._known, region)
             if bool(unknown.any()):
@@ -107,7 +114,7 @@ class Mirror:
         return differs.any(-1) if now.is_complex() else differs
 
     def reseed(self, region: Region, now: torch.Tensor, where: torch.Tensor) -> None:
-        golden = self.golden(region)
+        golden, now = self.golden(region), self._here(now)
         if golden is not None:
             golden = torch.where(where, now.to(golden.dtype), golden)
         mask = where.unsqueeze(-1) if now.is_complex() else where
@@ -118,6 +125,7 @@ class Mirror:
     def write(self, region: Region, device: torch.Tensor, golden: torch.Tensor | None) -> None:
         self._grow_to(region)
         self._wide, self.uses = None, {}
+        device, golden = self._here(device), None if golden is None else self._here(golden)
         if self.is_covered_by(region):
             self._replace_golden(region, golden)
             self._known = None
@@ -152,11 +160,12 @@ class Mirror:
         after = max(after, length // 2) if after else 0  # a cache that grows a row at a time is copied rarely
 
         def grown(buffer: torch.Tensor) -> torch.Tensor:
-            larger = torch.zeros(before + length + after, dtype=buffer.dtype)
+            larger = buffer.new_zeros(before + length + after)
             larger[before : before + length] = buffer.as_strided((length,), (1,))
             return larger
 
-        self._known = grown(torch.ones(length, dtype=torch.bool) if self._known is None else self._known)
+        known = self._seen.new_ones(length, dtype=torch.bool) if self._known is None else self._known
+        self._known = grown(known)
         self._golden = None if self._golden is None else grown(self._golden)
         self._seen = grown(self._seen)
         self._wide = self.layout = None
@@ -164,11 +173,11 @@ class Mirror:
         self._length = before + length + after
 
 
-def overlap(region: Region, others: Sequence[Region]) -> torch.Tensor:
+def overlap(region: Region, others: Sequence[Region], device: torch.device) -> torch.Tensor:
     """Which elements of a view lie in any of some other views of its storage."""
     start = min(view.offset for view in (region, *others))
     stop = max(view.offset + span(view.shape, view.strides) for view in (region, *others))
-    marks = torch.zeros(stop - start, dtype=torch.bool)
+    marks = torch.zeros(stop - start, dtype=torch.bool, device=device)
     for view in others:
         marks.as_strided(view.shape, view.strides, view.offset - start).fill_(True)
     return marks.as_strided(region.shape, region.strides, region.offset - start)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Callable, Container, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,22 +13,19 @@ from torch.nn import Parameter
 
 from compmode.adapters import registry, torch_tensors
 from compmode.capture import values
-from compmode.capture.budget import OVER_BUDGET, Budget, default_budget
+from compmode.capture.budget import OVER_BUDGET, Budget
 from compmode.capture.entry import Entry, Unread
 from compmode.capture.mirror import Mirror
+from compmode.capture.placement import Placement
 from compmode.capture.values import Operand, Value
 from compmode.capture.writers import Writers
 from compmode.checks import captured
 from compmode.checks.captured import CLEAN, History, Region
-from compmode.compat import dispatch, lazy, storage
+from compmode.compat import storage
 from compmode.core import tensors
 
 _MOST_UNWATCHED = 256
 _WORTH_KEEPING = 1 << 14  # elements; fewer are widened again sooner than they are looked up
-
-
-# An argument's place and tensor, its storage's entry and mirror, its region, and the values last seen there
-Held = tuple[int, torch.Tensor, Entry, Mirror, Region, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -54,6 +52,7 @@ class Shadows:
         remark: Callable[[str, str], None],
         settle: Callable[[Entry], None],
         size: int | None,
+        placement: Placement,
     ) -> None:
         """`settle` is to compare an entry that is `unread` with the device, by `late_change`.
 
@@ -63,8 +62,8 @@ class Shadows:
         self._unwatched: dict[Hashable, None] = {}  # oldest first
         self._widened_once: list[Mirror] = []
         self.count_reseed, self._remark, self._settle = count_reseed, remark, settle
-        size = default_budget() if size is None else size
-        self.budget = Budget(size, self.entries, self._note_loss)
+        self.placement = placement
+        self.budget = Budget(size, placement, self.entries, self._note_loss)
         self.writers = Writers()
         self.tick = 0  # the number of the call in hand
 
@@ -98,8 +97,12 @@ class Shadows:
         self._unwatched.clear()
         self._widened_once.clear()
 
-    def attach(self, operand: Operand, call: str) -> Change | None:
-        """Gives an operand its shadow, its history, and host values that the op cannot change."""
+    def attach(self, operand: Operand, call: str, may_assume: bool = False) -> Change | None:
+        """Gives an operand its shadow, its history, and values that the op cannot change.
+
+        To compare it with its mirror would wait for `golden_device`. So if nothing suggests a change, this
+        `may_assume` that there is none, and leaves the operand `unconfirmed`.
+        """
         value, region = operand.value, operand.value.region
         if region is None:
             value.host = value.host.clone()
@@ -120,13 +123,17 @@ class Shadows:
             mirror = entry.mirror = Mirror(region, value.host, None)
             self.budget.spend(mirror.nbytes - value.host.nbytes, self.tick)
             entry.given_up, entry.reads = False, 0
-        elif not (value.is_recalled or mirror.holds(region, value.host)):
+        elif value.is_recalled:
+            pass
+        elif may_assume and not value.host.is_cpu and _seems_unchanged(entry, mirror, value):
+            operand.unconfirmed = value.host.clone()
+        elif not mirror.holds(region, value.host):
             before = mirror.nbytes
             change = self._take_in(entry, mirror, value, call)
             self.budget.spend(mirror.nbytes - before, self.tick)
         if entry.is_blank and not (change or entry.reads):  # its mark may lie outside the part that is read
             self.settle(value.device)
-        if not value.is_recalled:
+        if not value.is_recalled and operand.unconfirmed is None:
             assert value.adapter is not None
             if mirror.is_covered_by(region) or not entry.last_call:
                 entry.write_count = value.adapter.write_count(value.device)
@@ -147,9 +154,8 @@ class Shadows:
             is_same = self.find(values.storage_of(tensor)) is entry and tensor.dtype == mirror.dtype
             if not (is_same and tensor.numel()) or torch_tensors.is_freed(tensor):
                 return None
-            value = values.read(
-                "its weight" if isinstance(tensor, Parameter) else "a tensor", tensor, values.TORCH
-            )
+            label = "its weight" if isinstance(tensor, Parameter) else "a tensor"
+            value = values.read(label, tensor, values.TORCH, self.placement.of(tensor))
             return self._take_in(entry, mirror, value, unread.op)
         finally:
             entry.unread = None
@@ -162,8 +168,9 @@ class Shadows:
         if changed is None:
             return None
         if (writer := self._unseen_writer(entry, value)) is not None:
-            expected = mirror.seen(region).clone()
-            change = Change(value, expected, entry.last_call, writer, entry.unread is not None)
+            expected = values.downloaded(mirror.seen(region)).clone()
+            now = dataclasses.replace(value, host=values.downloaded(value.host))
+            change = Change(now, expected, entry.last_call, writer, entry.unread is not None)
         self.count_reseed("written by something unchecked")
         if bool(changed.all()) and mirror.is_covered_by(region):
             mirror.write(region, value.host, None)
@@ -195,61 +202,12 @@ class Shadows:
             return "an op or a kernel that ran out of this run's sight"
         return self.writers.between_calls(value.device.device.type, entry.is_older)
 
-    def hold(self, args: Sequence[Any], places: Sequence[int], recalled: Container[int]) -> list[Held] | None:
-        """In place of `attach`, for the torch tensors at those places, if each is as it was last seen."""
-        try:
-            held = self._hold(args, places)
-            return held if held is not None and self.are_unchanged(held, recalled) else None
-        except Exception as error:  # `attach` meets it again, and says what it means
-            dispatch.recover(error)
-            return None
-
-    def _hold(self, args: Sequence[Any], places: Sequence[int]) -> list[Held] | None:
-        held = []
-        for place in places:
-            tensor = args[place]
-            if not tensor.is_cpu and lazy.is_opaque(tensor):
-                return None
-            memory = storage.of(tensor)
-            key = values.TORCH_ID, storage.identity(memory)
-            entry = self._entries.get(key)
-            if entry is None or (mirror := entry.mirror) is None or entry.touched or not memory.nbytes():
-                return None
-            if entry.is_blank and not entry.reads:
-                return None
-            form: tuple[Any, ...] = key, tensor.shape, tensor.stride(), tensor.storage_offset()
-            region = mirror.layout if mirror.layout is not None and mirror.layout == form else Region(*form)
-            seen = mirror.known_view(region)
-            if seen is None or tensor.is_conj() or tensor.is_neg():
-                return None
-            held.append((place, tensor, entry, mirror, region, seen))
-        return held
-
-    def are_unchanged(self, held: Sequence[Held], recalled: Container[int]) -> bool:
-        """Weights whose ids are among the `recalled` are not read."""
-        for _, tensor, _, _, _, seen in held:
-            same_form = tensor.is_cpu and tensor.dtype is seen.dtype and tensor.shape == seen.shape
-            if (
-                not (
-                    same_form
-                    and tensor.is_contiguous()
-                    and seen.is_contiguous()
-                    and tensors.same_bytes(tensor, seen)
-                )
-                and id(tensor) not in recalled
-            ):
-                with dispatch.on_host():
-                    if not tensors.same_bits(registry.read(values.TORCH, tensor), seen):
-                        return False
-        return True
-
-    def let_go(self, held: Sequence[Held], recalled: Container[int], call: str) -> None:
-        for _, tensor, entry, mirror, region, _ in held:
-            entry.reads += 1
-            if id(tensor) not in recalled:
-                entry.last_call, entry.last_use = call, self.tick
-                if region is mirror.layout or mirror.is_covered_by(region):
-                    entry.write_count, entry.unread = values.TORCH.write_count(tensor), None
+    def confirm(self, operand: Operand, call: str) -> None:
+        """For an operand that `attach` took to be unchanged, and that was."""
+        entry, region, operand.unconfirmed = operand.entry, operand.value.region, None
+        entry.last_call = call
+        if entry.mirror is not None and entry.mirror.is_covered_by(region):
+            entry.write_count, entry.unread = values.TORCH.write_count(operand.value.device), None
 
     def widened(
         self, seen: torch.Tensor, entry: Entry | None, region: Region | None, width: torch.dtype
@@ -291,7 +249,11 @@ class Shadows:
             entry.drop_mirror()
         mirror = entry.mirror
         if mirror is None or mirror.dtype != value.host.dtype:
-            before, mirror = 0, Mirror(region, value.host, golden)
+            host = value.host
+            if self.placement.is_wanted:
+                host = host.to(self.placement.of(value.device))
+                golden = None if golden is None else golden.to(host.device)
+            before, mirror = 0, Mirror(region, host, golden)
         else:
             before = mirror.nbytes
             mirror.write(region, value.host, golden)
@@ -349,7 +311,7 @@ class Shadows:
         ):
             return None
         entry.mirror.changes(value.region, value.host)
-        return entry.mirror.seen(value.region).clone()
+        return entry.mirror.seen(value.region).to(value.host.device, copy=True)
 
     def export(self, tensor: Any) -> None:
         key = values.storage_of(tensor)
@@ -417,3 +379,11 @@ class Shadows:
                 oldest = next(iter(self._unwatched))
                 del self._unwatched[oldest], self._entries[oldest]
         return entry
+
+
+def _seems_unchanged(entry: Entry, mirror: Mirror, value: Value) -> bool:
+    assert value.region is not None
+    if entry.touched or entry.exported or entry.is_blank:
+        return False
+    seen = mirror.known_view(value.region)
+    return seen is not None and seen.device == value.host.device

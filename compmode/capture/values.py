@@ -14,11 +14,13 @@ from typing import Any
 import torch
 
 from compmode.adapters import registry
-from compmode.adapters.torch_tensors import TorchAdapter, is_plain
+from compmode.adapters.torch_tensors import TorchAdapter, as_host, is_plain
 from compmode.checks.captured import CLEAN, History, Region
+from compmode.compat import storage
 from compmode.core import formats, memory, tensors, tree
 from compmode.core.backend import TensorAdapter
 from compmode.core.formats import Format
+from compmode.core.tensors import CPU
 from compmode.errors import FastDispatchError
 from compmode.judge.case import NoVerdict
 from compmode.printing import first_line
@@ -31,7 +33,7 @@ _COPIES = 3  # before the op, after it, and in the mirror
 @dataclass(slots=True)
 class Value:
     label: str
-    host: torch.Tensor
+    host: torch.Tensor  # its values: on the host, or on `golden_device` until a call is in doubt
     format: Format
     device: Any = None
     adapter: TensorAdapter | None = None  # None for a Python number, or for what a repacked tensor stands for
@@ -39,12 +41,22 @@ class Value:
     is_recalled: bool = False  # it is a weight, and `host` is what it held when it was last read
 
 
-def read(label: str, tensor: Any, adapter: TensorAdapter) -> Value:
-    """The host values may share the device tensor's memory."""
+def read(label: str, tensor: Any, adapter: TensorAdapter, device: torch.device = CPU) -> Value:
+    """Onto that device. The values may share the tensor's memory."""
     try:
-        if type(adapter) is TorchAdapter and tensor.layout is torch.strided and is_plain(tensor):
+        if device is CPU and type(adapter) is TorchAdapter and (host := as_host(tensor)) is not None:
+            memory.require(_COPIES * host.nbytes)
+            key = TORCH_ID, storage.identity(storage.of(host))
+            region = Region(key, host.shape, host.stride(), int(host.storage_offset()))
+            return Value(label, host, formats.of_dtype(host.dtype), tensor, adapter, region)
+        if (
+            device is CPU
+            and type(adapter) is TorchAdapter
+            and tensor.layout is torch.strided
+            and is_plain(tensor)
+        ):
             memory.require(_COPIES * tensor.nbytes)
-        host = registry.read(adapter, tensor)
+        host = registry.read(adapter, tensor, device)
         named = adapter.number_format(tensor)
         format = formats.named(named) if named else formats.of_dtype(host.dtype)
         return Value(label, host, format, tensor, adapter, _region(tensor, adapter, host))
@@ -52,6 +64,10 @@ def read(label: str, tensor: Any, adapter: TensorAdapter) -> Value:
         raise
     except Exception as error:
         raise NoVerdict(f"{label} cannot be read: {first_line(error)}") from error
+
+
+def downloaded(values: torch.Tensor) -> torch.Tensor:
+    return values if values.is_cpu else registry.read(TORCH, values)
 
 
 def _region(tensor: Any, adapter: TensorAdapter, host: torch.Tensor) -> Region | None:
@@ -96,6 +112,7 @@ class Operand:
     shadow: torch.Tensor | None = None  # None: the device's values are their own golden
     history: History = CLEAN
     entry: Any = None  # of its storage, among the shadows
+    unconfirmed: torch.Tensor | None = None  # what it held before the call, until that is known to be `host`
 
 
 _MOST_UNWATCHED = 1024

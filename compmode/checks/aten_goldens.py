@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +19,7 @@ from compmode.checks.guards import HostOnly
 from compmode.compat import schemas
 from compmode.compat.pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 from compmode.compat.schemas import OpOverload
-from compmode.core import formats, tensors
+from compmode.core import formats, tensors, tree
 from compmode.judge.case import NoVerdict
 from compmode.ops.ambiguity import Outputs, Resolved
 from compmode.ops.info import GoldenStyle, OpInfo, op_info
@@ -73,21 +74,26 @@ def _variants(op: OpOverload, style: GoldenStyle) -> tuple[Variant, ...]:
     if style == "drawn":
         blank = functools.partial(_blank_draw, op)
         return (Variant(blank, widen=False, resolve=resolve, pure=True, gives_values=False),)
+    is_aten, widened, as_given = (
+        op.namespace == "aten",
+        *(functools.partial(_golden, op, x) for x in (True, False)),
+    )
     wide = Variant(
-        functools.partial(_golden, op, True),
+        widened,
         op=op,
         resolve=resolve,
-        pure=op.namespace == "aten",
+        rule_only_allows=not (info.distribution or info.golden_given_outputs),
+        pure=is_aten,
+        anywhere=widened if is_aten else None,  # a custom op's kernel for a device is no golden
         decomposed=None
         if info.is_written_out or info.decomposition_is_quadratic or _decomposition(op) is None
         else functools.partial(_decomposed, op),
     )
-    native = Variant(
-        functools.partial(_golden, op, False), widen=False, op=wide.op, resolve=wide.resolve, pure=wide.pure
-    )
     if style.startswith("confirmed"):
-        golden = functools.partial(confirmed, op, native.golden, style.endswith("wide"))
-        native = dataclasses.replace(native, golden=golden)
+        as_given = functools.partial(confirmed, op, as_given, style.endswith("wide"))
+    native = dataclasses.replace(
+        wide, golden=as_given, widen=False, anywhere=as_given if is_aten else None, decomposed=None
+    )
     if style in ("exact", "confirmed"):
         # The CPU lacks some kernels in narrow dtypes; widening keeps a move exact.
         return dataclasses.replace(native, exact=True), dataclasses.replace(wide, last_resort=True)
@@ -102,7 +108,7 @@ def _resolve(op: OpOverload, args: Args, kwargs: Kwargs, actual: Outputs, golden
 
 
 def _golden(op: OpOverload, widen: bool, args: Args, kwargs: Kwargs, context: Context) -> Any:
-    args, kwargs = host_arguments(op, args, kwargs, context.width if widen else None, context.actual)
+    args, kwargs = golden_arguments(op, args, kwargs, context, widen)
     info = op_info(op)
     if info.is_written_out:
         result = _written_out(info, args, kwargs, context.actual)
@@ -161,7 +167,7 @@ def _decomposition(op: OpOverload) -> Callable[..., Any] | None:
 
 
 def _decomposed(op: OpOverload, args: Args, kwargs: Kwargs, context: Context) -> Any:
-    args, kwargs = host_arguments(op, args, kwargs, context.width, context.actual)
+    args, kwargs = golden_arguments(op, args, kwargs, context)
     inputs = {name: value for name, value in kwargs.items() if name not in schemas.out_arguments(op)}
     in_sub_ops: Any = _decomposition(op)
     return _only_defined(op, args, kwargs, in_sub_ops(*args, **inputs))
@@ -184,25 +190,33 @@ def _guarded(op: OpOverload) -> Callable[[Args, Kwargs], Any]:
     return guards.guarded(HostOnly(lambda args, kwargs: op(*args, **kwargs)), is_opaque=True)
 
 
-def host_arguments(
-    op: OpOverload, args: Args, kwargs: Kwargs, width: torch.dtype | None, actual: Outputs
+def golden_arguments(
+    op: OpOverload, args: Args, kwargs: Kwargs, context: Context, widen: bool = True
 ) -> tuple[Args, Kwargs]:
-    """Points `device=` at the CPU and widens `dtype=`."""
-    if any(isinstance(value, torch.device | torch.Generator) for value in (*args, *kwargs.values())):
-        args, kwargs = moved_to("cpu", args, kwargs)
-    if width is None:
+    """Points `device=` at where the golden runs, and widens `dtype=`."""
+    if not kwargs and _takes_no_settings(op):
         return args, kwargs
-    named = schemas.bind(op, args, kwargs)
+    if any(isinstance(value, torch.device | torch.Generator) for value in (*args, *kwargs.values())):
+        args, kwargs = moved_to(context.device, args, kwargs)
+    if not widen:
+        return args, kwargs
+    named, actual = schemas.bind(op, args, kwargs), context.actual
     if "half_to_float" in named:
         args = [False if name == "half_to_float" else value for name, value in zip(named, args, strict=False)]
     is_factory = "layout" in named and not any(isinstance(value, torch.Tensor) for value in args)
     if is_factory and named.get("dtype") is None and tensors.is_inexact(actual[0].dtype):
         kwargs = {**kwargs, "dtype": actual[0].dtype}  # it would use the default dtype
     if any(isinstance(value, torch.dtype) for value in named.values()) or "dtype" in kwargs:
-        args, kwargs = tree_map_only(
-            torch.dtype, lambda dtype: tensors.widened_dtype(dtype, width), (args, kwargs)
-        )
+        wider = functools.partial(tensors.widened_dtype, width=context.width)
+        args, kwargs = tree.mapped(wider, torch.dtype, (args, kwargs))
     return args, kwargs
+
+
+@schemas.cached_for_aten
+def _takes_no_settings(op: OpOverload) -> bool:
+    """Whether its schema leaves no room for a device, a generator or a dtype."""
+    names = " ".join(schemas.argument_names(op))
+    return op.namespace == "aten" and not re.search("device|generator|type|layout|half_to_float", names)
 
 
 def of_out_dtype(args: Args, kwargs: Kwargs, context: Context) -> Any:

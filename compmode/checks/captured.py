@@ -1,24 +1,24 @@
-"""A finished call as plain data, and the golden that it refers to."""
+"""A finished call, and the golden that it refers to.
+
+Its inputs are views of the run's mirrors, which later calls overwrite, so it must not be kept.
+"""
 
 from __future__ import annotations
 
 import collections
 import copy
 import functools
-import io
-import pickle
 import random
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from compmode.adapters import registry
-from compmode.compat import schemas
 from compmode.compat.schemas import OpOverload
-from compmode.core import formats, tree
+from compmode.core import formats, tensors, tree
 from compmode.core.formats import Format
 from compmode.judge.case import Arithmetic, AtenCall, Finding
 from compmode.ops.ambiguity import Outputs, Resolved
@@ -37,7 +37,8 @@ class Context:
     """What a golden may know beside its arguments."""
 
     width: torch.dtype  # float32 or float64
-    actual: Outputs  # the device's outputs on the host
+    actual: Outputs  # the device's outputs
+    device: torch.device = tensors.CPU  # where those and the golden's arguments are
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,13 +53,13 @@ class Variant:
     as_aten: Callable[[Args, Kwargs], AtenCall | None] | None = None
     # For an op with several right answers: see `ambiguity.Resolve`.
     resolve: Callable[[Args, Kwargs, Outputs, Outputs], Resolved] | None = None
+    rule_only_allows: bool = False  # an output that matches the golden needs no `resolve`
     pure: bool = False  # it writes only what the call declares, so it can share its inputs
     gives_values: bool = True  # false if it gives only the form of the outputs
     last_resort: bool = False  # tried only if every earlier variant threw
-    bare: Callable[[Args, Kwargs], Any] | None = None  # `golden`, for a caller that guards the random state
+    anywhere: Callable[[Args, Kwargs, Context], Any] | None = None  # `golden`, if it may run on a device
     decomposed: Callable[[Args, Kwargs, Context], Any] | None = None  # for a second opinion
     uncast: Callable[[Args, Kwargs, Context], Any] | None = None  # with its casts to the device's dtype wide
-    plans: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)  # of calls that passed
 
 
 class History(NamedTuple):
@@ -162,6 +163,9 @@ STATEFUL: dict[type, Callable[[Any], Any]] = {
 }
 
 
+_AS_GIVEN = tree.ATOMS | {torch.dtype, torch.device, torch.layout, torch.memory_format}
+
+
 def _is_leaf(node: Any) -> bool:
     return isinstance(node, tree.Slot) or registry.is_registered(node)
 
@@ -174,11 +178,22 @@ class Template(NamedTuple):
     names: Sequence[str]  # of the positional ones
     stateful: Sequence[Any]  # as they were before the call; their slots count from the end
 
-    def filled(self, tensors: Sequence[Any]) -> tuple[Args, Kwargs]:
+    def filled(self, given: Sequence[Any]) -> tuple[Args, Kwargs]:
         if self.stateful:
-            tensors = [*tensors, *(STATEFUL[type(each)](each) for each in reversed(self.stateful))]
-        args = tuple([tree.filled(arg, tensors, _is_leaf) for arg in self.args])
-        return args, {name: tree.filled(arg, tensors, _is_leaf) for name, arg in self.kwargs.items()}
+            given = [*given, *(STATEFUL[type(each)](each) for each in reversed(self.stateful))]
+        args = [
+            given[x.place]
+            if type(x) is tree.Slot
+            else x
+            if type(x) in _AS_GIVEN
+            else tree.filled(x, given, _is_leaf)
+            for x in self.args
+        ]
+        kwargs = self.kwargs and {
+            name: x if type(x) in _AS_GIVEN else tree.filled(x, given, _is_leaf)
+            for name, x in self.kwargs.items()
+        }
+        return tuple(args), dict(kwargs)
 
 
 class CapturedCall(NamedTuple):
@@ -198,18 +213,3 @@ class CapturedCall(NamedTuple):
     discontinuous: bool
     damage: Finding | None = None  # to memory that it may not write
     flaw: Finding | None = None  # what its front end saw to be wrong, with no golden
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """PyTorch's ops do not pickle, and the process that loads this may not know its device."""
-        pickler = pickle.Pickler(file := io.BytesIO())
-        pickler.dispatch_table = {
-            OpOverload: lambda op: (schemas.named, (str(op),)),
-            torch.device: lambda _: (torch.device, ("cpu",)),
-            torch.Generator: lambda _: (type(None), ()),
-        }
-        pickler.dump(tuple(self))
-        return _unpickled, (file.getvalue(),)
-
-
-def _unpickled(fields: bytes) -> CapturedCall:
-    return CapturedCall(*pickle.loads(fields))

@@ -12,7 +12,7 @@ from compmode.checks.captured import Args, Kwargs, WrongDtype
 from compmode.compat import schemas
 from compmode.compat.pytree import tree_leaves, tree_map_only
 from compmode.compat.schemas import OpOverload
-from compmode.core import formats, tensors
+from compmode.core import formats, tensors, tree
 from compmode.core.tensors import dtype_name
 from compmode.judge.case import NoVerdict
 from compmode.judge.golden_profile import profile_golden
@@ -97,14 +97,11 @@ def _dtypes_on(device: str, op: OpOverload, args: Args, kwargs: Kwargs) -> dict[
     return dict(enumerate(getattr(leaf, "dtype", None) for leaf in tree_leaves(op(*args, **kwargs))))
 
 
-def moved_to(device: str, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-    """Host arguments with every mention of a device replaced."""
-    kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"}
-    if "generator" in kwargs:
-        kwargs["generator"] = None
-    args, kwargs = tree_map_only(torch.device, lambda _: torch.device(device), (args, kwargs))
-    if device != "cpu":
-        args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), (args, kwargs))
+def moved_to(device: str | torch.device, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """The arguments with every tensor moved, and every mention of a device replaced."""
+    kwargs = {name: None if name == "generator" else x for name, x in kwargs.items() if name != "pin_memory"}
+    moved = tree.mapped(lambda _: torch.device(device), torch.device, (args, kwargs))
+    args, kwargs = tree.mapped(lambda tensor: tensor.to(device), torch.Tensor, moved)
     return args, kwargs
 
 

@@ -44,19 +44,15 @@ class GlobalLevel:
     runner: Runner
     goldens: Goldens
     past: History
-    where: str
     max_drift: float | None
     # Excuses are only for a call that is right on its own inputs.
     locally_right: Callable[[], bool]
 
     def outcome(self, place: int) -> Outcome:
-        golden = self.goldens.results[place]
-        actual = self.runner.values[place].host
-        if self.runner.call.casts and tensors.is_inexact(actual.dtype):
-            golden = golden.to(actual.dtype)
+        pair = pair_of(self.runner, place, self.goldens.results[place])
+        actual, golden = pair.actual, pair.golden
         if tensors.same_bits(actual, golden):
             return Outcome(None, self.past.reseeded())
-        pair = self.runner.pair(place, golden)
         if actual.shape != golden.shape or not tensors.is_inexact(actual.dtype):
             return self._discrete(pair)
 
@@ -66,7 +62,7 @@ class GlobalLevel:
         if self.runner.call.discontinuous and not self.past.culprit:
             pair, forked = self._following_jumps(pair, limit)
         measured = drift.measure(pair)
-        history = drifted(self.past, format, measured, self.where)
+        history = drifted(self.past, format, measured, self.runner.name)
         if self.runner.call.checker is not None:
             finding = checkers.judge(
                 [pair], self.runner.call.checker, self.runner.call.name, self.runner.call.module, "global"
@@ -140,6 +136,16 @@ class GlobalLevel:
             if {"discontinuous", "quantizes"} & set(roles):
                 return FORK
         return ""
+
+
+def pair_of(runner: Runner, place: int, golden: torch.Tensor) -> Pair:
+    """The golden run makes a cast too, so its rounding is no drift."""
+    dtype = runner.values[place].host.dtype
+    return runner.pair(place, golden.to(dtype) if runner.call.casts and tensors.is_inexact(dtype) else golden)
+
+
+def reseeded(runner: Runner, past: History, why: str) -> dict[int, Outcome]:
+    return {place: Outcome(None, past.reseeded(), reseeded=why) for place in runner.values}
 
 
 def is_usual(past: History, format: formats.Format, measured: float, max_drift: float | None) -> bool:

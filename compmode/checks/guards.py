@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from compmode.adapters.torch_tensors import TorchAdapter
 from compmode.checks.captured import Args, Context, Kwargs
-from compmode.compat import dispatch, generators, program, schemas
+from compmode.compat import default_group, dispatch, generators, program, schemas
 from compmode.compat.dispatch import HostMode
 from compmode.compat.generators import NUMPY, PYTHON
 from compmode.compat.pytree import tree_leaves, tree_map_only
@@ -29,6 +29,9 @@ Golden = Callable[[Args, Kwargs], Any]
 Saved = tuple[torch.Tensor, tuple[bytes, Any], tuple[bytes, Any], Any, int]
 
 _COPIES = ("_to_copy", "copy", "clone", "_local_scalar_dense", "_has_compatible_shallow_copy_type")
+_CHOICES = frozenset((bool, str, torch.dtype))
+_STATELESS = tree.ATOMS | _CHOICES | {torch.Tensor}
+_MOST_KINDS = 256
 _TORCH = TorchAdapter()
 _torch = torch.default_generator
 rerunning = ContextVar("rerunning", default=False)  # for the judge, on inputs like those that it has had
@@ -234,10 +237,16 @@ class HostOnly:
     def __init__(self, golden: Golden) -> None:
         self._golden = golden
         self._meets_device = False
+        self._passed: set[Hashable] = set()
         self._works_on = ""  # for good, since it may have kept what the device gave it
 
     def __call__(self, args: Args, kwargs: Kwargs) -> Any:
         self._refuse_device_work()
+        # The guard costs more than a small golden. It is spared where it has passed a call of this kind, in a
+        # process with no accelerator to go to and no other rank to talk to.
+        kind = _kind_of(args, kwargs)
+        if kind in self._passed and not (self._meets_device or program.accelerator() or default_group()):
+            return self._golden(args, kwargs)
         above: list[Any] = dispatch.modes()
         is_again = rerunning.get() or any(isinstance(mode, sub_ops.SubOpMode) for mode in above)
         if is_again and not self._meets_device:
@@ -249,6 +258,8 @@ class HostOnly:
             result = self._golden(args, kwargs)
             if guard.uploaded_to and any(map(_is_on_device, tree_leaves(result))):
                 guard.worked_on = guard.uploaded_to
+            if kind is not None and len(self._passed) < _MOST_KINDS:
+                self._passed.add(kind)
             return result
         finally:
             dispatch.restack(above)
@@ -259,11 +270,12 @@ class HostOnly:
         if device := self._works_on:
             raise NoVerdict(f"its golden works on the device ({device}), which would be compared with itself")
 
-    def quickly(self, args: Args, kwargs: Kwargs) -> Any:
-        """For a call like one that kept to the host: unguarded, where there is no accelerator to go to."""
-        if not self._meets_device and program.accelerator() is None:
-            return self._golden(args, kwargs)
-        watching = [mode for mode in dispatch.modes() if isinstance(mode, _Watch)]
-        with dispatch.on_host():  # a plan's lighter way to the host hides every op from modes
-            dispatch.restack(watching)
-            return self(args, kwargs)
+
+def _kind_of(args: Args, kwargs: Kwargs) -> Hashable:
+    """What may choose a golden's branches. None for arguments that may hold state, such as a module."""
+    parts: list[Any] = list(kwargs)
+    for x in (*args, *kwargs.values()):
+        if type(x) not in _STATELESS:
+            return None
+        parts.append(x.dtype if type(x) is torch.Tensor else x if type(x) in _CHOICES else type(x))
+    return tuple(parts)

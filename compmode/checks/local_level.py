@@ -39,7 +39,6 @@ class Local:
     pairs: Sequence[Pair] = ()
     golden_runner: GoldenRunner | None = None
     by_user_checker: bool = False
-    by_checksums: bool = False  # then no golden has run, and the pairs are a sample
 
 
 def judge(runner: Runner) -> Local:
@@ -232,6 +231,8 @@ def _judge_values(runner: Runner, goldens: Goldens) -> Local:
     pairs = [
         runner.pair(place, resolved.get(place, golden), exact) for place, golden in goldens.results.items()
     ]
+    for place, pair in zip(goldens.results, pairs, strict=True):
+        pair.is_doubtful = place == goldens.doubtful and place not in resolved
     if call.checker is not None:
         finding = checkers.judge(pairs, call.checker, call.name, call.module, "local")
         return Local(
@@ -303,7 +304,9 @@ def wrong_outputs(runner: Runner, local: Local) -> set[int]:
             return unproven
         wrong.add(place)
         pair = pairs[place]
-        pairs[place] = dataclasses.replace(pair, actual=pair.golden.to(pair.actual.dtype), before=None)
+        pairs[place] = dataclasses.replace(
+            pair, actual=pair.golden.to(pair.actual.dtype), before=None, is_doubtful=False
+        )
         try:
             verdict = rounding.judge(list(pairs.values()), local.golden_runner)
         except NoVerdict:

@@ -110,7 +110,7 @@ def apart_from_spread(runner: Runner, local: Local) -> Local:
         if golden.shape == made[place].shape and golden.is_floating_point():
             actual = made[place].to(golden.dtype)
             results[place] = golden.where(golden.isfinite() & actual.isfinite(), actual)
-    again = local_level.judge_goldens(runner, dataclasses.replace(goldens, results=results))
+    again = local_level.judge_goldens(runner, dataclasses.replace(goldens, results=results, doubtful=None))
     return dataclasses.replace(again, goldens=goldens, followed=frozenset(results))
 
 

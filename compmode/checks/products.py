@@ -15,7 +15,7 @@ from torch import Tensor
 from compmode.checks.captured import CapturedCall, Computed
 from compmode.checks.runner import Runner
 from compmode.compat import schemas
-from compmode.core import formats
+from compmode.core import formats, memory
 from compmode.judge import checksums
 from compmode.judge.case import Pair
 from compmode.judge.checksums import Product
@@ -43,7 +43,7 @@ def passing_sample(runner: Runner) -> Pair | None:
     """A part of the output beside its golden, if checksums pass the whole call."""
     call = runner.call
     op = call.variants[0].op  # a golden of the user's stands for no op
-    if op not in _OPERANDS or op is None or (value := _plain_output(call)) is None:
+    if op is None or op not in _OPERANDS or (value := _plain_output(call)) is None:
         return None
     places = schemas.bind(op, *call.arguments.filled(range(len(call.inputs))))
     names = _OPERANDS[op]
@@ -58,6 +58,7 @@ def passing_sample(runner: Runner) -> Pair | None:
         or columns < _FEWEST_COLUMNS
     ):
         return None
+    memory.require(call.inputs[right].host.numel() * call.width.itemsize)
     beta = places.get("beta", 1)
     added = None if bias is None or not beta else runner.widened(bias) * beta
     given = actual, matrix, runner.widened(right), added
@@ -73,7 +74,7 @@ def _plain_output(call: CapturedCall) -> Computed | None:
     value = call.outputs[0].value if len(call.outputs) == 1 else None
     if value is None or value.region is None or value.astray or not call.is_aten:
         return None
-    if call.checker is not None or call.damage is not None or call.flaw is not None:
+    if value.host.numel() < _SHORTEST_SIDE * _FEWEST_COLUMNS or not value.host.is_cpu:
         return None
     careful = value.arithmetic.careful
     is_plain = (

@@ -11,12 +11,14 @@ import torch
 
 from compmode.adapters import registry
 from compmode.checks import guards
-from compmode.checks.captured import CapturedCall, Context, Kwargs, Output, Variant
+from compmode.checks.captured import CLEAN, CapturedCall, Context, Kwargs, Output, Variant, joined
 from compmode.compat import dispatch, storage
 from compmode.core import memory, tensors, tree
+from compmode.core.tensors import CPU
 from compmode.errors import FastDispatchError
 from compmode.judge.case import AtenCall, GoldenRunner, NoVerdict, Pair
 from compmode.printing import first_line
+from compmode.records import call_name
 
 # For each output: its golden, or the place of the input that it is in the device's own layout, or nothing.
 Matched = dict[int, torch.Tensor | int | None]
@@ -31,7 +33,7 @@ class WrongStructure(Exception):
     """The device's results and the golden's cannot be matched one to one."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Goldens:
     """One run of a golden."""
 
@@ -39,38 +41,57 @@ class Goldens:
     given: Sequence[torch.Tensor]  # its inputs, as they were before it ran
     results: dict[int, torch.Tensor]  # by the output's place
     repacked: dict[int, int]  # for an output that is an input in the device's own layout, that input's place
-    copied: bool = False  # the golden keeps what it returned, so the results are copies of that
+    doubtful: int | None = None  # the place of an output that the screen has refused
 
 
 class Runner:
-    def __init__(self, call: CapturedCall, widen: Widen | None = None) -> None:
+    def __init__(self, call: CapturedCall, widen: Widen | None = None, device: torch.device = CPU) -> None:
         """`widen` may be a cache: weights are widened for every call that reads them."""
         self.call = call
         self._widen = widen or (lambda place, width: tensors.widened(call.inputs[place].host, width))
         self.values = {place: o.value for place, o in enumerate(call.outputs) if o.value is not None}
-        self.context = Context(call.width, [o.value and o.value.host for o in call.outputs])
+        self.context = Context(call.width, [o.value and o.value.host for o in call.outputs], device)
+        self.name = call_name(call.name, call.module, call.number)
+        self.past, self.has_drifted, size = CLEAN, False, 0
+        for x in call.inputs:
+            self.past, self.has_drifted = (
+                joined(self.past, x.history),
+                self.has_drifted or x.shadow is not None,
+            )
+            size += x.host.numel()
+        # For the widened inputs, the results, and as much again for what a golden makes on the way.
+        size += sum([value.host.numel() for value in self.values.values()])
+        self._scratch = 2 * size * call.width.itemsize if device is CPU else 0
+        self._local: Goldens | None = None
+        self._global: Goldens | None = None
 
     def widened(self, place: int) -> torch.Tensor:
-        memory.require(self.call.inputs[place].host.numel() * self.call.width.itemsize)
         return self._widen(place, self.call.width)
 
-    def _require_memory(self) -> None:
-        """For the widened inputs, the results, and as much again for what a golden makes on the way."""
-        hosts = [*(x.host for x in self.call.inputs), *(value.host for value in self.values.values())]
-        memory.require(2 * sum(host.numel() for host in hosts) * self.call.width.itemsize)
-
     def local(self, variant: Variant) -> Goldens:
-        self._require_memory()
+        """Only the first variant's run is kept, since the screen, the judge and the shadows all want it."""
+        if variant is self.call.variants[0] and self._local is not None:
+            return self._local
+        memory.require(self._scratch)
         inputs = enumerate(self.call.inputs)
-        return self.run(variant, [self.widened(place) if variant.widen else x.host for place, x in inputs])
+        found = self.run(variant, [self.widened(place) if variant.widen else x.host for place, x in inputs])
+        self._local = found if variant is self.call.variants[0] else self._local
+        return found
 
-    def global_(self, variant: Variant) -> Goldens:
-        self._require_memory()
-        given = [
-            self.widened(place) if x.shadow is None else tensors.widened(x.shadow, self.call.width)
-            for place, x in enumerate(self.call.inputs)
-        ]
-        return self.run(variant, given)
+    @property
+    def first_local(self) -> Goldens:
+        return self.local(self.call.variants[0])
+
+    @property
+    def first_global(self) -> Goldens:
+        if self._global is None and self.has_drifted:
+            memory.require(self._scratch)
+            given = [
+                self.widened(place) if x.shadow is None else tensors.widened(x.shadow, self.call.width)
+                for place, x in enumerate(self.call.inputs)
+            ]
+            self._global = self.run(self.call.variants[0], given)
+        return self._global or self.first_local
 
     def place_of(self, label: str) -> int | None:
         return next((place for place, output in enumerate(self.call.outputs) if output.label == label), None)
@@ -78,19 +99,22 @@ class Runner:
     def run(self, variant: Variant, given: Sequence[torch.Tensor], settings: Kwargs | None = None) -> Goldens:
         """`settings` replace arguments that are not tensors, by name."""
         try:
-            own, matched = self._run(variant, given, settings, tensors.lazy_copy)
+            own, result = self._run(variant, given, settings, tensors.lazy_copy)
         except GoldenThrew as error:
             if not storage.is_lazy_copy_error(error.__cause__):
                 raise
-            own, matched = self._run(variant, given, settings, torch.clone)
-        kept = [] if variant.pure else _kept_elsewhere(matched, own)
-        results = {
-            place: golden.clone() if place in kept else golden
-            for place, golden in matched.items()
-            if isinstance(golden, torch.Tensor)
-        }
-        repacked = {place: found for place, found in matched.items() if isinstance(found, int)}
-        return Goldens(variant, given, results, repacked, bool(kept))
+            own, result = self._run(variant, given, settings, torch.clone)
+        leaves = _leaf_of_each(self.call.outputs, result, own)
+        matched = {place: self._golden_of(place, leaf, own) for place, leaf in enumerate(leaves)}
+        del result, leaves  # or they would count as someone else's hold on the results
+        kept = () if variant.pure else _kept_elsewhere(matched, own)
+        results, repacked = {}, {}
+        for place, found in matched.items():
+            if isinstance(found, int):
+                repacked[place] = found
+            elif found is not None:
+                results[place] = found.clone() if place in kept else found
+        return Goldens(variant, given, results, repacked)
 
     def _run(
         self,
@@ -98,7 +122,7 @@ class Runner:
         given: Sequence[torch.Tensor],
         settings: Kwargs | None,
         copy: Callable[[torch.Tensor], torch.Tensor],
-    ) -> tuple[list[torch.Tensor], Matched]:
+    ) -> tuple[list[torch.Tensor], Any]:
         own = [
             tensor.clone() if x.written or x.consumed else tensor if variant.pure else copy(tensor)
             for x, tensor in zip(self.call.inputs, given, strict=True)
@@ -109,21 +133,19 @@ class Runner:
             args = [settings.get(names.get(place, ""), value) for place, value in enumerate(args)]
             kwargs = {name: settings.get(name, value) for name, value in kwargs.items()}
         try:
-            result = variant.golden(args, kwargs, self.context)
+            return own, variant.golden(args, kwargs, self.context)
         except NoVerdict:
             raise
         except Exception as error:
             dispatch.recover(error)
             raise GoldenThrew(f"its golden raised {first_line(error)}") from error
-        leaves = _leaf_of_each(self.call.outputs, result, own)
-        return own, {place: self._golden_of(place, leaf, own) for place, leaf in enumerate(leaves)}
 
     def _golden_of(self, place: int, leaf: Any, given: Sequence[torch.Tensor]) -> torch.Tensor | int | None:
         if leaf is None:
             return None
         output, inputs = self.call.outputs[place], self.call.inputs
         value, is_none = output.value, output.kind == "NoneType"
-        source = next((source for source, tensor in enumerate(given) if _shares(tensor, leaf)), None)
+        source = _source_of(leaf, given)
         if source is not None and not inputs[source].written and not is_none:
             # An extra output that the golden hands back untouched, and the device in another layout.
             relaid = value is None or (value.host.shape != leaf.shape and value.host.numel() >= leaf.numel())
@@ -132,7 +154,7 @@ class Runner:
                 return source
         if output.unreadable:
             raise NoVerdict(output.unreadable)
-        golden = _on_host(leaf)
+        golden = _read(leaf, self.context.device)
         if golden is None and value is None:
             if not isinstance(leaf, str | bytes | torch.dtype):
                 raise NoVerdict(
@@ -157,6 +179,13 @@ class Runner:
         exact = exact and value.arithmetic.format is value.implied
         return Pair(value.label, value.host, golden, value.stored, value.arithmetic, exact, before)
 
+    def aten_call(self, goldens: Goldens) -> AtenCall | None:
+        """The one ATen call that the golden stands for, if there is one."""
+        op, as_aten = goldens.variant.op, goldens.variant.as_aten
+        if as_aten is not None:
+            return as_aten(*self.call.arguments.filled(goldens.given))
+        return None if op is None else AtenCall(op, *self.call.arguments.filled(goldens.given))
+
     def golden_runner(self, goldens: Goldens, resolved: dict[int, torch.Tensor]) -> GoldenRunner:
         def rerun(given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             context = contextvars.copy_context()
@@ -167,15 +196,15 @@ class Runner:
                 raise NoVerdict("its golden's structure changes with rounding") from error
             return [results[place] for place in goldens.results]
 
-        op, as_aten = goldens.variant.op, goldens.variant.as_aten
-        call = None if op is None else AtenCall(op, *self.call.arguments.filled(goldens.given))
-        if as_aten is not None:
-            call = as_aten(*self.call.arguments.filled(goldens.given))
-        return GoldenRunner(goldens.given, [x.format for x in self.call.inputs], rerun, call)
+        return GoldenRunner(
+            goldens.given, [x.format for x in self.call.inputs], rerun, self.aten_call(goldens)
+        )
 
 
 def _leaf_of_each(outputs: Sequence[Output], result: Any, given: Sequence[torch.Tensor]) -> list[Any]:
     """From the golden's result and the arguments that it was `given`. None passes over an output."""
+    if type(result) is torch.Tensor and len(outputs) == 1 and outputs[0].path == ():
+        return [result]
     returned = {place: output.path for place, output in enumerate(outputs) if output.path is not None}
     leaves = [] if result is None else list(tree.leaves(result, registry.is_registered))
     found = {place: given[output.input] for place, output in enumerate(outputs) if output.input is not None}
@@ -208,24 +237,28 @@ def _by_path(returned: dict[int, tree.Path], leaves: Sequence[tuple[tree.Path, A
     raise WrongStructure(f"the device returns {device}; the golden returns {golden}")
 
 
-def _on_host(leaf: Any) -> torch.Tensor | None:
+def _read(leaf: Any, device: torch.device) -> torch.Tensor | None:
     adapter = registry.adapter_for(leaf)
     if adapter is None:
         if registry.looks_like_tensor(leaf):
             raise NoVerdict(registry.needs_adapter(registry.type_name(leaf)))
-        return tensors.of_number(leaf)
+        number = tensors.of_number(leaf)
+        return None if number is None else number.to(device)
     try:
-        return registry.read(adapter, leaf)
+        return registry.read(adapter, leaf, device)
     except FastDispatchError:
         raise
     except Exception as error:
         raise NoVerdict(f"the golden's result cannot be read: {first_line(error)}") from error
 
 
-def _shares(tensor: torch.Tensor, leaf: Any) -> bool:
-    return leaf is tensor or (
-        isinstance(leaf, torch.Tensor) and storage.base_of(leaf) is tensor and leaf.numel() == tensor.numel()
-    )
+def _source_of(leaf: Any, given: Sequence[torch.Tensor]) -> int | None:
+    """The place of the input that a result is, or is a whole view of."""
+    base = storage.base_of(leaf) if isinstance(leaf, torch.Tensor) else None
+    for place, tensor in enumerate(given):
+        if leaf is tensor or (base is tensor and leaf.numel() == tensor.numel()):
+            return place
+    return None
 
 
 def _kept_elsewhere(matched: Matched, inputs: Sequence[torch.Tensor]) -> list[int]:

@@ -23,11 +23,10 @@ from compmode.ops.info import op_info, role
 
 
 def variants(golden: Golden) -> tuple[Variant, ...]:
-    on_host = HostOnly(golden)
-    plain = guarded(on_host)
+    plain = guarded(HostOnly(golden))
     narrow = functools.partial(_in_device_dtypes, plain)
     return (
-        Variant(plain, bare=on_host.quickly),
+        Variant(plain, anywhere=guarded(golden)),
         Variant(narrow, widen=False, uncast=functools.partial(narrow, casts=False)),
         Variant(plain, resolve=functools.partial(_by_inner_rules, plain)),
         Variant(functools.partial(_with_device_mask, plain), resolve=functools.partial(_mask_rate, plain)),
@@ -183,5 +182,5 @@ def _mask_rate(golden: Golden, args: Args, kwargs: Kwargs, actual: Outputs, gold
     ):  # dropout is not its last step
         raise NoVerdict("its golden draws random numbers")
     visible = undropped.abs() > formats.of_dtype(actual[0].dtype).tiny
-    random_draws.check_cells(random_draws.coin(chance, kept[visible]), 0, formats.FLOAT32.eps)
+    random_draws.check_coin(chance, kept[visible], 0, formats.FLOAT32.eps)
     return {}

@@ -127,6 +127,20 @@ def key_set(*keys: DispatchKey) -> DispatchKeySet:
     return found
 
 
+def is_plain_cpu(tensor: torch.Tensor) -> bool:
+    """Whether it is dense and on the CPU, with none of the keys of a conjugate, a wrapper or the like."""
+    return bool(_keys_of(tensor).raw_repr() in _plain_cpu_keys())
+
+
+@functools.cache
+def _plain_cpu_keys() -> tuple[int, ...]:
+    found = []
+    for is_inference in (False, True):
+        with on_host(), torch.inference_mode(is_inference):
+            found.append(_keys_of(torch.empty(0, device="cpu")).raw_repr())
+    return tuple(found)
+
+
 def keys_of_device(device: torch.device) -> DispatchKeySet:
     """For `redispatch` straight to the device's kernel."""
     return key_set(getattr(DispatchKey, _key_name(device.type)))
@@ -234,53 +248,15 @@ def _pop_all_modes() -> None:
         _pop_function()
 
 
-_MODE_KEYS = AUTOCAST_KEYS | key_set(DispatchKey.Python, DispatchKey.PythonTLSSnapshot)
-
-
-class _Lightly:
-    __slots__ = ("_grad", "_inside_op", "_keys", "_was_silent")
-
-    def __enter__(self) -> None:
-        self._keys = _with_keys(_USUAL_KEYS, _MODE_KEYS)
-        self._grad, self._was_silent = torch.is_grad_enabled(), thread.is_silent
-        self._inside_op: bool | None = thread.inside_op
-        try:
-            thread.inside_op = True
-            _silence()
-            self._keys.__enter__()
-        except BaseException:
-            self.__exit__(None, None, None)
-            raise
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if error is not None:
-            recover(error)
-        if self._inside_op is not None:
-            self._keys.__exit__(None, None, None)
-            if torch.is_grad_enabled() is not self._grad:
-                _set_grad_enabled(self._grad)
-            if not self._was_silent:
-                _end_silence()
-            thread.inside_op, self._inside_op = self._inside_op, None
-
-
-_EXITS = (on_host.__exit__.__code__, _Lightly.__exit__.__code__)
-
-
 def recover(error: BaseException) -> None:
     """Finishes the exits from the host that this error cut short. It is for whoever catches it first.
 
     An interrupt can land on the first instruction of an `__exit__`, where that cannot catch it by itself.
     """
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code in _EXITS]
+    code = on_host.__exit__.__code__
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code is code]
     for frame in reversed(frames):
         frame.f_locals["self"].__exit__(None, None, None)
-
-
-def on_host_lightly() -> on_host | _Lightly:
-    """A cheaper `on_host`, for work that needs no dispatch mode of its own and no tensor subclass."""
-    needs_all = torch.is_inference_mode_enabled() or _function_count() or _forward_ad._current_level >= 0
-    return on_host() if needs_all else _Lightly()
 
 
 class HostMode(TorchDispatchMode):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,7 @@ class Options:
     on_mismatch: str = "log"
     levels: tuple[str, ...] = LEVELS
     devices: tuple[str, ...] = ("auto",)
+    golden_device: str = "cpu"
     instrument: tuple[str, ...] = ()
     precision: tuple[tuple[str, Format], ...] = ()
     compute: tuple[tuple[str, Format], ...] = ()
@@ -57,6 +59,13 @@ def _devices(value: Any) -> tuple[str, ...]:
     return tuple(name.lower().partition(":")[0] for name in values.names(texts) if name.lower() != "none")
 
 
+def _golden_device(value: object) -> str:
+    name = values.bare(value).lower()
+    if not re.fullmatch(r"[a-z_]\w*(:\d+)?", name) or name in (*values.TRUE_WORDS, *values.FALSE_WORDS):
+        raise ConfigError(f'expected one torch device, such as "cuda" or "cuda:1", got {value!r}')
+    return "cpu" if name.startswith("cpu:") else name
+
+
 def _profile(value: object) -> str:
     """A plug-in is not loaded yet: this may be the start-up hook, and torch not there."""
     text = values.bare(value)
@@ -90,6 +99,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "on_non_finite": lambda value: values.word(value, "value", ("log", "raise", "ignore")),
     "levels": _levels,
     "devices": _devices,
+    "golden_device": _golden_device,
     "instrument": values.modules,
     "precision": lambda value: values.per_pattern(value, backend.format_named),
     "compute": lambda value: values.per_pattern(value, backend.format_named),

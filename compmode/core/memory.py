@@ -1,11 +1,13 @@
-"""How much memory the host has, and has free, within the limits of this process and its container."""
+"""How much memory a device has, and has free. The host's is within the process's and container's limits."""
 
 from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -33,12 +35,21 @@ def _limits() -> Iterator[tuple[int, int]]:
             yield most, most - used + sum(map(int, idle))
 
 
-def total() -> int:
-    return min(most for most, _ in _limits())
+def _of(device: Any) -> Iterable[tuple[int, int]]:
+    """A device that does not say is taken to share the host's memory."""
+    module: Any = device and getattr(sys.modules["torch"], device.type, None)
+    if not hasattr(module, "mem_get_info"):
+        return _limits()
+    left, most = module.mem_get_info(device)
+    return [(most, left + module.memory_reserved(device) - module.memory_allocated(device))]
 
 
-def free() -> int:
-    return min(left for _, left in _limits())
+def total(device: Any = None) -> int:
+    return min(most for most, _ in _of(device))
+
+
+def free(device: Any = None) -> int:
+    return min(left for _, left in _of(device))
 
 
 def require(size: int) -> None:
@@ -47,6 +58,9 @@ def require(size: int) -> None:
         raise MemoryError(f"it would take about {size / 1e9:.2g} GB, and the host has {left / 1e9:.2g} free")
 
 
-def ran_out(error: Exception) -> bool:
-    """Whether this is how Python or PyTorch says that the host refused an allocation."""
-    return isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error) or "bad_alloc" in str(error)
+def ran_out(error: BaseException | None) -> bool:
+    """Whether this is how Python or PyTorch says that an allocation was refused, or was caused by that."""
+    if error is None:
+        return False
+    is_said = any(words in str(error) for words in ("DefaultCPUAllocator", "bad_alloc", "out of memory"))
+    return isinstance(error, MemoryError) or is_said or ran_out(error.__cause__)

@@ -1,10 +1,11 @@
-"""Small operations on host tensors that several layers share."""
+"""Small operations on tensors that several layers share. They work on the host and on `golden_device`."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeGuard
 
@@ -16,6 +17,7 @@ from compmode.compat.storage import address, address_to_read, memcmp
 from compmode.core import formats
 from compmode.core.formats import Format
 
+CPU = torch.device("cpu")
 _COMPLEX = {torch.float32: torch.complex64, torch.float64: torch.complex128}
 _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Vendors' float32 functions (exp, tanh, pow) are good to about 4 ULP, not to half of one. A float64
@@ -27,7 +29,10 @@ _MASK_GAP = 4  # empty binades
 _EXPONENT_BITS = {torch.float32: (torch.int32, 0x7F800000), torch.float64: (torch.int64, 0x7FF << 52)}
 # A piece fits in the processor's cache, so that several passes over it cost about one.
 PIECE_SIZE = 1 << 18
+_DEVICE_PIECE_SIZE = 1 << 26  # on an accelerator, pieces only bound the scratch memory
 Slab = tuple[slice, ...]
+# The answer of a test: known on the host, and on an accelerator a scalar that nobody has waited for yet.
+Truth = bool | torch.Tensor
 
 
 def is_inexact(dtype: torch.dtype) -> bool:
@@ -64,7 +69,8 @@ def lazy_copy(tensor: torch.Tensor) -> torch.Tensor:
     memory = storage.of(tensor)
     # Whichever is written first moves, so memory that NumPy points into, which is pinned, is not shared.
     can_share = (
-        tensor.nbytes == memory.nbytes()
+        tensor.is_cpu
+        and tensor.nbytes == memory.nbytes()
         and memory.resizable()
         and (tensor.is_contiguous() or is_dense(tensor))
     )
@@ -100,17 +106,46 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return True
 
 
-def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+def every(tests: Iterable[Truth]) -> Truth:
+    """Like `all`, but it does not wait for tests that run on an accelerator."""
+    pending = []
+    for test in tests:
+        if isinstance(test, torch.Tensor) and not test.is_cpu:
+            pending.append(test)
+        elif not test:
+            return False
+    return functools.reduce(operator.and_, pending) if pending else True
+
+
+def some(tests: Iterable[Truth]) -> Truth:
+    """Like `any`, but it does not wait for tests that run on an accelerator."""
+    pending = []
+    for test in tests:
+        if isinstance(test, torch.Tensor) and not test.is_cpu:
+            pending.append(test)
+        elif test:
+            return True
+    return functools.reduce(operator.or_, pending) if pending else False
+
+
+def bits_match(first: torch.Tensor, second: torch.Tensor) -> Truth:
+    """For two tensors on one device."""
     if first.dtype != second.dtype or first.shape != second.shape:
         return False
+    if not (first.is_cpu and second.is_cpu):
+        return (bits(first) == bits(second)).all()
     if (first.is_contiguous() and second.is_contiguous()) or (
         first.stride() == second.stride() and is_dense(first)
     ):
         # This runs on every input of every op, and torch.equal is several times slower.
         here, there = address_to_read(first), address_to_read(second)
         if here and there:
-            return bool(memcmp(here, there, first.nbytes) == 0)
+            return not memcmp(here, there, first.nbytes)
     return torch.equal(bits(first), bits(second))
+
+
+def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return bool(bits_match(first, second))
 
 
 def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -209,20 +244,21 @@ def slabs(shape: Sequence[int]) -> list[Slab]:
 def pieces(*tensors: torch.Tensor) -> Iterable[Sequence[torch.Tensor]]:
     """Views of the same elements of each tensor, in the first one's memory order. The rest may broadcast."""
     first = tensors[0]
-    if first.numel() <= PIECE_SIZE:
+    size = PIECE_SIZE if first.is_cpu else _DEVICE_PIECE_SIZE
+    if first.numel() <= size:
         return (tensors,)
     order = sorted(range(first.dim()), key=first.stride, reverse=True)
-    return _split([tensor.expand(first.shape).permute(order) for tensor in tensors])
+    return _split([tensor.expand(first.shape).permute(order) for tensor in tensors], size)
 
 
-def _split(tensors: Sequence[torch.Tensor]) -> Iterator[Sequence[torch.Tensor]]:
+def _split(tensors: Sequence[torch.Tensor], size: int) -> Iterator[Sequence[torch.Tensor]]:
     length, *inner = tensors[0].shape
-    rows = PIECE_SIZE // math.prod(inner)
+    rows = size // math.prod(inner)
     for start in range(0, length, rows or 1):
         if rows:
             yield [tensor[start : start + rows] for tensor in tensors]
         else:
-            yield from _split([tensor[start] for tensor in tensors])
+            yield from _split([tensor[start] for tensor in tensors], size)
 
 
 def line_rms(values: torch.Tensor, *dims: int) -> torch.Tensor:

@@ -110,7 +110,7 @@ def _rebuilt(node: Any, new: dict[Any, Any]) -> Any:
 
 
 def show(root: str, path: Path) -> str:
-    return root + "".join(f"[{key!r}]" for key in path)
+    return root + "".join([f"[{key!r}]" for key in path]) if path else root
 
 
 def mapped(change: Callable[[Any], Any], kind: type, value: Any) -> Any:

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 
 from compmode.adapters.registry import tensors_in
-from compmode.checks.levels import Check
 from compmode.checks.local_level import Local
+from compmode.checks.results import Result
 from compmode.checks.runner import Goldens, Runner
 from compmode.compat import processes
 from compmode.core.formats import Format
@@ -49,10 +49,11 @@ def plainly(finding: Finding, otherwise: str = _NO_PATTERN) -> Explanation:
 
 
 def explain(
-    check: Check, finding: Finding, seconds: float, misread: Callable[[int], dict[str, torch.Tensor]] | None
+    result: Result, finding: Finding, seconds: float, misread: Callable[[int], dict[str, torch.Tensor]] | None
 ) -> Explanation:
     """Only with `misread`, which reads the device, are the hypotheses tried that rerun the golden."""
-    runner, local = check.runner, check.local
+    runner, local = result.runner, result.local
+    assert local is not None
     deadline, goldens = time.monotonic() + seconds, local.goldens
     place = runner.place_of(finding.stats.output)
     if (

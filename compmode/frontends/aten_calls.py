@@ -11,12 +11,13 @@ import torch
 
 from compmode.adapters import torch_tensors
 from compmode.adapters.registry import tensors_in
+from compmode.capture import backend_flags
 from compmode.capture.call import Call, Target, source_of
 from compmode.checks import aten_goldens, dtypes
 from compmode.checks.captured import AFTER_OPTIMIZER, Args, CapturedCall, Context, Kwargs, Variant
 from compmode.compat import lazy, program, schemas
 from compmode.compat.schemas import OpOverload
-from compmode.frontends import backend_flags, fallback, goldens, repeats, views
+from compmode.frontends import fallback, goldens, repeats, views
 from compmode.judge import case
 from compmode.judge.case import Finding
 from compmode.ops.ambiguity import Outputs

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 import torch
 
 from compmode.adapters import registry
-from compmode.capture import objects
+from compmode.capture import backend_flags, objects
 from compmode.capture.call import Call, Once
 from compmode.checks.captured import STATEFUL
 from compmode.compat import autograd_graph as graph
@@ -26,7 +26,7 @@ from compmode.compat import dispatch, program
 from compmode.compat.autograd_graph import Edge, Node
 from compmode.core import tree
 from compmode.core.formats import Format
-from compmode.frontends import backend_flags, gradients
+from compmode.frontends import gradients
 from compmode.frontends.failsafe import guarded
 from compmode.frontends.gradients import Forward
 from compmode.frontends.operations import Operation

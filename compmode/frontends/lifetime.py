@@ -45,14 +45,16 @@ def new_session(settings: Settings) -> Session:
 
 def require_known_devices(session: Session, may_come_later: bool) -> None:
     """`may_come_later` allows for a plugin that has not been imported yet."""
-    for name in set(session.options.devices) - set(_DEVICE_TYPES):
+    named = dict.fromkeys(session.options.devices, "devices")
+    named[session.options.golden_device.partition(":")[0]] = "golden_device"
+    for name in named.keys() - _DEVICE_TYPES:
         try:
             torch.device(name)
         except RuntimeError:
             is_typo = bool(difflib.get_close_matches(name, _DEVICE_TYPES, cutoff=0.7))
             if is_typo or not may_come_later or name == "gpu":
                 valid = (*_DEVICE_TYPES, program.plugin_device())
-                raise ConfigError(f"devices: {unknown('device type', name, valid)}") from None
+                raise ConfigError(f"{named[name]}: {unknown('device type', name, valid)}") from None
 
 
 class Lifetime:

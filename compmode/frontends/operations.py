@@ -14,6 +14,7 @@ import torch
 
 from compmode.adapters import registry
 from compmode.adapters.registry import tensors_in
+from compmode.capture import backend_flags
 from compmode.capture.call import Call, Target, source_of
 from compmode.checks import dtypes
 from compmode.checks.captured import Args, Kwargs, Variant
@@ -23,7 +24,7 @@ from compmode.core import tree
 from compmode.core.backend import format_named
 from compmode.core.formats import Format
 from compmode.errors import ConfigError, unknown
-from compmode.frontends import backend_flags, binding, fallback, goldens
+from compmode.frontends import binding, fallback, goldens
 from compmode.frontends.goldens import Golden, Registration
 from compmode.judge import checkers
 

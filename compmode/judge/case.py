@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -52,7 +53,7 @@ class Arithmetic:
             return None
         return next((trait for trait in self.traits if trait.kind == kind and trait.names(family)), None)
 
-    @property
+    @functools.cached_property
     def narrowest(self) -> Format:
         if self.matmul is None and self.convolution is None:
             return self.format
@@ -70,6 +71,7 @@ class Pair:
     arithmetic: Arithmetic
     exact: bool = False  # the op only moves or selects data
     before: torch.Tensor | None = None  # what an in-place op found in this tensor
+    is_doubtful: bool = False  # it has been through the screen, and did not pass
 
     def part(self, at: tensors.Slab) -> Pair:
         fits = self.before is not None and self.before.shape == self.actual.shape
@@ -147,6 +149,7 @@ class Unchecked:
 Verdict = Right | Wrong | Unchecked
 
 
+@functools.cache
 def _number_kind(dtype: torch.dtype) -> str:
     if dtype.is_complex:
         return "complex"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -23,11 +23,7 @@ _CANCELLATION = 4.0
 # Between these, the squares of values and of their errors stay inside float32's range.
 _SMALLEST_PLAIN = 1e-6
 _LARGEST_PLAIN = 1e15
-_PLAIN_DTYPES = {
-    (wide, dtype)
-    for wide in (torch.float32, torch.float64)
-    for dtype in (torch.bfloat16, torch.float16, torch.float32, wide)
-}
+_PLAIN = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _norm = torch.linalg.vector_norm
 
 
@@ -45,9 +41,9 @@ def accumulated_limit(format: Format) -> float:
 
 def measure(pair: Pair) -> float:
     """The relative L2 error; infinite if a NaN or an infinity stands in the wrong place."""
-    plain = measure_plain(pair.actual, pair.golden, pair.stored)
-    if plain is not None:
-        return plain
+    overall, without_large = of_norms(pair, list(map(float, norms(pair))))
+    if overall == without_large:
+        return overall
     difference = Difference(pair)
     if difference.misplaced is not None:
         return math.inf
@@ -63,21 +59,32 @@ def measure(pair: Pair) -> float:
     return metrics.relative(tensors.norm(difference.error), scale)
 
 
-def measure_plain(actual: torch.Tensor, golden: torch.Tensor, stored: Format) -> float | None:
-    """`measure`, piece by piece, for finite floats of ordinary size. None for any others."""
-    dtype = golden.dtype
-    if (dtype, actual.dtype) not in _PLAIN_DTYPES:
-        return None
-    error = scale = 0.0
-    for wanted, found in tensors.pieces(golden, actual):
-        size = _norm(wanted).item()
-        if size > tensors.MASK_LEVEL and wanted.abs().max() > min(tensors.MASK_LEVEL, stored.largest):
-            return None  # these may be masks, or overflow
-        scale = math.hypot(scale, size)
-        error = math.hypot(error, _norm(found.to(dtype=dtype, copy=True).sub_(wanted)).item())
-    if not (_SMALLEST_PLAIN < scale < _LARGEST_PLAIN and error < _LARGEST_PLAIN):
-        return None
-    return error / max(scale, stored.tiny * math.sqrt(golden.numel()))
+def norms(pair: Pair) -> Iterator[torch.Tensor]:
+    """For each piece of plain floats: the norms of the golden and the error, with and without large values.
+
+    Those may be masks, whose size would hide the others' error. Nothing here waits for a device.
+    """
+    if pair.golden.dtype not in _PLAIN or pair.actual.dtype not in _PLAIN:
+        return
+    dtype = torch.float64 if torch.float64 in (pair.golden.dtype, pair.actual.dtype) else torch.float32
+    for piece, actual in tensors.pieces(pair.golden, pair.actual):
+        golden = tensors.widened(piece, dtype)
+        error = actual.to(dtype=dtype, copy=True).sub_(golden)
+        yield from (overall := (_norm(golden), _norm(error)))
+        if golden.is_cpu and float(overall[0]) <= tensors.MASK_LEVEL:
+            yield from overall
+        else:
+            is_large = golden.abs() > tensors.MASK_LEVEL
+            yield from (_norm(golden.masked_fill(is_large, 0.0)), _norm(error.masked_fill_(is_large, 0.0)))
+
+
+def of_norms(pair: Pair, found: Sequence[float]) -> tuple[float, float]:
+    """The relative error overall, and without the large values. NaN where the norms are out of range."""
+    scale, error, small_scale, small_error = (math.hypot(*found[first::4]) for first in range(4))
+    if not (small_scale > _SMALLEST_PLAIN and scale < _LARGEST_PLAIN and error < _LARGEST_PLAIN):
+        return math.nan, math.nan
+    least = pair.stored.tiny * math.sqrt(pair.golden.numel())
+    return error / max(scale, least), small_error / max(small_scale, least)
 
 
 def within(pair: Pair, bound: float, worst_element: float) -> bool:

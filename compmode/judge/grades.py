@@ -20,7 +20,7 @@ from compmode.judge.case import Arithmetic, Finding, GoldenRunner, Imprecision, 
 from compmode.judge.golden_profile import GoldenProfile
 from compmode.judge.metrics import Difference
 from compmode.judge.noise import Differences, Estimates
-from compmode.judge.significance import Excess, Noise
+from compmode.judge.significance import GROSS, Excess, Noise
 from compmode.ops.info import op_info
 from compmode.ops.noise import accumulator_of
 
@@ -28,7 +28,6 @@ _CAREFUL_TIMES = 3.0
 _ONE_ROUNDING = 0.4  # of that limit: a kernel with float32 inside stays below it
 MAX_LOSS = 0.05
 _SMALL_BATCH = 16
-GROSS = 10.0  # allowances
 # Below this relative error, no sum of up to 4,096 terms in float32 is remarkable.
 _PLAIN_ULPS = 1024
 # A float32 output beside 16-bit ones is a sum or a statistic, which has had a few roundings.
@@ -95,7 +94,11 @@ class Grader:
             yield Candidate(self._normwise(with_traits), reason, is_trait=True)
         # Where the user has allowed narrower steps, only what is wrong is of interest.
         is_graded = arithmetic.careful is not None and arithmetic.careful.format is wide
-        yield Candidate(self._normwise(arithmetic), _NORMWISE if is_graded else "")
+        normwise = _NORMWISE if is_graded else ""
+        yield Candidate(self._normwise(arithmetic), normwise)
+        if has_steps and not difference.discrete:
+            of_steps = self._of_steps(arithmetic)
+            yield Candidate(lambda index: noise.of_another_formula(difference, of_steps(index)), normwise)
         shortcut = next(filter(None, (op_info(op).shortcut for op in profile.ops)), None)
         if shortcut and arithmetic.format is wide:
             with_shortcuts = dataclasses.replace(arithmetic, uses_shortcuts=True)
@@ -132,9 +135,8 @@ class Grader:
         difference = self._differences[index]
         for estimate in estimates(index):
             yield (found := significance.excess(difference, estimate))
-            is_gross = (
-                found and found.test == "worst" and found.value > GROSS and self._profile().is_continuous
-            )
+            is_gross = found and found.test == "worst" and found.value > GROSS and not estimate.is_first_order
+            is_gross = is_gross and self._profile().is_continuous
             # Few samples give a poor sigma for one element, but a good one for the whole.
             if is_gross and (
                 estimate.is_settled or difference.relative_to(estimate.allowance(difference)) > GROSS
@@ -143,7 +145,7 @@ class Grader:
 
     def allowance(self, index: int, is_rough: bool) -> torch.Tensor:
         """How far each element may be from the golden: by the best estimate, or by the first."""
-        estimates = self._normwise(self._arithmetic)(index)
+        estimates = (x for x in self._normwise(self._arithmetic)(index) if not x.is_first_order)
         estimate = next(estimates) if is_rough and self._profile().is_continuous else [*estimates][-1]
         return estimate.allowance(self._differences[index])
 
@@ -151,13 +153,14 @@ class Grader:
         """Whether the error is within three times that of float32 inside and one rounding of the output."""
         difference, careful = self._differences[index], self._arithmetic.careful
         if careful is None:  # narrower steps were allowed, so only a trait is left to list
-            return not candidate.is_trait or _is_within(difference, 0.0)
+            return not candidate.is_trait or _is_within(difference, None)
         if is_plainly_careful(difference) and not candidate.is_trait:
             return True
         for estimate in self._of_steps(careful)(index):
             if _is_within(difference, estimate.sigma + estimate.bias):
                 return True
-            if estimate.is_settled or not _is_within(difference, estimate.sigma + estimate.bias, GROSS):
+            is_final = estimate.is_settled or estimate.is_first_order
+            if is_final or not _is_within(difference, estimate.sigma + estimate.bias, GROSS):
                 break
         return False
 
@@ -199,7 +202,7 @@ class Grader:
         return "it adds a long sum one term at a time"
 
 
-def is_plainly_careful(difference: Difference, margin: float = 1.0) -> bool:
+def is_plainly_careful(difference: Difference, margin: float = 1.0) -> tensors.Truth:
     """Whether the error is so small that it needs no estimate of a careful kernel's noise."""
     arithmetic = difference.pair.arithmetic
     if arithmetic.careful is None:
@@ -207,12 +210,14 @@ def is_plainly_careful(difference: Difference, margin: float = 1.0) -> bool:
     inside = arithmetic.careful.format
     is_narrower = (arithmetic.narrowest if arithmetic.insists else arithmetic.format).bits < inside.bits
     ulps = (_PLAIN_WIDER_ULPS if is_narrower else _PLAIN_ULPS) * (inside.bits >= formats.FLOAT32.bits)
-    return difference.loss <= margin * ulps * inside.eps or _is_within(difference, 0.0, margin)
+    is_tiny = tensors.some([difference.loss <= margin * ulps * inside.eps])
+    return is_tiny is True or is_tiny | _is_within(difference, None, margin)
 
 
-def _is_within(difference: Difference, sigma: torch.Tensor | float, margin: float = 1.0) -> bool:
+def _is_within(difference: Difference, sigma: torch.Tensor | None, margin: float = 1.0) -> bool:
     """Whether the error's norm is within three times that of this noise and of one rounding."""
-    noise = torch.hypot(difference.ulp / math.sqrt(12), torch.as_tensor(sigma).to(difference.ulp))
+    noise = difference.ulp / math.sqrt(12)
+    noise = noise if sigma is None else torch.hypot(noise, sigma.to(noise))
     chance = 1 + 1 / math.sqrt(max(1, noise.numel()))
     return difference.relative_to(noise) <= margin * _CAREFUL_TIMES * chance
 

@@ -25,23 +25,28 @@ _LOST_SHARE = 0.05
 
 
 @functools.lru_cache(maxsize=64)
-def random_indices(length: int, count: int) -> torch.Tensor:
+def random_indices(length: int, count: int, device: torch.device) -> torch.Tensor:
     """Always the same ones, so that a call has one verdict."""
     if length <= count:
-        return torch.arange(length)
+        return torch.arange(length, device=device)
     # One from each of `count` equal stretches, so that none is taken twice.
     starts = torch.arange(count + 1) * length // count
     draws = torch.rand(count, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
-    return starts[:-1] + (draws * starts.diff()).long()
+    return (starts[:-1] + (draws * starts.diff()).long()).to(device)
+
+
+def is_representative(golden: torch.Tensor, at: torch.Tensor) -> tensors.Truth:
+    """Whether a sample has enough values that are not zero."""
+    return len(at) == golden.numel() or 4 * golden.take(at).count_nonzero() >= len(at)
 
 
 def sample_of(golden: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     """The flat indices from which statistics are taken. Where both tensors are zero, they say nothing."""
-    at = random_indices(golden.numel(), SAMPLE_SIZE).to(golden.device)
-    if len(at) == golden.numel() or 4 * golden.take(at).count_nonzero() >= len(at):
+    at = random_indices(golden.numel(), SAMPLE_SIZE, golden.device)
+    if not golden.is_cpu or is_representative(golden, at):  # to look for others would wait for a device
         return at
     live = ((golden != 0) | (other != 0)).flatten().nonzero().flatten()
-    return live[random_indices(len(live), SAMPLE_SIZE).to(golden.device)] if len(live) else at
+    return live[random_indices(len(live), SAMPLE_SIZE, golden.device)] if len(live) else at
 
 
 class Difference:
@@ -71,6 +76,10 @@ class Difference:
     @functools.cached_property
     def sample(self) -> torch.Tensor:
         return sample_of(self.golden, self.error)
+
+    def sampled(self, values: torch.Tensor) -> torch.Tensor:
+        whole = values if values.shape == self.error.shape else values.expand_as(self.error)
+        return whole.flatten() if whole.numel() <= SAMPLE_SIZE else whole.take(self.sample)
 
     @functools.cached_property
     def masks(self) -> torch.Tensor | None:
@@ -112,16 +121,19 @@ class Difference:
         return bool((self.error.abs() <= self.base_tolerance).all())
 
     @property
-    def is_one_sided(self) -> bool:
+    def is_one_sided(self) -> tensors.Truth:
         """Whether the errors fill the ULP on the side towards zero, as those of truncation do."""
         if self.discrete or self.error.numel() < 64 or self.pair.arithmetic.format is not self.pair.stored:
             return False
-        outward = (self.error * self.golden.sign() / self.ulp).take(self.sample)
-        if not outward.min() < -0.9:
-            return False
-        # Where terms have cancelled, the golden's own rounding puts a few errors anywhere.
-        strays = ((outward >= 0.02) | (outward < -1)).count_nonzero()
-        return bool(strays <= outward.numel() // 1000) and outward.unique().numel() > 48
+        outward = self.sampled(self.error * self.golden.sign() / self.ulp)
+
+        def tests() -> Iterator[tensors.Truth]:
+            yield outward.min() < -0.9
+            # Where terms have cancelled, the golden's own rounding puts a few errors anywhere.
+            yield ((outward >= 0.02) | (outward < -1)).count_nonzero() <= outward.numel() // 1000
+            yield outward.sort().values.diff().count_nonzero() >= 48
+
+        return tensors.every(tests())
 
     @functools.cached_property
     def ulp(self) -> torch.Tensor:

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,8 +18,9 @@ from compmode.judge import sums
 from compmode.judge.case import Arithmetic, AtenCall, GoldenRunner, NoVerdict
 from compmode.judge.golden_profile import GoldenProfile
 from compmode.judge.metrics import Difference
-from compmode.judge.significance import WORST_SIGMAS, Noise
+from compmode.judge.significance import GROSS, SIGNAL_SIGMAS, WORST_SIGMAS, Noise
 from compmode.judge.stochastic import Dither, StochasticRun
+from compmode.ops import bounds
 from compmode.ops.info import op_info
 from compmode.ops.noise import accumulator_of
 
@@ -28,6 +30,8 @@ _GAIN = 4.0
 _SCRATCH = 16  # what a run takes, in copies of its largest tensor
 _NORMWISE_ULPS, _OUTLIER_ULPS = 8.0, 128.0
 _MIN_LINE = 8
+_MEDIAN_OF_NORMAL = 0.675  # of its magnitude, in standard deviations
+_SUM = torch.ops.aten.sum.dim_IntList
 
 Differences = dict[int, Difference]  # by the index of the output among the runner's results
 Estimates = Callable[[int], Iterator[Noise]]  # for the output at an index, each better than the last
@@ -94,6 +98,7 @@ def of_steps(
         return StochasticRun(arithmetic, dither, profile, known_sums).run(runner)
 
     closed_form = functools.cache(lambda: _of_lone_sum(differences, runner, arithmetic))
+    first_order = functools.cache(lambda: _to_first_order(differences, runner, arithmetic))
     # An op's sub-ops may disagree with its kernel, by a bug in either. A run with no rounding takes that out.
     sampler = functools.cache(lambda: _Sampler(differences, run, centre=run(0, 0.0)))
 
@@ -101,6 +106,8 @@ def of_steps(
         if index in closed_form():
             yield closed_form()[index]
             return
+        if index in first_order():
+            yield first_order()[index]
         for count in (count for count in _SAMPLES if count >= sampler().count):
             yield sampler().noise(index, count, is_settled=profile.is_continuous and count > _SAMPLES[0])
         if not profile.smooth:
@@ -139,6 +146,30 @@ def _of_lone_sum(differences: Differences, runner: GoldenRunner, arithmetic: Ari
     return found
 
 
+def _to_first_order(
+    differences: Differences, runner: GoldenRunner, arithmetic: Arithmetic
+) -> dict[int, Noise]:
+    """For attention and the L2 norm, at a tenth of the cost of sampling. Only the samples can fail a call."""
+    call, format, found = runner.aten, arithmetic.format, dict[int, Any]()
+    if call is None or format.block or format.storage_only:
+        return {}
+    info, named = op_info(call.op), schemas.bind(call.op, call.args, call.kwargs)
+    if info.attention:
+        weights = formats.narrowest((format, runner.formats[0]))
+        sigmas = bounds.attention_noise(info.attention(named), format, weights)
+        found = {index: (sigmas[index].view(x.golden.shape), 0.0) for index, x in differences.items()}
+    elif info.bounds is bounds.vector_norm and named.get("ord", named.get("p")) == 2:
+        for index, difference in differences.items():  # a root has half the relative error of its sum
+            terms = (named["self"][index] if info.elementwise_lists else named["self"]).abs().square_()
+            summing = AtenCall(_SUM, (terms, named.get("dim"), named.get("keepdim", False)), {})
+            parts = sums.noise_of(summing, [difference.golden.square()], arithmetic)[0]
+            found[index] = tuple((part / (2 * difference.golden)).nan_to_num_(0.0, 0.0) for part in parts)
+    return {
+        index: Noise(sigma.nan_to_num_(0.0, 0.0).to(differences[index].dtype), bias, is_first_order=True)
+        for index, (sigma, bias) in found.items()
+    }
+
+
 def normwise(difference: Difference, noise: Noise) -> Noise:
     """The noise of a kernel whose errors are small only beside the larger values in each row.
 
@@ -160,6 +191,22 @@ def normwise(difference: Difference, noise: Noise) -> Noise:
     noise = noise._replace(sigma=noise.sigma.maximum(_NORMWISE_ULPS * ulp), outliers=_OUTLIER_ULPS * ulp)
     are_few = difference.has_lost_few(noise.allowance(difference))
     return noise._replace(sigma=noise.sigma.maximum(typical * are_few))
+
+
+def of_another_formula(difference: Difference, estimates: Iterator[Noise]) -> Iterator[Noise]:
+    """Ten times the noise, if most values err by over twice their noise though the error's norm does not.
+
+    The golden is one way to write the function. Another, such as `log(p) - log(q)` for `log(p / q)`, is as
+    accurate overall and cancels more in the small values. A narrower format would raise the norm too, and a
+    fault in some of the values would leave the median alone.
+    """
+    for noise in estimates:
+        unit = torch.hypot(noise.sigma, difference.ulp / math.sqrt(12))
+        ratios = difference.sampled(difference.error.abs() / unit * (noise.sigma != 0))
+        typical = float(ratios.where(ratios > 0, math.nan).nanmedian()) / _MEDIAN_OF_NORMAL
+        if not typical > SIGNAL_SIGMAS >= difference.relative_to(unit):
+            return
+        yield noise._replace(sigma=noise.sigma * GROSS)
 
 
 def of_stock_kernel(differences: Differences, runner: GoldenRunner, estimates: Estimates) -> Estimates:

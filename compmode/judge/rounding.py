@@ -13,8 +13,9 @@ from compmode.core import formats, memory, tensors
 from compmode.judge import case, metrics, rows, screen
 from compmode.judge.case import Arithmetic, Finding, GoldenRunner, NoVerdict, Pair, Right, Wrong
 from compmode.judge.golden_profile import GoldenProfile, profile_golden
-from compmode.judge.grades import GROSS, Grader
+from compmode.judge.grades import Grader
 from compmode.judge.metrics import Difference
+from compmode.judge.significance import GROSS
 from compmode.ops.info import op_info
 
 _MIN_DROPPED = 16

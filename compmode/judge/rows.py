@@ -5,7 +5,6 @@ One pass over the whole output ranks the rows by their error. The worst are judg
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from torch import Tensor
 from compmode.compat import schemas
 from compmode.core import formats, tensors
 from compmode.judge import metrics
-from compmode.judge.case import GoldenRunner, NoVerdict, Pair
+from compmode.judge.case import AtenCall, GoldenRunner, NoVerdict, Pair
 from compmode.judge.golden_profile import GoldenProfile
 from compmode.ops.info import op_info
 
@@ -24,6 +23,7 @@ _LARGE = 1 << 16  # elements
 _MIN_ROWS = 4
 _OUTLIER_RATIO = 8.0
 _SAME_ULPS = 16  # of the golden's own dtype: a library may add in another order for another shape
+_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default  # it stands for any
 
 Index = Tensor | slice
 
@@ -72,9 +72,20 @@ def _ways(
         attention = operands(schemas.bind(call.op, call.args, call.kwargs))
 
         def of_queries(rows: Index) -> GoldenRunner:
-            inputs, run = attention.of_queries(rows)
+            part = attention.of_queries(rows)
+            bias: Any = part.bias
             stored = dict(zip(map(id, runner.inputs), runner.formats, strict=True))[id(attention.key)]
-            return dataclasses.replace(runner, inputs=inputs, formats=[stored] * len(inputs), run=run)
+            inputs, settings = (
+                [part.query, part.key, part.value],
+                {"attn_mask": bias, "scale": part.scale},
+            )
+
+            def golden(given: Sequence[Tensor]) -> Any:
+                return op_info(_ATTENTION).run_golden(*given, attn_mask=bias.to(given[0]), scale=part.scale)
+
+            return GoldenRunner(
+                inputs, [stored] * len(inputs), golden, AtenCall(_ATTENTION, inputs, settings)
+            )
 
         if all(pair.golden.shape[: len(shape) - 1] == shape[:-1] for pair in pairs):
             yield Rows(len(shape) - 2, of_queries)
@@ -106,7 +117,7 @@ def _suspects(pairs: Sequence[Pair], axis: int, size: int) -> Tensor:
     """A random sample of the rows, those with the largest errors, and any whose error is unlike the rest."""
     length, device = pairs[0].golden.shape[axis], pairs[0].golden.device
     count = max(_MIN_ROWS, math.ceil(metrics.SAMPLE_SIZE * length / size))
-    chosen = [metrics.random_indices(length, count).to(device)]
+    chosen = [metrics.random_indices(length, count, device)]
     for pair in pairs:
         doubts = torch.zeros(2, length, device=device)
         for at, difference in metrics.in_slabs(pair):

@@ -1,13 +1,19 @@
-"""The cheap tests, which can only pass an output. They work a piece at a time, and run no golden."""
+"""The cheap tests, which can only pass an output. They run no golden, and never wait for a device."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from compmode.core import formats, tensors
+from compmode.core.tensors import Truth, every
 from compmode.judge import grades, metrics, significance
 from compmode.judge.case import AtenCall, Pair
 from compmode.judge.metrics import Difference
@@ -18,68 +24,106 @@ from compmode.ops.info import op_info
 _MARGIN = 0.8  # a sample stands for the whole output here, so it must stay inside the limit
 
 
-def can_screen(pair: Pair) -> bool:
-    """Whether the output is plain floats, beside a golden that is wide enough to measure with."""
-    return (
+def passes(pair: Pair, aten: AtenCall | None, index: int = 0, depth: int | None = None) -> Truth:
+    """Whether an output of the right form is right, with nothing to remark on.
+
+    The host stops at the first test that passes. An accelerator runs them all, or the first `depth`.
+    """
+    if pair.is_doubtful:
+        return False
+    can_measure = (
         pair.golden.dtype in (torch.float32, torch.float64)
         and pair.actual.is_floating_point()
         and pair.actual.element_size() <= pair.golden.element_size()
         and not (pair.exact or pair.stored.block or pair.arithmetic.format.block)
         and pair.arithmetic.format.bits > 0
     )
+    if not can_measure:
+        return tensors.bits_match(pair.actual, pair.golden)
+    return tensors.some(itertools.islice(_tests(pair, aten, index), depth))
 
 
-def passes(pair: Pair, aten: AtenCall | None, index: int = 0) -> bool:
-    """Whether an output of the right form is right, with nothing to remark on."""
-    if not can_screen(pair):
-        return tensors.same_bits(pair.actual, pair.golden)
-    if all(tensors.same_bits(g.to(dtype=a.dtype), a) for g, a in tensors.pieces(pair.golden, pair.actual)):
-        return True
-    at = metrics.sample_of(pair.golden, pair.actual)
-    actual = tensors.bits(pair.actual).take(at).view(pair.actual.dtype)
-    sample = Difference(dataclasses.replace(pair, actual=actual, golden=pair.golden.take(at), before=None))
-    format, careful = pair.arithmetic.format, pair.arithmetic.careful
-    if (sample.error.abs() <= sample.base_tolerance).all() and _is_within(pair):
-        may_only_move = aten is None and tensors.fits(sample.golden, pair.stored)
-        is_careful = format is pair.stored or grades.is_plainly_careful(sample, _MARGIN)
-        return is_careful and not (may_only_move or sample.is_one_sided)
-    if aten is None:
-        return False
+def _tests(pair: Pair, aten: AtenCall | None, index: int) -> Iterator[Truth]:
+    """The cheapest first: correct rounding, one ULP, and then ever better lower bounds on the op's noise."""
+    pieces = tensors.pieces(pair.golden, pair.actual)
+    yield every(tensors.bits_match(golden.to(dtype=actual.dtype), actual) for golden, actual in pieces)
+    sample, format, careful = _Sample(pair), pair.arithmetic.format, pair.arithmetic.careful
+
+    def within_one_ulp() -> Iterator[Truth]:
+        yield from _is_within(pair)
+        yield format is pair.stored or sample.is_careful
+        # A user's golden whose values fit the output's format may only move data, and so need an exact match.
+        yield aten is not None or ~tensors.representable(sample.golden, pair.stored).all()
+        yield sample.is_plain
+
+    def within_bound(sigma: Tensor, shared: Tensor | None) -> Iterator[Truth]:
+        # In a careful kernel's format a bound holds for its noise too, but for terms that a long sum swamps.
+        yield (may_be_careful and shared is None) or sample.is_careful
+        noise = Noise(sample.part_of(sigma).to(sample.dtype))
+        if shared is not None:
+            noise = noise._replace(samples=[noise.sigma * sample.part_of(shared) * sample.golden.sign()])
+        yield from _is_within(pair, sigma)
+        yield significance.Statistics(sample, noise).are_usual()
+        yield sample.is_plain
+
+    yield every(within_one_ulp())
+    may_be_careful = careful is not None and careful.format is format
+    if aten is None or not (may_be_careful or every([sample.is_careful]) is not False):
+        return
     info = op_info(aten.op)
     if info.updates and pair.before is not None:
         found = bounds.update(pair.before, pair.golden, format)
     else:
         found = info.noise_lower_bounds(aten.args, aten.kwargs, index, pair.golden, format)
-    is_careful = grades.is_plainly_careful(sample, _MARGIN)
-    if not is_careful and (careful is None or careful.format is not format):
-        return False
-    for sigma, shared in found:
-        # In a careful kernel's format a bound holds for its noise too, but for terms that a long sum swamps.
-        if is_careful or shared is None:
-            noise = Noise(sigma.expand(pair.golden.shape).take(at).to(sample.dtype))
-            if shared is not None:
-                lean = noise.sigma * shared.expand(pair.golden.shape).take(at) * sample.golden.sign()
-                noise = noise._replace(samples=[lean])
-            if significance.excess(sample, noise) is None and _is_within(pair, sigma):
-                return True
-    return False
+    yield from (every(within_bound(*bound)) for bound in found)
 
 
-def _is_within(pair: Pair, sigma: Tensor | None = None) -> bool:
+class _Sample(Difference):
+    """Some elements of an output, for its statistics. `_is_within` refuses NaN and infinity."""
+
+    def __init__(self, pair: Pair) -> None:
+        self._shape, self._at = pair.golden.shape, metrics.sample_of(pair.golden, pair.actual)
+        self._is_fair = pair.golden.is_cpu or metrics.is_representative(pair.golden, self._at)
+        actual = self.part_of(tensors.bits(pair.actual)).view(pair.actual.dtype)
+        super().__init__(dataclasses.replace(pair, actual=actual, golden=self.part_of(pair.golden)))
+
+    def part_of(self, values: Tensor) -> Tensor:
+        whole = values.expand(self._shape)
+        return whole.flatten() if whole.numel() == len(self._at) else whole.take(self._at)
+
+    def _float_error(self) -> Tensor:
+        return self.real(self.pair.actual) - self.golden
+
+    def relative_to(self, scale: Tensor) -> Any:
+        """Overall, or without any value that may be a mask, whichever is greater."""
+        both = torch.stack((self.error, scale)).abs_()
+        parts = torch.stack((both, both * (self.golden.abs() <= tensors.MASK_LEVEL)))
+        error, size = torch.linalg.vector_norm(parts / parts.amax((1, 2), keepdim=True), dim=2).T
+        return (error / size).nan_to_num_(0.0, math.inf).max()
+
+    @functools.cached_property
+    def is_plain(self) -> Truth:
+        """Whether it stands for the output, and shows no truncation, on which the judge would remark."""
+        return every([self._is_fair, self.is_one_sided ^ True])
+
+    @functools.cached_property
+    def is_careful(self) -> Truth:
+        return grades.is_plainly_careful(self, _MARGIN)
+
+
+def _is_within(pair: Pair, sigma: Tensor | None = None) -> Iterator[Truth]:
     """The test of the worst element. An in-place op must also have moved each value that is a ULP off."""
     stored, format, before = pair.stored, pair.arithmetic.format, pair.before
     ulps = max(stored.eps, format.eps * tensors.library_ulps(format))
-    is_in_place = before is not None and (before.shape, before.dtype) == (
-        pair.actual.shape,
-        pair.actual.dtype,
-    )
+    if before is not None and (before.shape, before.dtype) != (pair.actual.shape, pair.actual.dtype):
+        before = None
     # An absent tensor's stand-in is never read.
-    given = (pair.actual if x is None else x for x in (sigma, before if is_in_place else None))
-    excesses = []
+    given = (pair.actual if x is None else x for x in (sigma, before))
     for golden, actual, noise, old in tensors.pieces(pair.golden, pair.actual, *given):
-        if is_in_place and (kept := tensors.bits(actual) == tensors.bits(old)).any():
+        kept = None if before is None else tensors.bits(actual) == tensors.bits(old)
+        if kept is not None and (not kept.is_cpu or kept.any()):
             error = actual.to(dtype=golden.dtype, copy=True).sub_(golden).abs_()
-            excesses.append(error.sub_(tensors.ulp(golden, stored)).mul_(kept).max())
+            yield error.sub_(tensors.ulp(golden, stored)).mul_(kept).max() <= 0
         factor = ulps
         if (golden.dtype, actual.dtype) == (torch.float64, torch.float32):
             # Several times faster in float32. Rounding the golden may cross a power of 2, and costs a ULP.
@@ -89,8 +133,5 @@ def _is_within(pair: Pair, sigma: Tensor | None = None) -> bool:
             power = tensors.leading_power(golden)
         excess = actual.to(dtype=golden.dtype).sub(golden).abs_()
         excess.sub_(power.clamp_(min=min(stored.tiny, format.tiny)), alpha=factor)
-        excesses.append(
-            (excess if sigma is None else excess.sub_(noise, alpha=significance.WORST_SIGMAS)).max()
-        )
-    # A NaN or an infinity, on either side, makes the maximum NaN or infinite.
-    return bool(torch.stack(excesses).max() <= 0)
+        # A NaN or an infinity, on either side, makes the maximum NaN or infinite.
+        yield (excess if sigma is None else excess.sub_(noise, alpha=significance.WORST_SIGMAS)).max() <= 0

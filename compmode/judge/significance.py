@@ -21,6 +21,7 @@ _MAX_RMS = 1.5
 _TAIL_SHARE = 0.01  # beyond half of WORST_SIGMAS: twenty times a normal distribution's
 _CHANCE_SIGMAS = 3.0
 SIGNAL_SIGMAS = 2.0
+GROSS = 10.0  # times the tolerance
 
 
 class Noise(NamedTuple):
@@ -31,6 +32,7 @@ class Noise(NamedTuple):
     samples: Sequence[Tensor] = ()  # deviations at `Difference.sample`, which show what elements share
     is_settled: bool = False  # no later estimate will be many times larger
     outliers: Tensor | float = 0.0  # how much further a few elements may be, while the RMS stays within sigma
+    is_first_order: bool = False  # it is good for the error's norm, but may be far too small in places
 
     def allowance(self, difference: Difference) -> Tensor:
         return difference.base_tolerance + self.bias + self.outliers + WORST_SIGMAS * self.sigma
@@ -49,43 +51,59 @@ def excess(difference: Difference, noise: Noise) -> Excess | None:
     worst = (difference.error.abs() / noise.allowance(difference)).nan_to_num_(0.0, math.inf).max()
     if not worst <= 1:
         return Excess("worst", float(worst), noise)
-    parts = difference.golden, difference.error, difference.base_tolerance + noise.bias, noise.sigma
-    golden, error, slack, sigma = (x.expand_as(difference.error).take(difference.sample) for x in parts)
-    errors = torch.stack([error, *noise.samples])
-    # Truncation errs evenly between nothing and one ULP, which has an RMS of ULP / sqrt(3).
-    unit = torch.hypot(sigma, slack / math.sqrt(3))
-    is_live = (unit > 0) & ((golden != 0) | (error != 0))
-    live = is_live.sum().clamp(min=1)
-    rms = ((errors / unit.where(is_live, math.inf)).square().sum(1) / live).sqrt()
-    is_far = errors.abs() > slack + WORST_SIGMAS / 2 * sigma
-
-    # The slope is a weighted least-squares fit. It finds a wrong scale too small to show in any one element.
-    if difference.discrete:
-        unit = torch.hypot(unit, difference.ulp.take(difference.sample) / math.sqrt(12))
-        slack = difference.arithmetic_ulp.take(difference.sample)
-    # What cancellation leaves may be the very rounding error that the device lacks, so it has no scale.
-    unit = unit.where((unit > 0) & (golden.abs() > SIGNAL_SIGMAS * unit), math.inf)
-    weights = golden / unit
-    power = weights.square().sum().clamp(min=1)
-    slopes = (errors / unit) @ weights / power
-    systematic = (slack / unit) @ weights.abs() / power
-
-    statistics = torch.stack((rms, is_far.sum(1) / live, slopes)).tolist()
-    (found_rms, *usual_rms), (tail, *usual_tails), (slope, *usual_slopes) = statistics
-    max_rms = _MAX_RMS * max([1.0, *usual_rms])
-    max_tail = _TAIL_SHARE + _MAX_RMS * max(usual_tails, default=0.0)
-    max_slope = float(systematic) + _MAX_RMS * max(map(abs, usual_slopes), default=0.0)
-    if found_rms <= max_rms and tail <= max_tail and abs(slope) <= max_slope:
+    found = Statistics(difference, noise)
+    if found.are_usual():
         return None
-    # Chance allows more in a small output. Equal results have equal errors, so they count once.
-    distinct = max(1, golden[is_live].unique().numel())
-    if found_rms > max_rms + _CHANCE_SIGMAS / math.sqrt(distinct):
-        return Excess("rms", found_rms, noise)
-    if tail > max_tail and not difference.discrete and golden[is_far[0]].unique().numel() > _CHANCE_SIGMAS**2:
-        return Excess("tail", tail, noise)
-    if abs(slope) > max_slope + (_CHANCE_SIGMAS + 1) * math.sqrt(live / distinct / power):
-        return Excess("slope", slope, noise)
-    return None
+    # Equal results have equal errors, so they count once.
+    limits = found.limits(*(found.golden[at].unique().numel() for at in (found.is_live, found.is_far)))
+    beyond = zip(("rms", "tail", "slope"), found.values.tolist(), limits.tolist(), strict=True)
+    return next((Excess(test, value, noise) for test, value, limit in beyond if abs(value) > limit), None)
+
+
+class Statistics:
+    """The RMS, the tail and the slope of a sample of the error. Nothing here waits for a device."""
+
+    def __init__(self, difference: Difference, noise: Noise) -> None:
+        parts = difference.golden, difference.error, difference.base_tolerance + noise.bias, noise.sigma
+        golden, error, slack, sigma = map(difference.sampled, parts)
+        errors = torch.stack([error, *noise.samples])
+        # Truncation errs evenly between nothing and one ULP, which has an RMS of ULP / sqrt(3).
+        unit = torch.hypot(sigma, slack / math.sqrt(3))
+        is_live = (unit > 0) & golden.logical_or(error)
+        live = is_live.sum().clamp_(min=1)
+        rms = torch.linalg.vector_norm(errors / unit.where(is_live, math.inf), dim=1) / live.sqrt()
+        is_far = errors.abs() > slack.add(sigma, alpha=WORST_SIGMAS / 2)
+
+        # The slope is a weighted least-squares fit. It finds a wrong scale too small to show in one element.
+        if difference.discrete:
+            unit = torch.hypot(unit, difference.sampled(difference.ulp) / math.sqrt(12))
+            slack = difference.sampled(difference.arithmetic_ulp)
+        # What cancellation leaves may be the very rounding error that the device lacks, so it has no scale.
+        unit = unit.where((unit > 0) & (golden.abs() > SIGNAL_SIGMAS * unit), math.inf)
+        weights = golden / unit
+        power = (weights @ weights).clamp_(min=1)
+        values = torch.stack((rms, is_far.sum(1) / live, (errors / unit) @ weights / power))
+        # The noise's own samples show what is usual where the errors of elements are not independent.
+        self._usual = (values[:, 1:].abs().amax(1) if noise.samples else values.new_zeros(3)) * _MAX_RMS
+        self._systematic = (slack / unit) @ weights.abs_() / power
+        self._live, self._power, self._is_discrete = live, power, difference.discrete
+        self.values, self.golden, self.is_live, self.is_far = values[:, 0], golden, is_live, is_far[0]
+
+    def limits(self, distinct: Tensor | int, distinct_far: Tensor | int) -> Tensor:
+        """Chance allows more where there are few distinct values: in all, or in the tail."""
+        rms, tail, slope = self._usual
+        chance = torch.as_tensor(distinct).clamp(min=1).rsqrt()
+        has_no_tail = torch.as_tensor(self._is_discrete or distinct_far <= _CHANCE_SIGMAS**2)
+        limits = (
+            rms.clamp(min=_MAX_RMS) + _CHANCE_SIGMAS * chance,
+            tail + _TAIL_SHARE + has_no_tail,
+            slope + self._systematic + (_CHANCE_SIGMAS + 1) * chance * (self._live / self._power).sqrt(),
+        )
+        return torch.stack(limits)
+
+    def are_usual(self) -> Tensor:
+        """To take every value for a distinct one is quick, and only lowers the limits."""
+        return (self.values.abs() <= self.limits(self._live, self.is_far.sum())).all()
 
 
 def finding(difference: Difference, found: Excess) -> Finding:

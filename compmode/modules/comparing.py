@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from compmode.capture import backend_flags
 from compmode.capture.values import TORCH
 from compmode.checks.captured import Args, Kwargs
 from compmode.compat import compiling, dispatch, generators
@@ -19,7 +20,6 @@ from compmode.config import sources
 from compmode.config.options import Options
 from compmode.core import formats, tensors
 from compmode.errors import ConfigError
-from compmode.frontends import backend_flags
 from compmode.modules import pairing, tracing, weights
 from compmode.modules.cutting import Goldens
 from compmode.modules.judging import Comparison, ModuleSession, format_of

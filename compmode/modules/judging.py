@@ -14,10 +14,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from compmode.capture import backend_flags
 from compmode.capture.call import Call
 from compmode.core import formats, tensors
 from compmode.errors import MismatchError
-from compmode.frontends import backend_flags, goldens
+from compmode.frontends import goldens
 from compmode.judge import drift
 from compmode.judge.case import Right, Verdict, Wrong
 from compmode.modules import cutting, weights

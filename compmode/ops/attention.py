@@ -6,7 +6,7 @@ each intermediate result that a kernel may round is an op of its own.
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,8 +81,8 @@ class Attention:
             output[index], logsumexp[index] = block.without_later_keys()._forward(blind_logsumexp)
         return output, logsumexp
 
-    def of_queries(self, rows: Tensor | slice) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Any]]:
-        """The query, key and value of a call on only those queries, and its golden."""
+    def of_queries(self, rows: Tensor | slice) -> "Attention":
+        """A call on only those queries. Its bias holds the causal mask."""
         length, keys = self.query.shape[-2], self.key.shape[-2]
         bias = self.query.new_zeros(()) if self.bias is None else self.bias
         if bias.dtype == torch.bool:
@@ -91,12 +91,7 @@ class Attention:
         if self.is_causal:
             last = torch.arange(length, device=bias.device)[rows, None] + self.diagonal
             bias = bias.masked_fill(torch.arange(keys, device=bias.device) > last, -math.inf)
-
-        def golden(inputs: Sequence[Tensor]) -> Any:
-            query, key, value = inputs
-            return Attention(query, key, value, bias.to(query.dtype), 0.0, False, self.scale).forward()
-
-        return [self.query[..., rows, :], self.key, self.value], golden
+        return Attention(self.query[..., rows, :], self.key, self.value, bias, 0.0, False, self.scale)
 
     def without_later_keys(self) -> "Attention":
         """Those that a causal mask hides from every query."""
@@ -115,7 +110,7 @@ class Attention:
         peak = scores.amax(-1, keepdim=True)
         blind = peak.isneginf()
         weights = scores.softmax(-1)
-        weights = weights.masked_fill(blind, 0.0) if blind.any() else weights
+        weights = weights.masked_fill(blind, 0.0) if not blind.is_cpu or blind.any() else weights
         logsumexp = (peak - weights.amax(-1, keepdim=True).log()).masked_fill(blind, blind_logsumexp)
         return weights @ self.value, logsumexp.squeeze(-1)
 

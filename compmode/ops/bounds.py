@@ -41,6 +41,8 @@ _LEAST_ROUNDING = 0.5 / math.sqrt(12)
 _SHARES = {True: (32, 4), False: (4,)}
 _FEWEST_TERMS = {True: 16, False: 128}
 _BLOCK = 1 << 19
+_MEAN_ROUNDING = 0.21 / ROUNDING  # takes the margin out of ROUNDING
+_MAX_SCORE_NOISE = 0.25
 
 
 def _rounding(format: Format) -> float:
@@ -209,7 +211,7 @@ def softmax(named: Named, place: int, golden: Tensor, format: Format) -> Bounds:
 
 def log_softmax(named: Named, place: int, golden: Tensor, format: Format) -> Bounds:
     """The sum that it takes the logarithm of is at least 1, and is rounded."""
-    yield Bound(torch.tensor(_rounding(format)))
+    yield Bound(golden.new_full((), _rounding(format)))
     yield _of_denominator(golden.to(dtype=torch.float32, copy=True).exp_(), named["dim"], format)
 
 
@@ -245,8 +247,8 @@ class _Norm(NamedTuple):
     dims: list[int]
     affine: Sequence[int]
 
-    def parameter(self, values: Tensor | None, default: float) -> Tensor:
-        return torch.tensor(default) if values is None else values.float().reshape(self.affine)
+    def parameter(self, values: Tensor | None, default: float) -> Any:
+        return default if values is None else values.float().reshape(self.affine)
 
 
 def _norm(named: Named) -> _Norm:
@@ -266,7 +268,7 @@ def norm(named: Named, place: int, golden: Tensor, format: Format) -> Bounds:
     weight, bias = view.parameter(named["weight"], 1.0), view.parameter(named["bias"], 0.0)
     if named.get("running_mean") is not None and not named.get("training"):
         mean, variance = (view.parameter(named[name], 0.0) for name in ("running_mean", "running_var"))
-        size = torch.hypot(mean * (variance + _either(named, "eps", "epsilon")).rsqrt() * weight, bias)
+        size = ((mean * weight) ** 2 / (variance + _either(named, "eps", "epsilon")) + bias**2).sqrt()
         if place == 0:
             yield Bound((size * _rounding(format)).view(-1, *[1] * (golden.dim() - 2)))
         return
@@ -279,7 +281,7 @@ def norm(named: Named, place: int, golden: Tensor, format: Format) -> Bounds:
         centred = x - x.mean(view.dims, keepdim=True)
         scale = (centred.square().mean(view.dims, keepdim=True) + _either(named, "eps", "epsilon")).rsqrt()
         sigma = torch.maximum(centred.abs_().mul_(_summing(count, format) / 2), of_mean).mul_(scale)
-        sigma = torch.maximum(sigma.mul_(weight.abs()), bias.abs() * _rounding(format))
+        sigma = torch.maximum(sigma.mul_(abs(weight)), x.new_ones(()) * abs(bias) * _rounding(format))
         yield Bound(sigma.view(golden.shape))
     elif place == 2:
         yield Bound(_sizes(golden).mul_(_summing(count, format) / 2))
@@ -333,17 +335,39 @@ def _of_product(weights: Tensor, values: Tensor, format: Format) -> Tensor:
     return (weights.square() @ values.square()).sqrt_().mul_(ROUNDING * format.eps)
 
 
+def attention_noise(call: Attention, format: Format, weights_format: Format) -> tuple[Tensor, Tensor]:
+    """To first order, for the output and the logsumexp of a kernel that rounds each step to `format`.
+
+    If the scores move by ds, an output moves by sum(w * (v - output) * ds), and the logsumexp by sum(w * ds).
+    """
+    call, step = _in_float32(call), (ROUNDING * format.eps * tensors.library_ulps(format)) ** 2
+    of_output = call.query.new_empty(*call.rows, call.value.shape[-1])
+    of_logsumexp = call.query.new_empty(*call.rows, 1)
+    for index, block in call.blocks():
+        seen = block.without_later_keys()
+        scores, value = seen.scores(), seen.value
+        weights = scores.softmax(-1)
+        # A score is a sum, which is rounded as it is stored and as it is scaled. A mask rounds to itself.
+        variance = _of_product(seen.query * seen.score_scale(), seen.key.mT, format).square_()
+        peak = torch.threshold(scores.amax(-1, keepdim=True), -tensors.MASK_LEVEL, 0.0)
+        variance.add_(torch.threshold_(scores, -tensors.MASK_LEVEL, 0.0).square_(), alpha=step)
+        # The second term is for the exponential, and the limit is where the first order ends.
+        variance.add_(step).clamp_(max=_MAX_SCORE_NOISE**2).mul_(weights).mul_(weights)
+        output, total = weights @ value, variance.sum(-1, keepdim=True)
+        moved = variance @ value.square() - output * (2 * variance @ value - output * total)
+        product = _of_product(weights, value, weights_format).square_()
+        of_output[index] = moved.clamp_(min=0).add_(product, alpha=_MEAN_ROUNDING**2) + step * output.square()
+        of_logsumexp[index] = total + step * (1 + peak.square())
+    return of_output.sqrt_(), of_logsumexp.sqrt_().squeeze(-1)
+
+
 def attention_forward(operands: Callable[[Named], Attention]) -> Bounder:
     def bounds(named: Named, place: int, golden: Tensor, format: Format) -> Bounds:
         if place:  # the sum that it takes the logarithm of is rounded
-            yield Bound(torch.tensor(_rounding(format)))
-            return
-        call = _in_float32(operands({name: x for name, x in named.items() if name != "op"}))
-        sigma = torch.empty(golden.shape, dtype=torch.float32)
-        for index, block in call.blocks():
-            seen = block.without_later_keys()
-            sigma[index] = _of_product(seen.scores().softmax(-1), seen.value, format)
-        yield Bound(sigma)
+            yield Bound(golden.new_full((), _rounding(format)))
+        if not golden.is_cpu:  # on the host, the judge gets the same estimate from a few rows at less cost
+            call = operands({name: x for name, x in named.items() if name != "op"})
+            yield Bound(attention_noise(call, accumulator_of(format), format)[place].view(golden.shape))
 
     return bounds
 

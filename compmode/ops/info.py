@@ -105,7 +105,13 @@ class OpInfo(Family):
     def cannot_recur(self, args: Args, kwargs: Kwargs, drawn: torch.Tensor) -> bool:
         if self.distribution is None or not drawn.numel():
             return False
-        return random_draws.is_telling(self.distribution(schemas.bind(self.op, args, kwargs), drawn))
+        named = schemas.bind(self.op, args, kwargs)
+        # Where every element has the same distribution, the first few usually settle it.
+        is_alike = self.distribution in (random_draws.bernoulli, random_draws.kept) and isinstance(
+            named.get("p"), float
+        )
+        parts = (drawn.flatten()[:4096], drawn) if is_alike else (drawn,)
+        return any(random_draws.is_telling(self.distribution(named, part)) for part in parts)
 
 
 known_ops: dict[int, OpInfo] = {}  # by id, as an op's hash is slow; each entry keeps its op alive

@@ -14,6 +14,7 @@ from compmode.ops.ambiguity import Named, Outputs, Resolve, Resolved, require
 # Each test wrongly rejects a healthy draw about once in 10**12 calls.
 _KS_LIMIT = math.sqrt(math.log(2e12) / 2)
 _MOMENT_SIGMAS = 7.2
+_USUAL_SIGMAS = 4.0
 _IMPOSSIBLE = 1e-18
 _TELLING_BITS = 48
 
@@ -167,6 +168,14 @@ def check_cells(cell: Cell, output: int, resolution: float, blurred: bool = Fals
     require(distance <= _KS_LIMIT / root + 0.5 / count + slack, output, "the draw has the wrong distribution")
 
 
+def check_coin(chance: Any, drawn: torch.Tensor, output: int, resolution: float) -> None:
+    """`check_cells` for tosses of a coin. With one chance for all, as in dropout, a count can pass them."""
+    count, ones = drawn.numel(), int(drawn.count_nonzero())
+    is_plain = isinstance(chance, float) and 0 < ones < count and ones == (drawn == 1).count_nonzero()
+    if not (is_plain and (ones - chance * count) ** 2 <= _USUAL_SIGMAS**2 * chance * (1 - chance) * count):
+        check_cells(coin(chance, drawn), output, resolution)
+
+
 def is_telling(cell: Cell) -> bool:
     """Whether this very draw is too unlikely to come twice by chance."""
     return float(-(cell[1] - cell[0]).clamp(min=1e-30).log2().sum()) > _TELLING_BITS
@@ -175,10 +184,12 @@ def is_telling(cell: Cell) -> bool:
 def drawn_from(distribution: Distribution) -> Resolve:
     def resolve(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
         drawn = actual[0]
-        if drawn.numel():
+        given = [value for value in named.values() if isinstance(value, torch.Tensor)]
+        resolution = max(formats.of_dtype(tensor.dtype).eps for tensor in (drawn, *given))
+        if distribution is bernoulli and drawn.any() and not drawn.all():
+            check_coin(named.get("p", named["self"]), drawn, 0, resolution)
+        elif drawn.numel():
             below, above = distribution(named, drawn)
-            given = [value for value in named.values() if isinstance(value, torch.Tensor)]
-            resolution = max(formats.of_dtype(tensor.dtype).eps for tensor in (drawn, *given))
             smooth = distribution not in (bernoulli, integers, geometric, poisson, permutation, multinomial)
             check_cells((below, above), 0, resolution, blurred=smooth)
             rest = (below.flatten()[1 + drawn.is_complex() :], above.flatten()[1 + drawn.is_complex() :])
@@ -197,5 +208,5 @@ def dropout(named: Named, actual: Outputs) -> tuple[torch.Tensor, torch.Tensor]:
 def dropout_mask(named: Named, actual: Outputs, golden: Outputs) -> Resolved:
     if actual[1] is None:
         return {}
-    check_cells(kept(named, actual[1]), 1, formats.FLOAT32.eps)
+    check_coin(1 - _rate(named), actual[1], 1, formats.FLOAT32.eps)
     return {1: actual[1]}

@@ -15,14 +15,14 @@ from compmode.capture.arithmetic import Declared
 from compmode.capture.call import Source, Target
 from compmode.capture.capturing import Capture
 from compmode.capture.values import Operand
-from compmode.checks.levels import Check
 from compmode.checks.local_level import Local
+from compmode.checks.results import Result
 from compmode.checks.runner import Runner
 from compmode.core import tensors
 from compmode.core.tensors import assign, span
 from compmode.core.tree import Slot
 from compmode.judge import rounding
-from compmode.judge.case import Finding
+from compmode.judge.case import Finding, Right
 from compmode.repro import names, runtime
 
 
@@ -91,7 +91,7 @@ class Case:
 _BETTER = 0.8
 
 
-def case_of(capture: Capture, check: Check, finding: Finding, declared: Declared, budget: int) -> Case:
+def case_of(capture: Capture, result: Result, finding: Finding, declared: Declared, budget: int) -> Case:
     call, operands = capture.call, capture.inputs.operands
     if call.target is None:
         raise NoReproducer("its op cannot be imported")
@@ -115,7 +115,7 @@ def case_of(capture: Capture, check: Check, finding: Finding, declared: Declared
         args,
         kwargs,
         call.argument_names,
-        _expectations(check.runner, check.local, finding, budget),
+        _expectations(result.runner, result.local or Local(Right()), finding, budget),
     )
 
 

@@ -12,12 +12,13 @@ from compmode.adapters.registry import tensors_in
 from compmode.capture.call import Call
 from compmode.capture.entry import Entry
 from compmode.capture.location import Location
+from compmode.capture.placement import Placement
 from compmode.capture.shadows import Shadows
 from compmode.capture.values import storage_of
 from compmode.checks.captured import CLEAN, merged
 from compmode.compat import dispatch, program
 from compmode.config.options import Options
-from compmode.core import ranks
+from compmode.core import memory, ranks
 from compmode.errors import CompmodeError, UncheckedError, Unverified
 from compmode.judge.case import Right, Unchecked, Verdict, Wrong
 from compmode.records import CallRecord, Imprecise, Mismatch, NonFinite, shown_path
@@ -26,6 +27,7 @@ from compmode.reports.log import Log
 from compmode.reports.tally import KEPT_PER_LEVEL, Tally
 from compmode.repro.writing import Reproducers
 from compmode.session.forks import Forks
+from compmode.session.golden_device import GoldenDevice
 from compmode.session.origins import Origins
 from compmode.session.run import Run
 from compmode.session.selection import OpOptions, Selection
@@ -44,7 +46,11 @@ class Bookkeeper:
         self.selection = Selection(options)
         self.location = Location()
         self.tally = Tally()
-        self.shadows = Shadows(self._count_reseed, self.remark, self._settle, options.memory_budget)
+        placement = Placement(options.golden_device, self.note)
+        self.shadows = Shadows(
+            self._count_reseed, self.remark, self._settle, options.memory_budget, placement
+        )
+        self.golden_device = GoldenDevice(options.golden_device)
         # A sink is the program's code. It may wait for a thread that is itself waiting for the run's lock.
         self.log = Log(lambda: program.released(self.lock))
         self.log.silent = quiet
@@ -76,6 +82,8 @@ class Bookkeeper:
     def summary(self) -> str:
         if ranks.is_left_out(self.options.ranks) and not self.tally.checked:
             return f"compmode: rank {ranks.current()} is left out by the ranks option"
+        if said := self.golden_device.summary():
+            self.tally.notes["golden device"] = said
         return summary.summarise(self.tally, self.selection.unmatched())
 
     def start_over(self) -> None:
@@ -83,9 +91,27 @@ class Bookkeeper:
         self.lock = threading.RLock()
         vars(self.tally).update(vars(Tally()))
         self.shadows.clear()
+        self.shadows.placement.leave()  # a child cannot use its parent's GPU
         self.reporting = Reporting(self.options, self.note)
         if self.origins is not None:
             self.follow_non_finite()
+
+    def leaves_golden_device(self, error: Exception) -> bool:
+        """Whether that device has no memory left for the run's copies. If so, the host keeps later ones."""
+        dispatch.recover(error)
+        if self.shadows.placement.device.type == "cpu" or not memory.ran_out(error):
+            return False
+        self.shadows.placement.leave("ran out of memory")
+        self.stop_mirroring()
+        return True
+
+    def stop_mirroring(self) -> None:
+        self._settle_all()
+        self.shadows.clear()
+
+    def _settle_all(self) -> None:
+        for entry in self.shadows.owed_a_read():
+            self._settle(entry)
 
     def remark(self, topic: str, text: str) -> None:
         """A line for the summary, one per topic."""

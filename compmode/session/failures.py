@@ -13,7 +13,7 @@ from compmode.capture.call import Call
 from compmode.capture.capturing import Capture
 from compmode.capture.location import Site
 from compmode.capture.shadows import Change
-from compmode.checks.levels import Check
+from compmode.checks.results import Result
 from compmode.core import ranks
 from compmode.diagnosis import explaining
 from compmode.diagnosis.explaining import Explanation
@@ -62,14 +62,14 @@ class Failures:
             _optimizer_step=self.run.location.optimizer_step,
         )
 
-    def examined(self, capture: Capture, check: Check, verdict: Wrong, declared: Declared) -> Mismatch:
+    def examined(self, capture: Capture, result: Result, verdict: Wrong, declared: Declared) -> Mismatch:
         """Whatever goes wrong in explaining or saving a failure, it is still recorded."""
         run, call, finding, explanation = self.run, capture.call, verdict.finding, None
         if run.options.diagnose and run.explains and run.tally.totals[verdict.level] < KEPT_PER_LEVEL:
             earlier = sum(count for (op, _), count in run.tally.culprit_groups.items() if op == self.op)
             try:
                 misread = capture.inputs.misread if earlier < _IN_DEPTH_PER_OP and not call.diagnose else None
-                explanation = explaining.explain(check, finding, run.options.diagnose, misread)
+                explanation = explaining.explain(result, finding, run.options.diagnose, misread)
                 if call.diagnose is not None and (more := call.diagnose()):
                     explanation = dataclasses.replace(explanation, text=f"{explanation.text}\n  {more}")
             except Exception as error:
@@ -77,7 +77,7 @@ class Failures:
         mismatch = self.plain(verdict, explanation)
 
         def write(reproducers: Reproducers, name: str) -> Path:
-            case = case_of(capture, check, finding, declared, reproducers.budget)
+            case = case_of(capture, result, finding, declared, reproducers.budget)
             return reproducers.write(case, name, str(mismatch))
 
         return self._saved(mismatch, finding, call, write)

@@ -20,8 +20,8 @@ from compmode.capture.values import Value
 from compmode.checks import non_finite
 from compmode.checks.captured import Computed, Input
 from compmode.checks.global_level import FORK, OVERFLOWED, Outcome
-from compmode.checks.levels import Check
 from compmode.checks.non_finite import OVERFLOW, POLE, Worst, worst_in
+from compmode.checks.results import Result
 from compmode.compat import program
 from compmode.config.options import Options
 from compmode.core import formats, ranks, tensors
@@ -99,27 +99,28 @@ class Origins:
             if x.region and x.region.key in self.of_storage and worst_in(x.host)
         }
 
-    def observe(self, check: Check, site: Site) -> None:
+    def observe(self, result: Result, site: Site) -> None:
         """After the verdict, and before the outcomes are stored, which it may change."""
-        call, values = check.runner.call, check.runner.values
-        made = {place: worst for place in check.compared if (worst := worst_in(values[place].host))}
+        call, values = result.runner.call, result.runner.values
+        unknown = () if result.is_screened else result.compared
+        made = {place: worst for place in unknown if (worst := worst_in(values[place].host))}
         taken = self._held_by(x for x in call.inputs if x.read)
-        for origin in taken.values() if check.is_culprit else ():
+        for origin in taken.values() if result.is_culprit else ():
             if origin.is_accident:  # the culprit is downstream of it, so the user must be told of it
                 self._settle(origin)
         for place, value in values.items() if self.of_storage else ():
             if value.region and call.outputs[place].input is None:
                 self.of_storage.pop(value.region.key, None)
-        for outcome in check.outcomes.values():
+        for outcome in result.outcomes.values():
             if spoiler := self._by_call.get(outcome.spoilt_by):
                 spoiler.has_spread = True
                 self._settle(spoiler)
         if call.name.startswith(_UNSCALE):
             self._has_scaler = True
-        if taken and not (all(x.is_mask for x in taken.values()) and _overflows(check, made) is not None):
-            self._carry(check, taken, made)
+        if taken and not (all(x.is_mask for x in taken.values()) and _overflows(result, made) is not None):
+            self._carry(result, taken, made)
         elif made:
-            self._begin(check, site, made)
+            self._begin(result, site, made)
 
     def pass_over(self, taken: Iterable[Hashable], made: Iterable[Hashable]) -> None:
         """For an unchecked call, which may have carried them on, or absorbed them."""
@@ -134,25 +135,25 @@ class Origins:
             if origin.left_in and (is_last or not origin.may_be_scaled):  # a scaler looks after backward
                 self._settle(origin)
 
-    def _begin(self, check: Check, site: Site, made: dict[int, Worst]) -> None:
-        call, place = check.runner.call, max(made, key=made.__getitem__)
+    def _begin(self, result: Result, site: Site, made: dict[int, Worst]) -> None:
+        call, place = result.runner.call, max(made, key=made.__getitem__)
         number = non_finite.worst_number(call)
         inputs = [(worst_in(x.host), x.label) for x in call.inputs if x.read]
         worst, label = max(inputs, key=lambda each: each[0], default=(Worst.FINITE, ""))
         bad = None
-        is_new = made[place] > max(worst, number) or non_finite.has_masked_target(check.runner, place)
-        if not is_new and (bad := _overflows(check, made)) is None:
+        is_new = made[place] > max(worst, number) or non_finite.has_masked_target(result.runner, place)
+        if not is_new and (bad := _overflows(result, made)) is None:
             if made[place] is Worst.NAN:
-                self._mark(check, made, _GIVEN)
+                self._mark(result, made, _GIVEN)
                 if worst is Worst.NAN:
                     name = call_name(call.name, call.module, call.number)
                     self._remark("given NaN", f"{label} of {name} holds NaN that no checked op made")
-            elif not (value := check.runner.values[place]).is_tensor and value.host.isposinf().any():
+            elif not (value := result.runner.values[place]).is_tensor and value.host.isposinf().any():
                 name = call_name(call.name, call.module, call.number)
                 self._remark("read", f"{name} read an infinity that came from a mask or the data, not an op")
             return
-        found, in_backward = non_finite.beginning(check.runner, place, bad), program.in_backward()
-        value, forward = check.runner.values[place], site.forward_frames
+        found, in_backward = non_finite.beginning(result.runner, place, bad), program.in_backward()
+        value, forward = result.runner.values[place], site.forward_frames
         record = Mismatch(
             op=call.name,
             level="global",
@@ -171,32 +172,34 @@ class Origins:
             _optimizer_step=self._where.optimizer_step,
         )
         what = "NaN" if made[place] is Worst.NAN else "an infinity"
-        origin = _Origin(record, found.kind, what, found.is_mask, in_backward, check.is_culprit, value.stored)
-        is_own = check.is_culprit or bool(check.past.culprit)
+        origin = _Origin(
+            record, found.kind, what, found.is_mask, in_backward, result.is_culprit, value.stored
+        )
+        is_own = result.is_culprit or bool(result.past.culprit)
         origin.can_fail = "global" in self._options.levels and not (in_backward or is_own)
         origin.can_fail &= found.is_mask or found.golden is not None
         self._by_call[call.number] = origin
-        outcome = check.outcomes.get(place)
+        outcome = result.outcomes.get(place)
         if outcome is not None and found.kind == OVERFLOW and not is_own:
             if in_backward or found.golden is None:
                 outcome = Outcome(None, outcome.history.reseeded(), outcome.finding, reseeded=OVERFLOWED)
             else:
                 is_infinite = (value.host if outcome.shadow is None else outcome.shadow).double().isinf()
                 outcome = _with_true_values(outcome, value, is_infinite, found.golden, call.number)
-            check.outcomes[place] = outcome
-        self._follow(check, made, origin)
+            result.outcomes[place] = outcome
+        self._follow(result, made, origin)
 
-    def _carry(self, check: Check, taken: dict[Hashable, _Origin], made: dict[int, Worst]) -> None:
-        call, values = check.runner.call, check.runner.values
+    def _carry(self, result: Result, taken: dict[Hashable, _Origin], made: dict[int, Worst]) -> None:
+        call, values = result.runner.call, result.runner.values
         dtypes = {value.host.dtype for value in values.values()}
         if dtypes == {torch.bool}:  # it only asks
             for origin in taken.values():
-                origin.was_detected |= any(outcome.reseeded == FORK for outcome in check.outcomes.values())
+                origin.was_detected |= any(outcome.reseeded == FORK for outcome in result.outcomes.values())
             return
         if all(map(self._awaits_scaler, taken.values())):
-            for outcome in check.outcomes.values():
+            for outcome in result.outcomes.values():
                 outcome.drifted = None
-            self._mark(check, made, next(iter(taken.values())))
+            self._mark(result, made, next(iter(taken.values())))
             return
         for key, origin in taken.items():
             # A choice among overflowed values has lost what it should have gone by.
@@ -204,7 +207,7 @@ class Origins:
                 origin.left_in.discard(key)
             if origin.may_be_scaled and not program.in_backward():
                 self._settle(origin)
-        for place, outcome in check.outcomes.items():
+        for place, outcome in result.outcomes.items():
             outcome.drifted = None  # rounding is not to blame
             if (
                 place not in made
@@ -215,29 +218,29 @@ class Origins:
         for x in call.inputs:
             source = taken.get(x.region.key) if x.region and x.read else None
             if source and source.kind == OVERFLOW and not (source.is_mask or source.in_backward):
-                self._look_for_substitutes(check, x, source)
+                self._look_for_substitutes(result, x, source)
         if made:
             origin = min(taken.values(), key=lambda origin: origin.precedence)
             origin.has_spread |= not (call.variants[0].exact or call.casts)
-            self._follow(check, made, origin)
+            self._follow(result, made, origin)
 
-    def _look_for_substitutes(self, check: Check, x: Input, origin: _Origin) -> None:
+    def _look_for_substitutes(self, result: Result, x: Input, origin: _Origin) -> None:
         """Finds the overflowed elements of `x` that this call clamps, or overwrites after a test for them.
 
         The golden run repeats such a call, and so would lose the same values and show no error. The shadow
         gets the true values back, and the drift of later ops then says whether the loss matters.
         """
-        for place, value in check.runner.values.items():
+        for place, value in result.runner.values.items():
             if value.host.shape != x.host.shape or not value.host.is_floating_point() or x.host.is_complex():
                 continue
             lost = non_finite.clamped(x.host, value.host, origin.format)
             is_finding = bool(lost.any())
             if origin.was_detected:
                 lost |= non_finite.overwritten(x.host, value.host)
-            if place in check.outcomes and x.shadow is not None and x.history.overflow and lost.any():
+            if place in result.outcomes and x.shadow is not None and x.history.overflow and lost.any():
                 lost &= x.shadow.isfinite()
-                outcome = _with_true_values(check.outcomes[place], value, lost, x.shadow, x.history.overflow)
-                check.outcomes[place] = outcome
+                outcome = _with_true_values(result.outcomes[place], value, lost, x.shadow, x.history.overflow)
+                result.outcomes[place] = outcome
                 is_finding |= _has_lost_values(value, outcome)
             if is_finding:
                 self._settle(origin)
@@ -252,9 +255,9 @@ class Origins:
             and not self._where.in_optimizer()
         )
 
-    def _follow(self, check: Check, made: dict[int, Worst], origin: _Origin) -> None:
-        values, in_backward = check.runner.values, program.in_backward()
-        self._mark(check, made, origin)
+    def _follow(self, result: Result, made: dict[int, Worst], origin: _Origin) -> None:
+        values, in_backward = result.runner.values, program.in_backward()
+        self._mark(result, made, origin)
         origin.has_made_nan |= Worst.NAN in made.values()
         if origin.is_settled and not origin.can_fail:
             return
@@ -271,8 +274,8 @@ class Origins:
         if in_backward and origin.left_in:
             program.when_backward_ends(self._end_of_backward)
 
-    def _mark(self, check: Check, made: Iterable[int], origin: _Origin) -> None:
-        regions = (check.runner.values[place].region for place in made)
+    def _mark(self, result: Result, made: Iterable[int], origin: _Origin) -> None:
+        regions = (result.runner.values[place].region for place in made)
         self.of_storage.update({region.key: origin for region in regions if region})
         for table in (self.of_storage, self._by_call):
             while len(table) > _MOST_FOLLOWED:
@@ -304,12 +307,12 @@ class Origins:
                 self._errors.append(MismatchError(call))
 
 
-def _overflows(check: Check, made: dict[int, Worst]) -> torch.Tensor | None:
+def _overflows(result: Result, made: dict[int, Worst]) -> torch.Tensor | None:
     """In the first of its outputs with an infinity, if none has NaN."""
-    if set(made.values()) != {Worst.INFINITE} or check.local.goldens is None:
+    if set(made.values()) != {Worst.INFINITE}:
         return None
-    place = next(iter(made))
-    return non_finite.overflows(check.runner, place, check.local.goldens.results.get(place))
+    place, goldens = next(iter(made)), result.local.goldens if result.local else result.runner.first_local
+    return non_finite.overflows(result.runner, place, goldens.results.get(place) if goldens else None)
 
 
 def _advice(value: Computed) -> str:

@@ -74,10 +74,6 @@ class Session(Bookkeeper):
         super().start_over()
         self.recording = self.recording and Recording(self, self.skips_now)
 
-    def stop_mirroring(self) -> None:
-        self._settle_all()
-        self.shadows.clear()
-
     def close(self) -> CompmodeError | None:
         self._settle_all()
         if self.recording is not None:
@@ -102,10 +98,6 @@ class Session(Bookkeeper):
         if unmet is not None:
             raise unmet
 
-    def _settle_all(self) -> None:
-        for entry in self.shadows.owed_a_read():
-            self._settle(entry)
-
     def _settle(self, entry: Entry) -> None:
         """The last chance to find a change in that storage. It is laid at the op that had it last."""
         if (unread := entry.unread) is None:
@@ -125,7 +117,7 @@ class Session(Bookkeeper):
             self.unseen("weights", f"reading them a last time raised {first_line(error)}")
 
     def give_way(self) -> bool:
-        """Frees the host's copies of tensors for a program that needs the memory. False if it had none."""
+        """Frees the run's copies of tensors for a program that needs the memory. False if it had none."""
         with self.lock:
             held = self.shadows.budget.used()
             self.stop_mirroring()

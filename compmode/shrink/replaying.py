@@ -29,6 +29,7 @@ from compmode.records import Mismatch
 from compmode.repro import encoding, names, runtime
 from compmode.repro.case import Argument, Case
 from compmode.repro.writing import Reproducers
+from compmode.session.golden_device import GoldenDevice
 from compmode.session.session import Session
 
 _PATIENCE = 10.0  # seconds for one call on the CPU
@@ -78,6 +79,8 @@ def _golden_of(target: Target, op: Any) -> Any:
 
 
 class Replayer:
+    golden_device: GoldenDevice | None = None  # set to keep what is known of it from one attempt to the next
+
     def __init__(
         self,
         case: Case,
@@ -169,6 +172,7 @@ class Replayer:
             if (target := self._target) is not None:
                 call.target = lambda: target
             session.reporting.reproducers = reproducers
+            session.golden_device = self.golden_device or session.golden_device
             return Attempt(session.submit(call)[1], session)
         except Exception as error:
             dispatch.recover(error)

@@ -17,6 +17,7 @@ import torch
 
 from compmode.capture.call import Target
 from compmode.capture.inputs import Inputs
+from compmode.capture.placement import Placement
 from compmode.compat import dispatch, generators
 from compmode.config import sources, values
 from compmode.core import tensors, tree
@@ -77,7 +78,7 @@ def sweep(
     operation = decorators.described(kernel).with_golden(decorators.require_callable(golden))
     try:
         with dispatch.on_host():
-            inputs = Inputs(operation.describe(lambda: None, example_args, {}))
+            inputs = Inputs(operation.describe(lambda: None, example_args, {}), Placement())
             arguments = arguments_of(inputs.operands, 2**62)
     except (NoVerdict, NoReproducer) as reason:
         raise ConfigError(f"this call cannot be swept: {reason}") from None
@@ -127,6 +128,8 @@ class _Sweep:
         self._backward = functools.partial(Replayer, example, kernel, golden, options, wanted)
         if wanted:
             self._sides.append(_Side(f"{name}.backward", self._backward(), set()))
+        for side in self._sides:
+            side.replayer.golden_device = session.golden_device
         self._variations = Variations(example, self._sides[0].replayer.is_valid, seed)
         self._lenient = Replayer(example, *_with_one_non_finite(kernel, golden), options)
         self._passed: dict[Variation, None] = {}

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from compmode.capture import backend_flags
 from compmode.capture.call import Call
 from compmode.checks import aten_goldens
 from compmode.checks.captured import Args, Context, Kwargs, Variant
@@ -22,7 +23,7 @@ from compmode.core import formats, tensors
 from compmode.core.formats import Format
 from compmode.core.tensors import assign
 from compmode.core.tree import found_in, mapped
-from compmode.frontends import backend_flags, goldens
+from compmode.frontends import goldens
 from compmode.ops.info import op_info, role
 
 # The judge rounds a value in the narrow format once it has met data, and takes this for data.
@@ -194,7 +195,7 @@ def _wide_arguments(entry: Entry, width: torch.dtype) -> Any:
             args, kwargs = _scalars_as_recorded(op, args, kwargs, dtype)
         if op.namespace != "aten":
             return mapped(lambda _: torch.device("cpu"), torch.device, (args, kwargs))
-        return aten_goldens.host_arguments(op, args, kwargs, width if made else None, made)
+        return aten_goldens.golden_arguments(op, args, kwargs, Context(width, made), widen=bool(made))
 
 
 def _scalars_as_recorded(op: OpOverload, args: Any, kwargs: Any, dtype: torch.dtype) -> Any:

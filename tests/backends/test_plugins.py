@@ -118,7 +118,7 @@ x, on_device = tiny.Tensor(a), a.to("sim")
 x.values = a
 rounded = lambda values: values.exp().bfloat16().float()
 with compmode.comparison_mode() as run:
-    for _ in range(3):  # later calls follow the first one's plan
+    for _ in range(3):
         compmode.operation(lambda x: rounded(x.values), golden=torch.exp, name="own")(x)
         compmode.operation(rounded, golden=torch.exp, name="other")(a)
         with compmode.sim.precision("bfloat16"):

@@ -32,7 +32,6 @@ def passed(monkeypatch):
 
     monkeypatch.setattr(products, "passing_sample", noting)
     monkeypatch.setattr(products, "_FEWEST_PRODUCTS", 1)
-    monkeypatch.setattr("compmode.session.checking._plan_key", lambda *_: None)
     return results
 
 
@@ -244,7 +243,7 @@ def test_the_users_golden_and_checker_always_run(operands, passed, monkeypatch):
     assert run_with(exact, *operands, checker=compmode.checkers.Exact()).culprits
     monkeypatch.setattr(goldens, "for_overload", lambda op: lambda a, b: -(a @ b))
     assert run_with(exact, *operands).culprits
-    assert passed == [False, False]
+    assert not any(passed)
 
 
 def test_the_global_level_goes_on_through_it(passed):

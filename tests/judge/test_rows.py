@@ -94,7 +94,7 @@ def test_another_algebra_passes_on_uneven_values_and_a_slight_error_does_not(val
 
 @pytest.mark.parametrize(("op", "name"), [(torch.exp, "exp"), (lambda x: x.flip(0), "flip")])
 def test_a_wrong_output_too_large_for_whole_copies_is_still_a_culprit(op, name, monkeypatch):
-    monkeypatch.setattr(memory, "free", lambda: 90 << 20)
+    monkeypatch.setattr(memory, "free", lambda *_: 90 << 20)
     x = torch.randn(1024, 2050, device="sim")
     with compmode.sim.fault("tail_tile", name), compmode.comparison_mode() as run:
         op(x)
@@ -130,6 +130,6 @@ def test_causal_attention_is_judged_by_some_of_its_queries(error, grade, cuts):
 
     with Replaced(op, kernel), compmode.comparison_mode(devices="cpu", diagnose=0) as run:
         op(query, key, value, 0.0, True)
-    assert cuts == [True]
+    assert set(cuts) == {True}
     assert [culprit.stats.bad_count for culprit in run.culprits] == [4 * 50] * (grade == "wrong")
     assert bool(run.imprecise) == (grade == "imprecise")

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import compmode
 from compmode import checkers, sim
+from compmode.checks import screening
 from compmode.core import formats, tensors
 from compmode.judge import drift, metrics, noise, rounding, screen
 from compmode.judge.case import Arithmetic, AtenCall, Pair, Right
@@ -61,6 +62,7 @@ def judged(name, dtype, monkeypatch):
         monkeypatch.context() as patch,
         compmode.comparison_mode(devices="cpu", levels="local", include=f"aten.{name}"),
     ):
+        patch.setattr(screening, "passed", lambda *_: None)
         patch.setattr(rounding, "judge", lambda *case: seen.append(case) or judge(*case))
         result = OPS[name](lambda *shape: torch.randn(shape).to(dtype).requires_grad_("backward" in name))
         if result.requires_grad:

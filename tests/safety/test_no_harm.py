@@ -44,7 +44,7 @@ def test_a_number_that_stands_for_a_tensor(function, options, device):
 def warnings_of(program):
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
-        for _ in range(3):  # the later calls go by a plan
+        for _ in range(3):
             program()
     return [(str(each.message), each.filename) for each in seen]
 

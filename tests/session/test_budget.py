@@ -87,7 +87,7 @@ def test_a_weight_that_changes_is_widened_again():
 @pytest.mark.parametrize("work", [torch.add, lambda x, _: x.expand(-1, 4096).sum(0)])
 def test_a_call_that_the_host_has_no_room_for_goes_unchecked(work, monkeypatch):
     """The first is too large for its golden, and the second to be read at all."""
-    monkeypatch.setattr(memory, "free", lambda: 100 << 20)
+    monkeypatch.setattr(memory, "free", lambda *_: 100 << 20)
     x, y = torch.ones(2560, 1, device="sim"), torch.ones(2560, device="sim")
     with compmode.comparison_mode() as run:
         result = work(x, y)

@@ -35,7 +35,7 @@ class Layer(torch.nn.Module):
 def test_a_run_and_its_report(tmp_path, capsys):
     model = torch.nn.Sequential(Layer(), Layer())
     with compmode.comparison_mode("raise", report=tmp_path) as run:
-        for _ in range(3):  # the later calls may have a cached plan
+        for _ in range(3):
             model(None)
     assert run.ok
     assert [(one.op, one.module, one.calls) for one in run.imprecise] == [

@@ -52,12 +52,11 @@ def found(run):
     ],
 )
 def test_the_models_own_is_listed_once_and_the_run_is_ok(work, op, kind, says, levels):
-    for _ in ("the full check", "its plan"):
-        run = run_of(work, levels=levels)
-        assert found(run) == [(op, kind)]
-        assert says in str(run.non_finite[0])
-        assert run.ok, run.summary()
-        assert run.summary().splitlines()[1].startswith(f"  non-finite: aten.{op}.")
+    run = run_of(work, levels=levels)
+    assert found(run) == [(op, kind)]
+    assert says in str(run.non_finite[0])
+    assert run.ok, run.summary()
+    assert run.summary().splitlines()[1].startswith(f"  non-finite: aten.{op}.")
 
 
 def test_a_plan_made_on_finite_values_hides_nothing():
@@ -300,11 +299,10 @@ def test_an_overflow_that_the_model_hides_fails_at_its_op(hide, sign):
     def work(size):
         return lambda: rms_norm(hide(half([1, sign * size], [3, 2]) * 300 + 1).float())
 
-    for _ in ("the full check", "its plan"):
-        healthy, run = run_of(work(30)), run_of(work(300))
-        assert (healthy.ok, healthy.non_finite) == (True, [])
-        assert found(run) == [("mul", "overflow")]
-        assert [(failure.op, failure.level) for failure in run.mismatches] == [("aten.mul.Tensor", "global")]
+    healthy, run = run_of(work(30)), run_of(work(300))
+    assert (healthy.ok, healthy.non_finite) == (True, [])
+    assert found(run) == [("mul", "overflow")]
+    assert [(failure.op, failure.level) for failure in run.mismatches] == [("aten.mul.Tensor", "global")]
 
 
 @pytest.mark.parametrize(

@@ -13,10 +13,10 @@ from compmode.adapters import torch_tensors
 from compmode.compat import storage
 
 
-@pytest.fixture(params=[16, 400], ids=["by a plan", "in full"])
-def weight(request):
+@pytest.fixture
+def weight():
     torch.manual_seed(0)
-    return torch.nn.Parameter(torch.randn(request.param, request.param).to("sim"))
+    return torch.nn.Parameter(torch.randn(16, 16).to("sim"))
 
 
 @pytest.fixture

@@ -63,7 +63,7 @@ SHADOWS = (
     "capturing.py",
     "shadows.py",
     "mirror.py",
-    "plan.py",
+    "screening.py",
 )
 CASES = {
     "short way": ("cpu", scaled),

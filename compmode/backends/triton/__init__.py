@@ -15,10 +15,10 @@ from triton.runtime.jit import JITFunction
 
 from compmode.backends import as_one_op
 from compmode.backends.triton import launches
+from compmode.capture import backend_flags
 from compmode.capture.call import Call, Once
 from compmode.compat.patching import patch
 from compmode.core.backend import Backend
-from compmode.frontends import backend_flags
 from compmode.frontends.failsafe import checking
 from compmode.session.session import Session
 

@@ -16,10 +16,11 @@ from triton.runtime.jit import KernelInterface, TensorWrapper
 from compmode.adapters import registry
 from compmode.adapters.numpy_arrays import to_torch
 from compmode.adapters.registry import tensors_in
+from compmode.capture import backend_flags
 from compmode.capture.call import Call, Target, source_of
 from compmode.checks.captured import Args, Kwargs
 from compmode.core import tensors, tree
-from compmode.frontends import backend_flags, fallback, goldens, operations, wrappers
+from compmode.frontends import fallback, goldens, operations, wrappers
 from compmode.frontends.goldens import Golden
 from compmode.frontends.operations import Operation
 from compmode.judge.case import NoVerdict

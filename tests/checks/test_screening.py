@@ -1,4 +1,4 @@
-"""A call like one that passed follows its cached plan, which must miss nothing that the full check sees."""
+"""The screening stage passes most calls, and must miss nothing that the judge would see."""
 
 import ctypes
 
@@ -7,14 +7,14 @@ import pytest
 import torch
 
 import compmode
-from compmode.session.checking import Checking
+from compmode.checks import screening
 
 
 @pytest.fixture
 def shortcuts(monkeypatch):
-    """Whether each call that had a plan passed by it."""
-    results, passes = [], Checking._passes_by
-    monkeypatch.setattr(Checking, "_passes_by", lambda *args: results.append(passes(*args)) or results[-1])
+    """Whether each call passed the screening."""
+    results, passed = [], screening.passed
+    monkeypatch.setattr(screening, "passed", lambda *x: results.append(bool(found := passed(*x))) or found)
     return results
 
 
@@ -47,7 +47,7 @@ def test_a_kernel_that_goes_wrong_later_is_caught(fault, kind, shortcuts):
     with compmode.comparison_mode() as run:
         for _ in range(5):
             x = op(x, y)
-    assert shortcuts[:3] == [True] * 3
+    assert shortcuts[:4] == [True] * 4
     assert [(culprit.call, culprit.kind) for culprit in run.culprits] == [(5, kind)]
 
 
@@ -57,7 +57,7 @@ def test_a_change_between_two_calls_is_caught(shortcuts):
         x = op(op(op(x)))
         behind_its_back(x)
         op(x)
-    assert shortcuts == [True, True]
+    assert shortcuts == [True] * 4
     assert (
         run.culprit_count == 1 or "it changed between" in run.summary()
     )  # a warning, if extensions are loaded
@@ -78,7 +78,7 @@ def test_both_ways_count_and_drift_alike(device, grad_mode, monkeypatch, shortcu
 
     short = chain()
     assert any(shortcuts)
-    monkeypatch.setattr("compmode.session.checking._plan_key", lambda *_: None)
+    monkeypatch.setattr(screening, "passed", lambda *_: None)
     assert chain() == short
     assert short[1]
 
@@ -96,7 +96,7 @@ def test_a_golden_that_spoils_its_inputs_or_draws_does_no_harm(shortcuts):
         for _ in range(6):
             x = op(x, weight)
     assert run.ok
-    assert shortcuts == [True] * 5
+    assert shortcuts == [True] * 6
     assert torch.equal(torch.get_rng_state(), state)
 
 

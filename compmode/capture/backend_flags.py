@@ -22,6 +22,9 @@ _NAMED = {"tf32": formats.TF32, "bf16": formats.BFLOAT16}
 _backends: Any = torch.backends
 
 
+_plain = functools.cache(Arithmetic)  # making one costs as much as a small op
+
+
 class _Launches(threading.local):
     in_tf32 = 0
 
@@ -55,7 +58,7 @@ def _convolution(profile: Profile) -> Format | None:
 
 def _sums(format: Format, profile: Profile) -> Arithmetic:
     if profile.flags != ("cuda",) or format not in (formats.FLOAT16, formats.BFLOAT16):
-        return Arithmetic(format)
+        return _plain(format)
     flags, half = _backends.cuda.matmul, format is formats.FLOAT16
     splits = (
         flags.allow_fp16_reduced_precision_reduction if half else flags.allow_bf16_reduced_precision_reduction
@@ -68,15 +71,15 @@ def for_aten(info: OpInfo, format: Format, profile: Profile) -> Arithmetic:
     has_matmul = any(trait.kind == "tf32" for trait in profile.traits_of(info.family))
     product = info.product or ("matmul" if has_matmul else "")
     if product in ("", "scaled matmul"):
-        return Arithmetic(format)
+        return _plain(format)
     if operands := profile.operands(product, format):
         return dataclasses.replace(_sums(format, profile), format=operands)
     if format is not formats.FLOAT32:
         return _sums(format, profile)
     if product == "convolution":
-        return Arithmetic(_convolution(profile) or format)
+        return _plain(_convolution(profile) or format)
     recurrent = _cudnn(_backends.cudnn.rnn, profile) if "rnn" in info.family else None
-    return Arithmetic(recurrent or _matmul(*profile.flags) or format)
+    return _plain(recurrent or _matmul(*profile.flags) or format)
 
 
 def for_kernel(autocast: Format | None, format: Format, profile: Profile) -> Arithmetic:
@@ -86,12 +89,15 @@ def for_kernel(autocast: Format | None, format: Format, profile: Profile) -> Ari
         return dataclasses.replace(narrow, autocast=True)
     matmul, convolution = profile.operands("matmul", format), profile.operands("convolution", format)
     if format is not formats.FLOAT32:
-        return dataclasses.replace(_sums(format, profile), matmul=matmul, convolution=convolution)
+        sums = _sums(format, profile)
+        return (
+            dataclasses.replace(sums, matmul=matmul, convolution=convolution)
+            if matmul or convolution
+            else sums
+        )
     # A kernel on CPU tensors, or on a library's own, may stand for any device's.
     flags = ("cuda", "onednn") if profile.name in ("cpu", "") else profile.flags
-    return Arithmetic(
-        format, matmul=matmul or _matmul(*flags), convolution=convolution or _convolution(profile)
-    )
+    return _plain(format, matmul=matmul or _matmul(*flags), convolution=convolution or _convolution(profile))
 
 
 _has_autocast = functools.cache(torch.amp.is_autocast_available)
