@@ -1,5 +1,6 @@
 """Check the second set's labels and count its rows, without asking compmode."""
 
+import argparse
 from collections import Counter
 from dataclasses import replace
 
@@ -24,8 +25,11 @@ def count(half: str) -> tuple[Counter, Counter]:
 
 
 if __name__ == "__main__":
-    print("| half | rows | healthy | faulty |\n|---|---|---|---|")
-    for half in HALVES:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--set", choices=list(HALVES), help="check only this group")
+    chosen = parser.parse_args().set
+    print("| group | rows | healthy | faulty |\n|---|---|---|---|")
+    for half in [chosen] if chosen else HALVES:
         healthy, faulty = count(half)
         for key in (*FIELDS, *accuracy.LIMITS, "all"):
             print(f"| {half} | {key} | {healthy[key]} | {faulty[key]} |")

@@ -1,4 +1,4 @@
-"""The adapters, arguments and formulas that both halves use."""
+"""The adapters, arguments and formulas that the groups share."""
 
 import importlib
 
