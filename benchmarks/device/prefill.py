@@ -43,7 +43,7 @@ def main(argv=None):
     print(f"{model.num_parameters():,} parameters, {options.tokens:,} tokens: {plain:.3g} s unchecked")
     for name in ("cpu", options.device):
         with passing(golden_device=name) as run:
-            # The early checks on the CPU are over by the fourth pass. With the CPU's goldens, the second is steady.
+            # By the fourth pass, the early calls that are also checked on the CPU are over.
             times = [seconds() for _ in range(2 if name == "cpu" else 4)]
         checked[name] = times[-1]
         print(

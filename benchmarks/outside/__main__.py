@@ -136,7 +136,7 @@ class HalfScore(Score):
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.outside", description=__doc__)
     parser.add_argument(
-        "--set", choices=["first", *fields.HALVES], default="first", help="or a half of the second set"
+        "--set", choices=["first", *fields.HALVES], default="first", help="or a group of the second set"
     )
     parser.add_argument("--part", choices=["a", "b"], help="a is for development, b held out (default both)")
     parser.add_argument("--only", action="append", metavar="GLOB", help="such as 'liger.*'; may be repeated")

@@ -16,9 +16,8 @@ import torch
 from torch import Tensor
 
 from compmode.compat import dispatch, schemas
-from compmode.compat.pytree import tree_leaves, tree_map
 from compmode.compat.schemas import OpOverload
-from compmode.core import formats, tensors
+from compmode.core import formats, tensors, tree
 from compmode.core.formats import Format
 from compmode.judge import sums
 from compmode.judge.case import Arithmetic, AtenCall, GoldenRunner
@@ -37,11 +36,11 @@ def _is_dense_float(value: Any) -> bool:
 
 
 def _floats(nested: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(nested) if _is_dense_float(leaf)]
+    return list(filter(_is_dense_float, tree.found_in(Tensor, nested)))
 
 
 def _on_floats(change: Callable[[Tensor], Tensor], nested: Any) -> Any:
-    return tree_map(lambda leaf: change(leaf) if _is_dense_float(leaf) else leaf, nested)
+    return tree.mapped(lambda leaf: change(leaf) if _is_dense_float(leaf) else leaf, Tensor, nested)
 
 
 class Dither:
