@@ -97,7 +97,8 @@ class Mirror:
 
     def holds(self, region: Region, now: torch.Tensor) -> bool:
         """A quick way to know that there are no `changes`."""
-        return region == self.layout and tensors.same_bits(self._seen, self._here(now))
+        seen = self.known_view(region)
+        return seen is not None and tensors.same_bits(seen, self._here(now))
 
     def changes(self, region: Region, now: torch.Tensor) -> torch.Tensor | None:
         """Where `now` differs from what was last seen, if anywhere. Parts never seen before are taken in."""

@@ -28,6 +28,8 @@ _LACKS = "not implemented for"  # how a kernel refuses a dtype
 
 
 def why_no_golden(op: OpOverload, args: Args, kwargs: Kwargs, device: str = "cpu") -> str:
+    if _always_has_golden(op):
+        return ""
     if schemas.is_collective(op):
         return "collectives are not checked"
     info = op_info(op)
@@ -48,6 +50,14 @@ def why_no_golden(op: OpOverload, args: Args, kwargs: Kwargs, device: str = "cpu
     if not _runs_on_cpu(op):
         return "it has no CPU kernel: register_golden can give it a golden"
     return ""
+
+
+@functools.cache
+def _always_has_golden(op: OpOverload) -> bool:
+    """Most ATen ops have one, whatever their arguments."""
+    info = op_info(op)
+    may_not = info.golden_holds_on or info.distribution or torch.Tag.nondeterministic_seeded in op.tags
+    return op.namespace == "aten" and not may_not and purity.takes_only_values(op) and _runs_on_cpu(op)
 
 
 @functools.cache

@@ -5,11 +5,13 @@ each intermediate result that a kernel may round is an op of its own.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -64,14 +66,14 @@ class Attention:
                 ),
             )
 
-    @property
+    @functools.cached_property
     def rows(self) -> tuple[int, ...]:
         """The shape of the scores, less the keys."""
         leading = [
             self.query.shape[:-1],
             *((*x.shape[:-3], 1, 1) for x in (self.key, self.value) if x.dim() > 2),
         ]
-        return tuple(torch.broadcast_shapes(*leading))
+        return np.broadcast_shapes(*leading)
 
     def forward(self, blind_logsumexp: float = 0.0) -> tuple[Tensor, Tensor]:
         """The output and the logsumexp. A query that sees no key gets zeros and `blind_logsumexp`."""
