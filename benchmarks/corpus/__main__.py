@@ -22,7 +22,7 @@ SOURCES = {  # the quickest first
     "traits": lambda options: declared_in(traits),
     "zoo": lambda options: sources.of_the_zoo(range(options.seeds)),
     "zoo-on-sim": lambda options: devices.of_the_zoo_on_sim(range(options.seeds)),
-    "fields": lambda options: sources.of_the_open_half(options.cache),
+    "fields": lambda options: sources.of_the_fields(options.cache),
     "outside": lambda options: sources.of_the_outside_set(options.cache),
     "models": lambda options: sources.of_models(),
 }

@@ -33,9 +33,9 @@ def of_the_outside_set(cache: Path | None) -> Iterator[Row]:
     return _replayed(libraries.load("cpu"), labels.counts, cache)
 
 
-def of_the_open_half(cache: Path | None) -> Iterator[Row]:
-    """The other half of that set stays out of the corpus, so that its figures measure something."""
-    return _replayed(fields.load("open"), accuracy.counts, cache)
+def of_the_fields(cache: Path | None) -> Iterator[Row]:
+    """The fresh group of that set stays out of the corpus, so that its figures measure something."""
+    return _replayed([*fields.load("open"), *fields.load("held-out")], accuracy.counts, cache)
 
 
 def _replayed(kernels, counts, cache: Path | None) -> Iterator[Row]:

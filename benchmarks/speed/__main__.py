@@ -24,6 +24,7 @@ CASES = {
     "softmax": "single_ops:softmax",
     "cross-entropy": "single_ops:cross_entropy",
     "loop": "single_ops:python_loop",
+    "interfaces": "interfaces:interfaces",
     "judging": "judging:judging",
     "wrong": "failing_ops:wrong_ops",
     "add": "beside_ttnn:chained_add",

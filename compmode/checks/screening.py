@@ -104,14 +104,14 @@ def _is_finite(values: torch.Tensor) -> Truth:
     return tensors.widened(values, torch.float32).isfinite().all()
 
 
-def _measures(pair: Pair) -> list[Truth]:
+def _measures(pair: Pair) -> list[torch.Tensor | float]:
     """Whether the output is finite and equal to its golden, and then the norms of its error."""
     is_same = tensors.bits_match(pair.actual, pair.golden)
     is_same = is_same is not False and tensors.every([is_same, _is_finite(pair.actual)])
     return [True] if is_same is True else [is_same, *drift.norms(pair)]
 
 
-def _read(groups: Sequence[Sequence[Truth]]) -> list[list[float]]:
+def _read(groups: Sequence[Sequence[torch.Tensor | float]]) -> list[list[float]]:
     """Scalars as Python numbers, with one wait for all that are on an accelerator."""
     pending = [x.float() for group in groups for x in group if isinstance(x, torch.Tensor) and not x.is_cpu]
     fetched = iter(torch.stack(pending).tolist() if pending else ())

@@ -24,7 +24,6 @@ _CANCELLATION = 4.0
 _SMALLEST_PLAIN = 1e-6
 _LARGEST_PLAIN = 1e15
 _PLAIN = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-_norm = torch.linalg.vector_norm
 
 
 @functools.cache
@@ -59,7 +58,7 @@ def measure(pair: Pair) -> float:
     return metrics.relative(tensors.norm(difference.error), scale)
 
 
-def norms(pair: Pair) -> Iterator[torch.Tensor]:
+def norms(pair: Pair) -> Iterator[torch.Tensor | float]:
     """For each piece of plain floats: the norms of the golden and the error, with and without large values.
 
     Those may be masks, whose size would hide the others' error. Nothing here waits for a device.
@@ -71,11 +70,17 @@ def norms(pair: Pair) -> Iterator[torch.Tensor]:
         golden = tensors.widened(piece, dtype)
         error = actual.to(dtype=dtype, copy=True).sub_(golden)
         yield from (overall := (_norm(golden), _norm(error)))
-        if golden.is_cpu and float(overall[0]) <= tensors.MASK_LEVEL:
+        if isinstance(overall[0], float) and overall[0] <= tensors.MASK_LEVEL:
             yield from overall
         else:
             is_large = golden.abs() > tensors.MASK_LEVEL
             yield from (_norm(golden.masked_fill(is_large, 0.0)), _norm(error.masked_fill_(is_large, 0.0)))
+
+
+def _norm(values: torch.Tensor) -> torch.Tensor | float:
+    """On the host it is a number, since scalars that outlive each piece's scratch would fragment the heap."""
+    norm: torch.Tensor = torch.linalg.vector_norm(values)
+    return norm.item() if norm.is_cpu else norm
 
 
 def of_norms(pair: Pair, found: Sequence[float]) -> tuple[float, float]:

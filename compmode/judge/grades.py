@@ -86,7 +86,7 @@ class Grader:
         # One op has no steps between which its inputs could be rounded, but it may be opened into some.
         has_steps = len(profile.ops) > 1 or any(op_info(op).has_steps for op in profile.ops)
         is_smooth = has_steps and profile.is_continuous and not difference.discrete
-        # Plain runs of the golden are quicker than stochastic ones, but attention's closed form is quicker yet.
+        # Plain runs of the golden are quicker than stochastic ones, but not than attention's closed form.
         is_attention = self._runner.aten is not None and op_info(self._runner.aten.op).attention is not None
         if is_smooth and not is_attention and is_plainly_careful(difference, _ONE_ROUNDING):
             yield Candidate(self._of_inputs(wide))
