@@ -16,7 +16,7 @@ from benchmarks.speed.measures import seconds
 from compmode import cli, sim
 
 # The width, the layers and the tokens of a BERT, and the shape of one kernel's input.
-SIZES = {"small": (64, 2, 16, (8, 64)), "large": (512, 6, 256, (2048, 1024))}
+SIZES = {"small": (64, 2, 16, (8, 64)), "large": (384, 6, 128, (2048, 1024))}
 
 
 def _bert(width, layers, length):
@@ -61,7 +61,7 @@ def _works(size, is_wrong, folder):
     on_sim, sim_tokens = copy.deepcopy(model).to("sim"), tokens.to("sim")
 
     def on_device():
-        with sim.fault("tail_tile", "gelu", tile=48) if is_wrong else contextlib.nullcontext():
+        with sim.fault("tail_tile", "gelu", tile=100) if is_wrong else contextlib.nullcontext():
             return on_sim(sim_tokens)[0]
 
     def kernel(x):
@@ -77,15 +77,15 @@ def _works(size, is_wrong, folder):
     yield "`minimize`", lambda: compmode.minimize(model, [tokens], backend)
     yield (
         "`sweep`",
-        lambda: _expect(is_wrong, lambda: compmode.sweep(kernel, F.silu, torch.randn(rows), seconds=20)),
+        lambda: _expect(is_wrong, lambda: compmode.sweep(kernel, F.silu, torch.randn(rows), seconds=10)),
     )
     yield "`blame`", lambda: compmode.blame(on_device)
     with compmode.comparison_mode(report=folder):
         on_device()
     yield "`show`", lambda: _command("show", folder)
     for reproducer in sorted((folder / "repro").glob("test_*.py"))[:1]:
-        with sim.fault("tail_tile", "gelu", tile=48):
-            yield "`shrink`", lambda path=reproducer: _command("shrink", path)
+        with sim.fault("tail_tile", "gelu", tile=100):
+            yield "`shrink`", lambda path=reproducer: _command("shrink", path, "--seconds", 20)
 
 
 def _expect(is_wrong, work):

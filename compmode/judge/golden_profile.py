@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from compmode.compat import schemas
 from compmode.compat.dispatch import HostMode
 from compmode.compat.schemas import OpOverload
+from compmode.judge.case import AtenCall
 from compmode.ops.info import op_info, role
 
 _WAYS_OUT = frozenset(("numpy", "__array__", "tolist", "__dlpack__"))
@@ -37,6 +38,7 @@ class GoldenProfile:
     escapes: bool = False
     random: bool = False
     gives_whole_numbers: bool = False  # from one tensor, which escapes
+    last: tuple[AtenCall, Any] | None = None  # the last op that rounds, with its result
 
     @property
     def only_moves(self) -> bool:
@@ -74,7 +76,12 @@ class _Watcher(HostMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._found.add(func, args, kwargs or {})
-        return func(*args, **(kwargs or {}))
+        result, found = func(*args, **(kwargs or {})), self._found
+        if op_info(func).writes:  # it may have changed that op's operands
+            found.last = None
+        elif found.roles[-1] == "rounds":
+            found.last = AtenCall(func, args, kwargs or {}), result
+        return result
 
 
 def profile_golden(run: Callable[[], Any]) -> tuple[GoldenProfile, Any]:

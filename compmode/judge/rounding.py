@@ -62,6 +62,8 @@ def _judge_as_given(pairs: Sequence[Pair], runner: GoldenRunner) -> Right | Wron
     if finding := next(filter(None, map(metrics.check_specials, rest.values())), None):
         return Wrong(finding)
     profile = functools.cache(lambda: _profile(pairs, runner))
+    if runner.aten is None and len(pairs) == 1 and _passes_by_last_op(pairs[0], profile()):
+        return Right()
     if selected := rows.select(pairs, list(rest.values()), runner, profile):
         way, chosen = selected
         parts, part_runner = way.part(pairs, chosen)
@@ -74,6 +76,20 @@ def _judge_as_given(pairs: Sequence[Pair], runner: GoldenRunner) -> Right | Wron
         ):
             return Wrong(finding)
     return _in_full(rest, runner, profile)
+
+
+def _passes_by_last_op(pair: Pair, profile: GoldenProfile) -> bool:
+    """A golden has at least the noise of the op that gives its result, and that op may have cheap bounds."""
+    if profile.last is None or pair.before is not None:
+        return False
+    call, results = profile.last
+    result = results[0] if isinstance(results, tuple) else results
+    if not isinstance(result, torch.Tensor) or not tensors.same_bits(result.flatten(), pair.golden.flatten()):
+        return False
+    alike = dataclasses.replace(
+        pair, actual=pair.actual.reshape(result.shape), golden=result, is_doubtful=False
+    )
+    return op_info(call.op).bounds is not None and bool(screen.passes(alike, call))
 
 
 def _in_full(pairs: dict[int, Pair], runner: GoldenRunner, profile: Profiled) -> Right | Wrong:

@@ -178,3 +178,22 @@ def test_the_pass_by_rounded_inputs_changes_no_verdict(golden, monkeypatch):
                     patch.setattr(noise, "of_inputs", lambda *_: lambda index: iter(()))
     assert verdicts[::2] == verdicts[1::2]
     assert set(verdicts) == {True, False}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_bounds_of_a_goldens_last_op_spare_the_samples_and_change_no_verdict(dtype, monkeypatch):
+    x, weight = torch.randn(4, 20, 96).to(dtype), torch.randn(50, 96).to(dtype)
+    passes, answers, verdicts = rounding._passes_by_last_op, [], []
+    exact = F.linear(x.double(), weight.double())
+    for error in (exact, torch.randn_like(exact) * 10):
+        for ulps in (0, 1, 3, 10, 100, 1000):
+            result = (exact + ulps * torch.finfo(dtype).eps * error).to(dtype)
+            op = compmode.operation(golden=F.linear)(lambda *_, result=result: result.clone())
+            for way in (lambda *case: answers.append(passes(*case)) or answers[-1], lambda *_: False):
+                monkeypatch.setattr(rounding, "_passes_by_last_op", way)
+                with compmode.comparison_mode(diagnose=0) as run:
+                    op(x, weight)
+                verdicts.append((run.ok, bool(run.imprecise)))
+    assert verdicts[::2] == verdicts[1::2]
+    assert False in answers
+    assert True in answers or dtype is torch.bfloat16  # there, what passes is within a ULP
