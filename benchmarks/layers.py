@@ -18,7 +18,7 @@ from loguru import logger
 
 import compmode
 from benchmarks.speed.architectures import ARCHITECTURES
-from compmode.modules import diffing, recorded
+from compmode.modules import diffing, loading
 from compmode.reports.store import merging
 
 
@@ -95,7 +95,7 @@ def recording_of(work):
     with tempfile.TemporaryDirectory() as folder:
         with compmode.comparison_mode(record=True, report=folder, devices=(), report_budget="2GB"):
             work()
-        return recorded.load(merging.load(Path(folder, "report.sqlite")))
+        return loading.load(merging.load(Path(folder, "report.sqlite")))
 
 
 def recordings(model, inputs, loss_of, seed):
@@ -133,7 +133,7 @@ def updates(model, inputs, loss_of, _):
     diff = diffing.compare(first, record(eager(model)))
     yield "three AdamW steps: eager agrees", diff.exit_status == 0, "\n".join(diff.lines())
     diff = diffing.compare(first, record(eager(model), autocast=True))
-    blamed = [str(event) for event in diff.beyond if event.is_update]
+    blamed = [event.describe(0) for event in diff.beyond if event.is_update]
     yield "three AdamW steps: under autocast no update is blamed", not blamed, "\n".join(blamed)
     diff = diffing.compare(first, record(eager(model), 2e-4))
     is_named = bool(diff.beyond) and diff.beyond[0].is_update

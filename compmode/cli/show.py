@@ -135,9 +135,9 @@ def _diff(arguments: argparse.Namespace) -> int:
 
 
 def _diff_values(before: Findings, after: Findings, folder: Path) -> int:
-    from compmode.modules import diffing, recorded  # they need torch
+    from compmode.modules import diffing, loading  # they need torch
 
-    found, out = diffing.compare(recorded.load(before), recorded.load(after)), terminal.Terminal()
+    found, out = diffing.compare(loading.load(before), loading.load(after)), terminal.Terminal()
     for line in found.lines():
         out.line(one_line(line))
     if page := diffing.write_report(

@@ -104,6 +104,10 @@ def require_adapter(tensor_type: object, adapter: object) -> None:
         raise ConfigError(f"{type(adapter).__name__} must define to_host(self, tensor)")
 
 
+def _no_members(layer: object) -> None:
+    return None
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Backend:
     """What compmode needs to know of one library. An entry point in the group `compmode.backends` names it.
@@ -118,6 +122,8 @@ class Backend:
         and the library is imported, and left when the last run ends.
     instrument: does the work of `compmode.instrument(module, goldens)` for the library's modules, and gives
         a context manager that undoes it.
+    members: for `compare_modules`. Given one of the library's layers, it gives what that holds, by name:
+        arrays, other layers, lists and dicts of those, and plain attributes. For any other object, None.
     """
 
     adapters: Mapping[type, TensorAdapter] = field(default_factory=dict)
@@ -127,6 +133,7 @@ class Backend:
     goldens: Goldens = field(default_factory=dict)
     install: Callable[[], AbstractContextManager[Any]] = nullcontext
     instrument: Callable[[ModuleType, Goldens], AbstractContextManager[Any]] | None = None
+    members: Callable[[Any], Mapping[Any, Any] | None] = _no_members
 
     def __post_init__(self) -> None:
         for tensor_type, adapter in self.adapters.items():

@@ -73,6 +73,8 @@ def _after_step(optimizer: object, *_: Any) -> None:
 def _enter_optimizer(optimizer: object, step: FrameType) -> None:
     if (session := state.watching()) is not None:
         session.location.enter_optimizer(optimizer, step)
+        if session.recording is not None:
+            session.recording.before_update(optimizer)
 
 
 def _leave_optimizer(optimizer: object, step: FrameType) -> None:

@@ -20,10 +20,10 @@ from compmode.config.options import Options
 from compmode.core import formats, tensors
 from compmode.errors import ConfigError
 from compmode.frontends import backend_flags
-from compmode.modules import pairing, tracing, weights
+from compmode.modules import aligning, differences, pairing, ports, running, verdicts, weights
 from compmode.modules.cutting import Goldens
-from compmode.modules.judging import Comparison, ModuleSession, format_of
-from compmode.modules.tracing import Traced
+from compmode.modules.judging import NAMES, Comparison, ModuleSession, format_of
+from compmode.modules.running import Traced
 from compmode.printing import first_line
 from compmode.session.run import Run
 
@@ -33,7 +33,7 @@ Arguments = tuple[Args, Kwargs]
 def compare_modules(
     inputs: Any,
     reference: nn.Module,
-    candidate: nn.Module,
+    candidate: Any,
     pairs: Mapping[str, Any] | None = None,
     *,
     gradients: bool = False,
@@ -43,6 +43,7 @@ def compare_modules(
 
     Args:
         inputs: A list or tuple of positional arguments, a mapping of keyword arguments, or one tensor.
+        candidate: A torch module, or one of MLX or Flax NNX.
         pairs: Paths of the candidate's modules, with those of the reference's: `{"blocks.*": "layers.*"}`.
             A value may also be `(path, function)`, which lays its tensors out as the reference's.
         gradients: Also check each pair's backward.
@@ -57,12 +58,18 @@ def compare_modules(
         raise ConfigError(
             f"inputs must be a tensor, a list or a dict of arguments, got a {type(inputs).__name__}"
         )
-    for label, x in tracing.labelled(arguments).items():
-        if not tracing.is_readable(x):
+    for label, x in running.labelled(arguments).items():
+        if not running.is_readable(x):
             raise ConfigError(f"{label} is sparse or nested, and only dense tensors can be compared")
+    if not isinstance(candidate, nn.Module) and (library := ports.backend_of(candidate)):
+        if gradients:
+            raise ConfigError("gradients=True needs a candidate that is a torch.nn.Module")
+        with ports.as_torch(candidate, library) as stand_in:
+            return compare_modules(inputs, reference, stand_in, pairs, **options)
     for name, model in (("reference", reference), ("candidate", candidate)):
         if not isinstance(model, nn.Module):
-            raise ConfigError(f"the {name} must be a torch.nn.Module, got a {type(model).__name__}")
+            others = ", or a module of MLX or Flax NNX" * (name == "candidate")
+            raise ConfigError(f"the {name} must be a torch.nn.Module{others}, got a {type(model).__name__}")
         if any(map(compiling.is_compiled, model.modules())):
             raise ConfigError(
                 f"the {name} is compiled, so its modules cannot be seen: use verify or minimize"
@@ -110,24 +117,22 @@ def compare(
         return x.requires_grad_().clone() if gradients and x.is_floating_point() else x
 
     with torch.set_grad_enabled(gradients):
-        ours = tracing.trace(candidate, _for(candidate, tracing.copied(arguments, moved)), False, gradients)
+        ours = running.trace(candidate, _for(candidate, running.copied(arguments, moved)), False, gradients)
     autocast = backend_flags.autocast_format(device.type if device else "cpu")
     with dispatch.on_host(), generators.RngSnapshot(()):
         theirs, width = _wide_run(reference, candidate, arguments, format_of(ours))
-        found = Goldens(pairing.paired(ours, theirs, given), theirs, width, format_of(ours).eps)
+        alignment = aligning.of_one_call(ours, theirs, NAMES)
+        roots = pairing.of_groups(alignment.groups, given)
+        goldens = Goldens(roots[0], theirs, width, format_of(ours).eps, alignment.groups[0].frame)
+        # The reference holds the candidate's roundings, so any difference in weights is the cause of a fault.
+        found = differences.between(alignment, roots, NAMES, with_state=False)
+        verdicts.judge(found, autocast or formats.FLOAT64)
+        narrowed = weights.narrowed_buffers(reference, candidate)
     session = ModuleSession(dataclasses.replace(options, levels=("local",), repair=False, record=()), quiet)
     with session.closing():
-        said = "the golden's buffers are rounded as the candidate's, so that loss is not seen"
-        session.remark_on(said, weights.narrowed_buffers(reference, candidate))
+        where = device.type if device else "cpu"
         Comparison(
-            session,
-            found,
-            ours,
-            theirs,
-            options.levels,
-            device.type if device else "cpu",
-            autocast,
-            gradients,
+            session, goldens, found, ours, theirs, narrowed, options.levels, where, autocast, gradients
         ).run()
     return session.run
 
@@ -149,9 +154,9 @@ def _wide_run(
     rounded = weights.as_held_by(candidate)
 
     def run(width: torch.dtype) -> tuple[list[Traced], torch.dtype]:
-        wide = tracing.wide_copy(reference, width, rounded)
-        given = tracing.copied(arguments, lambda x: tensors.widened(TORCH.to_host(x), width).clone())
-        return tracing.trace(wide, _for(wide, given), is_reference=True), width
+        wide = running.wide_copy(reference, width, rounded)
+        given = running.copied(arguments, lambda x: tensors.widened(TORCH.to_host(x), width).clone())
+        return running.trace(wide, _for(wide, given), is_reference=True), width
 
     try:
         return run(torch.float64 if format.bits >= formats.FLOAT32.bits else torch.float32)

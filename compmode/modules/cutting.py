@@ -22,10 +22,11 @@ from compmode.capture.values import tensors_by_label
 from compmode.compat import dispatch, program
 from compmode.core import tensors
 from compmode.judge.case import NoVerdict
-from compmode.modules import tracing
-from compmode.modules.calls import NEAR, Link, distance, links
+from compmode.modules import running
+from compmode.modules.links import NEAR, Link, distance
 from compmode.modules.pairing import Pair
-from compmode.modules.tracing import Traced
+from compmode.modules.rows import Frame
+from compmode.modules.running import Traced
 
 _SAME = 0.02  # two tensors this near are one, whatever their labels
 _SUSPECT_ULPS = 4
@@ -37,16 +38,12 @@ Errors = dict[str, float]
 
 
 class Goldens:
-    def __init__(self, root: Pair, theirs: Sequence[Traced], width: torch.dtype, eps: float) -> None:
-        """`eps` is the candidate's coarsest ULP."""
-        self.root, self._theirs, self._width, self._floor = (
-            root,
-            theirs,
-            width,
-            _SUSPECT_ULPS * max(eps, _LEAST_NOISE),
-        )
-        self.inputs: dict[Pair, list[Link]] = {}
-        self.outputs: dict[Pair, list[Link]] = {}
+    def __init__(
+        self, root: Pair, theirs: Sequence[Traced], width: torch.dtype, eps: float, frame: Frame | None
+    ) -> None:
+        """`eps` is the candidate's coarsest ULP, and `frame` has the rows of the inputs."""
+        self.root, self._theirs, self._width, self._frame = root, theirs, width, frame
+        self._floor = _SUSPECT_ULPS * max(eps, _LEAST_NOISE)
         self.dissolved: list[Pair] = []
         self._parts = [*theirs[0].module.modules(), *theirs[0].module.parameters()]
         self._errors: dict[Pair, Errors] = {}
@@ -54,20 +51,20 @@ class Goldens:
             self._settle(pair)
 
     def given(self, pair: Pair, inner: Sequence[Pair]) -> list[Link]:
-        return [*self.inputs[pair], *(link for cut in inner for link in self.outputs[cut])]
+        return [*pair.inputs, *(link for cut in inner for link in cut.outputs)]
 
     def made(self, pair: Pair, inner: Sequence[Pair]) -> dict[str, Link]:
         """What the pair's own code makes, in the order in which it does."""
         found = [
             (f"{link.label} of {cut.ours.path}", link)
             for cut in sorted(inner, key=lambda cut: cut.ours.start)
-            for link in self.inputs[cut]
+            for link in cut.inputs
         ]
         # Hooks may collect the tensors of modules inside it, which the cuts pass by.
         inside = (each for cut in inner for each in cut.innermost_first())
-        known = {(id(x.ours), id(x.theirs)) for p in inside for x in (*self.inputs[p], *self.outputs[p])}
+        known = {(id(x.ours), id(x.theirs)) for p in inside for x in (*p.inputs, *p.outputs)}
         first = next(iter(pair.ours.outputs.values()), None)
-        own = (x for x in self.outputs[pair] if x.ours is first or (id(x.ours), id(x.theirs)) not in known)
+        own = (x for x in pair.outputs if x.ours is first or (id(x.ours), id(x.theirs)) not in known)
         found += [(link.label, link) for link in own]
         seen: dict[str, Link] = {}
         for label, link in found:
@@ -82,7 +79,7 @@ class Goldens:
         remaining = iter(values)
         handed = {
             each: {id(link.theirs): next(remaining) for link in found}
-            for each, found in ((pair, self.inputs[pair]), *((cut, self.outputs[cut]) for cut in inner))
+            for each, found in ((pair, pair.inputs), *((cut, cut.outputs) for cut in inner))
         }
         cuts = {cut.theirs: cut for cut in inner}
         due: defaultdict[torch.nn.Module, deque[Pair | None]] = defaultdict(deque)
@@ -95,13 +92,13 @@ class Goldens:
         def around(module: torch.nn.Module, original: Callable[..., Any]) -> Callable[..., Any]:
             def cut_or_run(*args: Any, **kwargs: Any) -> Any:
                 nonlocal is_inside
-                args, kwargs = tracing.without_float64_masks((args, kwargs))
+                args, kwargs = running.without_float64_masks((args, kwargs))
                 cut = due[module].popleft() if due[module] and not is_inside else None
                 if cut is None:
                     return original(*args, **kwargs)
                 theirs = cast(Traced, cut.theirs)
-                now = tracing.labelled((args, kwargs))
-                _take(found, self.inputs[cut], theirs.inputs, now)
+                now = running.labelled((args, kwargs))
+                _take(found, cut.inputs, now)
                 if any(now[label].shape != x.shape for label, x in theirs.inputs.items() if label in now):
                     return original(*args, **kwargs)
                 if all(id(x) in handed[cut] for x in theirs.outputs.values()):
@@ -123,9 +120,8 @@ class Goldens:
             args, kwargs = self._filled(call.arguments, handed[pair])
             _take(
                 found,
-                self.outputs[pair],
-                call.outputs,
-                tracing.outputs_of(call.module(*args, **kwargs), pair.outer is None),
+                pair.outputs,
+                running.outputs_of(call.module(*args, **kwargs), pair.outer is None),
             )
         return {label: found[id(link)] for label, link in self.made(pair, inner).items() if id(link) in found}
 
@@ -139,7 +135,15 @@ class Goldens:
             with dispatch.unwatched():
                 return tensors.lazy_copy(kept)
 
-        return tracing.copied(template, chosen, self._parts)
+        return running.copied(template, chosen, self._parts)
+
+    def comparable(self, values: Tensor, like: Link) -> Tensor:
+        """Without padding. Each dtype has a mask of its own."""
+        values = values if self._frame is None else self._frame.without_padding(values)
+        if not values.is_floating_point():
+            return values.to(like.ours.dtype) if not tensors.is_inexact(values.dtype) else values
+        is_mask = tensors.holds_masks(like.theirs) and float(like.theirs.max()) <= 0
+        return values.clamp(min=-tensors.MASK_LEVEL) if is_mask else values
 
     def errors(self, pair: Pair, inner: Sequence[Pair]) -> Errors:
         made = self.made(pair, inner)
@@ -149,31 +153,28 @@ class Goldens:
             dispatch.recover(error)
             found = {}
         return {
-            label: distance(link.laid_out, found[label]) if label in found else math.inf
+            label: distance(*(self.comparable(x, link) for x in (link.laid_out, found[label])))
+            if label in found
+            else math.inf
             for label, link in made.items()
         }
 
     def _settle(self, pair: Pair) -> None:
         """The pairs inside it have been through this."""
-        ours, theirs = pair.ours, pair.theirs
-        is_same = ours.kind == theirs.kind
-        outputs = links(ours.outputs, theirs.outputs, is_same or pair.outer is None, pair.layout)
-        by_label = is_same or (pair.outer is None and ours.outputs.keys() == theirs.outputs.keys())
-        self.outputs[pair] = [
-            link for n, link in enumerate(outputs) if by_label or not n or link.distance < NEAR
-        ]
-        if not outputs and not pair.is_certain:
+        is_same = pair.ours.kind == pair.theirs.kind
+        inputs = pair.inputs = [link for link in pair.inputs if link.fits]
+        pair.outputs = [link for link in pair.outputs if link.fits]
+        if not pair.outputs and not pair.is_certain:
             pair.dissolve()
             return
-        inputs = self.inputs[pair] = links(ours.inputs, theirs.inputs, is_same, pair.layout)
         errors = self.errors(pair, pair.inner)
         # Beside the first, a far input is an activation after a fault, or something else of the same size.
         for link in (link for link in inputs[1:] if link.distance > _SAME and not is_same):
-            kept, self.inputs[pair] = self.inputs[pair], [x for x in self.inputs[pair] if x is not link]
+            kept, pair.inputs = pair.inputs, [x for x in pair.inputs if x is not link]
             if sum((without := self.errors(pair, pair.inner)).values()) <= sum(errors.values()) + self._floor:
                 errors = without
             else:
-                self.inputs[pair] = kept
+                pair.inputs = kept
         tried: list[list[Pair]] = []
         while groups := [group for group in self._suspects(pair, errors) if group not in tried]:
             tried.append(group := groups[0])
@@ -195,9 +196,8 @@ class Goldens:
 
     def _suspects(self, pair: Pair, errors: Errors) -> list[list[Pair]]:
         """Each alone; then the grossest together, since a query and a key are permuted alike."""
-        suspects = [
-            cut for cut in pair.inner if not cut.is_certain and self._worst(cut, errors) > self._floor
-        ]
+        guesses = (cut for cut in pair.inner if not (cut.is_certain or any(x.overflows for x in cut.outputs)))
+        suspects = [cut for cut in guesses if self._worst(cut, errors) > self._floor]
         gross = [cut for cut in suspects if self._worst(cut, errors) > NEAR]
         sizes = range(2, len(gross) + 1) if len(gross) <= _MOST_COMBINED else [len(gross)]
         together = (group for size in sizes for group in itertools.combinations(gross, size))
@@ -214,22 +214,11 @@ class Goldens:
         return falls or all(self._worst(cut, errors) > NEAR for cut in group)
 
 
-def _take(
-    found: dict[int, Tensor], wanted: Sequence[Link], then: Mapping[str, Tensor], now: Mapping[str, Tensor]
-) -> None:
+def _take(found: dict[int, Tensor], wanted: Sequence[Link], now: Mapping[str, Tensor]) -> None:
     """The tensors that stand where the links' stood in the reference's own run."""
     for link in wanted:
-        label = next(label for label, x in then.items() if x is link.theirs)
-        if label in now and now[label].shape == link.theirs.shape:
-            found[id(link)] = now[label].clone()
-
-
-def comparable(values: Tensor, like: Link) -> Tensor:
-    """Each dtype has a mask of its own."""
-    if not values.is_floating_point():
-        return values.to(like.ours.dtype) if not tensors.is_inexact(values.dtype) else values
-    is_mask = tensors.holds_masks(like.theirs) and float(like.theirs.max()) <= 0
-    return values.clamp(min=-tensors.MASK_LEVEL) if is_mask else values
+        if link.other in now and now[link.other].shape == link.theirs.shape:
+            found[id(link)] = now[link.other].clone()
 
 
 def require_all(found: Mapping[str, Tensor], wanted: Mapping[str, Link]) -> None:

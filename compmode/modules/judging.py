@@ -1,4 +1,8 @@
-"""Gives each pair of modules its verdicts: forward, against the reference's own run, and backward."""
+"""Turns a comparison of two live models into the verdicts of a run.
+
+A pair that can be run again is judged by its golden, forward and backward. A pair of joined calls cannot, and
+neither an overflow nor drift shows against a golden, so those have the verdict of `verdicts`.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from traceback import StackSummary
 from typing import Any, cast
@@ -15,20 +19,24 @@ import torch
 from torch import Tensor
 
 from compmode.capture.call import Call
+from compmode.compat import dispatch
 from compmode.core import formats, tensors
 from compmode.errors import MismatchError
 from compmode.frontends import backend_flags, goldens
-from compmode.judge import drift
 from compmode.judge.case import Right, Verdict, Wrong
-from compmode.modules import cutting, weights
-from compmode.modules.calls import Link, ModuleCall, distance, folded
+from compmode.modules import causes, cutting, gaps, tokens, verdicts, weights
 from compmode.modules.cutting import Goldens
+from compmode.modules.differences import Compared, Difference
+from compmode.modules.links import NEAR, Link, distance
 from compmode.modules.pairing import Pair
-from compmode.modules.tracing import Traced
+from compmode.modules.running import Traced
+from compmode.modules.trace import ModuleCall, folded
+from compmode.printing import figure
 from compmode.records import Mismatch, Stats, call_name
 from compmode.session.selection import OpOptions
 from compmode.session.session import Session
 
+NAMES = "the candidate", "the reference"
 _MOST_LISTED = 24
 
 
@@ -70,8 +78,10 @@ class ModuleSession(Session):
 class Comparison:
     session: ModuleSession
     goldens: Goldens
+    found: Compared
     ours: Sequence[Traced]
     theirs: Sequence[Traced]
+    narrowed: Mapping[str, Tensor]  # the reference's buffers that the candidate holds rounded, as they were
     levels: Sequence[str]
     device: str
     autocast: formats.Format | None
@@ -81,47 +91,123 @@ class Comparison:
 
     def run(self) -> None:
         __tracebackhide__ = True
-        session, pairs = self.session, list(self.goldens.root.innermost_first())
-        self._list(pairs)
-        wrong: list[Pair] = []
-        numbers = {}
-        for pair in pairs:
-            ours, outputs = pair.ours, self.goldens.outputs[pair]
-            if not outputs:
+        session, rerun = self.session, set(self.goldens.root.innermost_first())
+        self._list()
+        made: defaultdict[Pair | None, list[Difference]] = defaultdict(list)
+        for x in self.found.differences:
+            made[x.owner].append(x)
+        wrong: dict[Pair, str] = {}  # with the names of their calls
+        numbers: dict[Pair, int] = {}
+        drifts: dict[Pair, float] = {}
+        for pair in sorted(self.found.pairs, key=lambda pair: pair.ours.end):
+            ours = pair.ours
+            if pair in rerun and not pair.outputs:
                 session.unseen(
                     ours.kind, f"no output of {ours.name} has the size of one of {pair.theirs.name}"
                 )
+            if not pair.outputs:
                 continue
-            session.drift, session.last_call = self._drift(pair) if "global" in self.levels else None, 0
-            # Integers have no drift, so only their own inputs can tell a fault from a close choice.
-            has_forked = any(x.distance and not tensors.is_inexact(x.ours.dtype) for x in outputs)
-            if "local" not in self.levels and not has_forked:
-                chosen = session.selection.choose(ours.kind, ours.path, "")
-                session.record(ours.kind, ours.path, session.begin(ours.kind, ours.path), chosen, Right())
-            elif self._is_wrong(self._forward(pair)):
-                wrong.append(pair)
+            drifts[pair] = max((x.gap.distance for x in made[pair] if x.role == "output" and x.gap and not x.gap.unequal), default=0.0)
+            session.drift, session.last_call = drifts[pair] if "global" in self.levels else None, 0
+            # A golden is not cut at joined calls, so it would blame this pair for a fault in those.
+            holds_a_fault = any(each not in rerun and ours.holds(each.ours) for each in wrong)
+            if self._judge(pair, made[pair], pair in rerun and not holds_a_fault):
+                wrong[pair] = call_name(ours.kind, ours.path, session.last_call)
             numbers[pair] = session.last_call
-        for pair in (
-            pair for pair in numbers if numbers[pair] and pair not in wrong and "global" in self.levels
-        ):
-            self._judge_drift(pair, numbers[pair], [(each, numbers[each]) for each in wrong])
+        for pair, number in numbers.items() if "global" in self.levels else ():
+            if number and (pair not in wrong):
+                cause = next((name for each, name in wrong.items() if each.ours.start < pair.ours.end), "")
+                self._judge_drift(pair, number, drifts[pair], cause)
         session.drift = None
         if not wrong:
             self._judge_writes(numbers.get(self.goldens.root, 0))
-        for pair in numbers if "local" in self.levels else ():
+            for why in (
+                self.found.uncompared
+                if len(rerun) < len(self.found.pairs) or "local" not in self.levels
+                else ()
+            ):
+                session.unseen(self.goldens.root.ours.kind, f"not compared: {why}")
+        for pair in (pair for pair in numbers if pair in rerun and "local" in self.levels):
             # A backward is not cut, so it is wrong wherever something inside it is.
             if not any(each is pair or pair.ours.holds(each.ours) for each in wrong):
                 call = self._backward(pair)
-                wrong += [pair] if call and self._is_wrong(call) else []
+                if call and self._is_wrong(call):
+                    wrong[pair] = call.name
                 self._backwards += call is not None
         if self.gradients and not wrong:
             self._list_gradients_left()
+
+    def _judge(self, pair: Pair, made: Sequence[Difference], has_golden: bool) -> bool:
+        """Returns whether the pair's own code is wrong."""
+        __tracebackhide__ = True
+        session, ours = self.session, pair.ours
+        chosen = session.selection.choose(ours.kind, ours.path, "")
+        if chosen.left_out:
+            session.leave_out(ours.kind, chosen.left_out)
+            return False
+        beyond = next((x for x in made if x.is_beyond), None)
+        # Integers have no drift, so only a golden can tell a fault from a close choice.
+        has_forked = any(x.distance and not tensors.is_inexact(x.ours.dtype) for x in pair.outputs)
+        level = "local" if "local" in self.levels else "global"
+        if has_golden and (level == "local" or has_forked):
+            if any(link.overflows for link in self.goldens.given(pair, pair.inner)):
+                session.unseen(
+                    ours.kind, "it was given an infinity or a NaN that the reference does not have"
+                )
+                return False
+            if self._is_wrong(self._forward(pair)):
+                return True
+            if not session.last_call:
+                return False
+            if overflow := next((x for x in made if x.is_beyond and x.distance == math.inf), None):
+                dtype = tensors.dtype_name(overflow.values[0].tensor.dtype)
+                largest = figure(float(overflow.values[1].tensor.abs().max()))
+                detail = f"{overflow.what} overflows {dtype}, where the reference's reaches {largest}"
+                self._fail(ours, level, detail, math.inf, "keep this module in a wider dtype")
+                return True
+            return self._judge_buffers(pair, level)
+        session.record(ours.kind, ours.path, session.begin(ours.kind, ours.path), chosen, Right())
+        if beyond is not None:
+            lines = [self._partner(pair), *causes.of_difference(beyond, self.found)]
+            self._fail(ours, level, beyond.detail(beyond.allowed), beyond.distance, "\n  ".join(lines))
+        return beyond is not None
+
+    def _judge_buffers(self, pair: Pair, level: str) -> bool:
+        """The golden had the candidate's rounded buffers. This asks what that rounding costs."""
+        __tracebackhide__ = True
+        theirs = cast(Traced, pair.theirs)
+        inner = {id(x) for cut in pair.inner for x in cast(Traced, cut.theirs).module.buffers()}
+        named = theirs.module.named_buffers(theirs.path)
+        held = {name: x for name, x in named if name in self.narrowed and id(x) not in inner}
+        if not held:
+            return False
+        values = [link.laid_out for link in self.goldens.given(pair, pair.inner)]
+        with dispatch.on_host():
+            before, rounded = (
+                {name: x.clone() for name, x in held.items()},
+                self.goldens.run(pair, pair.inner, values),
+            )
+            for name, x in held.items():
+                x.copy_(self.narrowed[name])
+            exact = self.goldens.run(pair, pair.inner, values)
+            for name, x in held.items():
+                x.copy_(before[name])
+            both = [
+                (x, exact[label]) for label, x in rounded.items() if label in exact and x.is_floating_point()
+            ]
+            cost = max((gaps.worst_row(*each) for each in both), default=0.0)
+        if cost <= verdicts.allowance(0.0, self._format(pair)):
+            return False
+        names = " and ".join(held)
+        detail = f"the candidate holds {names} rounded, which moves a row of its results by {figure(cost)}"
+        self._fail(pair.ours, level, detail, cost, f"keep {names} in the reference's dtype")
+        return True
 
     def _list_gradients_left(self) -> None:
         if not self._backwards:
             self.session.unseen("backward", "no gradient could be compared")
             return
-        wanted = {key for call in self.ours for key in call.gradients}
+        wanted = {key for call in self.ours for key in call.pullbacks}
         named = self.ours[0].module.named_parameters()
         left = (name for name, x in named if id(x) in wanted and self._compared[id(x)] < x.numel())
         for name in folded(left):
@@ -130,24 +216,31 @@ class Comparison:
     def _judge_writes(self, number: int) -> None:
         """To the arguments, such as a cache. The cuts pass those by, so only the whole runs can tell."""
         __tracebackhide__ = True
-        ours, theirs = self.ours[0], self.theirs[0]
-        limit = drift.accumulated_limit(self._format(self.goldens.root))
-        for link in self.goldens.inputs[self.goldens.root]:
-            label = next(label for label, x in theirs.inputs.items() if x is link.theirs)
-            mine, yours = ours.written[link.label], theirs.written[label]
+        ours, theirs, root = self.ours[0], self.theirs[0], self.goldens.root
+        drift = max(
+            (x.distance for x in self.found.differences if x.gap and not x.gap.unequal and not x.is_excused),
+            default=0.0,
+        )
+        self.session.last_call = number
+        for link in root.inputs:
+            mine, yours = ours.written[link.label], theirs.written[link.other]
             if yours is link.theirs or mine.shape != link.ours.shape or yours.shape != link.theirs.shape:
                 continue
-            if (measured := distance(link.layout(mine), yours)) > limit:
+            if (measured := distance(link.layout(mine), yours)) > min(
+                verdicts.allowance(drift, self._format(root)), NEAR
+            ):
                 detail = f"what it leaves in {link.label} is {measured:.3g} off the reference's, relatively"
-                self._fail_globally(ours, number, detail, measured)
+                self._fail(ours, "global", detail, measured)
 
     def _is_wrong(self, call: Call) -> bool:
         __tracebackhide__ = True
         self.session.shadows.clear()  # no pair is downstream of another
         return isinstance(self.session.submit(call)[1], Wrong)
 
-    def _list(self, pairs: Sequence[Pair]) -> None:
-        remark = self.session.remark_on
+    def _list(self) -> None:
+        remark, pairs = self.session.remark_on, self.found.pairs
+        for line in (*self.found.notes, *tokens.lines(self.found)):
+            self.session.remark(line, line)
         in_order = sorted(pairs, key=lambda pair: pair.ours.start)
         for row in folded(
             f"{p.ours.name} = {p.theirs.name}" for p in in_order if p.ours.name != p.theirs.name
@@ -156,28 +249,23 @@ class Comparison:
         remark("paired by name", (pair.ours.name for pair in in_order if pair.ours.name == pair.theirs.name))
         dissolved = (f"{pair.ours.name} = {pair.theirs.name}" for pair in self.goldens.dissolved)
         remark("not alike, but the module around them makes up for it", dissolved)
-        taken = {call for pair in pairs for call in (pair.ours, pair.theirs)}
-        for side, calls in (("candidate", self.ours), ("reference", self.theirs)):
-            alone = (call.name for call in calls if call not in taken and not call.is_idle)
-            remark(f"no partner, so judged with the module around them, in the {side}", alone)
+        for side, name in enumerate(NAMES):
+            alone = (call.name for call in self.found.alone[side])
+            remark(f"no partner, so judged with the module around them, in {name}", alone)
         untraced = (path for call in self.ours for path in call.untraced)
         remark("given sparse or nested tensors, so they have no pair", untraced)
         root = self.goldens.root
-        compared = {id(link.ours) for link in self.goldens.outputs[root]}
+        compared = {id(link.ours) for link in root.outputs}
         for label, x in root.ours.outputs.items() if compared else ():
             if id(x) not in compared:
                 self.session.unseen(root.ours.kind, f"the reference gives nothing like its {label}")
-        given = {id(link.theirs) for link in self.goldens.outputs[root]}
+        given = {id(link.theirs) for link in root.outputs}
         lacking = (label for label, x in root.theirs.outputs.items() if id(x) not in given)
         remark("the candidate gives nothing like the reference's", lacking)
 
     def _format(self, pair: Pair) -> formats.Format:
         inside = [call for call in self.ours if call is pair.ours or pair.ours.holds(call)]
         return formats.narrowest((format_of(inside), self.autocast or formats.FLOAT64))
-
-    def _drift(self, pair: Pair) -> float:
-        floats = (link for link in self.goldens.outputs[pair] if tensors.is_inexact(link.ours.dtype))
-        return max((link.distance for link in floats), default=0.0)
 
     def _call(
         self, pair: Pair, name: str, given: Sequence[Tensor], made: Any, golden: Callable[..., Any]
@@ -202,7 +290,7 @@ class Comparison:
 
     def _forward(self, pair: Pair) -> Call:
         made = self.goldens.made(pair, pair.inner)
-        actual = {label: cutting.comparable(link.laid_out, link) for label, link in made.items()}
+        actual = {label: self.goldens.comparable(link.laid_out, link) for label, link in made.items()}
         runs = itertools.count()
 
         def golden(*values: Tensor) -> dict[str, Tensor]:
@@ -210,33 +298,34 @@ class Comparison:
             if not next(runs):  # in a later run, rounding may route a token to another expert
                 cutting.require_all(found, made)
             return {
-                label: cutting.comparable(found.get(label, link.theirs), link) for label, link in made.items()
+                label: self.goldens.comparable(found.get(label, link.theirs), link)
+                for label, link in made.items()
             }
 
         given = [link.laid_out for link in self.goldens.given(pair, pair.inner)]
         call = self._call(pair, pair.ours.kind, given, actual, golden)
-        call.argument_names = [link.label for link in self.goldens.inputs[pair]] + [
-            f"{link.label} of {cut.ours.path}" for cut in pair.inner for link in self.goldens.outputs[cut]
+        call.argument_names = [link.label for link in pair.inputs] + [
+            f"{link.label} of {cut.ours.path}" for cut in pair.inner for link in cut.outputs
         ]
         return call
 
     def _backward(self, pair: Pair) -> Call | None:
         ours = cast(Traced, pair.ours)
         first = next(iter(ours.outputs.values()))
-        output = next((link for link in self.goldens.outputs[pair] if link.ours is first), None)
+        output = next((link for link in pair.outputs if link.ours is first), None)
         if ours.no_backward:
             self.session.unseen(f"{ours.kind}.backward", f"it raised {ours.no_backward}")
         if ours.seed is None or output is None or ours.no_backward:
             return None
-        inputs = self.goldens.inputs[pair]
-        wanted: dict[str, Link | Tensor] = {x.label: x for x in inputs if id(x.ours) in ours.gradients}
-        actual = {x.label: x.layout(ours.gradients[id(x.ours)]) for x in inputs if x.label in wanted}
+        inputs = pair.inputs
+        wanted: dict[str, Link | Tensor] = {x.label: x for x in inputs if id(x.ours) in ours.pullbacks}
+        actual = {x.label: x.layout(ours.pullbacks[id(x.ours)]) for x in inputs if x.label in wanted}
         mine, yours = self._own_weights(pair, False)
-        mine = {name: x for name, x in mine.items() if id(x) in ours.gradients}
+        mine = {name: x for name, x in mine.items() if id(x) in ours.pullbacks}
         for name, place in weights.matched(mine, {k: x for k, x in yours.items() if x.requires_grad}):
             label = place.name if place.dim is None else f"{place.name} from {place.offset}"
             wanted[label] = yours[name]
-            actual[label] = place.part_of(ours.gradients[id(mine[place.name])], yours[name].shape)
+            actual[label] = place.part_of(ours.pullbacks[id(mine[place.name])], yours[name].shape)
             self._compared[id(mine[place.name])] += yours[name].numel()
 
         def golden(seed: Tensor, *values: Tensor) -> dict[str, Tensor]:
@@ -263,9 +352,12 @@ class Comparison:
             for call, *cuts in sides
         ]
 
+    def _partner(self, pair: Pair) -> str:
+        return f"its partner is the reference's {pair.theirs.name}"
+
     def _cause(self, pair: Pair) -> str:
         inner = sorted(pair.inner, key=lambda cut: cut.ours.start)
-        lines = [f"its partner is the reference's {pair.theirs.name}"]
+        lines = [self._partner(pair), *causes.of_state(pair, NAMES)]
         crossed = [
             cut
             for cut, then in zip(inner, sorted(inner, key=lambda cut: cut.theirs.start), strict=True)
@@ -278,7 +370,7 @@ class Comparison:
             lines.append(f"by their weights, {held}, which it calls in the other order")
         all_theirs = dict(self.theirs[0].module.named_parameters())
         mine, yours = self._own_weights(pair, True)
-        lines.append(weights.differences(mine, yours, all_theirs))
+        lines += causes.of_weights(mine, yours, all_theirs)
         lines.append(next(self._left_out(pair), ""))
         return "\n  ".join(filter(None, lines))
 
@@ -291,31 +383,33 @@ class Comparison:
             if size and size in alone and called.isdisjoint(child.modules()):
                 yield f"it never calls its {path}, and the reference's {alone[size]} has no partner"
 
-    def _judge_drift(self, pair: Pair, number: int, wrong: Sequence[tuple[Pair, int]]) -> None:
+    def _judge_drift(self, pair: Pair, number: int, drift: float, cause: str) -> None:
+        """Of a pair whose own code is right."""
         __tracebackhide__ = True
-        session, ours, measured = self.session, pair.ours, self._drift(pair)
         format = formats.narrowest((format_of(self.ours), self.autocast or formats.FLOAT64))
-        cause = next(
-            (call_name(p.ours.kind, p.ours.path, n) for p, n in wrong if p.ours.start < ours.end), ""
-        )
-        limit = drift.limit(format) if cause else drift.accumulated_limit(format)
-        bound = min(limit, session.options.max_drift or math.inf)
-        if measured <= bound:
-            return
-        detail = f"relative error {measured:.3g} against the reference's own run, past {bound:.2g}"
-        if not cause and "local" in self.levels and measured <= (session.options.max_drift or math.inf):
-            session.note(
-                "drift", f"drift from accumulated rounding at {ours.name}, though no pair is wrong: {detail}"
+        most, self.session.last_call = self.session.options.max_drift or math.inf, number
+        bound = min(verdicts.allowance(0.0, format) if cause else NEAR, most)
+        detail = f"relative error {drift:.3g} against the reference's own run, past {bound:.2g}"
+        if drift > bound and (cause or drift > most):
+            self._fail(
+                pair.ours, "global", detail, drift, f"it follows from {cause}" * bool(cause), bool(cause)
             )
-            return
-        self._fail_globally(ours, number, detail, measured, cause)
+        elif drift > bound:
+            said = f"drift from accumulated rounding at {pair.ours.name}, though no pair is wrong: {detail}"
+            self.session.note("drift", said)
 
-    def _fail_globally(
-        self, ours: ModuleCall, number: int, detail: str, measured: float, cause: str = ""
+    def _fail(
+        self,
+        ours: ModuleCall,
+        level: str,
+        detail: str,
+        measured: float,
+        diagnosis: str = "",
+        is_downstream: bool = False,
     ) -> None:
         __tracebackhide__ = True
-        session, diagnosis = self.session, f"it follows from {cause}" if cause else ""
-        facts = ours.kind, "global", "value", ours.path, 0, number, bool(cause), detail, diagnosis
+        session = self.session
+        facts = ours.kind, level, "value", ours.path, 0, session.last_call, is_downstream, detail, diagnosis
         session.add_mismatch(mismatch := Mismatch(*facts, Stats(rel_l2=measured), StackSummary()))
         if session.options.on_mismatch == "raise":
             raise MismatchError(mismatch)

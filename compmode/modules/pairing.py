@@ -9,15 +9,19 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
 from compmode.core import formats, tensors
 from compmode.errors import ConfigError
-from compmode.modules.calls import Layout, ModuleCall, layouts, links
+from compmode.modules.aligning import Group
+from compmode.modules.links import NEAR, Layout, Link, as_it_is, distance, layouts, links
+from compmode.modules.trace import ModuleCall, Values
 
 Calls = Sequence[ModuleCall]  # in the order in which they began; the first holds the rest
 Given = Mapping[str, tuple[str | None, Layout | None]]
 
 _SAMPLED = 512
+_MOST_OVERTAKEN = 16  # how far from its turn a call's partner is looked for
 _CLOSE = 2.0  # times the root of a ULP
 
 
@@ -29,6 +33,8 @@ class Pair:
     layout: Layout | None = None
     outer: Pair | None = None
     inner: list[Pair] = field(default_factory=list)  # the nearest
+    inputs: list[Link] = field(default_factory=list)
+    outputs: list[Link] = field(default_factory=list)
 
     def dissolve(self) -> None:
         assert self.outer is not None
@@ -43,21 +49,81 @@ class Pair:
         yield self
 
 
-def paired(ours: Calls, theirs: Calls, given: Given | None = None) -> Pair:
-    """The outermost pair."""
-    pairing = _Pairing(ours, theirs)
+def of_groups(groups: Sequence[Group], given: Given | None = None) -> list[Pair]:
+    """The outermost pair of each."""
+    pairings = [_Pairing(group.ours, group.theirs) for group in groups]
     for pattern, (target, layout) in (given or {}).items():
-        pairing.by_user(pattern, target, layout)
-    pairing.alike_in(lambda call, _: call.bare_path, with_idle=True)
-    pairing.alike_in(
-        lambda call, _: (call.size, call.digest) if call.size and call.digest else None, once=True
+        if not sum(pairing.by_user(pattern, target or pattern, layout) for pairing in pairings):
+            raise ConfigError(f"pairs: no modules that ran match {pattern!r} and {target or pattern!r}")
+    roots = list(map(_completed, pairings))
+    pairs = {pair.ours: pair for root in roots for pair in root.innermost_first()}
+    for group, root in zip(groups, roots, strict=True):
+        around = group.inside
+        while around is not None and around not in pairs:
+            around = around.parent
+        root.outer = around and pairs[around]  # which does not list it as inner, since it cannot be rerun
+    for pair in pairs.values():
+        pair.inputs = _linked(pair, pair.ours.given, pair.theirs.given, False)
+        pair.outputs = [
+            x for x in _linked(pair, pair.ours.made, pair.theirs.made, pair.outer is None) if x.is_sure
+        ]
+    return roots
+
+
+def _linked(pair: Pair, mine: Values, yours: Values, are_results: bool) -> list[Link]:
+    """Beside the first, a far tensor is sure to be the other's only if it has a label that means the same."""
+    ours, theirs = ({label: x.tensor for label, x in side.items()} for side in (mine, yours))
+    is_same = pair.ours.kind == pair.theirs.kind or are_results
+    has_same_path = pair.ours.bare_path == pair.theirs.bare_path
+    # Ranks may hold slices, and a mask may be of floats in one and of booleans in the other.
+    found = [
+        Link(label, label, ours[label], theirs[label], as_it_is, fits=False)
+        for label in ours
+        if has_same_path and label in theirs and _differ_in_form(mine, yours, label)
+    ]
+    for link in found:
+        del ours[link.label], theirs[link.label]
+    # An optional value shifts the places of those after it, but not their names.
+    has_same_labels = mine.keys() == yours.keys() and (is_same or has_same_path)
+    for number, link in enumerate(
+        links(ours, theirs, is_same or (has_same_labels and has_same_path), pair.layout)
+    ):
+        means_the_same = link.label == link.other and (has_same_labels or "'" in link.label)
+        link.is_sure = means_the_same or not (number or found) or link.distance < NEAR
+        found.append(link)
+    return found
+
+
+def _differ_in_form(mine: Values, yours: Values, label: str) -> bool:
+    a, b = mine[label], yours[label]
+    if a.tensor.shape == b.tensor.shape:
+        return {a.tensor.dtype is torch.bool, b.tensor.dtype is torch.bool} == {True, False} and any(
+            x.tensor.is_floating_point() for x in (a, b)
+        )
+    return len(a.pieces) != len(b.pieces) and a.tensor.numel() * len(a.pieces) == b.tensor.numel() * len(
+        b.pieces
     )
+
+
+def weights(pair: Pair) -> dict[str, str]:
+    """Their labels for ours. Own weights go by their names or order, and those of uncalled children by names."""
+    ours, theirs = pair.ours.weights, pair.theirs.weights
+    found = {label: label for label in ours if label in theirs}
+    found.update(
+        zip(*([x for x in side if "." not in x and x not in found] for side in (ours, theirs)), strict=False)
+    )
+    is_same = pair.ours.bare_path == pair.theirs.bare_path  # if not, one of another shape may lie another way
+    return {a: b for a, b in found.items() if is_same or ours[a].tensor.shape == theirs[b].tensor.shape}
+
+
+def _completed(pairing: _Pairing) -> Pair:
+    digest = pairing.digest
+    pairing.alike_in(lambda call, _: call.bare_path, with_idle=True)
+    pairing.alike_in(lambda call, _: digest(call) and (call.size, digest(call)), once=True)
     pairing.by_values()
     for _ in range(2):  # what surrounds the same pairs; then what is left between them
         pairing.alike_in(lambda _, place: place if place[1] else None, needs_shapes=True)
-        pairing.alike_in(
-            lambda call, place: call.size and call.digest and (place, call.digest), needs_shapes=True
-        )
+        pairing.alike_in(lambda call, place: digest(call) and (place, digest(call)), needs_shapes=True)
         pairing.alike_in(lambda call, place: call.size and (place, call.size), needs_shapes=True)
     return pairing.root
 
@@ -70,6 +136,25 @@ class _Pairing:
         self.root = Pair(ours[0], theirs[0], is_certain=True)
         self._all = ours, theirs
         self._of = {ours[0]: self.root, theirs[0]: self.root}
+        self._digests: dict[object, tuple[int, ...]] = {}  # of calls, and of weights by their ids
+
+    def digest(self, call: ModuleCall) -> tuple[int, ...]:
+        """Of the values of all the weights that the call uses, whatever their order. Empty if they are unknown."""
+        if call not in self._digests:
+            side = self._all[call not in self._all[0]]
+            inside = [each for each in side if each is call or call.holds(each)] if call.size else []
+            held = {(each.path, label): x.tensor for each in inside for label, x in each.weights.items()}
+            floats = [x for x in held.values() if x.is_floating_point()]
+            parts = [] if any(x.is_meta for x in floats) else map(self._digest, floats)
+            self._digests[call] = tuple(map(sum, zip(*parts, strict=True)))
+        return self._digests[call]
+
+    def _digest(self, weight: Tensor) -> tuple[int, ...]:
+        if id(weight) not in self._digests:
+            parts = (x.long() for x in tensors.bits(weight.bfloat16()).flatten().split(tensors.PIECE_SIZE))
+            sums = torch.stack([torch.stack((x.sum(), (x * x).sum())) for x in parts])
+            self._digests[id(weight)] = tuple(sums.sum(0).tolist())
+        return self._digests[id(weight)]
 
     def _free(self, side: int, with_idle: bool = False) -> list[ModuleCall]:
         return [call for call in self._all[side] if call not in self._of and (with_idle or not call.is_idle)]
@@ -94,8 +179,8 @@ class _Pairing:
             other.outer = pair
         return pair
 
-    def by_user(self, pattern: str, target: str | None, layout: Layout | None) -> None:
-        target = pattern if target is None else target
+    def by_user(self, pattern: str, target: str, layout: Layout | None) -> bool:
+        """Returns whether any modules match."""
         for one, other in ((pattern, target), (target, pattern)):  # either may be the candidate's
             ours, theirs = (
                 _by_stars(glob, calls) for glob, calls in zip((one, other), self._all, strict=True)
@@ -107,8 +192,8 @@ class _Pairing:
                     raise ConfigError(f"pairs: {mine.name} = {yours.name} does not fit with the other pairs")
                 pair.is_certain, pair.layout = True, layout
             if both:
-                return
-        raise ConfigError(f"pairs: no modules that ran match {pattern!r} and {target!r}")
+                return True
+        return False
 
     def alike_in(
         self,
@@ -129,7 +214,7 @@ class _Pairing:
             if once and any(map(_are_several, (ours, theirs))):
                 continue
             for mine in ours:
-                for yours in theirs:
+                for yours in _likeliest_first(mine, theirs):
                     if mine.is_idle and yours.is_idle:
                         theirs.remove(yours)
                         break
@@ -155,6 +240,25 @@ class _Pairing:
                     self._add(one, another)
 
 
+def _likeliest_first(mine: ModuleCall, theirs: Calls) -> list[ModuleCall]:
+    """In order, unless a later call has the same plain arguments or near values, and the next has not."""
+
+    def is_far(a: Mapping[str, Tensor], b: Mapping[str, Tensor]) -> bool:
+        both = ((x, b[label]) for label, x in a.items() if label in b)
+        return any(
+            x.shape != y.shape or (x.is_complex() == y.is_complex() and NEAR < distance(x, y) < math.inf)
+            for x, y in both
+        )
+
+    def unlikeness(yours: ModuleCall) -> tuple[bool, ...]:
+        has_other_arguments = any(yours.constants.get(key, x) != x for key, x in mine.constants.items())
+        return has_other_arguments, is_far(mine.inputs, yours.inputs)
+
+    if len(theirs) < 2 or theirs[0].path != theirs[1].path or not any(unlikeness(theirs[0])):
+        return list(theirs)
+    return [*sorted(theirs[:_MOST_OVERTAKEN], key=unlikeness), *theirs[_MOST_OVERTAKEN:]]
+
+
 def _by_stars(glob: str, calls: Calls) -> dict[tuple[str, ...], list[ModuleCall]]:
     pattern = re.compile("([^.]*)".join(map(re.escape, glob.split("*"))))
     found = defaultdict(list)
@@ -169,12 +273,12 @@ def _are_several(calls: Calls) -> bool:
     return len({call.path for call in calls if not any(other.holds(call) for other in calls)}) > 1
 
 
-def _first(call: ModuleCall) -> torch.Tensor:
+def _first(call: ModuleCall) -> Tensor:
     return next(iter(call.outputs.values()))
 
 
 def _shapes_fit(ours: ModuleCall, theirs: ModuleCall) -> bool:
-    def sizes(named: Mapping[str, torch.Tensor]) -> set[int]:
+    def sizes(named: Mapping[str, Tensor]) -> set[int]:
         return {values.numel() for values in named.values()}
 
     return bool(sizes(ours.outputs) & sizes(theirs.outputs) and sizes(ours.inputs) & sizes(theirs.inputs))
@@ -183,12 +287,12 @@ def _shapes_fit(ours: ModuleCall, theirs: ModuleCall) -> bool:
 def _by_output_shape(calls: Calls) -> dict[torch.Size, list[ModuleCall]]:
     found = defaultdict(list)
     for call in calls:
-        if _first(call).is_floating_point() and not _first(call).is_meta:
+        if call.made and _first(call).is_floating_point() and not _first(call).is_meta:
             found[_first(call).shape].append(call)
     return found
 
 
-def _samples(values: Iterable[torch.Tensor]) -> torch.Tensor:
+def _samples(values: Iterable[Tensor]) -> Tensor:
     flat = (x.reshape(-1) for x in values)
     return torch.stack([tensors.widened(x[:: len(x) // _SAMPLED | 1], torch.float64) for x in flat])
 

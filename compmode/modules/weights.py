@@ -1,4 +1,4 @@
-"""The candidate's weights beside the reference's: which to round alike, and how a wrong pair's differ."""
+"""The candidate's weights beside the reference's: which to round alike, and where each one lies."""
 
 from __future__ import annotations
 
@@ -9,13 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from compmode.capture.values import TORCH
-from compmode.core import tensors
-from compmode.modules.calls import distance
+from compmode.modules.running import on_host
 
 Named = Mapping[str, Tensor]
 _HEAD = 8
-_MOST_SAID = 3
 
 
 class Place(NamedTuple):
@@ -49,11 +46,11 @@ def as_held_by(candidate: nn.Module) -> Callable[[Tensor], Tensor]:
     held, usual = defaultdict(list), dtype_of(candidate)
     for each in (*candidate.parameters(), *candidate.buffers()):
         if each.is_floating_point():
-            host = TORCH.to_host(each)
+            host = on_host(each)
             held[host.shape].append(host)
 
     def rounded(theirs: Tensor) -> Tensor:
-        host = TORCH.to_host(theirs)
+        host = on_host(theirs)
         if not host.is_floating_point():
             return host
         is_weight = isinstance(theirs, nn.Parameter)
@@ -70,14 +67,14 @@ def as_held_by(candidate: nn.Module) -> Callable[[Tensor], Tensor]:
     return rounded
 
 
-def narrowed_buffers(reference: nn.Module, candidate: nn.Module) -> list[str]:
-    """The reference's that `as_held_by` changes. Rotary angles do not survive that."""
+def narrowed_buffers(reference: nn.Module, candidate: nn.Module) -> dict[str, Tensor]:
+    """The reference's that `as_held_by` changes, as they were. Rotary angles do not survive that."""
     rounded = as_held_by(candidate)
-    return [
-        name
+    return {
+        name: on_host(x)
         for name, x in reference.named_buffers()
-        if (held := rounded(x)).dtype != x.dtype and not torch.equal(held.to(x.dtype), TORCH.to_host(x))
-    ]
+        if (held := rounded(x)).dtype != x.dtype and not torch.equal(held.to(x.dtype), on_host(x))
+    }
 
 
 def own(module: nn.Module, inner: Iterable[nn.Module], prefix: str = "") -> dict[str, Tensor]:
@@ -88,38 +85,18 @@ def own(module: nn.Module, inner: Iterable[nn.Module], prefix: str = "") -> dict
 
 def matched(ours: Named, theirs: Named) -> Iterator[tuple[str, Place]]:
     """Each of theirs by name, with the one place among ours that holds it."""
-    hosts, offset = {name: TORCH.to_host(x) for name, x in ours.items()}, 0
+    hosts, offset = {name: on_host(x) for name, x in ours.items()}, 0
     for name, wanted in theirs.items():
         ranked = defaultdict(list)
         # Weights that start as all zeros or ones fit anywhere. A bias lies where its weight does.
-        for place in _places(wanted.detach(), {key: x.to(wanted.dtype) for key, x in hosts.items()}):
+        for place in places(wanted.detach(), {key: x.to(wanted.dtype) for key, x in hosts.items()}):
             ranked[place.name == name, place.offset == offset, not place.is_transposed].append(place)
         if ranked and len(best := ranked[max(ranked)]) == 1:
             offset = best[0].offset
             yield name, best[0]
 
 
-def differences(ours: Named, theirs: Named, all_theirs: Named) -> str:
-    """Each has the weights that a pair's own code uses."""
-    ours = {name: TORCH.to_host(x).double() for name, x in ours.items() if x.is_floating_point()}
-    theirs = {name: x.detach().double() for name, x in theirs.items() if x.is_floating_point()}
-    places = {name: next(_places(wanted, ours), Place("")) for name, wanted in theirs.items()}
-    # One that is not square can only be transposed on purpose, and then the others are too.
-    is_layout = any(x.is_transposed and len(set(theirs[name].shape)) > 1 for name, x in places.items())
-    said, offsets = [], defaultdict(list)
-    for name, (where, offset, is_transposed, _) in places.items():
-        if not where:
-            said.append(_instead(name, theirs[name], ours, all_theirs))
-        elif is_transposed and not is_layout:
-            said.append(f"{where} holds the transpose of the reference's {name}")
-        offsets[where].append((offset, name))
-    for where, parts in offsets.items():
-        if where and parts != sorted(parts) and len({offset for offset, _ in parts}) == len(parts):
-            said.append(f"{where} holds, in this order, {' and '.join(name for _, name in sorted(parts))}")
-    return f"its weights differ: {'; '.join(said[:_MOST_SAID])}" if said else ""
-
-
-def _places(wanted: Tensor, ours: Named) -> Iterator[Place]:
+def places(wanted: Tensor, ours: Named) -> Iterator[Place]:
     """Where it lies whole in one of ours, which may fuse several along either axis."""
     for is_transposed in (False, True)[: 1 + (wanted.dim() == 2)]:
         part = torch.atleast_1d(wanted.T if is_transposed else wanted)
@@ -135,17 +112,3 @@ def _places(wanted: Tensor, ours: Named) -> Iterator[Place]:
                         whole.movedim(dim, 0)[start : start + part.shape[dim]], part.movedim(dim, 0)
                     ):
                         yield Place(name, start, is_transposed, dim)
-
-
-def _instead(name: str, wanted: Tensor, ours: Named, all_theirs: Named) -> str:
-    alike = {where: x for where, x in ours.items() if x.shape == wanted.shape}
-    if not alike:
-        return f"none holds the reference's {name} in one piece"
-    where = min(alike, key=lambda where: distance(alike[where], wanted))
-    held = alike[where]
-    if torch.equal(held.flatten().sort().values, wanted.flatten().sort().values):
-        return f"{where} has the values of the reference's {name} in another order"
-    for other, x in all_theirs.items():
-        if x.shape == held.shape and tensors.same_bits(x.detach().double(), held):
-            return f"{where} is the reference's {other}, not its {name}"
-    return f"{where} is {distance(held, wanted):.2g} off the reference's {name}, relatively"

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from compmode.core import ranks
 from compmode.records import Imprecise, shown_path
-from compmode.reports.summary import count, imprecise_total
+from compmode.reports.summary import RECORDED, count, imprecise_total
 from compmode.reports.tally import EMPTY, INCOMPLETE, MISMATCH, OK, UNFINISHED, Tally
 
 CHECKED_STATUSES = ("ok", "imprecise", "known", "culprit", "drifted")
@@ -197,7 +197,13 @@ class Findings:
 
     @property
     def exit_status(self) -> int:
+        if self.verdict == EMPTY and not self.missing and any(map(self._only_records, self.runs)):
+            return 0
         return {OK: 0, MISMATCH: 1}.get(self.verdict, 2)
+
+    def _only_records(self, run: StoredRun) -> bool:
+        """Whether it was told to check no device, and has recorded something."""
+        return run.options.get("devices") == "" and RECORDED in run.summary
 
     @property
     def unfinished(self) -> list[StoredRun]:

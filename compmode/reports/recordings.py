@@ -1,10 +1,10 @@
-"""Format 1 of a recording: what entered and left a run's modules. docs/layers.md describes the files."""
+"""The files of a recording: what entered and left a run's modules. docs/recordings.md describes them."""
 
 from __future__ import annotations
 
 import hashlib
 import json
-import math
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,29 +15,25 @@ import torch
 from torch import Tensor
 
 from compmode.core import tensors
+from compmode.reports.sketches import Facts, Sketcher
 from compmode.reports.store.connection import ReportError
 
-FORMAT = 1
-SKETCH_SIZE = 16
-_MARK = "compmode recording"
+FORMAT = 2
+_MARK, _CRC = "compmode recording", "crc32"
 _MOST_BYTES, _MOST_EVENTS = 32 << 20, 5000  # in one file
-_WEIGHTS_SHARE = 0.25  # of the budget; a large model's would leave no room for anything else
+_STATE_SHARE = 0.25  # of the budget; a large model's weights would leave no room for anything else
 
 Event = dict[str, Any]
 
 
-def sketch_of(values: Tensor) -> tuple[float, list[float]]:
-    """The norm, and sums with fixed random signs. Two sketches are about as far apart as their tensors."""
-    flat, norm = tensors.as_real(values).reshape(-1), 0.0
-    sums, generator = torch.zeros(SKETCH_SIZE, dtype=torch.float64), torch.Generator().manual_seed(0)
-    has_masks = tensors.holds_masks(values)
-    for piece in flat.split(1 << 16):
-        wide = piece.double().nan_to_num(0.0, 0.0, 0.0)
-        wide = wide.masked_fill(wide < -tensors.MASK_LEVEL, 0.0) if has_masks else wide
-        norm = math.hypot(norm, tensors.norm(wide))
-        wide *= torch.randint(2, wide.shape, generator=generator) * 2 - 1
-        sums += torch.nn.functional.pad(wide, (0, -len(wide) % SKETCH_SIZE)).view(-1, SKETCH_SIZE).sum(0)
-    return norm, sums.tolist()
+def hash_of(values: Tensor) -> str:
+    digest = hashlib.sha256(f"{tensors.dtype_name(values.dtype)}{list(values.shape)}".encode())
+    digest.update(values.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:32]
+
+
+def _form(x: Tensor) -> Facts:
+    return {"dtype": tensors.dtype_name(x.dtype), "shape": list(x.shape)}
 
 
 class Writer:
@@ -46,55 +42,50 @@ class Writer:
         for stale in folder.glob("*.safetensors"):  # of a report whose file was deleted
             stale.unlink()
         self.unsaved = 0
-        self._folder, self._room, self._room_for_weights = folder, budget, budget * _WEIGHTS_SHARE
+        self.sketcher = Sketcher()
+        self._folder, self._room, self._room_for_state = folder, budget, budget * _STATE_SHARE
         self._saved: set[str] = set()
         self._tensors: dict[str, Tensor] = {}
         self._events: list[Event] = []
-        self._files = 0
+        self._files = self._bytes = 0
 
-    def described(self, values: Tensor, is_weight: bool = False) -> dict[str, Any]:
-        """Saves the values, if there is room and they are new."""
-        values = values.clone(memory_format=torch.contiguous_format)
-        dtype, shape = tensors.dtype_name(values.dtype), list(values.shape)
-        digest = hashlib.sha256(f"{dtype}{shape}".encode())
-        digest.update(values.reshape(-1).view(torch.uint8).numpy().data)
-        name = digest.hexdigest()[:32]
-        if name not in self._saved:
-            room = min(self._room, self._room_for_weights) if is_weight else self._room
-            if values.nbytes <= room and values.dtype is not torch.complex128:
-                self._saved.add(name)
-                self._tensors[name] = values
-                self._room -= values.nbytes
-                self._room_for_weights -= values.nbytes * is_weight
-            else:
-                self.unsaved += not is_weight
-        norm, sketch = sketch_of(values)
-        not_finite = (
-            int((~values.to(torch.complex128 if values.is_complex() else torch.float64).isfinite()).sum())
-            if tensors.is_inexact(values.dtype)
-            else 0
-        )
-        return {
-            "hash": name,
-            "dtype": dtype,
-            "shape": shape,
-            "norm": norm,
-            "sketch": sketch,
-            "not_finite": not_finite,
-        }
+    def has_room(self, x: Tensor, is_state: bool) -> bool:
+        room = min(self._room, self._room_for_state) if is_state else self._room
+        return x.nbytes <= room and x.dtype is not torch.complex128
+
+    def saved(self, host: Tensor, is_state: bool) -> Facts:
+        values = host.clone(memory_format=torch.contiguous_format)
+        if (name := hash_of(values)) not in self._saved:
+            self._saved.add(name)
+            self._tensors[name] = values
+            self._bytes += values.nbytes
+            self._room -= values.nbytes
+            self._room_for_state -= values.nbytes * is_state
+        return _form(values) | {"hash": name}
+
+    def sketched(self, x: Tensor, is_state: bool) -> Facts:
+        """The facts are complete once the sketcher has been read."""
+        self.unsaved += not is_state
+        self.sketcher.start(facts := _form(x), x)
+        return facts
 
     def add(self, event: Event) -> None:
         self._events.append(event)
-        if len(self._events) >= _MOST_EVENTS or sum(x.nbytes for x in self._tensors.values()) >= _MOST_BYTES:
+        if len(self._events) >= _MOST_EVENTS or self._bytes >= _MOST_BYTES:
             self.flush()
 
     def flush(self, is_last: bool = False) -> None:
-        content = {"format": FORMAT, "events": self._events, "is_last": is_last}
+        self.sketcher.read()
+        content = json.dumps({"format": FORMAT, "events": self._events, "is_last": is_last})
         path = self._folder / f"{self._files:06}.safetensors"
         partial = path.with_suffix(".partial")
-        safetensors.torch.save_file(self._tensors, partial, {_MARK: json.dumps(content)})
+        safetensors.torch.save_file(self._tensors, partial, {_MARK: content, _CRC: _crc(content)})
         partial.replace(path)
-        self._tensors, self._events, self._files = {}, [], self._files + 1
+        self._tensors, self._events, self._files, self._bytes = {}, [], self._files + 1, 0
+
+
+def _crc(text: str) -> str:
+    return str(zlib.crc32(text.encode()))
 
 
 def read(folder: Path) -> Iterator[tuple[list[Event], dict[str, Tensor], bool]]:
@@ -104,14 +95,17 @@ def read(folder: Path) -> Iterator[tuple[list[Event], dict[str, Tensor], bool]]:
             raise ReportError(f"the recording {folder} is not whole: {number:06}.safetensors is missing")
         try:
             with safetensors.safe_open(path, "pt") as file:
-                content = json.loads(file.metadata()[_MARK])
-                if content["format"] != FORMAT:
-                    raise ReportError(f"{path} is in format {content['format']}: a later compmode wrote it")
-                yield (
-                    content["events"],
-                    {name: file.get_tensor(name) for name in sorted(file.keys())},
-                    content["is_last"],
-                )
+                metadata = file.metadata()
+                values = {name: file.get_tensor(name) for name in sorted(file.keys())}
+            crc = _crc(metadata[_MARK])
+            if metadata.get(_CRC, crc) != crc:
+                raise ReportError(f"{path} is damaged: its events do not match their checksum")
+            content = json.loads(metadata[_MARK])
+            if content["format"] > FORMAT:
+                raise ReportError(f"{path} is in format {content['format']}: a later compmode wrote it")
+            if any(hash_of(x) != name for name, x in values.items()):
+                raise ReportError(f"{path} is damaged: the values of a tensor do not match their hash")
+            yield content["events"], values, content["is_last"]
         except (OSError, safetensors.SafetensorError) as error:
             raise ReportError(f"{path} is truncated, or is no safetensors file ({error})") from None
         except (KeyError, TypeError, ValueError):

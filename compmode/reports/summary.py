@@ -11,6 +11,7 @@ from compmode.records import Imprecise, step_name
 from compmode.reports.tally import EMPTY, INCOMPLETE, OK, Tally
 
 _MOST_ROWS = 10
+RECORDED = "for compmode diff --values"  # in the summary of a run that has recorded something
 
 
 def count(number: int, noun: str) -> str:

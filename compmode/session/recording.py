@@ -1,4 +1,4 @@
-"""The `record` option: saves what enters and leaves each module, and the gradients of those and of weights.
+"""The `record` option: saves the tracer's events, and the gradients of the tensors in them.
 
 It only reads. A DTensor is saved as this rank's shard, so that no rank waits for another.
 """
@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -19,22 +20,37 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from compmode.adapters.torch_tensors import is_freed, is_strided, shows_storage
 from compmode.capture.values import TORCH, tensors_by_label
-from compmode.compat import dispatch, program
+from compmode.compat import dispatch, program, storage
 from compmode.config import patterns
 from compmode.printing import first_line
 from compmode.reports import recordings
-from compmode.reports.summary import count
+from compmode.reports.sketches import Facts
+from compmode.reports.summary import RECORDED, count
 from compmode.session.bookkeeping import Bookkeeper
+from compmode.session.tracer import Tracer, plain
 
 _FLUSH_SECONDS = 5.0
+
+Takers = list[tuple[int, str]]  # the calls that took or gave one tensor, each with its label there
+
+
+@dataclass
+class _Activation:
+    """One tensor passes through several modules. It needs one sketch, and one hook for its gradient."""
+
+    alive: weakref.ref[Tensor]
+    stamp: object
+    sketch: Facts | None = None
+    takers: Takers = field(default_factory=list)
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.running: list[
-            list[Any]
-        ] = []  # of each call: its arguments; if it is recorded, its number and module
+        # Of each call: its arguments; if it is recorded, its number and its module.
+        self.running: list[list[Any]] = []
+        self.activations: dict[int, _Activation] = {}  # by id, within the outermost call
 
 
 class Recording:
@@ -44,12 +60,10 @@ class Recording:
         self._writer: recordings.Writer | None = None
         self._has_ended = False
         self._thread = _Thread()
-        self._numbers = itertools.count()
-        # No table has a tensor for its key, since `swap_tensors` refuses one that is weakly referred to.
-        self._weights = WeakIdKeyDictionary()  # described, by module, until a gradient hints at an update
+        self._tracer = Tracer(self._activation, functools.partial(self._described, is_state=True))
         # A leaf has one as an argument, and one as a weight. Any other hook goes with its graph.
         self._leaf_hooks = WeakIdKeyDictionary(), WeakIdKeyDictionary()
-        self._called = WeakIdKeyDictionary()
+        self._latest = WeakIdKeyDictionary()  # by module, the number of its last recorded call
         self._flushed = time.monotonic()
 
     @property
@@ -57,28 +71,17 @@ class Recording:
         """This thread's stack. Whoever calls `enter` cuts it back when that module ends."""
         return self._thread.running
 
-    def leave(self, result: Any) -> None:
-        """After a module's call that did not raise."""
-        running = self._thread.running
-        _, number, module = running[-1]
-        if number is not None:
-            with self._writing() as writer:
-                outputs = self._watched(writer, number, tensors_by_label("output", result))
-                held = self._of_uncalled(module, "")
-                weights = {name: self._weight(writer, number, module, name, x) for name, x in held}
-                writer.add({"leave": number, "outputs": outputs, "weights": weights})
-                if len(running) == 1 and time.monotonic() > self._flushed + _FLUSH_SECONDS:
-                    writer.flush()
-                    self._flushed = time.monotonic()
-
     def enter(self, module: torch.nn.Module, args: Any, kwargs: Mapping[str, Any]) -> None:
         """Once the run knows the module's path and step."""
         running, where, chosen = self._thread.running, self._run.location, self._run.options.record
-        running.append([dict([*enumerate(args), *kwargs.items()]), None, None])
-        path, self._called[module] = where.site().module, True
-        if self._has_ended or program.in_backward() or self._skips():
+        running.append([arguments := dict([*enumerate(args), *kwargs.items()]), None, None])
+        path = where.site().module
+        if self._has_ended or program.in_backward():
             return
-        if "*" not in chosen and not patterns.matching(chosen, path):
+        if self._skips() or ("*" not in chosen and not patterns.matching(chosen, path)):
+            if self._latest.pop(module, None) is None:
+                with self._guarded():
+                    self._tracer.note_call(module)
             return
         if self._writer is None:
             with self._guarded():  # by now a rank has its own folder
@@ -86,32 +89,71 @@ class Recording:
                 self._writer = recordings.Writer(reporting.recording_folder(), reporting.recording_budget)
         if self._has_ended:
             return
+        is_training = torch.is_grad_enabled()
         with self._writing() as writer:
             parent = next((number for _, number, _ in reversed(running) if number is not None), None)
-            number, own = next(self._numbers), dict(module.named_parameters(recurse=False))
-            weights = {name: self._weight(writer, number, module, name, x) for name, x in own.items()}
-            inputs = self._watched(writer, number, tensors_by_label("input", running[-1][0]))
-            facts = {"path": path, "kind": type(module).__name__, "step": where.step, "parent": parent}
-            size = sum(x.numel() for x in module.parameters() if not torch.nn.parameter.is_lazy(x))
-            writer.add({"enter": number, **facts, "size": size, "inputs": inputs, "weights": weights})
+            if parent is None:
+                self._thread.activations.clear()
+                writer.sketcher.read()
+            event = self._tracer.enter(module, path, parent, arguments)
+            number = self._latest[module] = event["enter"]
+            self._watch(number, tensors_by_label("input", arguments))
+            self._watch(number, dict(module.named_parameters(recurse=False)), is_weight=True)
+            writer.add(event | {"step": where.step, "update": where.optimizer_step or 0, "grad": is_training})
             running[-1][1:] = number, module
             self.calls += 1
 
-    def _of_uncalled(self, module: torch.nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
-        """A module may use a child's weights and never call it, as `MultiheadAttention` does."""
-        for name, child in module.named_children():
-            if child not in self._called:
-                yield from child.named_parameters(prefix + name, recurse=False)
-                yield from self._of_uncalled(child, f"{prefix}{name}.")
+    def leave(self, result: Any) -> None:
+        """After a module's call that did not raise."""
+        running = self._thread.running
+        arguments, number, module = running[-1]
+        if number is None:
+            return
+        with self._writing() as writer:
+            outputs = tensors_by_label("output", result)
+            # An extension's kernel may have written to an argument that it returns, and left no version.
+            for key in {*map(id, arguments.values())} & {*map(id, outputs.values())}:
+                if known := self._thread.activations.get(key):
+                    known.sketch = None
+            event = self._tracer.leave(module, number, outputs, result)
+            self._watch(number, outputs)
+            if event["weights"]:
+                held = self._tracer.weights_of(module)
+                self._watch(number, {name: held[name] for name in event["weights"]}, is_weight=True)
+            writer.add(event)
+            if len(running) == 1:
+                self._thread.activations.clear()
+                if time.monotonic() > self._flushed + _FLUSH_SECONDS:
+                    writer.flush()
+                    self._flushed = time.monotonic()
+
+    def before_update(self, optimizer: Any) -> None:
+        """Saves the gradients as the optimizer gets them: accumulated, reduced, unscaled and clipped."""
+        self._tracer.epoch += 1
+        if self._writer is None or self._has_ended or self._skips():
+            return
+        with self._writing() as writer:
+            updated = {id(x): x for group in optimizer.param_groups for x in group["params"]}
+            if all(x.grad is None for x in updated.values()):
+                return  # an optimizer that is given a closure runs the backward by itself
+            for module, number in list(self._latest.items()):
+                held = {name: x for name, x in self._tracer.weights_of(module).items() if id(x) in updated}
+                if held:
+                    taken = {name: self._described(x.grad) for name, x in held.items() if x.grad is not None}
+                    writer.add({"optimizer": number, "gradients": taken})
 
     def close(self) -> None:
         for handle in [handle for hooks in self._leaf_hooks for handle in hooks.values()]:
             handle.remove()
         if self._writer is not None and not self._has_ended:
             with self._writing() as writer:
+                self._tracer.epoch += 1
+                for module, number in list(self._latest.items()):
+                    if buffers := dict(module.named_buffers(recurse=False)):
+                        writer.add({"final": number, "buffers": self._tracer.state(module, buffers)})
                 writer.flush(is_last=True)
                 unsaved = f"; past report_budget, only statistics of {count(writer.unsaved, 'tensor')}"
-                said = f"recorded {count(self.calls, 'module call')} for compmode diff --values"
+                said = f"recorded {count(self.calls, 'module call')} {RECORDED}"
                 self._run.remark("record", said + unsaved * bool(writer.unsaved))
         elif self._run.options.record and not self._has_ended:
             self._run.note(
@@ -136,53 +178,71 @@ class Recording:
         with self._guarded():
             yield self._writer
 
-    def _watched(self, writer: recordings.Writer, number: int, named: Mapping[str, Tensor]) -> dict[str, Any]:
-        for label, x in named.items():
-            self._hook(number, label, x)
-        return {label: _described(writer, x) for label, x in named.items()}
-
-    def _weight(
-        self, writer: recordings.Writer, number: int, module: torch.nn.Module, name: str, weight: Tensor
-    ) -> Any:
-        if torch.nn.parameter.is_lazy(weight):
+    def _known(self, x: Tensor) -> _Activation | None:
+        """None for a tensor whose writes PyTorch does not count, and for a leaf that has hooks of its own."""
+        if type(x) is not Tensor or (x.is_leaf and x.requires_grad) or x.is_inference() or not is_strided(x):
             return None
-        self._hook(number, name, weight, is_weight=True)
-        known = self._weights.setdefault(module, {})
-        version = id(weight), weight.dtype, TORCH.write_count(weight), self._run.location.optimizer_step
-        if known.get(name, (None,))[0] != version:
-            known[name] = version, _described(writer, weight, is_weight=True)
-        return known[name][1]
+        known, stamp = self._thread.activations.get(id(x)), storage.stamp(x)
+        if known is None or known.alive() is not x or known.stamp != stamp:
+            known = self._thread.activations[id(x)] = _Activation(weakref.ref(x), stamp)
+        return known
 
-    def _hook(self, number: int, label: str, x: Tensor, is_weight: bool = False) -> None:
-        if not x.requires_grad:
-            return
-        hook = unserializable_hook(functools.partial(self._gradient, number, label))  # or saving x would warn
-        handle: RemovableHandle = x.register_hook(hook)
-        if x.is_leaf:
-            hooks = handle.hooks_dict_ref()
-            if earlier := self._leaf_hooks[is_weight].get(hooks):
-                earlier.remove()
-            self._leaf_hooks[is_weight][hooks] = handle
+    def _activation(self, x: Tensor) -> Facts | None:
+        known = self._known(x)
+        facts = (known and known.sketch) or self._described(x)
+        if known and facts and "hash" not in facts:
+            known.sketch = facts
+        return facts
 
-    def _gradient(self, number: int, label: str, gradient: Tensor | None) -> None:
+    def _watch(self, number: int, named: Mapping[str, Tensor], is_weight: bool = False) -> None:
+        for label, x in named.items():
+            if not x.requires_grad or torch.nn.parameter.is_lazy(x):
+                continue
+            known = self._known(x)
+            takers = known.takers if known else []
+            takers.append((number, label))
+            if len(takers) > 1:
+                continue
+            hook = unserializable_hook(functools.partial(self._gradient, takers))  # or saving x would warn
+            handle: RemovableHandle = x.register_hook(hook)
+            if x.is_leaf:
+                hooks = handle.hooks_dict_ref()
+                if earlier := self._leaf_hooks[is_weight].get(hooks):
+                    earlier.remove()
+                self._leaf_hooks[is_weight][hooks] = handle
+
+    def _gradient(self, takers: Takers, gradient: Tensor | None) -> None:
         if gradient is not None and not self._has_ended and not self._skips():
-            self._weights.clear()
+            self._tracer.epoch += 1  # a gradient hints at an update
             with self._writing() as writer:
-                writer.add({"gradient": number, "label": label, "tensor": _described(writer, gradient)})
+                facts = self._described(gradient)
+                for number, label in takers:
+                    writer.add({"gradient": number, "label": label, "tensor": facts})
+
+    def _described(self, x: Tensor, is_state: bool = False) -> Facts | None:
+        """None for what cannot be read, such as a sparse tensor."""
+        assert self._writer is not None
+        writer, distributed, spread = self._writer, sys.modules.get("torch.distributed.tensor"), {}
+        if distributed is not None and isinstance(x, distributed.DTensor):
+            mesh = x.device_mesh
+            spread = {"placements": list(map(repr, x.placements)), "mesh": mesh.mesh.tolist()}
+            spread |= {"coordinate": mesh.get_coordinate(), "whole": list(x.shape)}
+            x = x.to_local()
+        if hasattr(x, "trigger_wait"):  # the result of a collective that has been started
+            x = x.trigger_wait()
+        x = plain(x)
+        is_saved = is_strided(x) and writer.has_room(x, is_state)
+        try:
+            if is_saved or x.is_cpu or not (_can_be_sketched(x) and writer.sketcher.trusts(x.device)):
+                x = TORCH.to_host(x)
+        except (TypeError, ValueError):
+            return None
+        facts = writer.saved(x, is_state) if is_saved else writer.sketched(x.detach(), is_state)
+        facts.update(spread)
+        return facts
 
 
-def _described(writer: recordings.Writer, x: Tensor, is_weight: bool = False) -> dict[str, Any] | None:
-    """None for what cannot be read, such as a sparse tensor."""
-    distributed, spread = sys.modules.get("torch.distributed.tensor"), {}
-    if distributed is not None and isinstance(x, distributed.DTensor):
-        mesh = x.device_mesh
-        spread = {"placements": list(map(repr, x.placements)), "mesh": mesh.mesh.tolist()}
-        spread |= {"coordinate": mesh.get_coordinate(), "whole": list(x.shape)}
-        x = x.to_local()
-    if hasattr(x, "trigger_wait"):  # the result of a collective that has been started
-        x = x.trigger_wait()
-    try:
-        host = TORCH.to_host(x)
-    except (TypeError, ValueError):
-        return None
-    return writer.described(host, is_weight) | spread
+def _can_be_sketched(x: Tensor) -> bool:
+    """On its own device."""
+    is_ordinary = is_strided(x) and shows_storage(x) and not (x.is_meta or x.is_conj() or x.is_neg())
+    return is_ordinary and not is_freed(x)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -76,4 +77,21 @@ def _instrument(target: ModuleType, goldens: Goldens) -> Iterator[None]:
         yield
 
 
-BACKEND = Backend(adapters=dict.fromkeys((jax.Array, jax.core.Tracer), JaxAdapter()), instrument=_instrument)
+def _members(layer: Any) -> dict[str, Any] | None:
+    """Of a module of Flax NNX. Its random streams have no values to compare."""
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is None or not isinstance(layer, nnx.Module):
+        return None
+    held = {name: x for name, x in vars(layer).items() if not str(name).startswith("_pytree")}
+    return {
+        name: x[...] if isinstance(x, nnx.Variable) else x
+        for name, x in held.items()
+        if not isinstance(x, nnx.RngState)
+    }
+
+
+BACKEND = Backend(
+    adapters=dict.fromkeys((jax.Array, jax.core.Tracer), JaxAdapter()),
+    instrument=_instrument,
+    members=_members,
+)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 from collections.abc import Hashable
 from contextlib import AbstractContextManager
 from types import ModuleType
@@ -61,4 +62,10 @@ def _instrument(target: ModuleType, goldens: Goldens) -> AbstractContextManager[
     return PRESET.instrument(target, goldens)
 
 
-BACKEND = Backend(adapters={mx.array: MlxAdapter()}, instrument=_instrument)
+def _members(layer: Any) -> dict[str, Any] | None:
+    """A module is a dict of its arrays and children, and has its other members as attributes."""
+    nn = sys.modules.get("mlx.nn")
+    return {**vars(layer), **layer} if nn and isinstance(layer, nn.Module) else None
+
+
+BACKEND = Backend(adapters={mx.array: MlxAdapter()}, instrument=_instrument, members=_members)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import base64
 import functools
 import hashlib
+import json
 import os
 import time
 from pathlib import Path
@@ -46,6 +47,7 @@ def render(found: Findings) -> str:
     cards = [failure for failure in failures if failure.first][:_MOST_CARDS]
     data = _data(found)
     data["heatMaps"] = [card.first and card.first["heat_map"] for card in cards]
+    data["layerMap"] = json.loads(found.runs[0].options.get("layer_map", "null"))
     return _template().render(
         found=found,
         cards=cards,
@@ -91,7 +93,9 @@ def _template() -> jinja2.Template:
     def read(file: str) -> str:
         return Path(__file__).with_name(file).read_text(encoding="utf-8")
 
-    script = "\n".join(map(read, ("common.js", "plots.js", "heat_maps.js", "calls.js", "modules.js")))
+    script = "\n".join(
+        map(read, ("common.js", "plots.js", "heat_maps.js", "layer_map.js", "calls.js", "modules.js"))
+    )
     environment = jinja2.Environment(autoescape=True, finalize=_as_text, trim_blocks=True, lstrip_blocks=True)
     environment.filters.update(
         figure=printing.figure,

@@ -1,4 +1,4 @@
-"""Runs a model, and keeps on the host what enters and leaves each of its modules."""
+"""Runs a model under the tracer, in memory, and keeps what it takes to run each module's call again."""
 
 from __future__ import annotations
 
@@ -21,15 +21,17 @@ from compmode.capture.values import TORCH, tensors_by_label
 from compmode.checks.captured import Args, Kwargs
 from compmode.compat import dispatch, program, storage
 from compmode.core import tensors, tree
-from compmode.modules.calls import ModuleCall
+from compmode.modules import rows
+from compmode.modules.trace import ModuleCall, Piece, Trace
 from compmode.printing import first_line
+from compmode.session.tracer import Tracer, plain
 
 _LEAST = torch.finfo(torch.float32).min
 
 
 @dataclass(eq=False)
 class Traced(ModuleCall):
-    module: nn.Module = field(kw_only=True)
+    module: nn.Module = field(init=False)
     untraced: list[str] = field(default_factory=list)  # modules inside it that got sparse or nested tensors
     written: dict[str, Tensor] = field(default_factory=dict)  # the outermost call's inputs, as it left them
     # Of the reference: copies, with the very tensors that `inputs` and `outputs` have
@@ -37,7 +39,7 @@ class Traced(ModuleCall):
     result: Any = None
     # Of the candidate: a gradient of its first output, and what that gives its inputs and its nearest weights
     seed: Tensor | None = None
-    gradients: dict[int, Tensor] = field(default_factory=dict)  # by the id of a host copy, or of a weight
+    pullbacks: dict[int, Tensor] = field(default_factory=dict)  # by the id of a host copy, or of a weight
     no_backward: str = ""  # why it has none
 
 
@@ -52,6 +54,11 @@ def outputs_of(result: Any, is_outermost: bool) -> dict[str, Tensor]:
     return {label: x for label, x in found.items() if is_readable(x)} | {
         label: cast(Tensor, tensors.of_number(x)) for label, x in numbers.items()
     }
+
+
+def on_host(x: Tensor) -> Tensor:
+    """It may share the tensor's memory."""
+    return TORCH.to_host(plain(x))
 
 
 def is_readable(x: Tensor) -> bool:
@@ -127,68 +134,66 @@ def without_float64_masks(arguments: tuple[Args, Kwargs]) -> Any:
 def trace(
     model: nn.Module, arguments: tuple[Args, Kwargs], is_reference: bool, gradients: bool = False
 ) -> list[Traced]:
-    tracer = _Tracer(model, is_reference, gradients)
+    runner = _Runner(model, is_reference, gradients)
     with contextlib.ExitStack() as undo:
         for path, module in model.named_modules():
-            program.around_calls(undo, module, functools.partial(tracer.around, path, module))
+            program.around_calls(undo, module, functools.partial(runner.around, path, module))
         model(*arguments[0], **arguments[1])
-    return tracer.calls
+    return cast(list[Traced], runner.trace.calls)
 
 
-class _Tracer:
+class _Runner:
     def __init__(self, model: nn.Module, is_reference: bool, gradients: bool) -> None:
-        self.calls: list[Traced] = []
+        self.trace, self._tracer = Trace(Traced), Tracer(self._copy, self._state)
         self._is_reference, self._gradients = is_reference, gradients
         self._parts = [*model.modules(), *model.parameters()]
-        self._running: Traced | None = None
-        self._ticks = 0
+        self._running: list[tuple[int, Traced]] = []
         self._copies: WeakIdKeyDictionary = WeakIdKeyDictionary()
-        self._digests: dict[int, Tensor] = {}
 
     def around(self, path: str, module: nn.Module, original: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
             if program.in_backward():  # a checkpoint's recomputation
                 return original(*args, **kwargs)
             given = labelled((args, kwargs))
-            if self._running and not all(map(is_readable, given.values())):
-                self._running.untraced.append(path)
+            number, parent = self._running[-1] if self._running else (None, None)
+            if parent and not all(map(is_readable, given.values())):
+                parent.untraced.append(path)
                 return original(*args, **kwargs)
             if self._is_reference:
                 args, kwargs = without_float64_masks((args, kwargs))
-            traced = self._enter(path, module, (args, kwargs))
+            with dispatch.on_host():
+                event = self._tracer.enter(module, path, number, dict([*enumerate(args), *kwargs.items()]))
+                traced = cast(Traced, self.trace.add(event, _piece))
+                traced.module = module
+                if self._is_reference:
+                    traced.arguments = copied((args, kwargs), self._copy, self._parts)
             aliases: dict[int, _Alias] = {}
             if self._gradients:
                 args, kwargs = self._isolated((args, kwargs), aliases)
+            self._running.append((number := event["enter"], traced))
+            made, result = {}, None
             try:
                 result = original(*args, **kwargs)
+                made = outputs_of(result, parent is None)
+                if self._gradients and torch.is_grad_enabled():
+                    self._differentiate(traced, aliases.values(), next(iter(made.values()), None))
             finally:
-                self._ticks += 1
-                self._running, traced.end = traced.parent, self._ticks  # type: ignore[assignment]
-            made = outputs_of(result, traced.parent is None)
-            if self._gradients and torch.is_grad_enabled():
-                self._differentiate(traced, aliases.values(), next(iter(made.values()), None))
+                self._running.pop()
+                with dispatch.on_host():
+                    self.trace.add(self._tracer.leave(module, number, made, result), _piece)
             with dispatch.on_host():
-                traced.outputs = {label: self._copy(x) for label, x in made.items()}
                 traced.result = copied(result, self._copy, self._parts) if self._is_reference else None
-                if traced.parent is None:
+                if parent is None:
                     traced.written = {label: self._copy(x) for label, x in given.items()}
             return result
 
         return call
 
-    def _enter(self, path: str, module: nn.Module, arguments: tuple[Args, Kwargs]) -> Traced:
-        self._ticks += 1
-        traced = Traced(path, type(module).__name__, self._running, self._ticks, module=module)
-        with dispatch.on_host():
-            traced.inputs = {label: self._copy(x) for label, x in labelled(arguments).items()}
-            if self._is_reference:
-                traced.arguments = copied(arguments, self._copy, self._parts)
-            weights = [x for x in module.parameters() if x.is_floating_point()]
-            traced.size = sum(x.numel() for x in weights)
-            traced.digest = tuple(sum(map(self._digest, weights), torch.zeros(2).long()).tolist())
-        self.calls.append(traced)
-        self._running = traced
-        return traced
+    def _state(self, x: Tensor) -> Tensor | None:
+        """A call may write to a buffer, but leaves the weights as they are."""
+        if not is_readable(x) or x.is_meta:
+            return None
+        return on_host(x) if isinstance(x, nn.Parameter) else on_host(x).clone()
 
     def _isolated(self, arguments: tuple[Args, Kwargs], aliases: dict[int, _Alias]) -> Any:
         """With aliases that only this call uses, so that the gradients that reach them are its own."""
@@ -210,25 +215,16 @@ class _Tracer:
         """The same one for as long as the values stay, so that a tensor is known wherever it goes."""
         if not is_readable(live):
             return live
-        now, known = TORCH.to_host(live), self._copies.get(live)
+        now, known = on_host(live), self._copies.get(live)
         if known is None or not tensors.same_bits(known, now):
             known = self._copies[live] = now.clone()
         return cast(Tensor, known)
-
-    def _digest(self, weight: Tensor) -> Tensor:
-        if id(weight) not in self._digests:
-            bits = tensors.bits(TORCH.to_host(weight).bfloat16()).flatten()
-            parts = (part.long() for part in bits.split(tensors.PIECE_SIZE))
-            self._digests[id(weight)] = torch.stack(
-                [torch.stack((x.sum(), (x * x).sum())) for x in parts]
-            ).sum(0)
-        return self._digests[id(weight)]
 
     def _differentiate(self, traced: Traced, aliases: Iterable[_Alias], output: Tensor | None) -> None:
         if output is None or not output.is_floating_point():
             return
         # A child with no partner, such as a fused projection, is judged with this call.
-        inside = self.calls[self.calls.index(traced) + 1 :]
+        inside = [cast(Traced, call) for call in self.trace.calls if call.start > traced.start]
         deeper = {id(x) for call in inside if call.parent is not traced for x in call.module.parameters()}
         wanted: dict[int, tuple[Any, Tensor]] = {
             id(x): (x, x) for x in traced.module.parameters() if x.requires_grad and id(x) not in deeper
@@ -240,6 +236,8 @@ class _Tracer:
         with dispatch.on_host():
             generator = torch.Generator().manual_seed(traced.start)
             traced.seed = torch.randn(output.shape, generator=generator).to(output.dtype)
+            for frame in rows.frames_of(self._running[0][1])[:1]:
+                traced.seed = frame.without_padding(traced.seed)
         given, sources = traced.seed.to(output.device, copy=True), [source for source, _ in wanted.values()]
         found: Sequence[Tensor | None] = [None] * len(wanted)
         try:
@@ -251,9 +249,13 @@ class _Tracer:
             for (key, (_, like)), x in zip(wanted.items(), found, strict=True):
                 # A gradient that is lost on the way is zero.
                 host = torch.zeros(like.shape, dtype=like.dtype) if x is None else TORCH.to_host(x.to_dense())
-                traced.gradients[key] = host.reshape(like.shape).clone()
+                traced.pullbacks[key] = host.reshape(like.shape).clone()
         for alias in aliases:
             alias.is_barred = False
+
+
+def _piece(host: Tensor | None) -> Piece | None:
+    return None if host is None else Piece(host)
 
 
 class _Alias:

@@ -1,0 +1,428 @@
+"""Lines up two executions by their rows.
+
+The result is groups of calls that ran the same rows. Where the two cut those rows into calls in other ways,
+each side's calls are joined into one, whose tensors hold the shared rows in one order. From there on a
+joined call is like any other.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from compmode.modules import rows
+from compmode.modules.links import NEAR, distance
+from compmode.modules.rows import Chain, Frame, Match, Place, View
+from compmode.modules.trace import ModuleCall, Piece, Value, Values
+from compmode.reports.summary import count
+
+Calls = list[ModuleCall]  # in the order in which they began; the first holds the rest
+PAST_BUDGET = "values past report_budget were not saved, and rows cannot be aligned without them"
+
+
+class Row(NamedTuple):
+    sequence: int
+    position: int | None  # None for a sample
+    following: tuple[int | None, int | None] = (None, None)  # the next token's id: in theirs, in ours
+
+    def __str__(self) -> str:
+        if self.position is None:
+            return f"sample {self.sequence}"
+        return f"token {self.position} of sequence {self.sequence}"
+
+
+@dataclass(eq=False)
+class Group:
+    ours: Calls
+    theirs: Calls
+    rows: list[Row] = field(default_factory=list)
+    is_joined: bool = False
+    is_whole: bool = True  # neither side has rows that the other lacks
+    frame: Frame | None = None  # if it is not joined: theirs, and the places of `rows` in it
+    places: list[int] = field(default_factory=list)
+    largest_id: int | None = None  # of its tokens
+    inside: ModuleCall | None = None  # the call of ours that made these calls
+
+    def table(self, x: Tensor, present: Tensor | None) -> tuple[Tensor, Tensor] | None:
+        """A tensor's rows, and which of `rows` they are. None if it has no rows."""
+        if self.is_joined:
+            return None if present is None else (x[present], present.nonzero().flatten())
+        if self.frame is None or (view := next(self.frame.views(x), None)) is None:
+            return None
+        index = view.index[self.places]
+        return view.table[index[index >= 0]], (index >= 0).nonzero().flatten()
+
+
+@dataclass
+class Alignment:
+    groups: list[Group] = field(default_factory=list)
+    uncompared: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def aligned(
+    ours: Sequence[ModuleCall], theirs: Sequence[ModuleCall], names: tuple[str, str] = ("B", "A")
+) -> Alignment:
+    aligner = _Aligner(ours, theirs, names)
+    tops = [[call for call in side if call.parent is None] for side in (ours, theirs)]
+    # A program may call several modules, such as a model and a loss. A port has another size.
+    shared = set.intersection(*({(call.path, call.size) for call in side} for side in tops))
+    models: defaultdict[object, tuple[Calls, Calls]] = defaultdict(lambda: ([], []))
+    for side, calls in enumerate(tops):
+        for call in calls:
+            key = call.path, call.size
+            models[key if key in shared else bool(call.size)][side].append(call)
+    for mine, yours in models.values():
+        aligner.add_outermost(mine, yours)
+    return aligner.finished()
+
+
+def of_one_call(
+    ours: Sequence[ModuleCall], theirs: Sequence[ModuleCall], names: tuple[str, str]
+) -> Alignment:
+    """For two models that were each called once on the same inputs. Theirs is the first group."""
+    aligner = _Aligner(ours, theirs, names)
+    aligner.add_as_called(ours[0], theirs[0])
+    return aligner.finished()
+
+
+class _Aligner:
+    def __init__(
+        self, ours: Sequence[ModuleCall], theirs: Sequence[ModuleCall], names: tuple[str, str]
+    ) -> None:
+        self._found, self._names, self._sequences = Alignment(), names, 0
+        self._children: defaultdict[ModuleCall | None, Calls] = defaultdict(list)
+        for call in (*ours, *theirs):
+            self._children[call.parent].append(call)
+        # With the same weights throughout, a sequence that one runs twice may be compared twice.
+        self._may_reuse = not all(any(call.gradients for call in side) for side in (ours, theirs))
+        self._may_reuse &= not any(call.update for call in (*ours, *theirs))
+        self._alone: Counter[tuple[str, str]] = Counter()  # rows, by side and noun
+
+    def finished(self) -> Alignment:
+        self._found.groups.sort(key=lambda group: group.ours[0].start)
+        alone = (f"{count(n, noun)} only in {name}" for (name, noun), n in self._alone.items() if n)
+        self._found.notes += [f"rows with no partner: {text}" for text in [" and ".join(alone)] if text]
+        return self._found
+
+    def _tree(self, call: ModuleCall, without: Iterable[ModuleCall] = ()) -> Calls:
+        return [
+            call,
+            *(
+                x
+                for child in self._children[call]
+                if child not in without
+                for x in self._tree(child, without)
+            ),
+        ]
+
+    def add_outermost(self, ours: Calls, theirs: Calls) -> None:
+        if (
+            len(ours) == len(theirs)
+            and all(map(_is_alike, ours, theirs))
+            and not self._are_better_joined(theirs)
+        ):
+            left = ours, theirs
+        elif ours and theirs and all(map(_is_loss, (*ours, *theirs))):
+            return  # it has no rows, and what it makes of them shows in their gradients
+        else:
+            done = self._add_by_rows(ours, theirs, None)
+            left = [x for x in ours if x not in done], [x for x in theirs if x not in done]
+        by_update: defaultdict[int, tuple[Calls, Calls]] = defaultdict(lambda: ([], []))
+        is_in_order = len(left[0]) == len(left[1]) and all(map(_may_fit, *left))
+        for side, calls in enumerate(left):
+            for call in calls:
+                by_update[0 if is_in_order else call.update][side].append(call)
+        for mine, yours in by_update.values():
+            if all(map(_may_fit, mine, yours)):
+                for both in zip(mine, yours, strict=False):
+                    self.add_as_called(*both)
+                for name, calls in zip(self._names, (mine[len(yours) :], yours[len(mine) :]), strict=True):
+                    self._found.uncompared += [f"{x.name} in step {x.step} is only in {name}" for x in calls]
+                continue
+            is_known = all(map(rows.frames_of, (*mine, *yours)))
+            why = f"the calls of {mine[0].name} have other shapes, and no token or sample in common"
+            self._found.uncompared.append(why if is_known else PAST_BUDGET)
+            sides = (_Joiner(self._children, calls, []).joined() for calls in (mine, yours))
+            self._found.groups.append(Group(*sides, is_joined=True, is_whole=False))
+
+    def _are_better_joined(self, calls: Calls) -> bool:
+        """A generation is, and so are padded batches on several ranks, if their values were saved."""
+        frames = [frame for call in calls for frame in rows.frames_of(call)]
+        is_padded = any(frame.group and not frame.real.all() for frame in frames)
+        is_resumed = any(x.has_tokens for x in frames) and any(
+            x.resumed_at for x in rows.matched(frames, [], False)[1]
+        )
+        return (is_padded or is_resumed) and all(x.wholes for call in calls for x in call.made.values())
+
+    def add_as_called(self, ours: ModuleCall, theirs: ModuleCall) -> None:
+        done = self._add_inner(ours, theirs)
+        group = Group(self._tree(ours, done), self._tree(theirs, done))
+        frames = rows.frames_of(theirs)
+        if len(frames) == 1 and not frames[0].is_samples:
+            group.frame, chains = frames[0], rows.matched([], frames, False)[2]
+            self._name_rows(group, [Match(chain, chain, len(chain.ids)) for chain in chains])
+            group.places = [row for chain in chains for _, row in chain.places]
+        self._found.groups.append(group)
+
+    def _add_inner(self, ours: ModuleCall, theirs: ModuleCall) -> set[ModuleCall]:
+        """A module may itself cut its rows into calls, as a decoding loop does. Returns the calls that it joined."""
+        by_path: defaultdict[str | None, tuple[Calls, Calls]] = defaultdict(lambda: ([], []))
+        for side, call in enumerate((ours, theirs)):
+            for child in self._children[call]:
+                by_path[child.bare_path][side].append(child)
+        lone = [[x[side] for x in by_path.values() if not x[1 - side] and x[side][0].size] for side in (0, 1)]
+        if len(lone[0]) == len(lone[1]) == 1:  # each holds its model under a name of its own
+            by_path[None] = lone[0][0], lone[1][0]
+        done: set[ModuleCall] = set()
+        for mine, yours in (both for both in by_path.values() if all(both) and both[0][0].size):
+            if len(mine) != len(yours) or not all(map(_may_fit, mine, yours)):
+                done |= self._add_by_rows(mine, yours, ours)
+            else:
+                done |= {x for both in zip(mine, yours, strict=True) for x in self._add_inner(*both)}
+        return done
+
+    def _add_by_rows(self, ours: Calls, theirs: Calls, inside: ModuleCall | None) -> set[ModuleCall]:
+        """Returns the calls that it found partners for."""
+        shapes = {x.tensor.shape[1:] for x in map(rows.first_input, (*ours, *theirs)) if x}
+        frames = [
+            [x for call in side for x in rows.frames_of(call, len(shapes) > 1)] for side in (ours, theirs)
+        ]
+        matches, *chains = rows.matched(frames[0], frames[1], self._may_reuse and inside is None)
+        done: set[ModuleCall] = set()
+        for found, calls in _connected(matches):
+            sides = [[x for x in side if x in calls] for side in (ours, theirs)]
+            own = [[x for x in side if x.places[0][0].call in calls] for side in chains]
+            shared = {
+                place for match in found for chain in match[:2] for place in chain.places[: match.length]
+            }
+            alone = [[x for chain in side for x in chain.places if x not in shared] for side in own]
+            strays = [[chain for chain in side if chain.places[0] not in shared] for side in own]
+            met = {frame for frame, _ in shared} | {
+                frame for match in found for x in match[:2] for frame, _ in x.places
+            }
+            is_unsure = all(strays) or any(x.call in calls and x not in met for side in frames for x in side)
+            has_tokens = found[0].ours.places[0][0].has_tokens
+            if inside is not None and (is_unsure or (any(alone) and not has_tokens)):
+                continue
+            done |= calls
+            is_single = len(sides[0]) == len(sides[1]) == 1 and _may_fit(sides[0][0], sides[1][0])
+            if is_single and (
+                is_unsure or (_is_alike(sides[0][0], sides[1][0]) and not self._are_better_joined(sides[1]))
+            ):
+                self.add_as_called(sides[0][0], sides[1][0])
+                continue
+            if is_unsure:
+                self._found.uncompared.append(
+                    f"in step {sides[0][0].step}, each run has rows that the other lacks"
+                )
+            for name, places in zip(self._names, alone, strict=True):
+                self._alone[name, "token" if has_tokens else "row"] += len(places)
+            self._add_joined(sides, found, not any(alone), inside)
+        return done
+
+    def _add_joined(
+        self, sides: Sequence[Calls], matches: Sequence[Match], is_whole: bool, inside: ModuleCall | None
+    ) -> None:
+        places = (
+            [x for m in matches for x in m.ours.places[: m.length]],
+            [x for m in matches for x in m.theirs.places[: m.length]],
+        )
+        joiners = [_Joiner(self._children, *each) for each in zip(sides, places, strict=True)]
+        group = Group(
+            joiners[0].joined(), joiners[1].joined(), is_joined=True, is_whole=is_whole, inside=inside
+        )
+        self._name_rows(group, matches)
+        self._found.groups.append(group)
+        self._found.uncompared += [PAST_BUDGET] * any(joiner.lacks_values for joiner in joiners)
+
+    def _name_rows(self, group: Group, matches: Sequence[Match]) -> None:
+        for ours, theirs, length in matches:
+            frame = ours.places[0][0]
+            for n in range(length):
+                following = (_next_token(theirs, n), _next_token(ours, n))
+                group.rows.append(Row(self._sequences, None if frame.is_samples else n, following))
+            if frame.has_tokens:
+                group.largest_id = max(group.largest_id or 0, *ours.ids, *theirs.ids)
+            self._sequences += 1
+
+
+def _next_token(chain: Chain, position: int) -> int | None:
+    return (
+        chain.ids[position + 1] if position + 1 < len(chain.ids) and chain.places[0][0].has_tokens else None
+    )
+
+
+def _is_loss(call: ModuleCall) -> bool:
+    return not call.size and all(not x.dim() for x in call.outputs.values())
+
+
+def _may_fit(ours: ModuleCall, theirs: ModuleCall) -> bool:
+    """Whether their inputs are equally large, on each rank or over all ranks."""
+    mine, yours = rows.first_input(ours), rows.first_input(theirs)
+    if mine is None or yours is None:
+        return True
+    sizes = [(x.tensor.numel(), x.tensor.numel() * len(x.pieces)) for x in (mine, yours)]
+    return sizes[0][0] == sizes[1][0] or sizes[0][1] == sizes[1][1]
+
+
+def _is_alike(ours: ModuleCall, theirs: ModuleCall) -> bool:
+    """Whether they have the same rows in the same places, as far as is known."""
+    mine, yours = rows.frames_of(ours), rows.frames_of(theirs)
+    if not (mine and yours):
+        a, b = rows.first_input(ours), rows.first_input(theirs)
+        return a is None or b is None or a.tensor.shape == b.tensor.shape
+    return len(mine) == len(yours) and all(
+        a.given.shape == b.given.shape
+        and torch.equal(a.real, b.real)
+        and all(
+            distance(x[real], y[real]) < NEAR for x, y, real in zip(a.given, b.given, a.real, strict=True)
+        )
+        for a, b in zip(mine, yours, strict=True)
+    )
+
+
+def _connected(matches: Sequence[Match]) -> list[tuple[list[Match], set[ModuleCall]]]:
+    """The matches that share calls, with those calls."""
+    sets: dict[ModuleCall, set[ModuleCall]] = {}
+    for match in matches:
+        calls = {frame.call for chain in match[:2] for frame, _ in chain.places}
+        union = max((sets.get(call, set()) for call in calls), key=len)
+        for call in {each for call in calls - union for each in sets.get(call, [call])}:
+            union.add(call)
+            sets[call] = union
+    found: dict[int, tuple[list[Match], set[ModuleCall]]] = {}
+    for match in matches:
+        calls = sets[match.ours.places[0][0].call]
+        found.setdefault(id(calls), ([], calls))[0].append(match)
+    return list(found.values())
+
+
+class _Joiner:
+    """Makes one tree of calls out of several calls of one module."""
+
+    def __init__(
+        self, children: Mapping[ModuleCall | None, Calls], tops: Calls, places: Sequence[Place]
+    ) -> None:
+        self._children, self._tops, self._size = children, tops, len(places)
+        self.lacks_values = False
+        taken: defaultdict[Frame, list[tuple[int, int]]] = defaultdict(list)
+        for number, (frame, row) in enumerate(places):
+            taken[frame].append((number, row))
+        self._taken = {frame: torch.tensor(both).unbind(1) for frame, both in taken.items()}
+        self._groups = max((len(frame.groups) for frame in taken), default=1)
+        self._known: dict[tuple[object, ...], Value | None] = {}  # so that one tensor stays one
+
+    def joined(self) -> Calls:
+        fullest = max(self._tops, key=lambda call: call.end - call.start)
+        return list(self._join({top: top for top in self._tops}, None, fullest))
+
+    def _join(
+        self, calls: Mapping[ModuleCall, ModuleCall], parent: ModuleCall | None, first: ModuleCall
+    ) -> Iterator[ModuleCall]:
+        """`calls` holds a call for each outermost one. The result has the times and the children of `first`."""
+        last = list(calls.values())[-1]
+        facts = {x.name: getattr(first, x.name) for x in dataclasses.fields(ModuleCall)}
+        joined = ModuleCall(**facts | {"parent": parent, "settings": last.settings, "gradients": {}})
+        joined.optimizer_gradients, joined.final_buffers = last.optimizer_gradients, last.final_buffers
+        if first.update != last.update:
+            joined.weights = last.weights
+        # Where the tokens lie in a padded cache is no property of theirs.
+        joined.given = self._all(
+            {top: x.given for top, x in calls.items()},
+            first.given.keys() - {first.argument("cache_position")},
+            first.given,
+        )
+        joined.made = self._all({top: x.made for top, x in calls.items()}, first.made.keys(), first.made)
+        for key in dict.fromkeys(key for call in calls.values() for key in call.gradients):
+            found = {top: call.gradients[key] for top, call in calls.items() if key in call.gradients}
+            like = first.gradients.get(key) or next(iter(found.values()))
+            if (
+                value := self._summed(found, like)
+                if key[0] in first.weights
+                else self._rows(found, like, self._groups)
+            ):
+                joined.gradients[key] = value
+        yield joined
+        by_path: defaultdict[str, dict[ModuleCall, Calls]] = defaultdict(dict)
+        for top, call in calls.items():
+            for child in self._children[call]:
+                by_path[child.path].setdefault(top, []).append(child)
+        turns: Counter[str] = Counter()
+        for child in self._children[first]:
+            found_by_top, turn = by_path[child.path], turns[child.path]
+            turns[child.path] += 1
+            number = len(next(each for each in found_by_top.values() if child in each))
+            inner = {top: each[turn] for top, each in found_by_top.items() if len(each) == number}
+            yield from self._join(inner, joined, child)
+
+    def _all(self, tables: Mapping[ModuleCall, Values], labels: Iterable[str], like: Values) -> Values:
+        found = {
+            label: self._rows({top: table[label] for top, table in tables.items() if label in table}, value)
+            for label, value in like.items()
+            if label in labels
+        }
+        return {label: value for label, value in found.items() if value is not None}
+
+    def _rows(self, values: Mapping[ModuleCall, Value], like: Value, divisor: int = 1) -> Value | None:
+        """None unless each call's tensor holds rows of one size."""
+        key = divisor, *((top, id(x.tensor)) for top, x in values.items())
+        if key not in self._known:
+            self._known[key] = self._gathered(values, divisor)
+        found = self._known[key]
+        if found is None:
+            return None
+        return Value(like.tick, found.pieces, found.present)
+
+    def _gathered(self, values: Mapping[ModuleCall, Value], divisor: int) -> Value | None:
+        views: dict[Frame, list[dict[int, View]]] = {}  # for each rank, by the size of a row
+        for frame in (frame for frame in self._taken if frame.call in values):
+            value = values[frame.call]
+            if not (pieces := frame.pieces(value)):
+                self.lacks_values |= any(x and x.values.is_meta for x in value.pieces)
+                continue
+            if _is_over_keys(pieces[0], frame):
+                return None
+            views[frame] = [
+                {v.table[0].numel(): v for v in reversed(list(frame.views(x)))} for x in pieces if x.numel()
+            ]
+        if not views or len({len(ranks) for ranks in views.values()}) > 1:
+            return None
+        joined, present = Value(0), torch.zeros(self._size, dtype=torch.bool)
+        for by_frame in zip(*views.values(), strict=True):
+            sizes = [size for size in reversed(by_frame[0]) if all(size in each for each in by_frame)]
+            if not sizes:
+                return None
+            like = by_frame[0][sizes[0]].table
+            table = like.new_zeros(self._size, *(n for n in like.shape[1:] if n > 1))
+            for frame, each in zip(views, by_frame, strict=True):
+                (numbers, places), view = self._taken[frame], each[sizes[0]]
+                index = view.index[places]
+                numbers, index = numbers[index >= 0], index[index >= 0]
+                table[numbers] = view.table[index].reshape(-1, *table.shape[1:]).to(table.dtype)
+                present[numbers] = True
+            joined.pieces.append(Piece(table if divisor == 1 else table / divisor))
+        joined.present = present
+        return joined if joined.pieces and present.any() else None
+
+    def _summed(self, values: Mapping[ModuleCall, Value], like: Value) -> Value | None:
+        """A weight's gradient: added up over the calls, and averaged over the ranks that split the batch."""
+        parts = [frame.pieces(values[frame.call]) for frame in self._taken if frame.call in values]
+        if not parts or not all(parts):
+            return Value(like.tick, [None])
+        return Value(
+            like.tick, [Piece(sum(each[1:], each[0]) / self._groups) for each in zip(*parts, strict=False)]
+        )
+
+
+def _is_over_keys(x: Tensor, frame: Frame) -> bool:
+    """A mask, or attention's weights. Their rows depend on the other tokens of the batch."""
+    length = frame.real.shape[1]
+    is_square = x.dim() > 2 and x.shape[-2:] == (length, frame.keys or length) and x.shape[-1] > 1
+    return is_square and (x.dim() > 3 or x.dtype is torch.bool)

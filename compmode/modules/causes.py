@@ -1,0 +1,137 @@
+"""Says why two partners differ, where their weights, buffers or attributes show it."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from compmode.core import formats, tensors
+from compmode.modules import weights
+from compmode.modules.differences import Compared, Difference
+from compmode.modules.links import NEAR, distance
+from compmode.modules.pairing import Pair
+from compmode.modules.running import on_host
+from compmode.modules.weights import Named, Place
+from compmode.printing import figure
+
+_MOST_SAID = 3
+
+
+def of_difference(x: Difference, found: Compared) -> Iterator[str]:
+    """For one that is beyond rounding."""
+    assert x.gap is not None
+    ours, theirs = found.names
+    if x.lost_in:
+        yield "the weight is frozen there, or cut off from the loss, as by `detach` or by a reentrant checkpoint whose inputs need no gradient"
+    elif x.is_update:
+        before = [
+            y
+            for y in found.differences
+            if y.role in ("weights", "optimizer")
+            and y.is_gradient
+            and y.pair.ours.path == x.pair.ours.path
+            and y.values[0].tick < x.values[0].tick
+        ]
+        agree = before and all(y.gap and not y.is_beyond and y.distance < NEAR for y in before)
+        yield (
+            f"they have moved by {figure(x.moved[0])} in {theirs} and {figure(x.moved[1])} in {ours}"
+            + ", though their gradients agree: the updates differ" * bool(agree)
+        )
+    else:
+        yield f"what it was given differs by {figure(x.fed)}, which explains up to {figure(x.allowed)}"
+    if x.gap.adds_up:
+        yield "the ranks' values add up, or average, to the other run's: an all-reduce is missing here, or just after"
+    elif x.gap.factor and not (x.lost_in or x.gap.unequal or x.is_update):
+        yield f"in {ours} it is {x.gap.factor:.3g} times what it is in {theirs}"
+    if x.role == "optimizer" and not x.lost_in and x is next(y for y in found.differences if y.is_beyond):
+        yield "the backward pass agrees, so look at accumulation, `zero_grad`, all-reduces and clipping"
+    if x.role in ("buffers", "final") and any("running" in name for name in x.pair.ours.buffers):
+        yield "a checkpoint updates running statistics twice, and each micro-batch updates them once"
+    if x.distance == math.inf and x.is_activation:
+        yield "only one of the two holds an infinity or a NaN there, and this module made it"
+    if x.owner is not None:
+        yield from of_state(x.owner, found.names)
+
+
+def of_state(pair: Pair, names: tuple[str, str]) -> Iterator[str]:
+    """The plain attributes and the buffers that differ between the partners."""
+    ours, theirs = pair.ours, pair.theirs
+    # Two implementations may each have a name of their own for one number, such as an epsilon.
+    lone = [
+        [k for k, x in a.items() if type(x) is float and k not in b]
+        for a, b in ((ours.settings, theirs.settings), (theirs.settings, ours.settings))
+    ]
+    both = [(key, key) for key in ours.settings if key in theirs.settings]
+    both += zip(*lone, strict=True) if len(lone[0]) == len(lone[1]) == 1 else ()
+    said = [
+        f"its {a} is {mine!r} in {names[0]}, and {f'{b} is ' * (a != b)}{yours!r} in {names[1]}"
+        for a, b in both
+        if (mine := ours.settings[a]) != (yours := theirs.settings[b]) and (mine == mine or yours == yours)
+    ]
+    for name, value in ours.buffers.items():
+        a, b = value.tensor, theirs.buffers.get(name, value).tensor
+        if (
+            a.shape == b.shape
+            and a.is_complex() == b.is_complex()
+            and not (a.is_meta or b.is_meta)
+            and (apart := distance(a, b))
+        ):
+            format = formats.narrowest(formats.of_dtype(x.dtype) for x in (a, b))
+            if apart > format.eps:
+                said.append(f"its buffer {name} differs by {figure(apart)}")
+            elif a.dtype != b.dtype and format.bits < formats.FLOAT32.bits:
+                said.append(
+                    f"its buffer {name} is rounded to {format.name} in {names[a.itemsize > b.itemsize]}"
+                )
+    yield from said[:_MOST_SAID]
+
+
+def of_weights(ours: Named, theirs: Named, all_theirs: Named) -> Iterator[str]:
+    """Each has the weights that a pair's own code uses."""
+    ours = {name: on_host(x).double() for name, x in ours.items() if x.is_floating_point()}
+    theirs = {name: x.detach().double() for name, x in theirs.items() if x.is_floating_point()}
+    places = {name: next(weights.places(wanted, ours), Place("")) for name, wanted in theirs.items()}
+    # One that is not square can only be transposed on purpose, and then the others are too.
+    is_layout = any(x.is_transposed and len(set(theirs[name].shape)) > 1 for name, x in places.items())
+    said, reordered, offsets = [], [], defaultdict(list)
+    for name, (where, offset, is_transposed, _) in places.items():
+        if not where and (holder := _holder(theirs[name], ours)):
+            reordered.append(f"{holder} holds the values of the reference's {name} in another order")
+        elif not where:
+            said.append(_instead(name, theirs[name], ours, all_theirs))
+        elif is_transposed and not is_layout:
+            said.append(f"{where} holds the transpose of the reference's {name}")
+        offsets[where].append((offset, name))
+    for where, parts in offsets.items():
+        if where and parts != sorted(parts) and len({offset for offset, _ in parts}) == len(parts):
+            said.append(f"{where} holds, in this order, {' and '.join(name for _, name in sorted(parts))}")
+    if said:
+        yield f"its weights differ: {'; '.join(said[:_MOST_SAID])}"
+    if reordered:
+        yield f"{'; '.join(reordered[:_MOST_SAID])}, as a port may on purpose"
+
+
+def _holder(wanted: Tensor, ours: Named) -> str:
+    """The weight that holds each of these values, at least as often."""
+    values, counts = wanted.unique(return_counts=True)
+    for name, whole in ours.items():
+        held = whole.flatten().sort().values
+        if (torch.searchsorted(held, values, right=True) - torch.searchsorted(held, values) >= counts).all():
+            return name
+    return ""
+
+
+def _instead(name: str, wanted: Tensor, ours: Named, all_theirs: Named) -> str:
+    alike = {where: x for where, x in ours.items() if x.shape == wanted.shape}
+    if not alike:
+        return f"none holds the reference's {name} in one piece"
+    where = min(alike, key=lambda where: distance(alike[where], wanted))
+    held = alike[where]
+    for other, x in all_theirs.items():
+        if x.shape == held.shape and tensors.same_bits(x.detach().double(), held):
+            return f"{where} is the reference's {other}, not its {name}"
+    return f"{where} is {distance(held, wanted):.2g} off the reference's {name}, relatively"

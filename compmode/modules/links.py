@@ -1,0 +1,134 @@
+"""Which tensors of one call stand for which of its partner's, and how to lay them out alike."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from compmode.core import tensors
+
+Layout = Callable[[Tensor], Tensor]
+NEAR = 0.25  # a relative distance; unrelated values are about 1.4 apart
+_MOST_DIMS_PERMUTED = 5
+
+
+@dataclass(eq=False)
+class Link:
+    label: str  # of ours
+    other: str  # the label of theirs
+    ours: Tensor
+    theirs: Tensor
+    layout: Layout
+    fits: bool = True  # if not, only `gaps` can compare the two: they are slices, or masks of two kinds
+    is_sure: bool = True  # if not, ours may be something else of the same size
+
+    @functools.cached_property
+    def laid_out(self) -> Tensor:
+        """Ours, as theirs is."""
+        return self.layout(self.ours)
+
+    @functools.cached_property
+    def distance(self) -> float:
+        return distance(self.laid_out, self.theirs)
+
+    @property
+    def overflows(self) -> bool:
+        """Whether ours has an infinity or a NaN that theirs has not, and that is no mask."""
+        return self.ours.is_floating_point() and not self.ours.double().isfinite().all() and self.distance == math.inf
+
+
+def widened(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
+    """As real float64, with zeros where both have a mask, a NaN or the same infinity."""
+    a, b = (tensors.as_real(tensors.widened(x, torch.float64)) for x in (ours, theirs))
+    if not (math.isfinite(a.sum() + b.sum()) and a.numel() and min(a.min(), b.min()) >= -tensors.MASK_LEVEL):
+        same = ((a == b) & a.isinf()) | (a.isnan() & b.isnan())
+        if tensors.holds_masks(ours) and tensors.holds_masks(theirs):
+            same |= torch.maximum(a, b) < -tensors.MASK_LEVEL
+        a, b = a.masked_fill(same, 0), b.masked_fill(same, 0)
+    return a, b
+
+
+def relative(a: Tensor, b: Tensor) -> float:
+    error = tensors.norm(a - b)
+    if not math.isfinite(error):
+        return math.inf
+    return error and error / (tensors.norm(b) or tensors.norm(a))
+
+
+def distance(ours: Tensor, theirs: Tensor) -> float:
+    """The relative L2 error. Masks are all alike, and so are NaNs; integers are equal or unrelated."""
+    if ours.is_meta or theirs.is_meta:
+        return math.inf
+    if not tensors.is_inexact(theirs.dtype):
+        return float(not torch.equal(ours.long(), theirs.long()))
+    return relative(*widened(ours, theirs))
+
+
+def as_it_is(x: Tensor) -> Tensor:
+    return x
+
+
+def layouts(ours: torch.Size, theirs: torch.Size) -> list[Layout]:
+    """The ways to put one shape into another: as it lies, or with its axes in another order."""
+    if ours.numel() != theirs.numel() or not ours.numel():
+        return []
+    if ours == theirs:
+        return [as_it_is]
+    have, want = ([size for size in shape if size != 1] for shape in (ours, theirs))
+
+    def permuting(order: tuple[int, ...]) -> Layout:
+        return lambda x: x.reshape(have).permute(order).reshape(theirs)
+
+    if have == want or sorted(have) != sorted(want) or len(have) > _MOST_DIMS_PERMUTED:
+        return [lambda x: x.reshape(theirs)]
+    orders = itertools.permutations(range(len(have)))
+    return [permuting(order) for order in orders if [have[dim] for dim in order] == want]
+
+
+def links(
+    ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor], by_label: bool, given: Layout | None = None
+) -> list[Link]:
+    """By label where that means the same to both, and else the nearest first. No tensor is in two."""
+    found: list[Link] = []
+
+    def is_free(a: Tensor, b: Tensor) -> bool:
+        return not any(a is taken.ours or b is taken.theirs for taken in found)
+
+    def ways(label: str, other: str) -> list[Link]:
+        a, b = ours[label], theirs[other]
+        if tensors.is_inexact(a.dtype) != tensors.is_inexact(b.dtype) or a.is_complex() != b.is_complex():
+            return []
+        possible = layouts(a.shape, b.shape)
+        if given is not None and (changed := _tried(given, a)) is not None:
+            possible = [_after(given, way) for way in layouts(changed.shape, b.shape)] + possible
+        return [Link(label, other, a, b, way) for way in possible if is_free(a, b)]
+
+    for label in (label for label in ours if by_label and label in theirs):
+        options = ways(label, label)
+        found += [min(options, key=lambda link: link.distance)] if options[1:] else options
+    firsts = next(iter(ours), None), next(iter(theirs), None)
+    options = [link for labels in itertools.product(ours, theirs) for link in ways(*labels)]
+    for link in sorted(
+        options, key=lambda x: (min(x.distance, NEAR), (x.label, x.other) != firsts, x.distance)
+    ):
+        found += [link] * is_free(link.ours, link.theirs)
+    return found
+
+
+def _after(first: Layout, second: Layout) -> Layout:
+    return lambda x: second(first(x))
+
+
+def _tried(layout: Layout, values: Tensor) -> Tensor | None:
+    """A user's function is for some of a module's tensors, and may well refuse the others."""
+    try:
+        changed = layout(values)
+    except (RuntimeError, IndexError, ValueError):
+        return None
+    return changed if isinstance(changed, Tensor) else None

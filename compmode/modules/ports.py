@@ -1,0 +1,135 @@
+"""Presents a model of another library, such as MLX or Flax NNX, as a tree of torch modules.
+
+Each stand-in holds host copies of its module's arrays, and is called whenever that module is. So the
+tracer, the pairing and the diagnosis need to know only torch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from compmode.adapters import registry
+from compmode.compat.patching import patch
+from compmode.core import backend, tensors, tree
+from compmode.core.backend import Backend
+
+
+def backend_of(model: object) -> Backend | None:
+    """Each imported library is asked, since modules may be built on another's arrays, as Flax's are."""
+    for library in backend.SHIPPED | backend.plugins():
+        if library in sys.modules and (found := backend.load(library)) and found.members(model) is not None:
+            return found
+    return None
+
+
+@contextlib.contextmanager
+def as_torch(model: object, library: Backend) -> Iterator[nn.Module]:
+    with contextlib.ExitStack() as undo:
+        yield _Port(library, undo).outermost(model)
+
+
+class _Port:
+    def __init__(self, library: Backend, undo: contextlib.ExitStack) -> None:
+        self._library, self._undo = library, undo
+        self._stand_ins: dict[int, nn.Module] = {}  # by the id of a module
+        self._patched: set[type] = set()
+        self._copies: dict[int, tuple[Any, Tensor]] = {}  # by the id of an array, which this keeps alive
+        self._running: list[tuple[object, Callable[[], Any] | None]] = []
+
+    def outermost(self, model: Any) -> nn.Module:
+        stand_in, adapter = self._stand_in(model), next(iter(self._library.adapters.values()))
+
+        def array(_: object, x: Any) -> Any:
+            if not torch.is_tensor(x):
+                return x
+            # These libraries compute in 32 bits, unless they are told otherwise.
+            narrow = {torch.int64: torch.int32, torch.float64: torch.float32}.get(x.dtype, x.dtype)
+            return adapter.from_host(x.to(narrow).contiguous(), None)
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            args, kwargs = tree.replace((args, kwargs), torch.is_tensor, array)
+            self._running.append((model, None))
+            return self._on_host(model(*args, **kwargs))
+
+        forward.__signature__ = inspect.signature(model)  # type: ignore[attr-defined]
+        stand_in.forward = forward
+        return stand_in
+
+    def _stand_in(self, module: object) -> nn.Module:
+        if id(module) in self._stand_ins:
+            return self._stand_ins[id(module)]
+        kind = type(module)
+        methods = {"forward": functools.wraps(kind.__call__)(lambda *_, **__: self._run())}
+        made: nn.Module = type(kind.__name__, (nn.Module,), methods)()
+        self._stand_ins[id(module)] = made
+        self._fill(made, self._library.members(module) or {})
+        if callable(module) and kind not in self._patched:
+            self._patched.add(kind)
+            patch(self._undo, kind, "__call__", self._around)
+        return made
+
+    def _fill(self, holder: nn.Module, members: Mapping[Any, Any]) -> None:
+        for key, member in members.items():
+            name = str(key).replace(".", "_")
+            if hasattr(holder, name):
+                continue
+            if self._is_array(member):
+                host = self._on_host(member)
+                holder.register_parameter(name, nn.Parameter(host, requires_grad=host.is_floating_point()))
+            elif self._library.members(member) is not None:
+                holder.add_module(name, self._stand_in(member))
+            elif isinstance(member, list | tuple | dict):
+                holder.add_module(name, inner := nn.Module())
+                self._fill(inner, dict(tree.children(member) or ()))
+            elif type(member) in tree.ATOMS:
+                setattr(holder, name, member)
+
+    def _around(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def call(module: object, /, *args: Any, **kwargs: Any) -> Any:
+            stand_in = self._stand_ins.get(id(module))
+            if stand_in is None or not self._running or self._running[-1][0] is module:  # or its base class's
+                return original(module, *args, **kwargs)
+            results = []
+
+            def run() -> Any:
+                results.append(original(module, *args, **kwargs))
+                return self._on_host(results[0])
+
+            given, keywords = self._on_host((args, kwargs))
+            self._running.append((module, run))
+            try:
+                stand_in(*given, **keywords)
+            finally:
+                self._running.pop()
+            return results[0]
+
+        return call
+
+    def _run(self) -> Any:
+        run = self._running[-1][1]
+        assert run is not None
+        return run()
+
+    def _is_array(self, x: object) -> bool:
+        return isinstance(x, tuple(self._library.adapters))
+
+    def _on_host(self, nested: Any) -> Any:
+        """The same copy for as long as an array stays, so that it is known wherever it goes."""
+
+        def copy(_: object, x: Any) -> Any:
+            if not self._is_array(x) or (adapter := registry.adapter_for(x)) is None:
+                return x
+            now = registry.read(adapter, x).clone()
+            if id(x) not in self._copies or not tensors.same_bits(self._copies[id(x)][1], now):
+                self._copies[id(x)] = x, now
+            return self._copies[id(x)][1]
+
+        return tree.replace(nested, self._is_array, copy)

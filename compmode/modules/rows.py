@@ -1,0 +1,295 @@
+"""The rows of a call: which tokens or samples it runs, and where each lies in a tensor.
+
+A `Frame` is one call's batch, `lanes` by `length`. Its rows belong to sequences, which go on from call to
+call in a generation. A sample is a sequence of one row. Two executions share the rows of the sequences that
+`matched` pairs, however each cut them into calls.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from compmode.core import tensors
+from compmode.modules.trace import ModuleCall, Value
+
+_TOKENS = ("decoder_input_ids", "input_ids", "inputs_embeds")
+_POSITIONS = ("position_ids", "positions", "input_pos", "cache_position")
+_STARTS = ("start_pos", "start", "offset")
+_PADDING = ("src_key_padding_mask", "key_padding_mask")  # True for padding, unlike `attention_mask`
+_CACHE = re.compile("cache|past|kv", re.IGNORECASE)
+_SAME_ROW = 0.05  # a relative distance: one sample in two dtypes, or after some drift
+_MOST_FEATURES = 256
+
+
+class View(NamedTuple):
+    """A tensor as a table of rows."""
+
+    table: Tensor
+    index: Tensor  # for each of the frame's rows, its place in the table, or -1
+
+
+@dataclass(eq=False)
+class Frame:
+    call: ModuleCall
+    given: Tensor  # [lanes, length] of token ids, or [lanes, length, features]
+    real: Tensor  # [lanes, length]; False for padding
+    group: int = 0  # under data parallelism, each group of ranks has its own batch
+    groups: Sequence[Sequence[int]] = ((0,),)
+    is_samples: bool = False
+    positions: Tensor | None = None
+    keys: int = 0  # the length of its padding mask, which covers the cached tokens too
+
+    @property
+    def has_tokens(self) -> bool:
+        return self.given.dim() == 2 and not self.is_samples
+
+    def pieces(self, value: Value) -> list[Tensor]:
+        """Those of this frame's ranks."""
+        wholes = value.wholes
+        if len(self.groups) == 1:
+            return wholes
+        if len(wholes) == sum(map(len, self.groups)):
+            return [wholes[rank] for rank in self.groups[self.group]]
+        return [wholes[self.group]] if len(wholes) == len(self.groups) else []
+
+    def views(self, x: Tensor) -> Iterator[View]:
+        """Each way in which the tensor's shape can hold these rows, the most usual first."""
+        lanes, length = self.real.shape
+        every, shape = torch.arange(lanes * length), x.shape
+        if self.is_samples:
+            yield from (View(x.movedim(dim, 0), every) for dim in (0, 1) if shape[dim:][:1] == (lanes,))
+            return
+        for lane, time in ((0, 1), (1, 0), (0, 2), (1, 2)):
+            if x.dim() > max(lane, time) and shape[time] == length and shape[lane] in (lanes, 1):
+                table = x.movedim((lane, time), (0, 1)).flatten(0, 1)
+                yield View(table, every % len(table))
+        if shape[:1] in ((lanes * length,), (length,)):
+            yield View(x, every % len(x))
+        if shape[:2] == (1, lanes * length):
+            yield View(x[0], every)
+        # A model may give logits only for its last tokens, and a classifier gives one row for each lane.
+        result = next((y for y in self.call.outputs.values() if y.dim() == 3), None)
+        if (
+            x.dim() == 3
+            and result is not None
+            and shape[:2] == result.shape[:2]
+            and shape[0] == lanes
+            and shape[1] < length
+        ):
+            index = torch.full((lanes, length), -1)
+            index[:, length - shape[1] :] = torch.arange(lanes * shape[1]).view(lanes, -1)
+            yield View(x.flatten(0, 1), index.flatten())
+        if x.dim() in (1, 2) and shape[0] == lanes:
+            is_last = self.real & (self.real.cumsum(1) == self.real.sum(1, keepdim=True))
+            yield View(x, torch.where(is_last.flatten(), every // length, -1))
+
+    def without_padding(self, x: Tensor) -> Tensor:
+        """With zeros in the rows that no other row sees, which each attention kernel fills in its own way."""
+        if self.real.all():
+            return x
+        view = next(self.views(torch.arange(x.numel()).view(x.shape)), None)
+        if view is None or len(view.table) != self.real.numel():
+            return x
+        is_padding = torch.zeros(x.numel(), dtype=torch.bool)
+        is_padding[view.table[view.index[~self.real.flatten()]].flatten()] = True
+        return x.masked_fill(is_padding.view(x.shape).to(x.device), 0)
+
+
+def first_input(call: ModuleCall) -> Value | None:
+    return call.given.get(call.argument(*_TOKENS) or next(iter(call.given), ""))
+
+
+def frames_of(call: ModuleCall, has_time: bool = False) -> list[Frame]:
+    """One for each group of ranks, or none if the input is unknown. `has_time`: floats are [lanes, length, ...]."""
+    value = first_input(call)
+    if value is None or not value.wholes or not (value.tensor.dim() and value.tensor.numel()):
+        return []
+    groups: list[list[int]] = []
+    for rank, x in enumerate(value.wholes):
+        same = next((ranks for ranks in groups if tensors.same_bits(value.wholes[ranks[0]], x)), None)
+        groups.append([rank]) if same is None else same.append(rank)
+    return [_frame(call, value, group, groups, has_time) for group in range(len(groups))]
+
+
+def _frame(call: ModuleCall, value: Value, group: int, groups: list[list[int]], has_time: bool) -> Frame:
+    x = value.wholes[groups[group][0]]
+    frame = Frame(
+        call, x.reshape(len(x), 1, -1), torch.ones(len(x), 1, dtype=torch.bool), group, groups, True
+    )
+
+    def argument(*names: str) -> Tensor | None:
+        label = call.argument(*names)
+        return next(iter(frame.pieces(call.given[label])), None) if label else None
+
+    is_decoder = call.argument("decoder_input_ids") is not None
+    mask, positions = argument("decoder_" * is_decoder + "attention_mask"), argument(*_POSITIONS)
+    if mask is None and (padding := argument(*_PADDING)) is not None:
+        mask = padding == 0
+    if tensors.is_inexact(x.dtype):
+        if x.dim() != 3 or not (has_time or (mask is not None and len(mask) == len(x))):
+            return frame
+    elif x.dim() == 1 and positions is not None:  # an engine lays all its sequences in one line
+        x = x[None]
+    elif x.dim() != 2:
+        return frame
+    lanes, length = x.shape[:2]
+    frame.given, frame.is_samples, frame.real = x, False, torch.ones(lanes, length, dtype=torch.bool)
+    if positions is not None and positions.shape in ((length,), (1, length), (lanes, length)):
+        frame.positions = positions.expand(lanes, length)
+    if mask is None or is_decoder or not mask.dim() or len(mask) != lanes:
+        return frame  # beside an encoder's rows, of perhaps the same shape, a decoder's cannot be told apart
+    sees = mask > -tensors.MASK_LEVEL if mask.is_floating_point() and mask.min() < 0 else mask != 0
+    if mask.dim() == 2 and mask.shape[1] >= length:
+        frame.real, frame.keys = sees[:, -length:], mask.shape[1]
+    elif (
+        mask.dim() > 2
+        and mask.shape[-2] == length
+        and not (mask.is_floating_point() and mask.min() == mask.max())
+    ):
+        frame.real = sees.reshape(lanes, -1, *mask.shape[-2:]).any(3).any(1)
+    return frame
+
+
+Place = tuple[Frame, int]  # a row, counted through the frame's lanes
+
+
+@dataclass(eq=False)
+class Chain:
+    """The rows of one sequence."""
+
+    ids: list[int] = field(default_factory=list)
+    places: list[Place] = field(default_factory=list)
+    resumed_at: set[int] = field(default_factory=set)  # where a later call took it up
+
+
+class Match(NamedTuple):
+    ours: Chain
+    theirs: Chain
+    length: int  # of what they share
+
+
+def matched(
+    ours: Sequence[Frame], theirs: Sequence[Frame], may_reuse: bool
+) -> tuple[list[Match], list[Chain], list[Chain]]:
+    """The matches, and each execution's sequences. `may_reuse`: one may stand for several of the other's."""
+    ids = _identities(ours, theirs)
+    mine, yours = _chains(ours, ids), _chains(theirs, ids)
+    equal: defaultdict[tuple[int, ...], deque[Chain]] = defaultdict(deque)
+    for chain in yours:
+        equal[tuple(chain.ids)].append(chain)
+    found = [Match(x, same.popleft(), len(x.ids)) for x in mine if (same := equal[tuple(x.ids)])]
+    used = {chain for match in found for chain in match[:2]}
+    by_first = defaultdict(list)
+    for chain in yours:
+        by_first[chain.ids[0]].append(chain)
+    both = ((a, b) for a in mine for b in by_first[a.ids[0]] if a not in used or b not in used)
+    options = sorted((Match(a, b, _shared(a, b)) for a, b in both), key=lambda match: -match.length)
+    for most_used in range(1 + may_reuse):
+        for match in options:
+            if match.length and (match.ours in used) + (match.theirs in used) <= most_used:
+                found.append(match)
+                used |= {match.ours, match.theirs}
+    order = {chain: number for number, chain in enumerate(mine)}
+    return sorted(found, key=lambda match: order[match.ours]), mine, yours
+
+
+def _shared(a: Chain, b: Chain) -> int:
+    """Sequences that part in a prompt are unrelated. They may part at a token that one of them generated."""
+    length = next((n for n, (x, y) in enumerate(zip(a.ids, b.ids, strict=False)) if x != y), None)
+    if length is None:
+        return min(len(a.ids), len(b.ids))
+    return length if length in a.resumed_at | b.resumed_at else 0
+
+
+def _identities(ours: Sequence[Frame], theirs: Sequence[Frame]) -> dict[Frame, list[int]]:
+    """A token is known by its id, and any other row by the nearest row of theirs."""
+    ids = {frame: frame.given.flatten().tolist() for frame in (*ours, *theirs) if frame.has_tokens}
+    by_size = defaultdict(list)
+    for frame in (frame for frame in (*theirs, *ours) if not frame.has_tokens):
+        by_size[frame.given[0, 0].numel()].append(frame)
+    unknown = itertools.count(-1, -1)
+    for size, frames in by_size.items():
+        rows = [x.given.flatten(0, 1)[:, :: size // _MOST_FEATURES | 1] for x in frames]
+        tables = [
+            tensors.as_real(tensors.widened(x, torch.float64)).double().flatten(1).nan_to_num(0, 0, 0)
+            for x in rows
+        ]
+        known = torch.cat(
+            [tables[0][:0], *(x for frame, x in zip(frames, tables, strict=True) if frame in theirs)]
+        ).unique(dim=0)
+        names = [next(unknown) for _ in known]
+        for frame, table in zip(frames, tables, strict=True):
+            ids[frame] = []
+            for part in table.split(1024):
+                if len(known):
+                    nearest = torch.cdist(part, known).argmin(1)
+                    limit = _SAME_ROW * tensors.is_inexact(frame.given.dtype) * part.norm(dim=1)
+                    found = torch.where((part - known[nearest]).norm(dim=1) <= limit, nearest, -1).tolist()
+                ids[frame] += [
+                    names[n] if n >= 0 else next(unknown) for n in (found if len(known) else [-1] * len(part))
+                ]
+    return ids
+
+
+def _chains(frames: Sequence[Frame], ids: dict[Frame, list[int]]) -> list[Chain]:
+    chains: list[Chain] = []
+    latest: dict[object, list[Chain]] = {}  # by model and group of ranks: those of its last call
+    for frame in frames:
+        model = frame.call.path, frame.call.size, frame.group
+        before, segments, now = latest.get(model, []), list(_segments(frame)), []
+        for number, (rows, position) in enumerate(segments):
+            chain = before[number] if len(before) == len(segments) else None
+            if position and len(frame.real) == 1 and not (chain and len(chain.ids) == position):
+                # An engine's batch changes from call to call, so only its length tells a sequence.
+                fitting = (x for x in (*before, *reversed(chains)) if len(x.ids) == position and x not in now)
+                chain = next(fitting, chain) if chain is None or len(segments) > 1 else chain
+            if chain is None or not _resumes(frame, position, chain):
+                chains.append(chain := Chain())
+            elif chain.ids:
+                chain.resumed_at.add(len(chain.ids))
+            chain.ids += [ids[frame][row] for row in rows]
+            chain.places += [(frame, row) for row in rows]
+            now.append(chain)
+        latest[model] = now
+    return [chain for chain in chains if chain.ids]
+
+
+def _segments(frame: Frame) -> Iterator[tuple[list[int], int | None]]:
+    """The rows of each sequence in a call, and the position of the first if the call says it."""
+    length, call = frame.real.shape[1], frame.call
+    starts = (call.constants.get(str(key)) for name in _STARTS for key in call.keys_of(name))
+    start = next((x for x in starts if type(x) is int), None)
+    for lane, real in enumerate(frame.real):
+        columns = real.nonzero().flatten()
+        if frame.positions is None or not len(columns):
+            yield (columns + lane * length).tolist(), start
+            continue
+        positions = frame.positions[lane, columns]
+        # Packed sequences each count from 0. Without a mask, an engine's may each go on from anywhere.
+        is_first = positions[1:] == 0 if frame.keys else positions.diff() != 1
+        for part in torch.arange(len(columns)).tensor_split((is_first.nonzero().flatten() + 1).tolist()):
+            yield (columns[part] + lane * length).tolist(), int(positions[part[0]]) if real.all() else None
+
+
+def _resumes(frame: Frame, position: int | None, chain: Chain) -> bool:
+    """Whether a call goes on with a sequence. Positions may be the fault, so they are not the first evidence."""
+    length, call = frame.real.shape[1], frame.call
+    if frame.is_samples:
+        return False
+    if frame.keys > length or (frame.keys and length > 1):
+        return frame.keys > length
+    if position is not None and (position or length > 1):
+        return position > 0
+    caches = [key for name in call.names if _CACHE.search(name) for key in call.keys_of(name)]
+    has_past = any(
+        _CACHE.search(x) or x.startswith(tuple(f"input[{key}]" for key in caches)) for x in call.given
+    )
+    return call.resumes or (has_past and position is None) or (length == 1 and len(chain.ids) > 1)

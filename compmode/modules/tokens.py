@@ -1,0 +1,122 @@
+"""What the differences mean for the tokens: log-probs, the choices of two generations, and a map."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compmode.modules.aligning import Row
+from compmode.modules.differences import Compared, Difference
+from compmode.printing import figure
+from compmode.reports.summary import count
+
+_MOST_FORKS = 3
+_MOST_LAYERS, _MOST_COLUMNS = 96, 256
+
+
+def lines(found: Compared) -> Iterator[str]:
+    gaps: list[tuple[float, Row]] = []
+    forks: list[str] = []
+    for x in filter(_is_logits, found.differences):
+        for row, ours, theirs in _log_probs(x):
+            # Where both go on, theirs says what followed.
+            if (token := next((token for token in row.following if token is not None), None)) is not None:
+                gaps.append(
+                    (abs(float(ours[token] - theirs[token])) if ours[token] != theirs[token] else 0.0, row)
+                )
+            if None not in row.following and len(set(row.following)) > 1:
+                a, b = row.following
+                leads = (
+                    f"{figure(float(each[a] - each[b]))} in {name}"
+                    for each, name in zip((theirs, ours), found.names[::-1], strict=True)
+                )
+                forks.append(
+                    f"after {row}, {found.names[1]} goes on with id {a} and {found.names[0]} with id {b}, so the "
+                    f"comparison ends there. The log-prob of {a} leads that of {b} by {' and '.join(leads)}"
+                )
+    if gaps:
+        worst, row = max(gaps, key=lambda gap: gap[0] if gap[0] == gap[0] else math.inf)
+        mean, said = (
+            sum(gap for gap, _ in gaps) / len(gaps),
+            f"log-probs of the {count(len(gaps), 'token')} that followed",
+        )
+        yield (
+            f"{said} differ by {figure(mean)} on average, and at most by {figure(worst)}, after {row}"
+            if worst
+            else f"{said} are equal"
+        )
+    yield from forks[:_MOST_FORKS]
+    yield from [f"{len(forks) - _MOST_FORKS} more sequences part so"] * (len(forks) > _MOST_FORKS)
+
+
+def _is_logits(x: Difference) -> bool:
+    """A result of the model that is named so, or whose rows are as long as a table of embeddings."""
+    if (
+        x.role != "output"
+        or x.is_gradient
+        or x.pair.ours is not x.group.ours[0]
+        or x.group.largest_id is None
+    ):
+        return False
+    if (
+        x.gap is None
+        or x.gap.by_row is None
+        or x.gap.unequal
+        or x.values[0].tensor.shape != x.values[1].tensor.shape
+    ):
+        return False
+    width = x.values[1].tensor.shape[-1]
+    tables = (call for call in x.group.theirs if any(not y.is_floating_point() for y in call.inputs.values()))
+    sizes = {y.tensor.shape[:1] for call in tables for y in call.weights.values()}
+    return width > x.group.largest_id and ((width,) in sizes or (not sizes and "logits" in x.label))
+
+
+def _log_probs(x: Difference) -> Iterator[tuple[Row, Tensor, Tensor]]:
+    ours, theirs = x.values
+    present = None if ours.present is None or theirs.present is None else ours.present & theirs.present
+    a, b = (x.group.table(value.tensor, present) for value in x.values)
+    if a and b and a[0][0].numel() == a[0].shape[-1]:
+        for number, *both in zip(a[1].tolist(), a[0], b[0], strict=True):
+            mine, yours = (each.flatten().double().log_softmax(0) for each in both)
+            yield x.group.rows[number], mine, yours
+
+
+def layer_map(found: Compared) -> dict[str, Any] | None:
+    """The difference in each module's output at each token. A large model shows only its outer modules."""
+    made = [
+        x
+        for x in found.differences
+        if x.role == "output" and not x.is_gradient and x.gap and x.gap.by_row is not None
+    ]
+    made = [x for x in made if x.gap and not x.gap.unequal and not x.is_excused]
+    if not made:
+        return None
+    depths = sorted({x.pair.ours.name: x.pair.ours.path.count(".") for x in made}.values())
+    deepest = max(depths[_MOST_LAYERS] - 1, 0) if len(depths) > _MOST_LAYERS else depths[-1]
+    made = [x for x in made if x.pair.ours.path.count(".") <= deepest or x.is_beyond]
+    rows = sorted(
+        {row for group in {x.group for x in made} for row in group.rows},
+        key=lambda row: (row.sequence, row.position or 0),
+    )
+    width = min(len(rows), _MOST_COLUMNS)
+    column_of = {row: number * width // len(rows) for number, row in enumerate(rows)}
+    columns = {
+        group: torch.tensor([column_of[row] for row in group.rows]) for group in {x.group for x in made}
+    }
+    cells: dict[str, Tensor] = {}
+    for x in made:
+        assert x.gap is not None and x.gap.by_row is not None
+        line = cells.setdefault(x.pair.ours.name, torch.full((width,), -1.0, dtype=torch.float64))
+        line.scatter_reduce_(0, columns[x.group], x.gap.by_row.nan_to_num(-1.0, math.inf), "amax")
+    names = {column_of[row]: str(row) for row in reversed(rows)}
+    return {
+        "layers": list(cells),
+        "tokens": [names[column] for column in range(width)],
+        "cells": [
+            [float(f"{cell:.2g}") for cell in line.tolist()] for line in cells.values()
+        ],  # -1: not compared
+    }

@@ -1,0 +1,216 @@
+"""The trace of one execution: its module calls, built from the tracer's events in memory or on disk."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from compmode.reports.recordings import Event
+
+
+class Piece(NamedTuple):
+    """One rank's view of a tensor."""
+
+    values: Tensor  # on the host; a meta tensor if a recording had no room for them
+    facts: Mapping[str, Any] = {}
+
+
+@dataclass(eq=False)
+class Value:
+    """One tensor of the execution, over all ranks."""
+
+    tick: int  # when it was seen
+    pieces: list[Piece | None] = field(default_factory=list)  # None if it could not be read
+    present: Tensor | None = None  # of a joined call: the rows that it has. The others hold zeros
+
+    @functools.cached_property
+    def wholes(self) -> list[Tensor]:
+        """One for each rank or replica, with a DTensor's shards joined and its partial sums added."""
+        pieces = [piece for piece in self.pieces if piece and not piece.values.is_meta]
+        if not pieces or len(pieces) < len(self.pieces):
+            return []
+        facts = pieces[0].facts
+        if "placements" not in facts:
+            return [piece.values for piece in pieces]
+        grid: dict[Any, Any] = {(*x.facts["coordinate"], str(x.facts["mesh"])): x.values for x in pieces}
+        for dim, placement in reversed(list(enumerate(facts["placements"]))):
+            if placement == "Replicate()":
+                continue
+            lines = defaultdict(list)
+            for key in sorted(grid):
+                lines[(*key[:dim], 0, *key[dim + 1 :])].append(grid[key])
+            if any(len(line) != torch.tensor(facts["mesh"]).shape[dim] for line in lines.values()):
+                return []
+            if shard := re.fullmatch(r"Shard\(dim=(\d+)\)", placement):
+                grid = {key: torch.cat(line, int(shard[1])) for key, line in lines.items()}
+            elif partial := re.fullmatch(r"Partial\((sum|avg)\)", placement):
+                grid = {
+                    key: sum(line) / (len(line) if partial[1] == "avg" else 1) for key, line in lines.items()
+                }
+            else:
+                return []
+        return list(grid.values())
+
+    @functools.cached_property
+    def tensor(self) -> Tensor:
+        """The first rank's whole tensor; a meta tensor if its values are lacking."""
+        if self.wholes:
+            return self.wholes[0]
+        like, facts = self.pieces[0] or Piece(torch.empty(0, dtype=torch.float64))
+        return torch.empty(facts.get("whole", like.shape), dtype=like.dtype, device="meta")
+
+
+Values = dict[str, Value]
+
+
+@dataclass(eq=False)
+class ModuleCall:
+    path: str
+    kind: str  # the name of its class
+    parent: ModuleCall | None
+    start: int  # this and `end` count the events of the trace
+    end: int = 0
+    size: int = 0  # of its weights and its children's
+    step: int = 0
+    update: int = 0  # how many steps an optimizer had taken
+    wants_gradients: bool = True  # False under `no_grad`
+    names: list[str] = field(default_factory=list)  # of its positional parameters
+    settings: dict[str, Any] = field(default_factory=dict)  # the module's plain attributes, such as `eps`
+    constants: dict[str, Any] = field(default_factory=dict)  # the arguments that are numbers or strings
+    resumes: bool = False  # it is given an object, such as a cache, that an earlier call had
+    given: Values = field(default_factory=dict)
+    made: Values = field(default_factory=dict)
+    weights: Values = field(default_factory=dict)  # its own, and those of children that it never calls
+    buffers: Values = field(default_factory=dict)
+    final_buffers: Values = field(default_factory=dict)  # of a module's last call: as the run left them
+    gradients: dict[tuple[str, int], Value] = field(default_factory=dict)  # by label and by backward pass
+    optimizer_gradients: Values | None = None  # of its weights, at the next update
+
+    @property
+    def inputs(self) -> dict[str, Tensor]:
+        return {label: x.tensor for label, x in self.given.items()}
+
+    @property
+    def outputs(self) -> dict[str, Tensor]:
+        return {label: x.tensor for label, x in self.made.items()}
+
+    def holds(self, other: ModuleCall) -> bool:
+        return self.start < other.start < self.end
+
+    @property
+    def name(self) -> str:
+        return self.path or self.kind
+
+    @functools.cached_property
+    def bare_path(self) -> str:
+        """As it was before DDP, FSDP or a checkpoint wrapped anything."""
+        return re.sub(r"^module(\.|$)|(?<![^.])_(fsdp|checkpoint)_wrapped_module\.", "", self.path)
+
+    @property
+    def is_idle(self) -> bool:
+        """As dropout is in evaluation. A gate that starts at zero is not, since it has a gradient."""
+        return not self.size and {*map(id, self.outputs.values())} <= {*map(id, self.inputs.values())}
+
+    def argument(self, *names: str) -> str | None:
+        """The label of the first of these tensor arguments that it has, by keyword or by position."""
+        labels = (f"input[{key!r}]" for name in names for key in self.keys_of(name))
+        return next((label for label in labels if label in self.given), None)
+
+    def keys_of(self, name: str) -> list[str | int]:
+        return [name, *(place for place, each in enumerate(self.names) if each == name)]
+
+
+class Trace:
+    """Takes the events of the first rank, and then those of each other rank."""
+
+    def __init__(self, kind: type[ModuleCall] = ModuleCall) -> None:
+        self._kind = kind
+        self._calls: dict[tuple[str, int], ModuleCall] = {}  # by path and turn
+        self._by_path: defaultdict[str, list[ModuleCall]] = defaultdict(list)
+        self._rank = self._tick = 0
+        self._turns: Counter[object] = Counter()
+        self._numbered: dict[int | None, ModuleCall] = {}
+        self.strays: list[str] = []  # modules that a later rank called, and the first did not
+
+    @property
+    def calls(self) -> list[ModuleCall]:
+        """In the order in which they began."""
+        return list(self._calls.values())
+
+    def next_rank(self) -> None:
+        self._rank += 1
+        self._turns.clear()
+
+    def _turn(self, key: object) -> int:
+        self._turns[key] += 1
+        return self._turns[key] - 1
+
+    def add(self, event: Event, piece_of: Callable[[Any], Piece | None]) -> ModuleCall | None:
+        self._tick += 1
+        if "enter" in event:
+            self._enter(event)
+        number = next(
+            event[key] for key in ("enter", "leave", "gradient", "optimizer", "final") if key in event
+        )
+        if (call := self._numbered.get(number)) is None:
+            return None
+
+        def extend(table: dict[Any, Value], found: Iterable[tuple[Any, Any]], tick: int = self._tick) -> None:
+            for label, kept in found:
+                value = table.get(label) if self._rank else table.setdefault(label, Value(tick))
+                if value is not None and len(value.pieces) <= self._rank:
+                    value.pieces.append(piece_of(kept))
+
+        extend(call.given, event.get("inputs", {}).items())
+        extend(call.made, event.get("outputs", {}).items())
+        extend(call.weights, event.get("weights", {}).items(), call.start)
+        extend(call.final_buffers if "final" in event else call.buffers, event.get("buffers", {}).items())
+        if "leave" in event and not self._rank:
+            call.end = self._tick
+        if "gradient" in event:
+            extend(call.gradients, [((event["label"], self._turn((call, event["label"]))), event["tensor"])])
+        if "optimizer" in event:
+            taken = call.optimizer_gradients or {}
+            extend(taken, event["gradients"].items())
+            for each in reversed(self._by_path[call.path]):  # every micro-batch has a share in them
+                if each.update < call.update:
+                    break
+                if (each.update, each.size) == (call.update, call.size):
+                    each.optimizer_gradients = taken
+        return call
+
+    def _enter(self, event: Event) -> None:
+        key = event["path"], self._turn(event["path"])
+        if not self._rank:
+            parent = self._numbered.get(event["parent"])
+            optional = {
+                x: event[x]
+                for x in ("step", "update", "names", "settings", "constants", "resumes")
+                if x in event
+            }
+            call = self._kind(
+                event["path"], event["kind"], parent, self._tick, size=event["size"], **optional
+            )
+            call.wants_gradients = event.get("grad", True)
+            self._calls[key] = call
+            self._by_path[call.path].append(call)
+        if key in self._calls:
+            self._numbered[event["enter"]] = self._calls[key]
+        else:
+            self._numbered.pop(event["enter"], None)
+            self.strays.append(event["path"] or event["kind"])
+
+
+def folded(rows: Iterable[str]) -> list[str]:
+    """One for all that differ only in the numbers of their layers."""
+    groups: dict[str, Counter[str]] = {}
+    for row in rows:
+        groups.setdefault(re.sub(r"(?<![^. ])\d+(?![^. ])", "*", row), Counter())[row] += 1
+    return [next(iter(same)) if len(same) == 1 else f"{row} ({len(same)})" for row, same in groups.items()]

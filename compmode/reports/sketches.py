@@ -1,0 +1,99 @@
+"""A few numbers that stand for a tensor whose values are not saved: a checksum, a norm and a sketch.
+
+The sketch is a CountSketch: element i is added to sum i mod 16 with a fixed random sign, so two sketches are
+about as far apart as their tensors. All is computed on the tensor's device, and nothing waits for the device
+until `Sketcher.read`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from compmode.core import tensors
+
+SIZE = 16
+_LANES = 64 * SIZE  # a sum over rows of this length runs at the speed of memory
+_CPU_PIECE = 1 << 18  # elements; it stays in the processor's cache for all the passes over it
+_DEVICE_PIECE = 1 << 23  # this bounds the memory that a sketch takes on an accelerator
+_WORDS = _LANES // 8  # of 64 bits, in a row of the checksum
+# Lower values are masks. Each dtype has its own, which would swamp all other values.
+_LOWEST, _LOWEST_FLOAT16 = -1e8, -65000.0
+
+Facts = dict[str, Any]
+
+
+class Sketcher:
+    def __init__(self) -> None:
+        self._signs: dict[torch.device, Tensor] = {}
+        self._odd: dict[torch.device, Tensor] = {}
+        self._is_trusted: dict[torch.device, bool] = {torch.device("cpu"): True}
+        # By device and dtype: each tensor's facts, and for each piece its sums, squares and checksum.
+        self._pending: defaultdict[object, list[tuple[Facts, list[tuple[Tensor, ...]]]]] = defaultdict(list)
+
+    def facts_of(self, x: Tensor) -> Facts:
+        self.start(facts := {}, x)
+        self.read()
+        return facts
+
+    def trusts(self, device: torch.device) -> bool:
+        """Whether the device gets a known tensor's sketch right. Its kernels are what is in doubt."""
+        if device not in self._is_trusted:
+            known = torch.linspace(-3, 5, 3 * _LANES + 7, device="cpu").sin()
+            try:
+                here, there = (Sketcher().facts_of(x) for x in (known, known.to(device)))
+                apart = math.dist(*([facts["norm"], *facts["sketch"]] for facts in (here, there)))
+                is_right = here["checksum"] == there["checksum"] and apart < 1e-5 * here["norm"]
+            except (RuntimeError, TypeError):
+                is_right = False
+            self._is_trusted[device] = is_right
+        return self._is_trusted[device]
+
+    def start(self, facts: Facts, x: Tensor) -> None:
+        """`read` adds "checksum", "norm" and "sketch" to the facts."""
+        flat, parts = tensors.as_real(x).reshape(-1), []
+        length = _CPU_PIECE if x.is_cpu else _DEVICE_PIECE
+        wide = torch.float64 if flat.dtype is torch.float64 else torch.float32
+        lowest = _LOWEST_FLOAT16 if flat.dtype is torch.float16 else _LOWEST
+        signs, odd = self._tables(x.device, len(flat) + _LANES)
+        for start in range(0, max(len(flat), 1), length):
+            piece = flat[start : start + length]
+            if len(piece) % _LANES or piece.storage_offset() % 8 or piece.stride() != (1,) or not len(piece):
+                piece = torch.cat((piece, piece.new_zeros(-len(piece) % _LANES if len(piece) else _LANES)))
+            # A two-dimensional checksum: the sums of the bits' columns and rows, each times an odd number.
+            words, first = piece.view(torch.int64).view(-1, _WORDS), _WORDS + start * flat.itemsize // _LANES
+            weights = torch.cat((odd[:_WORDS], odd[first : first + len(words)]))
+            checksum = torch.cat((words.sum(0), words.sum(1))).mul_(weights).sum()
+            values = F.threshold(piece.to(wide), lowest, 0.0)
+            squares = values.dot(values)
+            sums = values.mul_(signs[start : start + len(piece)]).view(-1, _LANES).sum(0)
+            parts.append((sums.view(-1, SIZE).sum(0), squares, checksum))
+        self._pending[x.device, wide].append((facts, parts))
+
+    def read(self) -> None:
+        for pending in self._pending.values():
+            columns = zip(*(part for _, parts in pending for part in parts), strict=True)
+            rows = zip(*(torch.stack(column).tolist() for column in columns), strict=True)
+            for facts, parts in pending:
+                sums, squares, checksums = zip(*(next(rows) for _ in parts), strict=True)
+                facts["checksum"] = f"{sum(checksums) % (1 << 64):016x}"
+                facts["norm"] = math.sqrt(sum(squares))
+                facts["sketch"] = [sum(column) for column in zip(*sums, strict=True)]
+        self._pending.clear()
+
+    def _tables(self, device: torch.device, size: int) -> tuple[Tensor, Tensor]:
+        """A longer table begins as a shorter one does, so neither depends on what was sketched before."""
+
+        def drawn(limit: int, number: int, dtype: torch.dtype) -> Tensor:
+            generator = torch.Generator().manual_seed(0)
+            return torch.randint(limit, (number,), generator=generator, dtype=dtype, device="cpu")
+
+        if device not in self._signs or len(self._signs[device]) < size:
+            self._signs[device] = drawn(2, size, torch.int8).mul_(2).sub_(1).to(device)
+            self._odd[device] = (drawn(1 << 62, _WORDS + size // _WORDS + 1, torch.int64) * 2 + 1).to(device)
+        return self._signs[device], self._odd[device]
