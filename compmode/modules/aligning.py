@@ -356,6 +356,8 @@ class _Joiner:
                 by_path[child.path].setdefault(top, []).append(child)
         turns: Counter[str] = Counter()
         for child in self._children[first]:
+            if child.path.endswith(">") and not child.size:
+                continue  # its caller does not hold it, so in each call its path may stand for another module
             found_by_top, turn = by_path[child.path], turns[child.path]
             turns[child.path] += 1
             number = len(next(each for each in found_by_top.values() if child in each))

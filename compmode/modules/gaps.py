@@ -185,6 +185,10 @@ def _of_tensors(
     if found[0] is not None and found[1] is not None and found[0][0].numel():
         (x, numbers), (y, _) = found[0], found[1]
     is_exact = not tensors.is_inexact(y.dtype)
+    if numbers is None and y.is_floating_point() and y.itemsize > 1 and tensors.same_bits(x, y):
+        norm = tensors.norm(y if y.itemsize > 2 else y.float())
+        if norm < tensors.MASK_LEVEL:  # a short cut for weights, which are large and mostly equal
+            return Gap(0.0, (norm, norm), format, same_bits=True)
     a, b = (x.double(), y.double()) if is_exact else links.widened(x, y)
     distance = links.distance(x, y) if is_exact else links.relative(a, b)
     gap = Gap(
