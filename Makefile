@@ -58,6 +58,7 @@ benchmarks: $(VENV)/.installed-libraries
 	$(BIN)/python -m benchmarks.sensitivity
 	$(BIN)/python -m benchmarks.models
 	$(BIN)/python -m benchmarks.layers
+	$(BIN)/python -m benchmarks.generation
 	$(BIN)/python -m benchmarks.sweeps
 	$(BIN)/python -m benchmarks.planted_faults
 
@@ -77,10 +78,12 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 	touch $@
 
 # Beside NumPy, OpenVINO depends only on its telemetry. Liger needs only torch and Triton.
+# Flax goes without its checkpoint libraries.
 # The last line is for benchmarks/outside/fields, and needs nothing more than is there by then.
 $(VENV)/.installed-libraries: $(VENV)/.installed-dev tests/libraries.txt
 	$(BIN)/pip install -q "$(TORCH)" -r tests/libraries.txt
 	$(BIN)/pip install -q --no-deps openvino==2026.5.1 liger-kernel==0.8.7
+	$(BIN)/pip install -q --no-deps flax==0.12.8 absl-py==2.5.1 msgpack==1.2.4 optax==0.2.9 treescope==0.1.11 torchao==0.18.0
 	$(BIN)/pip install -q --no-deps julius==0.2.8 kornia==0.10.0 kornia-rs==0.2.0 lightning-utilities==0.15.3 \
 		linear-operator==0.6.2 pytorch-optimizer==4.1.2 torchmetrics==1.9.0
 	touch $@

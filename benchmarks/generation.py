@@ -41,7 +41,12 @@ DEBUGGED = {
     "llama": _LLAMA,
     "qwen3": _LLAMA,
     "mistral": _LLAMA | {"sliding_window": WINDOW},
-    "gemma3_text": _LLAMA | {"sliding_window": WINDOW, "query_pre_attn_scalar": 16, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
+    "gemma3_text": _LLAMA
+    | {
+        "sliding_window": WINDOW,
+        "query_pre_attn_scalar": 16,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    },
     "mixtral": _LLAMA | _EXPERTS,
     "mamba": {"state_size": 8},
     "gpt2": _HEADS,
@@ -59,10 +64,15 @@ HELD_OUT = {
     "gpt_oss": _LLAMA | _EXPERTS | {"sliding_window": WINDOW},
     "olmoe": _HEADS | {"intermediate_size": 64, "num_experts": 4, "num_experts_per_tok": 2},
     "mamba2": _MAMBA2,
-    "lfm2": _HEADS | {"num_key_value_heads": 2, "intermediate_size": 128, "layer_types": ["conv", "full_attention", "conv"]},
+    "lfm2": _HEADS
+    | {"num_key_value_heads": 2, "intermediate_size": 128, "layer_types": ["conv", "full_attention", "conv"]},
 }
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_TEXTS = ("The capital of France is Paris, and the capital of", "Once upon a time", "To sort a list of numbers in Python, you can call the built-in")
+_TEXTS = (
+    "The capital of France is Paris, and the capital of",
+    "Once upon a time",
+    "To sort a list of numbers in Python, you can call the built-in",
+)
 
 
 def built(name, dtype=torch.float32, seed=0):
@@ -128,7 +138,9 @@ def position(module):
 
     @contextlib.contextmanager
     def planted():
-        module.forward = lambda *a, **k: original(*map(shifted, a), **{key: shifted(x) for key, x in k.items()})
+        module.forward = lambda *a, **k: original(
+            *map(shifted, a), **{key: shifted(x) for key, x in k.items()}
+        )
         try:
             yield
         finally:
@@ -143,7 +155,13 @@ def stale(module):
     def change(forward, args, kwargs):
         cache = next(x for x in (*args, *kwargs.values()) if isinstance(x, transformers.Cache))
         layer = cache.layers[module.layer_idx]
-        states = [x for name, held in vars(layer).items() if "states" in name for x in torch.utils._pytree.tree_leaves(held) if torch.is_tensor(x)]
+        states = [
+            x
+            for name, held in vars(layer).items()
+            if "states" in name
+            for x in torch.utils._pytree.tree_leaves(held)
+            if torch.is_tensor(x)
+        ]
         before = [x.clone() for x in states]
         result = forward(*args, **kwargs)
         for x, old in zip(states, before, strict=True):
@@ -186,13 +204,24 @@ def scale(module):
 def places(model):
     """For each fault, the paths of the modules in which it can be planted."""
     named = dict(model.named_modules())
-    mixers = [path for path in named if path.rpartition(".")[2] in ("self_attn", "attn", "attention", "self_attention", "mixer", "conv") and hasattr(named[path], "layer_idx")]
+    mixers = [
+        path
+        for path in named
+        if path.rpartition(".")[2] in ("self_attn", "attn", "attention", "self_attention", "mixer", "conv")
+        and hasattr(named[path], "layer_idx")
+    ]
     attentions = [path for path in mixers if "Attention" in type(named[path]).__name__]
     return {
-        position: [path for path in named if path.rpartition(".")[2] in ("rotary_emb", "wpe", "embed_positions")],
+        position: [
+            path for path in named if path.rpartition(".")[2] in ("rotary_emb", "wpe", "embed_positions")
+        ],
         stale: mixers,
         window: attentions,
-        scale: [path for path in attentions if hasattr(named[path], "scaling") or model.config.model_type == "bloom"],
+        scale: [
+            path
+            for path in attentions
+            if hasattr(named[path], "scaling") or model.config.model_type == "bloom"
+        ],
     }
 
 
@@ -219,7 +248,9 @@ def main(argv=None):
     tried, right = Counter(), Counter()
     for title in options.sets:
         for name in (name for name in sets[title] if fnmatchcase(name, options.only)):
-            for dtype, seed in ((dtype, seed) for dtype in (torch.float32, torch.bfloat16) for seed in options.seeds):
+            for dtype, seed in (
+                (dtype, seed) for dtype in (torch.float32, torch.bfloat16) for seed in options.seeds
+            ):
                 for trial, is_right, diff in trials(name, dtype, seed):
                     key = title, dtype, trial == "healthy"
                     tried[key] += 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -17,7 +18,7 @@ from compmode.modules.pairing import Pair
 from compmode.modules.trace import ModuleCall, Value, Values
 from compmode.printing import figure
 
-# "optimizer" is the gradient of the weights as the optimizer gets it, and "final" the buffers at the end.
+# "optimizer" is the gradient of the weights as the optimizer gets it, and "final" the buffers after a step.
 Role = Literal["input", "output", "weights", "buffers", "optimizer", "final"]
 _LEAST_SCALE = 0.05  # the logarithm of a factor that no rounding makes
 
@@ -84,7 +85,7 @@ class Difference:
     @property
     def what(self) -> str:
         said = f"{'the gradient of ' * self.is_gradient}{self.label} of {self.pair.ours.name}"
-        return said + {"optimizer": ", as the optimizer gets it,", "final": ", as the run leaves them,"}.get(
+        return said + {"optimizer": ", as the optimizer gets it,", "final": ", as the step leaves them,"}.get(
             self.role, ""
         )
 
@@ -119,6 +120,7 @@ def between(
     lister = _Lister(found, with_state)
     for group, root in zip(alignment.groups, roots, strict=True):
         lister.add(group, root)
+    lister.add_gradients()
     # All the micro-batches of a step share the optimizer's gradients, which the last of them completes.
     last = {x.values if x.role == "optimizer" else x: x for x in found.differences}
     found.differences = _in_order(last.values())
@@ -129,6 +131,7 @@ def between(
 class _Lister:
     def __init__(self, found: Compared, with_state: bool) -> None:
         self._found, self._with_state, self._meter = found, with_state, Meter()
+        self._trained: list[tuple[Group, list[Pair], list[Difference]]] = []  # with the optimizer's gradients
         self._firsts: dict[tuple[str, str], Pair] = {}
 
     def add(self, group: Group, root: Pair) -> None:
@@ -145,7 +148,8 @@ class _Lister:
             for side in (group.ours, group.theirs)
         ]
         if all(has_backward):
-            found.differences += self._backward(group, pairs)
+            taken = [x for pair in pairs for x in self._at_optimizer(group, pair)]
+            self._trained.append((group, pairs, taken))
         elif any(has_backward):
             without = (group.ours, group.theirs)[has_backward[0]][0]
             said = f"only {found.names[has_backward[1]]} has a backward pass, so no gradient was compared"
@@ -212,27 +216,20 @@ class _Lister:
         )
         return gap.distance if gap else 0.0
 
-    def _backward(self, group: Group, pairs: Sequence[Pair]) -> list[Difference]:
+    def add_gradients(self) -> None:
         """A loss may be scaled, if the gradients are scaled back before the optimizer gets them."""
-        taken = [x for pair in pairs for x in self._at_optimizer(group, pair)]
-        found = [x for pair in pairs for x in self._gradients(group, pair, 1.0)]
-        first = min(found, key=lambda x: x.values[0].tick, default=None)
-        ratios = [
-            [
-                x.gap.norms[0] / x.gap.norms[1]
-                for x in each
-                if x and x.gap and all(0 < n < math.inf for n in x.gap.norms)
-            ]
-            for each in ([first], taken)
-        ]
-        if all(ratios):
-            scale, left = ratios[0][0], statistics.median(ratios[1])
-            if abs(math.log(scale)) > max(_LEAST_SCALE, 2 * abs(math.log(left))):
+        left = defaultdict(list)  # by update: the logarithms of the factors between the optimizers' gradients
+        for group, _, taken in self._trained:
+            left[group.ours[0].update] += [abs(math.log(x.gap.ratio)) for x in taken if x.gap and x.gap.ratio]
+        for group, pairs, taken in self._trained:
+            found = [x for pair in pairs for x in self._gradients(group, pair, 1.0)]
+            first, factors = min(found, key=lambda x: x.values[0].tick, default=None), left[group.ours[0].update]
+            scale = (first and first.gap and first.gap.ratio) or 1.0
+            if factors and abs(math.log(scale)) > max(_LEAST_SCALE, 2 * statistics.median(factors)):
                 found = [x for pair in pairs for x in self._gradients(group, pair, scale)]
-                self._found.notes.append(
-                    f"the gradients of {self._found.names[0]} are {scale:.3g} times as large in backward, so that factor was taken out"
-                )
-        return found + taken
+                said = f"in backward the gradients of {self._found.names[0]} are {scale:.4g} times as large"
+                self._found.notes.append(f"{said}, and not at the optimizer, so that factor was taken out")
+            self._found.differences += found + taken
 
     def _gradients(self, group: Group, pair: Pair, scale: float) -> Iterator[Difference]:
         ours, theirs = pair.ours.gradients, pair.theirs.gradients
@@ -308,12 +305,15 @@ def _same_named(ours: Values, theirs: Values) -> list[tuple[Value, Value]]:
 
 
 def _in_order(differences: Iterable[Difference]) -> list[Difference]:
-    """A tensor's gradient comes to all its hooks at once: the innermost module that took it made it."""
+    """A tensor's gradient comes to all its hooks at once.
+
+    The innermost module that took the tensor made it, or else the code around the outermost that gave it.
+    """
     ordered, keys = sorted(differences, key=lambda x: x.values[0].tick), {}
     tick, last = 0, None
     for x in ordered:
         piece = x.values[0].pieces[0] if x.is_gradient and x.is_activation else None
         same = piece and (piece.facts.get("hash") or piece.facts.get("checksum") or id(piece.values))
         tick, last = tick if same and same == last else x.values[0].tick, same
-        keys[x] = (tick, x.enters, -x.pair.ours.start * (not x.enters)) if same else (tick, False, 0)
+        keys[x] = (tick, x.enters, x.pair.ours.start * (1 if x.enters else -1)) if same else (tick, False, 0)
     return sorted(ordered, key=keys.__getitem__)

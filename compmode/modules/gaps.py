@@ -33,10 +33,15 @@ class Gap(NamedTuple):
     sorted_distance: float = math.inf  # if they are far apart: that of their sorted values
 
     @property
+    def ratio(self) -> float | None:
+        """Of the norms."""
+        return self.norms[0] / self.norms[1] if all(0 < norm < math.inf for norm in self.norms) else None
+
+    @property
     def factor(self) -> float | None:
         """If ours is just a multiple of theirs: the distance is then all in the norms."""
-        ratio = self.norms[0] / self.norms[1] if self.norms[1] else 1.0
-        return ratio if abs(abs(ratio - 1) - self.distance) < 0.02 * self.distance else None
+        is_multiple = self.ratio and abs(abs(self.ratio - 1) - self.distance) < 0.02 * self.distance
+        return self.ratio if is_multiple else None
 
 
 def together(gaps: Sequence[Gap | None]) -> Gap | None:

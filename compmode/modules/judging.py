@@ -107,7 +107,10 @@ class Comparison:
                 )
             if not pair.outputs:
                 continue
-            drifts[pair] = max((x.gap.distance for x in made[pair] if x.role == "output" and x.gap and not x.gap.unequal), default=0.0)
+            drifts[pair] = max(
+                (x.gap.distance for x in made[pair] if x.role == "output" and x.gap and not x.gap.unequal),
+                default=0.0,
+            )
             session.drift, session.last_call = drifts[pair] if "global" in self.levels else None, 0
             # A golden is not cut at joined calls, so it would blame this pair for a fault in those.
             holds_a_fault = any(each not in rerun and ours.holds(each.ours) for each in wrong)

@@ -40,7 +40,11 @@ class Link:
     @property
     def overflows(self) -> bool:
         """Whether ours has an infinity or a NaN that theirs has not, and that is no mask."""
-        return self.ours.is_floating_point() and not self.ours.double().isfinite().all() and self.distance == math.inf
+        return (
+            self.ours.is_floating_point()
+            and not self.ours.double().isfinite().all()
+            and self.distance == math.inf
+        )
 
 
 def widened(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:

@@ -44,6 +44,7 @@ class Frame:
     group: int = 0  # under data parallelism, each group of ranks has its own batch
     groups: Sequence[Sequence[int]] = ((0,),)
     is_samples: bool = False
+    is_flat: bool = False  # as an engine's batch is: all its sequences lie in one line
     positions: Tensor | None = None
     keys: int = 0  # the length of its padding mask, which covers the cached tokens too
 
@@ -136,8 +137,8 @@ def _frame(call: ModuleCall, value: Value, group: int, groups: list[list[int]], 
     if tensors.is_inexact(x.dtype):
         if x.dim() != 3 or not (has_time or (mask is not None and len(mask) == len(x))):
             return frame
-    elif x.dim() == 1 and positions is not None:  # an engine lays all its sequences in one line
-        x = x[None]
+    elif x.dim() == 1 and positions is not None:
+        x, frame.is_flat = x[None], True
     elif x.dim() != 2:
         return frame
     lanes, length = x.shape[:2]
@@ -247,10 +248,10 @@ def _chains(frames: Sequence[Frame], ids: dict[Frame, list[int]]) -> list[Chain]
         before, segments, now = latest.get(model, []), list(_segments(frame)), []
         for number, (rows, position) in enumerate(segments):
             chain = before[number] if len(before) == len(segments) else None
-            if position and len(frame.real) == 1 and not (chain and len(chain.ids) == position):
+            if position and (frame.is_flat or (chain is None and len(frame.real) == 1)):
                 # An engine's batch changes from call to call, so only its length tells a sequence.
-                fitting = (x for x in (*before, *reversed(chains)) if len(x.ids) == position and x not in now)
-                chain = next(fitting, chain) if chain is None or len(segments) > 1 else chain
+                known = (chain, *before, *reversed(chains))
+                chain = next((x for x in known if x and len(x.ids) == position and x not in now), chain)
             if chain is None or not _resumes(frame, position, chain):
                 chains.append(chain := Chain())
             elif chain.ids:

@@ -89,7 +89,7 @@ class ModuleCall:
     made: Values = field(default_factory=dict)
     weights: Values = field(default_factory=dict)  # its own, and those of children that it never calls
     buffers: Values = field(default_factory=dict)
-    final_buffers: Values = field(default_factory=dict)  # of a module's last call: as the run left them
+    final_buffers: Values = field(default_factory=dict)  # of its last call in a step: as that left them
     gradients: dict[tuple[str, int], Value] = field(default_factory=dict)  # by label and by backward pass
     optimizer_gradients: Values | None = None  # of its weights, at the next update
 

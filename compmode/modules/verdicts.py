@@ -119,8 +119,8 @@ class _Walk:
 
     def _has_no_effect(self, x: Difference, format: formats.Format) -> bool:
         assert x.gap is not None
-        if x.gap.distance <= NEAR and x.role != "buffers":
-            return False
+        if (x.gap.distance <= NEAR and x.role != "buffers") or x.gap.distance == math.inf:
+            return False  # a convention is never subtle, and an overflow is none even if it is clamped
         # A convention holds for a whole sequence, where a fault in the cached path begins after the prompt.
         first, begins = x.first_row(x.allowed), x.first_row(-1.0)
         if first and begins and first.position != begins.position and x.group.is_joined:

@@ -12,16 +12,16 @@ from collections import defaultdict
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from compmode.core import tensors
 
 SIZE = 16
-_LANES = 64 * SIZE  # a sum over rows of this length runs at the speed of memory
+_LANES = 16 * SIZE  # a sum over rows of this length runs at the speed of memory
+_ROW_BYTES = 4096  # of the checksum
 _CPU_PIECE = 1 << 18  # elements; it stays in the processor's cache for all the passes over it
 _DEVICE_PIECE = 1 << 23  # this bounds the memory that a sketch takes on an accelerator
-_WORDS = _LANES // 8  # of 64 bits, in a row of the checksum
+_WORDS = _ROW_BYTES // 8
 # Lower values are masks. Each dtype has its own, which would swamp all other values.
 _LOWEST, _LOWEST_FLOAT16 = -1e8, -65000.0
 
@@ -44,7 +44,7 @@ class Sketcher:
     def trusts(self, device: torch.device) -> bool:
         """Whether the device gets a known tensor's sketch right. Its kernels are what is in doubt."""
         if device not in self._is_trusted:
-            known = torch.linspace(-3, 5, 3 * _LANES + 7, device="cpu").sin()
+            known = torch.linspace(-3, 5, 3 * _ROW_BYTES + 7, device="cpu").sin()
             try:
                 here, there = (Sketcher().facts_of(x) for x in (known, known.to(device)))
                 apart = math.dist(*([facts["norm"], *facts["sketch"]] for facts in (here, there)))
@@ -60,25 +60,31 @@ class Sketcher:
         length = _CPU_PIECE if x.is_cpu else _DEVICE_PIECE
         wide = torch.float64 if flat.dtype is torch.float64 else torch.float32
         lowest = _LOWEST_FLOAT16 if flat.dtype is torch.float16 else _LOWEST
-        signs, odd = self._tables(x.device, len(flat) + _LANES)
-        for start in range(0, max(len(flat), 1), length):
-            piece = flat[start : start + length]
-            if len(piece) % _LANES or piece.storage_offset() % 8 or piece.stride() != (1,) or not len(piece):
-                piece = torch.cat((piece, piece.new_zeros(-len(piece) % _LANES if len(piece) else _LANES)))
+        size, row = flat.numel(), _ROW_BYTES // flat.itemsize
+        signs, odd = self._tables(x.device, size + row)
+        for start in range(0, size or 1, length):
+            piece, padding = flat[start : start + length], -min(length, size - start) % row if size else row
+            if padding or piece.storage_offset() % 8 or piece.stride() != (1,):
+                piece = torch.cat((piece, piece.new_zeros(padding)))
             # A two-dimensional checksum: the sums of the bits' columns and rows, each times an odd number.
-            words, first = piece.view(torch.int64).view(-1, _WORDS), _WORDS + start * flat.itemsize // _LANES
-            weights = torch.cat((odd[:_WORDS], odd[first : first + len(words)]))
+            words, first = piece.view(torch.int64).view(-1, _WORDS), _WORDS + start // row
+            weights = torch.cat((odd[:_WORDS], odd[first : first + words.shape[0]]))
             checksum = torch.cat((words.sum(0), words.sum(1))).mul_(weights).sum()
-            values = F.threshold(piece.to(wide), lowest, 0.0)
+            values = (
+                torch.threshold(piece, lowest, 0.0)
+                if piece.dtype is wide
+                else torch.threshold_(piece.to(wide), lowest, 0.0)
+            )
             squares = values.dot(values)
-            sums = values.mul_(signs[start : start + len(piece)]).view(-1, _LANES).sum(0)
-            parts.append((sums.view(-1, SIZE).sum(0), squares, checksum))
+            sums = values.mul_(signs[start : start + values.numel()]).view(-1, _LANES).sum(0)
+            parts.append((sums, squares, checksum))
         self._pending[x.device, wide].append((facts, parts))
 
     def read(self) -> None:
         for pending in self._pending.values():
             columns = zip(*(part for _, parts in pending for part in parts), strict=True)
-            rows = zip(*(torch.stack(column).tolist() for column in columns), strict=True)
+            lanes, *others = map(torch.stack, columns)
+            rows = zip(*(x.tolist() for x in (lanes.view(len(lanes), -1, SIZE).sum(1), *others)), strict=True)
             for facts, parts in pending:
                 sums, squares, checksums = zip(*(next(rows) for _ in parts), strict=True)
                 facts["checksum"] = f"{sum(checksums) % (1 << 64):016x}"
@@ -93,7 +99,7 @@ class Sketcher:
             generator = torch.Generator().manual_seed(0)
             return torch.randint(limit, (number,), generator=generator, dtype=dtype, device="cpu")
 
-        if device not in self._signs or len(self._signs[device]) < size:
+        if device not in self._signs or self._signs[device].numel() < size:
             self._signs[device] = drawn(2, size, torch.int8).mul_(2).sub_(1).to(device)
             self._odd[device] = (drawn(1 << 62, _WORDS + size // _WORDS + 1, torch.int64) * 2 + 1).to(device)
         return self._signs[device], self._odd[device]

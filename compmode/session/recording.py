@@ -129,10 +129,11 @@ class Recording:
 
     def before_update(self, optimizer: Any) -> None:
         """Saves the gradients as the optimizer gets them: accumulated, reduced, unscaled and clipped."""
-        self._tracer.epoch += 1
         if self._writer is None or self._has_ended or self._skips():
+            self._tracer.epoch += 1
             return
         with self._writing() as writer:
+            self._add_buffers(writer)
             updated = {id(x): x for group in optimizer.param_groups for x in group["params"]}
             if all(x.grad is None for x in updated.values()):
                 return  # an optimizer that is given a closure runs the backward by itself
@@ -142,15 +143,19 @@ class Recording:
                     taken = {name: self._described(x.grad) for name, x in held.items() if x.grad is not None}
                     writer.add({"optimizer": number, "gradients": taken})
 
+    def _add_buffers(self, writer: recordings.Writer) -> None:
+        """As the step leaves them: a checkpoint writes them again in backward, where no call is recorded."""
+        self._tracer.epoch += 1
+        for module, number in list(self._latest.items()):
+            if buffers := dict(module.named_buffers(recurse=False)):
+                writer.add({"final": number, "buffers": self._tracer.state(module, buffers)})
+
     def close(self) -> None:
         for handle in [handle for hooks in self._leaf_hooks for handle in hooks.values()]:
             handle.remove()
         if self._writer is not None and not self._has_ended:
             with self._writing() as writer:
-                self._tracer.epoch += 1
-                for module, number in list(self._latest.items()):
-                    if buffers := dict(module.named_buffers(recurse=False)):
-                        writer.add({"final": number, "buffers": self._tracer.state(module, buffers)})
+                self._add_buffers(writer)
                 writer.flush(is_last=True)
                 unsaved = f"; past report_budget, only statistics of {count(writer.unsaved, 'tensor')}"
                 said = f"recorded {count(self.calls, 'module call')} {RECORDED}"

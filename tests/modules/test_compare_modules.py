@@ -316,14 +316,41 @@ def test_outputs_that_hooks_collect_are_no_obstacle():
     assert compmode.compare_modules(inputs, reference, copy.deepcopy(reference)).ok
 
 
-def test_a_buffer_narrower_than_the_weights_is_a_culprit_and_one_as_narrow_is_named():
-    reference = llama.reference()
+def test_a_rounded_buffer_is_a_culprit_where_that_matters():
+    reference = llama.reference(layers=1)
     port = copy.deepcopy(reference)
     port.model.rotary_emb.bfloat16()
-    assert culprits(compmode.compare_modules(TOKENS, reference, port)) == ["model.rotary_emb"]
-    run = compmode.compare_modules(TOKENS, reference, port.bfloat16())
-    assert run.ok
-    assert "that loss is not seen: model.rotary_emb.inv_freq" in run.summary()
+    run = compmode.compare_modules(TOKENS, reference, port)
+    assert culprits(run) == ["model.rotary_emb"]
+    assert "its buffer inv_freq is rounded to bfloat16 in the candidate" in run.culprits[0].diagnosis
+    assert compmode.compare_modules(TOKENS, reference, port.bfloat16()).ok
+    late = {"input_ids": TOKENS, "position_ids": torch.arange(1000, 1024)[None]}
+    (culprit,) = compmode.compare_modules(late, reference, port).culprits
+    assert "holds model.rotary_emb.inv_freq" in culprit.detail
+
+
+def test_an_overflow_belongs_to_the_layer_that_made_it():
+    reference = nn.Sequential(nn.Linear(8, 8), nn.Hardtanh(), nn.Linear(8, 8))
+    reference[0].weight.data *= 1000
+    x, half = torch.randn(4, 8), copy.deepcopy(reference).half()
+    assert compmode.compare_modules(x, reference, half).ok
+    (culprit,) = compmode.compare_modules(x * 300, reference, half).culprits
+    assert (culprit.module, "overflows float16" in culprit.detail) == ("0", True)
+
+
+def test_an_attribute_is_named_though_each_has_its_own_name_for_it():
+    reference, port = llama.reference(layers=1).model.norm, nn.RMSNorm(llama.WIDTH, 1e-5)
+    (culprit,) = compmode.compare_modules(torch.randn(4, llama.WIDTH) / 50, reference, port).culprits
+    assert "its eps is 1e-05 in the candidate, and variance_epsilon is 1e-06" in culprit.diagnosis
+
+
+def test_weights_in_another_order_are_not_the_cause():
+    reference = llama.reference(layers=1)
+    port = llama.Port(reference, llama.Interleaved)
+    port.blocks[0].attn.theta = 100.0
+    (culprit,) = compmode.compare_modules(TOKENS, reference, port).culprits
+    assert (culprit.module, "weights differ" in culprit.diagnosis) == ("blocks.0.attn", False)
+    assert "in another order, as a port may on purpose" in culprit.diagnosis
 
 
 def test_a_closure_does_not_run_the_users_reference():

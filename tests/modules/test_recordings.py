@@ -16,11 +16,6 @@ from tests.distributed.test_launchers import torchrun
 from tests.modules import llama
 
 
-@pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def train(device="cpu", rate=1e-3, clears=True):
     torch.manual_seed(0)
     model = nn.Sequential(
@@ -113,6 +108,8 @@ def test_patterns_and_steps_and_what_only_one_run_has(capsys):
         (lambda file: file.write_text("<html>"), "is truncated, or is no safetensors file"),
         (lambda file: safetensors.torch.save_file({"x": torch.ones(1)}, file), "is not a recording"),
         (lambda file: file.rename(file.with_stem("000001")), "000000.safetensors is missing"),
+        (lambda file: file.write_bytes(file.read_bytes()[:-4] + b"flip"), "is damaged: the values"),
+        (lambda file: file.write_bytes(file.read_bytes().replace(b"Tanh", b"Tank")), "is damaged: its events"),
         (lambda file: file.unlink(), "holds no recording"),
     ],
 )
@@ -135,31 +132,24 @@ def test_a_recording_that_cannot_be_written_does_no_harm():
 
 def test_one_process_against_two_ranks(tmp_path, capsys):
     script = Path(__file__).with_name("train.py")
-    for layout in ("single", "tensor", "unreduced", "data"):
+    for layout in ("single", "tensor", "unreduced", "data", "unsynchronized", "sharded"):
         start = [sys.executable] if layout == "single" else torchrun()
-        command = [
-            sys.executable,
-            "-m",
-            "compmode",
-            "run",
-            "--report",
-            layout,
-            "--record",
-            "--",
-            *start,
-            script,
-            layout,
-        ]
-        done = launch(command, tmp_path)
-        assert "module calls for compmode diff" in done.stdout, done.stdout + done.stderr
-    for layout in ("tensor", "data"):
+        flags = "--report", layout, "--record", "--devices", "none"
+        done = launch([sys.executable, "-m", "compmode", "run", *flags, "--", *start, script, layout], tmp_path)
+        assert done.returncode == 0, done.stdout + done.stderr
+    for layout in ("tensor", "data", "sharded"):
         status, said = diff(capsys, "single", layout)
         assert status == 0, said
-        assert "182 tensors compared" in said
-    status, said = diff(capsys, "single", "unreduced")
-    assert status == 1
-    assert "first beyond rounding in 1.mlp.down (step 0)" in said
-    assert "an all-reduce is missing" in said
+        assert "in 38 module calls" in said
+    for layout, place in (("unreduced", "1.mlp.down (step 0)"), ("unsynchronized", "module.0.norm (backward, step 0)")):
+        status, said = diff(capsys, "single", layout)
+        assert (status, f"first beyond rounding in {place}" in said) == (1, True), said
+        assert "an all-reduce is missing" in said
+
+
+def test_a_run_that_only_records_succeeds_unless_it_recorded_nothing():
+    record("a"), record("b", record="nowhere"), record("c", devices="sim")
+    assert [main(["show", folder]) for folder in "abc"] == [0, 2, 2]
 
 
 class Then(nn.Linear):
@@ -247,16 +237,34 @@ def test_low_values_that_are_no_masks_are_compared(budget, capsys):
     assert diff(capsys)[0] == 1
 
 
-@pytest.mark.parametrize(
-    ("changes", "step"), [({"clears": False}, 2), ({"rate": 1.1e-3}, 1), ({"device": "sim", "rate": 2e-3}, 1)]
-)
-def test_another_update_is_named(changes, step, capsys):
+@pytest.mark.parametrize("changes", [{"rate": 1.1e-3}, {"device": "sim", "rate": 2e-3}])
+def test_another_update_is_named(changes, capsys):
     record("a")
     record("b", lambda: train(**changes))
     status, said = diff(capsys)
     assert status == 1
-    assert f"first beyond rounding in 0 (step {step}): weights of 0" in said
+    assert "first beyond rounding in 0 (step 1): weights of 0" in said
     assert "the updates differ" in said
+
+
+def test_gradients_that_are_not_cleared_are_named_at_the_optimizer(capsys):
+    record("a")
+    record("b", lambda: train(clears=False))
+    status, said = diff(capsys)
+    assert (status, "zero_grad" in said) == (1, True)
+    assert "rounding in 0 (backward, step 1): the gradient of weights of 0, as the optimizer gets it" in said
+
+
+def test_a_port_whose_rows_are_permuted_is_blamed_only_for_its_fault(capsys):
+    reference, tokens = llama.reference(), torch.randint(200, (2, 16))
+    port = llama.Port(reference, llama.Interleaved)
+    with torch.no_grad():
+        record("a", lambda: reference(tokens))
+        record("b", lambda: port(tokens))
+        port.blocks[1].attn.theta = 100.0
+        record("c", lambda: port(tokens))
+    assert diff(capsys)[0] == 0
+    assert "first beyond rounding in blocks.1.attn (step 0)" in diff(capsys, "a", "c")[1]
 
 
 class Gate(nn.Module):

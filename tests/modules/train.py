@@ -1,5 +1,6 @@
 """Two training steps of a small model, in one process or in several. It knows nothing of compmode."""
 
+import contextlib
 import os
 import sys
 
@@ -8,6 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Partial
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -36,9 +38,9 @@ def main(layout):
     batches = torch.randn(2, 8, 5, 32)
     if layout != "single":
         mesh = init_device_mesh("cpu", (int(os.environ["WORLD_SIZE"]),))
-    if layout == "data":
-        model = nn.parallel.DistributedDataParallel(model)
-        batches = batches.chunk(dist.get_world_size(), 1)[dist.get_rank()]
+    if is_data_parallel := layout in ("data", "unsynchronized", "sharded"):
+        model = fully_shard(model, mesh=mesh) if layout == "sharded" else nn.parallel.DistributedDataParallel(model)
+        batches = batches[:, dist.get_rank() :: dist.get_world_size()]
     elif layout != "single":
         for number, block in enumerate(model):
             reduces = layout == "tensor" or number != 1
@@ -47,7 +49,11 @@ def main(layout):
     optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
     for batch in batches:
         optimizer.zero_grad()
-        F.mse_loss(model(batch), torch.ones_like(batch)).backward()
+        parts = batch.chunk(1 + is_data_parallel)
+        for part in parts:
+            is_local = layout == "unsynchronized" or (layout == "data" and part is not parts[-1])
+            with model.no_sync() if is_local else contextlib.nullcontext():
+                (F.mse_loss(model(part), torch.ones_like(part)) / len(parts)).backward()
         optimizer.step()
     if layout != "single":
         dist.destroy_process_group()
