@@ -7,9 +7,8 @@ joined call is like any other.
 
 from __future__ import annotations
 
-import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -17,9 +16,10 @@ import torch
 from torch import Tensor
 
 from compmode.modules import rows
+from compmode.modules.joining import Joiner
 from compmode.modules.links import NEAR, distance
-from compmode.modules.rows import Chain, Frame, Match, Place, View
-from compmode.modules.trace import ModuleCall, Piece, Value, Values
+from compmode.modules.rows import Chain, Frame, Match
+from compmode.modules.trace import ModuleCall
 from compmode.reports.summary import count
 
 Calls = list[ModuleCall]  # in the order in which they began; the first holds the rest
@@ -55,7 +55,7 @@ class Group:
             return None if present is None else (x[present], present.nonzero().flatten())
         if self.frame is None or (view := next(self.frame.views(x), None)) is None:
             return None
-        index = view.index[self.places]
+        index = view.places[self.places]
         return view.table[index[index >= 0]], (index >= 0).nonzero().flatten()
 
 
@@ -63,6 +63,9 @@ class Group:
 class Alignment:
     groups: list[Group] = field(default_factory=list)
     uncompared: list[str] = field(default_factory=list)
+    covered: list[str] = field(
+        default_factory=list
+    )  # outputs that are compared only with the module around them
     notes: list[str] = field(default_factory=list)
 
 
@@ -97,9 +100,6 @@ class _Aligner:
         self, ours: Sequence[ModuleCall], theirs: Sequence[ModuleCall], names: tuple[str, str]
     ) -> None:
         self._found, self._names, self._sequences = Alignment(), names, 0
-        self._children: defaultdict[ModuleCall | None, Calls] = defaultdict(list)
-        for call in (*ours, *theirs):
-            self._children[call.parent].append(call)
         # With the same weights throughout, a sequence that one runs twice may be compared twice.
         self._may_reuse = not all(any(call.gradients for call in side) for side in (ours, theirs))
         self._may_reuse &= not any(call.update for call in (*ours, *theirs))
@@ -111,17 +111,6 @@ class _Aligner:
         self._found.notes += [f"rows with no partner: {text}" for text in [" and ".join(alone)] if text]
         return self._found
 
-    def _tree(self, call: ModuleCall, without: Iterable[ModuleCall] = ()) -> Calls:
-        return [
-            call,
-            *(
-                x
-                for child in self._children[call]
-                if child not in without
-                for x in self._tree(child, without)
-            ),
-        ]
-
     def add_outermost(self, ours: Calls, theirs: Calls) -> None:
         if (
             len(ours) == len(theirs)
@@ -130,7 +119,10 @@ class _Aligner:
         ):
             left = ours, theirs
         elif ours and theirs and all(map(_is_loss, (*ours, *theirs))):
-            return  # it has no rows, and what it makes of them shows in their gradients
+            self._found.notes.append(
+                f"{ours[0].name} gives one number for each call, so it shows only in the gradients"
+            )
+            return
         else:
             done = self._add_by_rows(ours, theirs, None)
             left = [x for x in ours if x not in done], [x for x in theirs if x not in done]
@@ -149,8 +141,8 @@ class _Aligner:
             is_known = all(map(rows.frames_of, (*mine, *yours)))
             why = f"the calls of {mine[0].name} have other shapes, and no token or sample in common"
             self._found.uncompared.append(why if is_known else PAST_BUDGET)
-            sides = (_Joiner(self._children, calls, []).joined() for calls in (mine, yours))
-            self._found.groups.append(Group(*sides, is_joined=True, is_whole=False))
+            a, b = (Joiner(calls, []).call.tree() for calls in (mine, yours))
+            self._found.groups.append(Group(a, b, is_joined=True, is_whole=False))
 
     def _are_better_joined(self, calls: Calls) -> bool:
         """A generation is, and so are padded batches on several ranks, if their values were saved."""
@@ -163,7 +155,7 @@ class _Aligner:
 
     def add_as_called(self, ours: ModuleCall, theirs: ModuleCall) -> None:
         done = self._add_inner(ours, theirs)
-        group = Group(self._tree(ours, done), self._tree(theirs, done))
+        group = Group(ours.tree(done), theirs.tree(done))
         frames = rows.frames_of(theirs)
         if len(frames) == 1 and not frames[0].is_samples:
             group.frame, chains = frames[0], rows.matched([], frames, False)[2]
@@ -172,10 +164,10 @@ class _Aligner:
         self._found.groups.append(group)
 
     def _add_inner(self, ours: ModuleCall, theirs: ModuleCall) -> set[ModuleCall]:
-        """A module may itself cut its rows into calls, as a decoding loop does. Returns the calls that it joined."""
+        """A module may cut its rows into calls, as a decoding loop does. Returns the calls that it joined."""
         by_path: defaultdict[str | None, tuple[Calls, Calls]] = defaultdict(lambda: ([], []))
         for side, call in enumerate((ours, theirs)):
-            for child in self._children[call]:
+            for child in (child for child in call.children if child.end):
                 by_path[child.bare_path][side].append(child)
         lone = [[x[side] for x in by_path.values() if not x[1 - side] and x[side][0].size] for side in (0, 1)]
         if len(lone[0]) == len(lone[1]) == 1:  # each holds its model under a name of its own
@@ -234,13 +226,20 @@ class _Aligner:
             [x for m in matches for x in m.ours.places[: m.length]],
             [x for m in matches for x in m.theirs.places[: m.length]],
         )
-        joiners = [_Joiner(self._children, *each) for each in zip(sides, places, strict=True)]
+        joiners = [Joiner(*each) for each in zip(sides, places, strict=True)]
         group = Group(
-            joiners[0].joined(), joiners[1].joined(), is_joined=True, is_whole=is_whole, inside=inside
+            joiners[0].call.tree(), joiners[1].call.tree(), is_joined=True, is_whole=is_whole, inside=inside
         )
         self._name_rows(group, matches)
         self._found.groups.append(group)
         self._found.uncompared += [PAST_BUDGET] * any(joiner.lacks_values for joiner in joiners)
+        for name, joiner, calls in zip(self._names, joiners, sides, strict=True):
+            result = next((label for label, x in calls[0].outputs.items() if x.dim()), None)  # after a loss
+            for call, label in joiner.without_rows:
+                is_result = call is joiner.call and label == result
+                (self._found.uncompared if is_result else self._found.covered).append(
+                    f"{label} of {call.name} in {name}"
+                )
 
     def _name_rows(self, group: Group, matches: Sequence[Match]) -> None:
         for ours, theirs, length in matches:
@@ -294,137 +293,11 @@ def _connected(matches: Sequence[Match]) -> list[tuple[list[Match], set[ModuleCa
     for match in matches:
         calls = {frame.call for chain in match[:2] for frame, _ in chain.places}
         union = max((sets.get(call, set()) for call in calls), key=len)
-        for call in {each for call in calls - union for each in sets.get(call, [call])}:
-            union.add(call)
-            sets[call] = union
+        added = {each for call in calls - union for each in sets.get(call, [call])}
+        union |= added
+        sets |= dict.fromkeys(added, union)
     found: dict[int, tuple[list[Match], set[ModuleCall]]] = {}
     for match in matches:
         calls = sets[match.ours.places[0][0].call]
         found.setdefault(id(calls), ([], calls))[0].append(match)
     return list(found.values())
-
-
-class _Joiner:
-    """Makes one tree of calls out of several calls of one module."""
-
-    def __init__(
-        self, children: Mapping[ModuleCall | None, Calls], tops: Calls, places: Sequence[Place]
-    ) -> None:
-        self._children, self._tops, self._size = children, tops, len(places)
-        self.lacks_values = False
-        taken: defaultdict[Frame, list[tuple[int, int]]] = defaultdict(list)
-        for number, (frame, row) in enumerate(places):
-            taken[frame].append((number, row))
-        self._taken = {frame: torch.tensor(both).unbind(1) for frame, both in taken.items()}
-        self._groups = max((len(frame.groups) for frame in taken), default=1)
-        self._known: dict[tuple[object, ...], Value | None] = {}  # so that one tensor stays one
-
-    def joined(self) -> Calls:
-        fullest = max(self._tops, key=lambda call: call.end - call.start)
-        return list(self._join({top: top for top in self._tops}, None, fullest))
-
-    def _join(
-        self, calls: Mapping[ModuleCall, ModuleCall], parent: ModuleCall | None, first: ModuleCall
-    ) -> Iterator[ModuleCall]:
-        """`calls` holds a call for each outermost one. The result has the times and the children of `first`."""
-        last = list(calls.values())[-1]
-        facts = {x.name: getattr(first, x.name) for x in dataclasses.fields(ModuleCall)}
-        joined = ModuleCall(**facts | {"parent": parent, "settings": last.settings, "gradients": {}})
-        joined.optimizer_gradients, joined.final_buffers = last.optimizer_gradients, last.final_buffers
-        if first.update != last.update:
-            joined.weights = last.weights
-        # Where the tokens lie in a padded cache is no property of theirs.
-        joined.given = self._all(
-            {top: x.given for top, x in calls.items()},
-            first.given.keys() - {first.argument("cache_position")},
-            first.given,
-        )
-        joined.made = self._all({top: x.made for top, x in calls.items()}, first.made.keys(), first.made)
-        for key in dict.fromkeys(key for call in calls.values() for key in call.gradients):
-            found = {top: call.gradients[key] for top, call in calls.items() if key in call.gradients}
-            like = first.gradients.get(key) or next(iter(found.values()))
-            if (
-                value := self._summed(found, like)
-                if key[0] in first.weights
-                else self._rows(found, like, self._groups)
-            ):
-                joined.gradients[key] = value
-        yield joined
-        by_path: defaultdict[str, dict[ModuleCall, Calls]] = defaultdict(dict)
-        for top, call in calls.items():
-            for child in self._children[call]:
-                by_path[child.path].setdefault(top, []).append(child)
-        turns: Counter[str] = Counter()
-        for child in self._children[first]:
-            if child.path.endswith(">") and not child.size:
-                continue  # its caller does not hold it, so in each call its path may stand for another module
-            found_by_top, turn = by_path[child.path], turns[child.path]
-            turns[child.path] += 1
-            number = len(next(each for each in found_by_top.values() if child in each))
-            inner = {top: each[turn] for top, each in found_by_top.items() if len(each) == number}
-            yield from self._join(inner, joined, child)
-
-    def _all(self, tables: Mapping[ModuleCall, Values], labels: Iterable[str], like: Values) -> Values:
-        found = {
-            label: self._rows({top: table[label] for top, table in tables.items() if label in table}, value)
-            for label, value in like.items()
-            if label in labels
-        }
-        return {label: value for label, value in found.items() if value is not None}
-
-    def _rows(self, values: Mapping[ModuleCall, Value], like: Value, divisor: int = 1) -> Value | None:
-        """None unless each call's tensor holds rows of one size."""
-        key = divisor, *((top, id(x.tensor)) for top, x in values.items())
-        if key not in self._known:
-            self._known[key] = self._gathered(values, divisor)
-        found = self._known[key]
-        if found is None:
-            return None
-        return Value(like.tick, found.pieces, found.present)
-
-    def _gathered(self, values: Mapping[ModuleCall, Value], divisor: int) -> Value | None:
-        views: dict[Frame, list[dict[int, View]]] = {}  # for each rank, by the size of a row
-        for frame in (frame for frame in self._taken if frame.call in values):
-            value = values[frame.call]
-            if not (pieces := frame.pieces(value)):
-                self.lacks_values |= any(x and x.values.is_meta for x in value.pieces)
-                continue
-            if _is_over_keys(pieces[0], frame):
-                return None
-            views[frame] = [
-                {v.table[0].numel(): v for v in reversed(list(frame.views(x)))} for x in pieces if x.numel()
-            ]
-        if not views or len({len(ranks) for ranks in views.values()}) > 1:
-            return None
-        joined, present = Value(0), torch.zeros(self._size, dtype=torch.bool)
-        for by_frame in zip(*views.values(), strict=True):
-            sizes = [size for size in reversed(by_frame[0]) if all(size in each for each in by_frame)]
-            if not sizes:
-                return None
-            like = by_frame[0][sizes[0]].table
-            table = like.new_zeros(self._size, *(n for n in like.shape[1:] if n > 1))
-            for frame, each in zip(views, by_frame, strict=True):
-                (numbers, places), view = self._taken[frame], each[sizes[0]]
-                index = view.index[places]
-                numbers, index = numbers[index >= 0], index[index >= 0]
-                table[numbers] = view.table[index].reshape(-1, *table.shape[1:]).to(table.dtype)
-                present[numbers] = True
-            joined.pieces.append(Piece(table if divisor == 1 else table / divisor))
-        joined.present = present
-        return joined if joined.pieces and present.any() else None
-
-    def _summed(self, values: Mapping[ModuleCall, Value], like: Value) -> Value | None:
-        """A weight's gradient: added up over the calls, and averaged over the ranks that split the batch."""
-        parts = [frame.pieces(values[frame.call]) for frame in self._taken if frame.call in values]
-        if not parts or not all(parts):
-            return Value(like.tick, [None])
-        return Value(
-            like.tick, [Piece(sum(each[1:], each[0]) / self._groups) for each in zip(*parts, strict=False)]
-        )
-
-
-def _is_over_keys(x: Tensor, frame: Frame) -> bool:
-    """A mask, or attention's weights. Their rows depend on the other tokens of the batch."""
-    length = frame.real.shape[1]
-    is_square = x.dim() > 2 and x.shape[-2:] == (length, frame.keys or length) and x.shape[-1] > 1
-    return is_square and (x.dim() > 3 or x.dtype is torch.bool)

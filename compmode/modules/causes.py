@@ -26,7 +26,8 @@ def of_difference(x: Difference, found: Compared) -> Iterator[str]:
     assert x.gap is not None
     ours, theirs = found.names
     if x.lost_in:
-        yield "the weight is frozen there, or cut off from the loss, as by `detach` or by a reentrant checkpoint whose inputs need no gradient"
+        yield "the weight is frozen there, or cut off from the loss"
+        yield "`detach` does that, and so does a reentrant checkpoint whose inputs need no gradient"
     elif x.is_update:
         before = [
             y
@@ -44,7 +45,7 @@ def of_difference(x: Difference, found: Compared) -> Iterator[str]:
     else:
         yield f"what it was given differs by {figure(x.fed)}, which explains up to {figure(x.allowed)}"
     if x.gap.adds_up:
-        yield "the ranks' values add up, or average, to the other run's: an all-reduce is missing here, or just after"
+        yield "the ranks' sum or mean is the other run's value: an all-reduce is missing here, or just after"
     elif x.gap.factor and not (x.lost_in or x.gap.unequal or x.is_update):
         yield f"in {ours} it is {x.gap.factor:.3g} times what it is in {theirs}"
     if x.role == "optimizer" and not x.lost_in and x is next(y for y in found.differences if y.is_beyond):

@@ -97,7 +97,8 @@ class Difference:
         return f"{self.what} differs by {figure(self.distance)}" + (f", first at {row}" if row else "")
 
     def describe(self, beyond: float) -> str:
-        return f"{self.owner_name} ({'backward, ' * self.is_gradient}step {self.pair.ours.step}): {self.detail(beyond)}"
+        when = f"{'backward, ' * self.is_gradient}step {self.pair.ours.step}"
+        return f"{self.owner_name} ({when}): {self.detail(beyond)}"
 
 
 @dataclass
@@ -116,7 +117,12 @@ def between(
     alignment: Alignment, roots: Sequence[Pair], names: tuple[str, str], with_state: bool = True
 ) -> Compared:
     """`roots` has the outermost pair of each group."""
-    found = Compared(names, uncompared=list(alignment.uncompared), notes=list(alignment.notes))
+    found = Compared(
+        names,
+        covered=list(alignment.covered),
+        uncompared=list(alignment.uncompared),
+        notes=list(alignment.notes),
+    )
     lister = _Lister(found, with_state)
     for group, root in zip(alignment.groups, roots, strict=True):
         lister.add(group, root)
@@ -124,7 +130,7 @@ def between(
     # All the micro-batches of a step share the optimizer's gradients, which the last of them completes.
     last = {x.values if x.role == "optimizer" else x: x for x in found.differences}
     found.differences = _in_order(last.values())
-    found.uncompared += [x.what for x in found.differences if x.gap is None]
+    found.uncompared += [x.what.rstrip(",") for x in found.differences if x.gap is None]
     return found
 
 
@@ -148,8 +154,9 @@ class _Lister:
             for side in (group.ours, group.theirs)
         ]
         if all(has_backward):
-            taken = [x for pair in pairs for x in self._at_optimizer(group, pair)]
-            self._trained.append((group, pairs, taken))
+            self._trained.append(
+                (group, pairs, [x for pair in pairs for x in self._at_optimizer(group, pair)])
+            )
         elif any(has_backward):
             without = (group.ours, group.theirs)[has_backward[0]][0]
             said = f"only {found.names[has_backward[1]]} has a backward pass, so no gradient was compared"
@@ -170,14 +177,13 @@ class _Lister:
                     group, pair, role, link.label, (a, b), self._meter.gap(a, b, link.layout, group)
                 )
         labels = {x.label for x in pair.outputs}, {x.other for x in pair.outputs}
-        is_result = pair.outer is None and not (group.is_joined and pair.outputs)
+        # Of joined calls, one may give more than the other, such as hidden states. Both need the first.
+        is_result = pair.outer is None and not (
+            group.is_joined and next(iter(pair.ours.made), "") in labels[0]
+        )
         for name, call, linked in zip(self._found.names, (pair.ours, pair.theirs), labels, strict=True):
             alone = [f"{label} of {call.name} in {name}" for label in call.made if label not in linked]
             (self._found.uncompared if is_result else self._found.covered).extend(alone)
-        if is_result and group.rows and not (pair.ours.made or pair.theirs.made) and group.is_joined:
-            self._found.notes.append(
-                f"the results of {pair.ours.name} have no rows, so only its inner modules were compared"
-            )
 
     def _together(
         self, group: Group, pair: Pair, role: Role, both: Sequence[tuple[Value, Value]], scale: float = 0.0
@@ -193,7 +199,7 @@ class _Lister:
         ours, theirs = pair.ours, pair.theirs
         labels = pairing.weights(pair)
         for name, call, linked in zip(
-            self._found.names, (ours, theirs), (labels.keys(), labels.values()), strict=True
+            self._found.names, (ours, theirs), ({*labels}, {*labels.values()}), strict=True
         ):
             self._found.covered += [f"{x} of {call.name} in {name}" for x in call.weights if x not in linked]
         then = self._firsts.setdefault((ours.path, theirs.path), pair)
@@ -204,13 +210,13 @@ class _Lister:
                 found.moved = self._moved(theirs, then.theirs), self._moved(ours, then.ours)
             yield found
         yield from self._together(group, pair, "buffers", _same_named(ours.buffers, theirs.buffers))
-        if ours.wants_gradients and theirs.wants_gradients or ours.gradients and theirs.gradients:
+        if (ours.wants_gradients and theirs.wants_gradients) or (ours.gradients and theirs.gradients):
             yield from self._together(
                 group, pair, "final", _same_named(ours.final_buffers, theirs.final_buffers)
             )
 
     def _moved(self, now: ModuleCall, then: ModuleCall) -> float:
-        """How far one run's own weights have come. Noise may turn Adam's steps, but does not lengthen them."""
+        """How far one run's weights have come. Noise may turn Adam's steps, but does not lengthen them."""
         gap = gaps.together(
             [self._meter.gap(a, b) for a, b in _same_named(then.weights, now.weights)] or [None]
         )
@@ -218,12 +224,16 @@ class _Lister:
 
     def add_gradients(self) -> None:
         """A loss may be scaled, if the gradients are scaled back before the optimizer gets them."""
-        left = defaultdict(list)  # by update: the logarithms of the factors between the optimizers' gradients
+        # By update: the logarithms of the factors between the gradients that the two optimizers get.
+        left: defaultdict[int, list[float]] = defaultdict(list)
         for group, _, taken in self._trained:
             left[group.ours[0].update] += [abs(math.log(x.gap.ratio)) for x in taken if x.gap and x.gap.ratio]
         for group, pairs, taken in self._trained:
             found = [x for pair in pairs for x in self._gradients(group, pair, 1.0)]
-            first, factors = min(found, key=lambda x: x.values[0].tick, default=None), left[group.ours[0].update]
+            first, factors = (
+                min(found, key=lambda x: x.values[0].tick, default=None),
+                left[group.ours[0].update],
+            )
             scale = (first and first.gap and first.gap.ratio) or 1.0
             if factors and abs(math.log(scale)) > max(_LEAST_SCALE, 2 * statistics.median(factors)):
                 found = [x for pair in pairs for x in self._gradients(group, pair, scale)]

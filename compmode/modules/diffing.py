@@ -53,7 +53,8 @@ class ValuesDiff:
             verdict = (
                 f"{'THE RUNS DIFFER' if self.beyond else 'INCOMPLETE'}: no activation was compared ({why})"
             )
-        return f"compmode: {verdict}. {count(len(known), 'tensor')} compared in {count(len(found.pairs), 'module call')}"
+        counts = f"{count(len(known), 'tensor')} compared in {count(len(found.pairs), 'module call')}"
+        return f"compmode: {verdict}. {counts}"
 
     def _of_the_output(self) -> Iterator[str]:
         results = [x for x in self._outputs if x.pair.outer is None and x.gap and not x.gap.unequal]
@@ -87,7 +88,7 @@ class ValuesDiff:
             ("not compared", folded(found.uncompared)),
             (
                 "not alike, but that does not reach the results",
-                folded(x.what for x in found.differences if x.is_excused),
+                folded(x.what.rstrip(",") for x in found.differences if x.is_excused),
             ),
             ("no partner, so compared only with the module around them", folded([*alone, *found.covered])),
             ("paired", folded(f"{p.theirs.name} = {p.ours.name}" for p in renamed)),

@@ -1,4 +1,4 @@
-"""Measures how one tensor differs between two executions: by its values if both have them, else by sketches."""
+"""Measures how one tensor differs between two executions: by its values, or else by its sketches."""
 
 from __future__ import annotations
 

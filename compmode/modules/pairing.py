@@ -61,7 +61,9 @@ def of_groups(groups: Sequence[Group], given: Given | None = None) -> list[Pair]
         around = group.inside
         while around is not None and around not in pairs:
             around = around.parent
-        root.outer = around and pairs[around]  # which does not list it as inner, since it cannot be rerun
+        root.outer = (
+            pairs[around] if around else None
+        )  # which does not list it as inner, since it cannot be rerun
     for pair in pairs.values():
         pair.inputs = _linked(pair, pair.ours.given, pair.theirs.given, False)
         pair.outputs = [
@@ -106,7 +108,7 @@ def _differ_in_form(mine: Values, yours: Values, label: str) -> bool:
 
 
 def weights(pair: Pair) -> dict[str, str]:
-    """Their labels for ours. Own weights go by their names or order, and those of uncalled children by names."""
+    """The label of their weight for each of ours: by name, and else a module's own by their order."""
     ours, theirs = pair.ours.weights, pair.theirs.weights
     found = {label: label for label in ours if label in theirs}
     found.update(
@@ -139,10 +141,9 @@ class _Pairing:
         self._digests: dict[object, tuple[int, ...]] = {}  # of calls, and of weights by their ids
 
     def digest(self, call: ModuleCall) -> tuple[int, ...]:
-        """Of the values of all the weights that the call uses, whatever their order. Empty if they are unknown."""
+        """Of the values of all the weights that the call uses, in any order. Empty if they are unknown."""
         if call not in self._digests:
-            side = self._all[call not in self._all[0]]
-            inside = [each for each in side if each is call or call.holds(each)] if call.size else []
+            inside = call.tree() if call.size else []
             held = {(each.path, label): x.tensor for each in inside for label, x in each.weights.items()}
             floats = [x for x in held.values() if x.is_floating_point()]
             parts = [] if any(x.is_meta for x in floats) else map(self._digest, floats)

@@ -24,6 +24,7 @@ _TOKENS = ("decoder_input_ids", "input_ids", "inputs_embeds")
 _POSITIONS = ("position_ids", "positions", "input_pos", "cache_position")
 _STARTS = ("start_pos", "start", "offset")
 _PADDING = ("src_key_padding_mask", "key_padding_mask")  # True for padding, unlike `attention_mask`
+_OTHER_SEQUENCE = ("encoder_hidden_states", "memory")  # of cross-attention
 _CACHE = re.compile("cache|past|kv", re.IGNORECASE)
 _SAME_ROW = 0.05  # a relative distance: one sample in two dtypes, or after some drift
 _MOST_FEATURES = 256
@@ -33,7 +34,7 @@ class View(NamedTuple):
     """A tensor as a table of rows."""
 
     table: Tensor
-    index: Tensor  # for each of the frame's rows, its place in the table, or -1
+    places: Tensor  # for each of the frame's rows, its place in the table, or -1
 
 
 @dataclass(eq=False)
@@ -100,7 +101,7 @@ class Frame:
         if view is None or len(view.table) != self.real.numel():
             return x
         is_padding = torch.zeros(x.numel(), dtype=torch.bool)
-        is_padding[view.table[view.index[~self.real.flatten()]].flatten()] = True
+        is_padding[view.table[view.places[~self.real.flatten()]].flatten()] = True
         return x.masked_fill(is_padding.view(x.shape).to(x.device), 0)
 
 
@@ -109,7 +110,10 @@ def first_input(call: ModuleCall) -> Value | None:
 
 
 def frames_of(call: ModuleCall, has_time: bool = False) -> list[Frame]:
-    """One for each group of ranks, or none if the input is unknown. `has_time`: floats are [lanes, length, ...]."""
+    """One for each group of ranks, or none if the input is unknown.
+
+    With `has_time`, floats of three axes are sequences of embeddings even if they come with no mask.
+    """
     value = first_input(call)
     if value is None or not value.wholes or not (value.tensor.dim() and value.tensor.numel()):
         return []
@@ -134,6 +138,8 @@ def _frame(call: ModuleCall, value: Value, group: int, groups: list[list[int]], 
     mask, positions = argument("decoder_" * is_decoder + "attention_mask"), argument(*_POSITIONS)
     if mask is None and (padding := argument(*_PADDING)) is not None:
         mask = padding == 0
+    if not is_decoder and any(each.argument(*_OTHER_SEQUENCE) for each in call.tree()):
+        return frame  # the rows of a second sequence, of perhaps the same length, cannot be told from these
     if tensors.is_inexact(x.dtype):
         if x.dim() != 3 or not (has_time or (mask is not None and len(mask) == len(x))):
             return frame
@@ -146,7 +152,7 @@ def _frame(call: ModuleCall, value: Value, group: int, groups: list[list[int]], 
     if positions is not None and positions.shape in ((length,), (1, length), (lanes, length)):
         frame.positions = positions.expand(lanes, length)
     if mask is None or is_decoder or not mask.dim() or len(mask) != lanes:
-        return frame  # beside an encoder's rows, of perhaps the same shape, a decoder's cannot be told apart
+        return frame  # a decoder's padding must not hide an encoder's rows
     sees = mask > -tensors.MASK_LEVEL if mask.is_floating_point() and mask.min() < 0 else mask != 0
     if mask.dim() == 2 and mask.shape[1] >= length:
         frame.real, frame.keys = sees[:, -length:], mask.shape[1]
@@ -281,7 +287,7 @@ def _segments(frame: Frame) -> Iterator[tuple[list[int], int | None]]:
 
 
 def _resumes(frame: Frame, position: int | None, chain: Chain) -> bool:
-    """Whether a call goes on with a sequence. Positions may be the fault, so they are not the first evidence."""
+    """Whether a call goes on with a sequence. Positions may be the fault, so the mask goes first."""
     length, call = frame.real.shape[1], frame.call
     if frame.is_samples:
         return False

@@ -224,7 +224,7 @@ class _Runner:
         if output is None or not output.is_floating_point():
             return
         # A child with no partner, such as a fused projection, is judged with this call.
-        inside = [cast(Traced, call) for call in self.trace.calls if call.start > traced.start]
+        inside = cast(list[Traced], [x for child in traced.children for x in child.tree()])
         deeper = {id(x) for call in inside if call.parent is not traced for x in call.module.parameters()}
         wanted: dict[int, tuple[Any, Tensor]] = {
             id(x): (x, x) for x in traced.module.parameters() if x.requires_grad and id(x) not in deeper

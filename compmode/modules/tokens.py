@@ -34,10 +34,9 @@ def lines(found: Compared) -> Iterator[str]:
                     f"{figure(float(each[a] - each[b]))} in {name}"
                     for each, name in zip((theirs, ours), found.names[::-1], strict=True)
                 )
-                forks.append(
-                    f"after {row}, {found.names[1]} goes on with id {a} and {found.names[0]} with id {b}, so the "
-                    f"comparison ends there. The log-prob of {a} leads that of {b} by {' and '.join(leads)}"
-                )
+                paths = f"{found.names[1]} goes on with id {a} and {found.names[0]} with id {b}"
+                closeness = f"The log-prob of {a} leads that of {b} by {' and '.join(leads)}"
+                forks.append(f"after {row}, {paths}, so the comparison ends there. {closeness}")
     if gaps:
         worst, row = max(gaps, key=lambda gap: gap[0] if gap[0] == gap[0] else math.inf)
         mean, said = (
@@ -109,7 +108,8 @@ def layer_map(found: Compared) -> dict[str, Any] | None:
     }
     cells: dict[str, Tensor] = {}
     for x in made:
-        assert x.gap is not None and x.gap.by_row is not None
+        assert x.gap is not None
+        assert x.gap.by_row is not None
         line = cells.setdefault(x.pair.ours.name, torch.full((width,), -1.0, dtype=torch.float64))
         line.scatter_reduce_(0, columns[x.group], x.gap.by_row.nan_to_num(-1.0, math.inf), "amax")
     names = {column_of[row]: str(row) for row in reversed(rows)}

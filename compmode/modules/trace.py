@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -77,6 +77,7 @@ class ModuleCall:
     parent: ModuleCall | None
     start: int  # this and `end` count the events of the trace
     end: int = 0
+    children: list[ModuleCall] = field(default_factory=list)
     size: int = 0  # of its weights and its children's
     step: int = 0
     update: int = 0  # how many steps an optimizer had taken
@@ -103,6 +104,18 @@ class ModuleCall:
 
     def holds(self, other: ModuleCall) -> bool:
         return self.start < other.start < self.end
+
+    def tree(self, without: Container[ModuleCall] = ()) -> list[ModuleCall]:
+        """It and the calls inside it, in the order in which they began. One that raised is left out."""
+        return [
+            self,
+            *(
+                x
+                for child in self.children
+                if child.end and child not in without
+                for x in child.tree(without)
+            ),
+        ]
 
     @property
     def name(self) -> str:
@@ -200,6 +213,8 @@ class Trace:
             )
             call.wants_gradients = event.get("grad", True)
             self._calls[key] = call
+            if parent is not None:
+                parent.children.append(call)
             self._by_path[call.path].append(call)
         if key in self._calls:
             self._numbered[event["enter"]] = self._calls[key]

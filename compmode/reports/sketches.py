@@ -34,10 +34,13 @@ class Sketcher:
         self._odd: dict[torch.device, Tensor] = {}
         self._is_trusted: dict[torch.device, bool] = {torch.device("cpu"): True}
         # By device and dtype: each tensor's facts, and for each piece its sums, squares and checksum.
-        self._pending: defaultdict[object, list[tuple[Facts, list[tuple[Tensor, ...]]]]] = defaultdict(list)
+        self._pending: defaultdict[object, list[tuple[Facts, list[tuple[Tensor, Tensor, Tensor]]]]] = (
+            defaultdict(list)
+        )
 
     def facts_of(self, x: Tensor) -> Facts:
-        self.start(facts := {}, x)
+        facts: Facts = {}
+        self.start(facts, x)
         self.read()
         return facts
 

@@ -22,7 +22,7 @@ from compmode.capture.values import TORCH, tensors_by_label
 from compmode.core import tree
 from compmode.reports.recordings import Event
 
-Arguments = Mapping[int | str, Any]  # by position or keyword
+Arguments = Mapping[Any, Any]  # by position or keyword
 
 
 def plain(x: Tensor) -> Tensor:

@@ -51,7 +51,10 @@ def in_mlx(reference, eps=1e-5, is_exact=True):
         def __init__(self):
             super().__init__()
             self.embed, self.head = layers.Embedding(50, 32), layers.Linear(32, 50)
-            self.layers = [Layer(eps, layers.gelu), Layer(1e-5, layers.gelu if is_exact else layers.gelu_approx)]
+            self.layers = [
+                Layer(eps, layers.gelu),
+                Layer(1e-5, layers.gelu if is_exact else layers.gelu_approx),
+            ]
 
         def __call__(self, tokens):
             x = self.embed(tokens)
@@ -131,7 +134,10 @@ def test_weights_that_torchao_has_quantized(tmp_path, monkeypatch):
     quantized = copy.deepcopy(reference := Reference())
     ao.quantize_(quantized, ao.Int8WeightOnlyConfig(), lambda _, path: path == "blocks.1.up")
     (culprit,) = compmode.compare_modules(TOKENS, reference, quantized).culprits
-    assert (culprit.module, "off the reference's blocks.1.up.weight" in culprit.diagnosis) == ("blocks.1.up", True)
+    assert (culprit.module, "off the reference's blocks.1.up.weight" in culprit.diagnosis) == (
+        "blocks.1.up",
+        True,
+    )
     assert compmode.compare_modules(TOKENS, quantized, copy.deepcopy(quantized)).ok
     monkeypatch.chdir(tmp_path)
     for name, model in (("a", reference), ("b", quantized)):

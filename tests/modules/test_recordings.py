@@ -109,7 +109,10 @@ def test_patterns_and_steps_and_what_only_one_run_has(capsys):
         (lambda file: safetensors.torch.save_file({"x": torch.ones(1)}, file), "is not a recording"),
         (lambda file: file.rename(file.with_stem("000001")), "000000.safetensors is missing"),
         (lambda file: file.write_bytes(file.read_bytes()[:-4] + b"flip"), "is damaged: the values"),
-        (lambda file: file.write_bytes(file.read_bytes().replace(b"Tanh", b"Tank")), "is damaged: its events"),
+        (
+            lambda file: file.write_bytes(file.read_bytes().replace(b"Tanh", b"Tank")),
+            "is damaged: its events",
+        ),
         (lambda file: file.unlink(), "holds no recording"),
     ],
 )
@@ -135,13 +138,18 @@ def test_one_process_against_two_ranks(tmp_path, capsys):
     for layout in ("single", "tensor", "unreduced", "data", "unsynchronized", "sharded"):
         start = [sys.executable] if layout == "single" else torchrun()
         flags = "--report", layout, "--record", "--devices", "none"
-        done = launch([sys.executable, "-m", "compmode", "run", *flags, "--", *start, script, layout], tmp_path)
+        done = launch(
+            [sys.executable, "-m", "compmode", "run", *flags, "--", *start, script, layout], tmp_path
+        )
         assert done.returncode == 0, done.stdout + done.stderr
     for layout in ("tensor", "data", "sharded"):
         status, said = diff(capsys, "single", layout)
         assert status == 0, said
         assert "in 38 module calls" in said
-    for layout, place in (("unreduced", "1.mlp.down (step 0)"), ("unsynchronized", "module.0.norm (backward, step 0)")):
+    for layout, place in (
+        ("unreduced", "1.mlp.down (step 0)"),
+        ("unsynchronized", "module.0.norm (backward, step 0)"),
+    ):
         status, said = diff(capsys, "single", layout)
         assert (status, f"first beyond rounding in {place}" in said) == (1, True), said
         assert "an all-reduce is missing" in said

@@ -154,9 +154,7 @@ def test_the_gap_in_log_probs_and_the_map(llama):
 
 def test_rows_past_the_budget_are_not_said_to_agree(llama):
     model, prompts = llama
-    status, said = compared(
-        each_alone(model, prompts), lambda: in_chunks(model, prompts), report_budget=1
-    )
+    status, said = compared(each_alone(model, prompts), lambda: in_chunks(model, prompts), report_budget=1)
     assert status == 2
     assert "no activation was compared (values past report_budget" in said
 

@@ -39,7 +39,11 @@ def main(layout):
     if layout != "single":
         mesh = init_device_mesh("cpu", (int(os.environ["WORLD_SIZE"]),))
     if is_data_parallel := layout in ("data", "unsynchronized", "sharded"):
-        model = fully_shard(model, mesh=mesh) if layout == "sharded" else nn.parallel.DistributedDataParallel(model)
+        model = (
+            fully_shard(model, mesh=mesh)
+            if layout == "sharded"
+            else nn.parallel.DistributedDataParallel(model)
+        )
         batches = batches[:, dist.get_rank() :: dist.get_world_size()]
     elif layout != "single":
         for number, block in enumerate(model):

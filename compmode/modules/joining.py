@@ -1,0 +1,130 @@
+"""Joins several calls of one module into one call, whose tensors hold chosen rows in a chosen order."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from compmode.modules.rows import Frame, Place, View
+from compmode.modules.trace import ModuleCall, Piece, Value, Values
+
+
+class Joiner:
+    def __init__(self, tops: Sequence[ModuleCall], places: Sequence[Place]) -> None:
+        """`places` are the rows, in the frames of those calls."""
+        self._size = len(places)
+        self.lacks_values = False  # some were past the budget of a recording
+        self.without_rows: list[tuple[ModuleCall, str]] = []  # the outputs that are left out, with labels
+        taken: defaultdict[Frame, list[tuple[int, int]]] = defaultdict(list)
+        for number, (frame, row) in enumerate(places):
+            taken[frame].append((number, row))
+        self._taken = {frame: torch.tensor(both).unbind(1) for frame, both in taken.items()}
+        self._groups = max((len(frame.groups) for frame in taken), default=1)
+        self._known: dict[tuple[object, ...], Value | None] = {}  # so that one tensor stays one
+        fullest = max(tops, key=lambda call: call.end - call.start)
+        self.call = self._join({top: top for top in tops}, None, fullest)
+
+    def _join(
+        self, calls: Mapping[ModuleCall, ModuleCall], parent: ModuleCall | None, model: ModuleCall
+    ) -> ModuleCall:
+        """`calls` has a call for each outermost one. The result has the times and the children of `model`."""
+        last = list(calls.values())[-1]
+        facts = {x.name: getattr(model, x.name) for x in dataclasses.fields(ModuleCall)}
+        joined = ModuleCall(**facts)
+        joined.parent, joined.children, joined.gradients = parent, [], {}
+        joined.settings, joined.final_buffers = last.settings, last.final_buffers
+        joined.optimizer_gradients = last.optimizer_gradients
+        if model.update != last.update:
+            joined.weights = last.weights
+        joined.given = self._all({top: x.given for top, x in calls.items()}, model.given)
+        joined.given.pop(model.argument("cache_position") or "", None)  # it counts the padding too
+        joined.made = self._all({top: x.made for top, x in calls.items()}, model.made)
+        self.without_rows += [(joined, label) for label in model.made if label not in joined.made]
+        for key in dict.fromkeys(key for call in calls.values() for key in call.gradients):
+            found = {top: call.gradients[key] for top, call in calls.items() if key in call.gradients}
+            like = model.gradients.get(key) or next(iter(found.values()))
+            is_weight = key[0] in model.weights
+            if value := self._summed(found, like) if is_weight else self._rows(found, like, self._groups):
+                joined.gradients[key] = value
+        by_path: defaultdict[str, dict[ModuleCall, list[ModuleCall]]] = defaultdict(dict)
+        for top, call in calls.items():
+            for child in call.children:
+                by_path[child.path].setdefault(top, []).append(child)
+        turns: Counter[str] = Counter()
+        for child in model.children:
+            if child.path.endswith(">") and not child.size:
+                continue  # its caller does not hold it, so in each call its path may stand for another module
+            found_by_top, turn = by_path[child.path], turns[child.path]
+            turns[child.path] += 1
+            number = len(next(each for each in found_by_top.values() if child in each))
+            inner = {top: each[turn] for top, each in found_by_top.items() if len(each) == number}
+            joined.children.append(self._join(inner, joined, child))
+        return joined
+
+    def _all(self, tables: Mapping[ModuleCall, Values], like: Values) -> Values:
+        found = {
+            label: self._rows({top: table[label] for top, table in tables.items() if label in table}, value)
+            for label, value in like.items()
+        }
+        return {label: value for label, value in found.items() if value is not None}
+
+    def _rows(self, values: Mapping[ModuleCall, Value], like: Value, divisor: int = 1) -> Value | None:
+        """None unless each call's tensor holds rows of one size."""
+        key = divisor, *((top, id(x.tensor)) for top, x in values.items())
+        if key not in self._known:
+            self._known[key] = self._gathered(values, divisor)
+        found = self._known[key]
+        if found is None:
+            return None
+        return Value(like.tick, found.pieces, found.present)
+
+    def _gathered(self, values: Mapping[ModuleCall, Value], divisor: int) -> Value | None:
+        views: dict[Frame, list[dict[int, View]]] = {}  # for each rank, by the size of a row
+        for frame in (frame for frame in self._taken if frame.call in values):
+            value = values[frame.call]
+            if not (pieces := frame.pieces(value)):
+                self.lacks_values |= any(x and x.values.is_meta for x in value.pieces)
+                continue
+            if _is_over_keys(pieces[0], frame):
+                return None
+            views[frame] = [
+                {v.table[0].numel(): v for v in reversed(list(frame.views(x)))} for x in pieces if x.numel()
+            ]
+        if not views or len({len(ranks) for ranks in views.values()}) > 1:
+            return None
+        joined, present = Value(0), torch.zeros(self._size, dtype=torch.bool)
+        for by_frame in zip(*views.values(), strict=True):
+            sizes = [size for size in reversed(by_frame[0]) if all(size in each for each in by_frame)]
+            if not sizes:
+                return None
+            like = by_frame[0][sizes[0]].table
+            table = like.new_zeros(self._size, *(n for n in like.shape[1:] if n > 1))
+            for frame, each in zip(views, by_frame, strict=True):
+                (numbers, places), view = self._taken[frame], each[sizes[0]]
+                index = view.places[places]
+                numbers, index = numbers[index >= 0], index[index >= 0]
+                table[numbers] = view.table[index].reshape(-1, *table.shape[1:]).to(table.dtype)
+                present[numbers] = True
+            joined.pieces.append(Piece(table if divisor == 1 else table / divisor))
+        joined.present = present
+        return joined if joined.pieces and present.any() else None
+
+    def _summed(self, values: Mapping[ModuleCall, Value], like: Value) -> Value | None:
+        """A weight's gradient: added up over the calls, and averaged over the ranks that split the batch."""
+        parts = [frame.pieces(values[frame.call]) for frame in self._taken if frame.call in values]
+        if not parts or not all(parts):
+            return Value(like.tick, [None])
+        return Value(
+            like.tick, [Piece(sum(each[1:], each[0]) / self._groups) for each in zip(*parts, strict=False)]
+        )
+
+
+def _is_over_keys(x: Tensor, frame: Frame) -> bool:
+    """A mask, or attention's weights. Their rows depend on the other tokens of the batch."""
+    length = frame.real.shape[1]
+    is_square = x.dim() > 2 and x.shape[-2:] == (length, frame.keys or length) and x.shape[-1] > 1
+    return is_square and (x.dim() > 3 or x.dtype is torch.bool)
