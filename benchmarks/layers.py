@@ -127,7 +127,9 @@ def updates(model, inputs, loss_of, _):
                 loss.backward()
                 optimizer.step()
 
-        return recording_of(train)
+        # On some processors oneDNN has no LSTM in bfloat16.
+        with torch.backends.mkldnn.flags(not autocast):
+            return recording_of(train)
 
     first = record(copy.deepcopy(model))
     diff = diffing.compare(first, record(eager(model)))

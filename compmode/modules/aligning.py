@@ -44,6 +44,7 @@ class Group:
     rows: list[Row] = field(default_factory=list)
     is_joined: bool = False
     is_whole: bool = True  # neither side has rows that the other lacks
+    is_causal: bool = False  # one side generated its tokens, so none depends on a later one
     frame: Frame | None = None  # if it is not joined: theirs, and the places of `rows` in it
     places: list[int] = field(default_factory=list)
     largest_id: int | None = None  # of its tokens
@@ -249,6 +250,7 @@ class _Aligner:
                 group.rows.append(Row(self._sequences, None if frame.is_samples else n, following))
             if frame.has_tokens:
                 group.largest_id = max(group.largest_id or 0, *ours.ids, *theirs.ids)
+            group.is_causal |= bool(ours.resumed_at or theirs.resumed_at)
             self._sequences += 1
 
 

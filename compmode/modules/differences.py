@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from torch import Tensor
+
 from compmode.core import formats
 from compmode.modules import gaps, pairing
 from compmode.modules.aligning import Alignment, Group, Row
@@ -42,6 +44,7 @@ class Difference:
     is_beyond: bool = False
     is_excused: bool = False  # it differs by a convention, which does not reach the results
     is_update: bool = False  # weights that an optimizer may have changed
+    after_ties: Tensor | None = None  # the rows that a tipped choice has reached, which are not judged
 
     @property
     def is_activation(self) -> bool:
@@ -58,19 +61,40 @@ class Difference:
         return self.pair.outer if self.enters else self.pair
 
     @property
+    def by_row(self) -> Tensor | None:
+        """The distance of each of the group's rows, and NaN for one that is not judged."""
+        found = self.gap.by_row if self.gap else None
+        return (
+            found
+            if found is None or self.after_ties is None
+            else found.masked_fill(self.after_ties, math.nan)
+        )
+
+    @property
     def distance(self) -> float:
-        """Of a token's activations, the worst token's: a long prompt must not dilute a decoding step."""
-        if self.gap is None:
-            return 0.0
-        if self.gap.by_row is None or self.is_gradient or self.group.rows[0].position is None:
-            return self.gap.distance
-        return float(self.gap.by_row.nan_to_num(0.0, math.inf).max())
+        """Of tokens' activations, the worst token's: a long prompt must not dilute a decoding step."""
+        by_row = self.by_row
+        if (
+            by_row is None
+            or self.is_gradient
+            or (self.group.rows[0].position is None and self.after_ties is None)
+        ):
+            return self.gap.distance if self.gap else 0.0
+        return float(by_row.nan_to_num(0.0, math.inf).max())
 
     def first_row(self, beyond: float) -> Row | None:
-        if self.gap is None or self.gap.by_row is None:
+        if (by_row := self.by_row) is None:
             return None
-        found = (self.group.rows[n] for n in (self.gap.by_row > beyond).nonzero().flatten().tolist())
+        found = (self.group.rows[n] for n in (by_row > beyond).nonzero().flatten().tolist())
         return min(found, key=lambda row: (row.position or 0, row.sequence), default=None)
+
+    def tables(self) -> tuple[Tensor, Tensor, Tensor] | None:
+        """The rows of ours and of theirs, and which of the group's rows those are."""
+        ours, theirs = self.values
+        if self.by_row is None or ours.tensor.shape != theirs.tensor.shape:
+            return None
+        a, b = (self.group.table(value.tensor, gaps.shared_rows(ours, theirs)) for value in self.values)
+        return a and b and (a[0], b[0], a[1])
 
     @property
     def owner_name(self) -> str:
@@ -172,7 +196,7 @@ class _Lister:
 
     def _forward(self, group: Group, pair: Pair) -> Iterator[Difference]:
         for role, link, a, b in self._linked(pair):
-            if a.present is None or b.present is None or (a.present & b.present).any():
+            if (shared := gaps.shared_rows(a, b)) is None or shared.any():
                 yield Difference(
                     group, pair, role, link.label, (a, b), self._meter.gap(a, b, link.layout, group)
                 )

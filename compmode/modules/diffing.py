@@ -64,7 +64,8 @@ class ValuesDiff:
                 why = ", which is not rounding alone"
             else:
                 why = "" if self.found.uncompared else ", which is rounding alone"
-            yield f"the model's output differs by {figure(worst.distance)}{why}"
+            where = "" if worst.after_ties is None else "before the ties, "
+            yield f"{where}the model's output differs by {figure(worst.distance)}{why}"
         yield from tokens.lines(self.found)
 
     def lines(self) -> Iterator[str]:

@@ -69,6 +69,10 @@ def together(gaps: Sequence[Gap | None]) -> Gap | None:
     )
 
 
+def shared_rows(ours: Value, theirs: Value) -> Tensor | None:
+    return None if ours.present is None or theirs.present is None else ours.present & theirs.present
+
+
 def _by_rank(a: Sequence[T], b: Sequence[T]) -> list[tuple[T, T]]:
     if len(a) == len(b):
         return list(zip(a, b, strict=True))
@@ -170,10 +174,7 @@ def _by_values(
         a, b = [torch.cat(a, *dims)], [torch.cat(b, *dims)]
         if a[0].shape != b[0].shape:
             return None
-    present = (
-        ours.present if ours.present is None or theirs.present is None else ours.present & theirs.present
-    )
-    gaps = [_of_tensors(x, y, format, group, present) for x, y in _by_rank(a, b)]
+    gaps = [_of_tensors(x, y, format, group, shared_rows(ours, theirs)) for x, y in _by_rank(a, b)]
     gap = max(gaps, key=lambda gap: (gap.distance, not gap.same_bits))
     if len(a) == len(b) or not gap.distance or not tensors.is_inexact(b[0].dtype):
         return gap._replace(is_split=is_split)

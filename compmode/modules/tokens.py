@@ -75,13 +75,10 @@ def _is_logits(x: Difference) -> bool:
 
 
 def _log_probs(x: Difference) -> Iterator[tuple[Row, Tensor, Tensor]]:
-    ours, theirs = x.values
-    present = None if ours.present is None or theirs.present is None else ours.present & theirs.present
-    a, b = (x.group.table(value.tensor, present) for value in x.values)
-    if a and b and a[0][0].numel() == a[0].shape[-1]:
-        for number, *both in zip(a[1].tolist(), a[0], b[0], strict=True):
-            mine, yours = (each.flatten().double().log_softmax(0) for each in both)
-            yield x.group.rows[number], mine, yours
+    if (found := x.tables()) and found[0][0].numel() == found[0].shape[-1]:
+        for *both, number in zip(*found, strict=True):
+            ours, theirs = (each.flatten().double().log_softmax(0) for each in both)
+            yield x.group.rows[int(number)], ours, theirs
 
 
 def layer_map(found: Compared) -> dict[str, Any] | None:

@@ -9,10 +9,15 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 
+from torch import Tensor
+
 from compmode.core import formats
+from compmode.modules import ties
+from compmode.modules.aligning import Group
 from compmode.modules.differences import Compared, Difference
 from compmode.modules.links import NEAR
 from compmode.modules.pairing import Pair
+from compmode.reports.summary import count
 
 _GAIN, _KINKS = 10.0, 2.0
 _NARROW_ULPS, _WIDE_ULPS = 3, 128
@@ -30,6 +35,10 @@ def judge(found: Compared, format: formats.Format = formats.FLOAT64) -> None:
     walk = _Walk(found, format)
     for difference in found.differences:
         walk.judge(difference)
+    for group, (first_tie, reached) in walk.ties.items():
+        rows = f"{count(int(reached.sum()), 'row')} of {len(group.rows):,}"
+        said = f"{first_tie}, so {rows} are not judged past such a tie"
+        (found.uncompared if 2 * reached.sum() > len(reached) else found.notes).append(said)
     far = (x for x in found.differences if x.is_beyond or (x.distance > NEAR and not x.is_excused))
     if (first := next(far, None)) and not first.is_beyond:
         found.uncompared.append(f"the runs have drifted too far apart to judge from {first.describe(NEAR)}")
@@ -54,6 +63,10 @@ class _Walk:
         self._reordered: set[Pair] = set()  # modules that hold the same weights in another order
         self._noisy: set[str] = set()  # modules whose weights' gradients were mostly noise
         self._has_trained = self._has_noise = False
+        self._with_gradients = {x.group for x in found.differences if x.is_gradient}
+        self.ties: dict[
+            Group, tuple[str, Tensor]
+        ] = {}  # the first in words, and the rows that all have reached
 
     def judge(self, x: Difference) -> None:
         owner, pair = x.owner, x.pair
@@ -70,6 +83,10 @@ class _Walk:
         x.allowed = allowance(x.fed, format)
         if x.is_gradient:  # a share of the values, as large as their difference, crosses a kink
             x.allowed += _KINKS * math.sqrt(self._fed_forward[owner])
+        if x.gap and x.gap.unequal and x.gap.distance and x.fed and x.role == "output":
+            self._look_for_ties(x)
+        if x.group in self.ties:
+            x.after_ties = self.ties[x.group][1]
         self._has_trained |= x.is_gradient
         x.is_update = x.role == "weights" and not x.is_gradient and self._has_trained
         x.is_beyond = bool(x.lost_in) or (x.distance > x.allowed and not _is_tipped(x))
@@ -78,7 +95,9 @@ class _Walk:
         self._has_noise |= not (x.gap and x.gap.same_bits)
         if x.is_gradient and not x.is_activation and (x.gap is None or x.distance > NEAR):
             self._noisy.add(pair.ours.path)
-        if x.distance > allowance(0.0, format) and not x.lost_in and self._is_convention(x, format):
+        if x.is_excused or (
+            x.distance > allowance(0.0, format) and not x.lost_in and self._is_convention(x, format)
+        ):
             x.is_beyond, x.is_excused = False, True
         elif x.role != "final" and (x.is_activation or not x.is_gradient):
             taker = pair.outer if x.is_activation and not x.enters else pair
@@ -86,6 +105,27 @@ class _Walk:
             self._fed[taker] = max(before, x.distance)
             if not x.is_gradient:
                 self._fed_forward[taker] = self._fed[taker]
+
+    def _look_for_ties(self, x: Difference) -> None:
+        """Like a generation that chose another token, a sequence is compared up to a tie.
+
+        That needs all later tensors to have rows. A weight's gradient is a sum over all of them.
+        """
+        if not x.group.is_joined or x.group in self._with_gradients:
+            return
+        first, before = self.ties.get(x.group, ("", None))
+        tipped = ties.tipped_rows(x, self._leaving[x.pair, False], before)
+        if tipped is None:
+            return
+        x.is_excused = True
+        self._excused.add((id(x.values[0].tensor), id(x.values[1].tensor)))
+        if len(tipped):
+            first = (
+                first
+                or f"rounding tipped a close choice of {x.pair.ours.name} at {x.group.rows[int(tipped[0])]}"
+            )
+            reached = ties.reached_by(x.group, tipped)
+            self.ties[x.group] = first, reached if before is None else reached | before
 
     def _given(self, pair: Pair | None) -> float:
         """A pair none of whose inputs could be compared may have been given anything that its caller had."""

@@ -255,3 +255,40 @@ def test_calls_in_another_order_are_paired_by_their_arguments():
         "compmode: the runs have the same bits"
     )
     assert compmode.compare_modules(x, Tables((1, 2)), Tables((2, 1))).ok
+
+
+class Router(nn.Module):
+    def __init__(self, shift):
+        super().__init__()
+        self.shift = shift
+
+    def forward(self, scores):
+        return scores, (scores.argmax(-1, keepdim=True) + self.shift) % 4
+
+
+class Experts(nn.Module):
+    """Token 7 gives its two best experts scores that are `margin` apart."""
+
+    def __init__(self, margin, shift=0, factor=1.0):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.router, self.experts = nn.Embedding(20, 4), Router(shift), nn.Embedding(4, 8)
+        self.embed.weight[7], self.factor = torch.tensor([1, 1 + margin, 0, 0]), factor
+
+    def forward(self, input_ids, start=0):
+        return self.experts(self.router(self.embed(input_ids))[1][..., 0]) * self.factor
+
+
+@pytest.mark.parametrize(
+    ("first", "changes", "status", "says"),
+    [
+        (1, {}, 0, "tipped a close choice of router at token 6 of sequence 0, so 2 rows of 8"),
+        (5, {}, 2, "so 6 rows of 8"),
+        (1, {"factor": 1.01}, 1, "first beyond rounding in Experts"),
+        (1, {"shift": 1}, 1, "first beyond rounding in router"),
+    ],
+)
+def test_a_sequence_is_judged_up_to_a_tie_that_the_scores_prove(first, changes, status, says):
+    ids, whole, stepping = torch.arange(first, first + 8)[None], Experts(-1e-6), Experts(1e-6, **changes)
+    found, said = compared(lambda: whole(ids), lambda: [stepping(ids[:, n : n + 4], n) for n in (0, 4)])
+    assert (found, says in said) == (status, True), said
