@@ -145,13 +145,17 @@ class Goldens:
         is_mask = tensors.holds_masks(like.theirs) and float(like.theirs.max()) <= 0
         return values.clamp(min=-tensors.MASK_LEVEL) if is_mask else values
 
+    def tried(self, pair: Pair, inner: Sequence[Pair], values: Sequence[Tensor]) -> dict[str, Tensor]:
+        """`run`, or nothing if that raises. The check meets the error again, and says what it means."""
+        try:
+            return self.run(pair, inner, values)
+        except Exception as error:
+            dispatch.recover(error)
+            return {}
+
     def errors(self, pair: Pair, inner: Sequence[Pair]) -> Errors:
         made = self.made(pair, inner)
-        try:
-            found = self.run(pair, inner, [link.laid_out for link in self.given(pair, inner)])
-        except Exception as error:  # the check meets it again, and says what it means
-            dispatch.recover(error)
-            found = {}
+        found = self.tried(pair, inner, [link.laid_out for link in self.given(pair, inner)])
         return {
             label: distance(*(self.comparable(x, link) for x in (link.laid_out, found[label])))
             if label in found

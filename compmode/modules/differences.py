@@ -61,6 +61,11 @@ class Difference:
         return self.pair.outer if self.enters else self.pair
 
     @property
+    def identity(self) -> tuple[int, int]:
+        """It is the same wherever the two tensors go unchanged."""
+        return id(self.values[0].tensor), id(self.values[1].tensor)
+
+    @property
     def by_row(self) -> Tensor | None:
         """The distance of each of the group's rows, and NaN for one that is not judged."""
         found = self.gap.by_row if self.gap else None

@@ -13,16 +13,17 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from traceback import StackSummary
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
+from compmode.capture import backend_flags
 from compmode.capture.call import Call
-from compmode.compat import dispatch
+from compmode.compat import dispatch, generators
 from compmode.core import formats, tensors
 from compmode.errors import MismatchError
-from compmode.frontends import backend_flags, goldens
+from compmode.frontends import goldens
 from compmode.judge.case import Right, Verdict, Wrong
 from compmode.modules import causes, cutting, gaps, tokens, verdicts, weights
 from compmode.modules.cutting import Goldens
@@ -74,6 +75,17 @@ class ModuleSession(Session):
         super().record(op, module, number, options, verdict, mismatches, figures, strict)
 
 
+class _Finding(NamedTuple):
+    detail: str
+    error: float
+    diagnosis: str = ""
+    is_downstream: bool = False
+
+    def mismatch(self, call: ModuleCall, level: str, number: int) -> Mismatch:
+        facts = call.kind, level, "value", call.path, 0, number, self.is_downstream
+        return Mismatch(*facts, self.detail, self.diagnosis, Stats(rel_l2=self.error), StackSummary())
+
+
 @dataclasses.dataclass
 class Comparison:
     session: ModuleSession
@@ -118,17 +130,14 @@ class Comparison:
                 wrong[pair] = call_name(ours.kind, ours.path, session.last_call)
             numbers[pair] = session.last_call
         for pair, number in numbers.items() if "global" in self.levels else ():
-            if number and (pair not in wrong):
+            if number and pair not in wrong:
                 cause = next((name for each, name in wrong.items() if each.ours.start < pair.ours.end), "")
                 self._judge_drift(pair, number, drifts[pair], cause)
         session.drift = None
         if not wrong:
             self._judge_writes(numbers.get(self.goldens.root, 0))
-            for why in (
-                self.found.uncompared
-                if len(rerun) < len(self.found.pairs) or "local" not in self.levels
-                else ()
-            ):
+            lacks_goldens = len(rerun) < len(self.found.pairs) or "local" not in self.levels
+            for why in self.found.uncompared if lacks_goldens else ():
                 session.unseen(self.goldens.root.ours.kind, f"not compared: {why}")
         for pair in (pair for pair in numbers if pair in rerun and "local" in self.levels):
             # A backward is not cut, so it is wrong wherever something inside it is.
@@ -148,63 +157,49 @@ class Comparison:
         if chosen.left_out:
             session.leave_out(ours.kind, chosen.left_out)
             return False
-        beyond = next((x for x in made if x.is_beyond), None)
         # Integers have no drift, so only a golden can tell a fault from a close choice.
         has_forked = any(x.distance and not tensors.is_inexact(x.ours.dtype) for x in pair.outputs)
         level = "local" if "local" in self.levels else "global"
+        finding = None
         if has_golden and (level == "local" or has_forked):
             if any(link.overflows for link in self.goldens.given(pair, pair.inner)):
-                session.unseen(
-                    ours.kind, "it was given an infinity or a NaN that the reference does not have"
-                )
+                session.unseen(ours.kind, "it was given an infinity or a NaN that the reference lacks")
                 return False
-            if self._is_wrong(self._forward(pair)):
-                return True
-            if not session.last_call:
-                return False
-            if overflow := next((x for x in made if x.is_beyond and x.distance == math.inf), None):
-                dtype = tensors.dtype_name(overflow.values[0].tensor.dtype)
-                largest = figure(float(overflow.values[1].tensor.abs().max()))
-                detail = f"{overflow.what} overflows {dtype}, where the reference's reaches {largest}"
-                self._fail(ours, level, detail, math.inf, "keep this module in a wider dtype")
-                return True
-            return self._judge_buffers(pair, level)
-        session.record(ours.kind, ours.path, session.begin(ours.kind, ours.path), chosen, Right())
-        if beyond is not None:
-            lines = [self._partner(pair), *causes.of_difference(beyond, self.found)]
-            self._fail(ours, level, beyond.detail(beyond.allowed), beyond.distance, "\n  ".join(lines))
-        return beyond is not None
+            if not (finding := _overflow(made) or self._rounded_buffers(pair)):
+                return self._is_wrong(self._forward(pair))
+        elif x := next((x for x in made if x.is_beyond), None):
+            lines = [self._partner(pair), *causes.of_difference(x, self.found)]
+            finding = _Finding(x.detail(x.allowed), x.distance, "\n  ".join(lines))
+        number = session.begin(ours.kind, ours.path)
+        mismatches = [finding.mismatch(ours, level, number)] if finding else []
+        session.record(ours.kind, ours.path, number, chosen, Right(), mismatches)
+        if mismatches and session.options.on_mismatch == "raise":
+            raise MismatchError(mismatches[0])
+        return bool(mismatches)
 
-    def _judge_buffers(self, pair: Pair, level: str) -> bool:
-        """The golden had the candidate's rounded buffers. This asks what that rounding costs."""
-        __tracebackhide__ = True
+    def _rounded_buffers(self, pair: Pair) -> _Finding | None:
+        """The golden has the candidate's rounded buffers. This asks what that rounding costs."""
         theirs = cast(Traced, pair.theirs)
         inner = {id(x) for cut in pair.inner for x in cast(Traced, cut.theirs).module.buffers()}
         named = theirs.module.named_buffers(theirs.path)
         held = {name: x for name, x in named if name in self.narrowed and id(x) not in inner}
         if not held:
-            return False
-        values = [link.laid_out for link in self.goldens.given(pair, pair.inner)]
-        with dispatch.on_host():
-            before, rounded = (
-                {name: x.clone() for name, x in held.items()},
-                self.goldens.run(pair, pair.inner, values),
-            )
-            for name, x in held.items():
-                x.copy_(self.narrowed[name])
-            exact = self.goldens.run(pair, pair.inner, values)
-            for name, x in held.items():
-                x.copy_(before[name])
-            both = [
-                (x, exact[label]) for label, x in rounded.items() if label in exact and x.is_floating_point()
-            ]
+            return None
+        values, results = [link.laid_out for link in self.goldens.given(pair, pair.inner)], []
+        with dispatch.on_host(), generators.RngSnapshot(()):
+            for buffers in (self.narrowed, {name: x.clone() for name, x in held.items()}):
+                for name, x in held.items():
+                    x.copy_(buffers[name])
+                torch.default_generator.manual_seed(0)  # so that dropout is the same in both
+                results.append(self.goldens.tried(pair, pair.inner, values))
+            exact, rounded = results
+            both = [(x, exact[key]) for key, x in rounded.items() if key in exact and x.is_floating_point()]
             cost = max((gaps.worst_row(*each) for each in both), default=0.0)
         if cost <= verdicts.allowance(0.0, self._format(pair)):
-            return False
+            return None
         names = " and ".join(held)
         detail = f"the candidate holds {names} rounded, which moves a row of its results by {figure(cost)}"
-        self._fail(pair.ours, level, detail, cost, f"keep {names} in the reference's dtype")
-        return True
+        return _Finding(detail, cost, f"keep {names} in the reference's dtype")
 
     def _list_gradients_left(self) -> None:
         if not self._backwards:
@@ -224,16 +219,14 @@ class Comparison:
             (x.distance for x in self.found.differences if x.gap and not x.gap.unequal and not x.is_excused),
             default=0.0,
         )
-        self.session.last_call = number
+        limit = min(verdicts.allowance(drift, self._format(root)), NEAR)
         for link in root.inputs:
             mine, yours = ours.written[link.label], theirs.written[link.other]
             if yours is link.theirs or mine.shape != link.ours.shape or yours.shape != link.theirs.shape:
                 continue
-            if (measured := distance(link.layout(mine), yours)) > min(
-                verdicts.allowance(drift, self._format(root)), NEAR
-            ):
+            if (measured := distance(link.layout(mine), yours)) > limit:
                 detail = f"what it leaves in {link.label} is {measured:.3g} off the reference's, relatively"
-                self._fail(ours, "global", detail, measured)
+                self._fail_globally(ours, number, _Finding(detail, measured))
 
     def _is_wrong(self, call: Call) -> bool:
         __tracebackhide__ = True
@@ -390,29 +383,30 @@ class Comparison:
         """Of a pair whose own code is right."""
         __tracebackhide__ = True
         format = formats.narrowest((format_of(self.ours), self.autocast or formats.FLOAT64))
-        most, self.session.last_call = self.session.options.max_drift or math.inf, number
+        most = self.session.options.max_drift or math.inf
         bound = min(verdicts.allowance(0.0, format) if cause else NEAR, most)
         detail = f"relative error {drift:.3g} against the reference's own run, past {bound:.2g}"
         if drift > bound and (cause or drift > most):
-            self._fail(
-                pair.ours, "global", detail, drift, f"it follows from {cause}" * bool(cause), bool(cause)
-            )
+            finding = _Finding(detail, drift, f"it follows from {cause}" * bool(cause), bool(cause))
+            self._fail_globally(pair.ours, number, finding)
         elif drift > bound:
             said = f"drift from accumulated rounding at {pair.ours.name}, though no pair is wrong: {detail}"
             self.session.note("drift", said)
 
-    def _fail(
-        self,
-        ours: ModuleCall,
-        level: str,
-        detail: str,
-        measured: float,
-        diagnosis: str = "",
-        is_downstream: bool = False,
-    ) -> None:
+    def _fail_globally(self, ours: ModuleCall, number: int, finding: _Finding) -> None:
         __tracebackhide__ = True
-        session = self.session
-        facts = ours.kind, level, "value", ours.path, 0, session.last_call, is_downstream, detail, diagnosis
-        session.add_mismatch(mismatch := Mismatch(*facts, Stats(rel_l2=measured), StackSummary()))
-        if session.options.on_mismatch == "raise":
+        self.session.add_mismatch(mismatch := finding.mismatch(ours, "global", number))
+        if self.session.options.on_mismatch == "raise":
             raise MismatchError(mismatch)
+
+
+def _overflow(made: Sequence[Difference]) -> _Finding | None:
+    """Against a golden, an infinity is the right rounding of a value that is too large."""
+    for x in (x for x in made if x.is_beyond and x.distance == math.inf):
+        ours, theirs = (value.tensor for value in x.values)
+        largest = float(theirs.abs().nan_to_num(0, 0, 0).max())
+        if ours.is_floating_point() and largest > torch.finfo(ours.dtype).max:
+            dtype = tensors.dtype_name(ours.dtype)
+            detail = f"{x.what} overflows {dtype}, where the reference's reaches {figure(largest)}"
+            return _Finding(detail, math.inf, "keep this module in a wider dtype")
+    return None

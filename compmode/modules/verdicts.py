@@ -1,4 +1,4 @@
-"""Says which differences are beyond rounding. docs/layers.md gives the reasons for its terms.
+"""Says which differences are beyond rounding. docs/recordings.md gives the reasons for its terms.
 
 With no golden, a difference is held against those that fed it. Each tensor has an owner, the pair whose own
 code made it: an inner module's input is made by the module around it, and in backward all runs the other way.
@@ -53,7 +53,10 @@ class _Walk:
         self._coarsest: defaultdict[Pair | None, formats.Format] = defaultdict(lambda: format)
         self._leaving: defaultdict[tuple[Pair, bool], list[Difference]] = defaultdict(list)
         self._at_optimizer: dict[tuple[str, int], Difference] = {}
+        self._layers_given: defaultdict[tuple[int, int], list[Pair]] = defaultdict(list)  # by integer tensor
         for x in found.differences:
+            if x.role == "input" and x.gap and x.gap.unequal and x.pair.ours.size and x.pair.inner:
+                self._layers_given[x.identity].append(x.pair)
             if x.is_activation and not x.enters and x.gap:
                 self._leaving[x.pair, x.is_gradient].append(x)
             elif x.role == "optimizer" and x.gap and not x.lost_in:
@@ -118,7 +121,7 @@ class _Walk:
         if tipped is None:
             return
         x.is_excused = True
-        self._excused.add((id(x.values[0].tensor), id(x.values[1].tensor)))
+        self._excused.add(x.identity)
         if len(tipped):
             first = (
                 first
@@ -146,13 +149,12 @@ class _Walk:
             return x.is_beyond and taken is not None and taken.distance <= x.allowed
         if x.role in ("buffers", "final") and self._has_trained:
             return False  # statistics that training writes matter only later, in evaluation
-        key = id(x.values[0].tensor), id(x.values[1].tensor)
         is_passed_on = x.is_activation and (
-            key in self._excused or (x.role == "output" and pair in self._passes_on)
+            x.identity in self._excused or (x.role == "output" and pair in self._passes_on)
         )
         if not (is_passed_on or (x.is_beyond and self._has_no_effect(x, format))):
             return False
-        self._excused.add(key)
+        self._excused.add(x.identity)
         if x.role == "input" and not pair.ours.size:
             self._passes_on.add(pair)
         return True
@@ -168,6 +170,8 @@ class _Walk:
         # Other positions round the rotary angles otherwise, and that noise builds up through all the layers.
         limit = max(x.allowed, math.sqrt(format.eps)) if x.gap.unequal else x.allowed
         takers = [x.pair.outer, x.pair if x.enters or x.role == "buffers" else None]
+        # A layer that is given other positions and still agrees clears them, whatever later layers do.
+        takers += self._layers_given.get(x.identity, [])
         results = (self._leaving[pair, x.is_gradient] for pair in takers if pair)
         return any(each and all(y.gap and y.gap.distance <= limit for y in each) for each in results)
 

@@ -44,6 +44,7 @@ def test_example(python, name, variables, expected):
                 "verification",
                 "compiled",
                 "layers",
+                "recordings",
                 "sweeps",
             )
         ),

@@ -72,9 +72,17 @@ def test_each_layout_agrees_and_shows_a_fault(layout, llama):
     record("c", lambda: LAYOUTS[layout](faulty, prompts))
     status, said = diff("a", "c")
     assert status == 1
-    if "shifted" not in layout:  # once the results differ, nothing shows that other positions are harmless
-        assert "first beyond rounding in model.layers.1.post_attention_layernorm" in said
-        assert "its variance_epsilon is 0.01 in B, and 1e-06 in A" in said
+    assert "first beyond rounding in model.layers.1.post_attention_layernorm" in said
+    assert "its variance_epsilon is 0.01 in B, and 1e-06 in A" in said
+
+
+def test_shifted_positions_are_named_where_they_matter():
+    model, prompts = generation.built("gpt2")
+    status, said = compared(each_alone(model, prompts), lambda: model(**padded(prompts, "left")))
+    assert (status, "beyond rounding in transformer (step 0): input[0] of transformer.wpe" in said) == (
+        1,
+        True,
+    )
 
 
 def test_packed_sequences_that_see_each_other_are_named(llama):
