@@ -64,6 +64,9 @@ class Runner:
         self._scratch = 2 * size * call.width.itemsize if device is CPU else 0
         self._local: Goldens | None = None
         self._global: Goldens | None = None
+        self.refusals: list[
+            Exception
+        ] = []  # what the first variant raised for the screen, kept for the judge
 
     def widened(self, place: int) -> torch.Tensor:
         return self._widen(place, self.call.width)
@@ -72,6 +75,8 @@ class Runner:
         """Only the first variant's run is kept, since the screen, the judge and the shadows all want it."""
         if variant is self.call.variants[0] and self._local is not None:
             return self._local
+        if variant is self.call.variants[0] and self.refusals:
+            raise self.refusals.pop()
         memory.require(self._scratch)
         inputs = enumerate(self.call.inputs)
         found = self.run(variant, [self.widened(place) if variant.widen else x.host for place, x in inputs])

@@ -16,11 +16,11 @@ from compmode.checks import global_level, local_level, products
 from compmode.checks.global_level import Outcome
 from compmode.checks.local_level import Local
 from compmode.checks.results import Policy, Result
-from compmode.checks.runner import Goldens, Runner
+from compmode.checks.runner import Goldens, Runner, WrongStructure
 from compmode.core import formats, tensors
 from compmode.core.tensors import Truth
 from compmode.judge import drift, screen
-from compmode.judge.case import Pair, Right
+from compmode.judge.case import NoVerdict, Pair, Right
 
 _RIGHT = Right()
 _PASSED = Local(_RIGHT)
@@ -47,7 +47,12 @@ def passed(
     if may_sum and (sample := products.passing_sample(runner)) is not None:
         pairs = [sample]
     else:
-        goldens = runner.first_local if is_local else runner.first_global
+        try:
+            goldens = runner.first_local if is_local else runner.first_global
+        except (NoVerdict, WrongStructure) as refusal:
+            if is_local or not runner.has_drifted:  # a golden with state may not raise a second time
+                runner.refusals.append(refusal)
+            raise
         if goldens.repacked or not goldens.results or local_level.check_structure(runner, goldens):
             return None
         aten = runner.aten_call(goldens) if is_local else None

@@ -136,7 +136,9 @@ def describe_view(made: views.ViewCall, name: str, draws: repeats.Draws, place: 
     call.diagnose = lambda: "it gave a copy, and a write to that or to its base has not reached the other"
     call.target = None
     call.variants = [
-        dataclasses.replace(variant, golden=functools.partial(_one_output, variant, place), op=None)
+        dataclasses.replace(
+            variant, golden=functools.partial(_one_output, variant, place), op=None, anywhere=None
+        )
         for variant in call.variants[:1]
     ]
     return call

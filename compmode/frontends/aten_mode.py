@@ -384,7 +384,9 @@ def _gives_way(session: Session, error: Exception, func: Any) -> bool:
     can_start_again = (
         facts.is_plain and not facts.writes and torch.Tag.nondeterministic_seeded not in func.tags
     )
-    return memory.ran_out(error) and session.give_way() and can_start_again
+    # Copies on the host take none of an accelerator's memory.
+    is_apart = isinstance(error, torch.OutOfMemoryError) and session.shadows.placement.device.type == "cpu"
+    return memory.ran_out(error) and not is_apart and session.give_way() and can_start_again
 
 
 def _lacked_memory() -> NoReturn:

@@ -128,7 +128,8 @@ def compare(
         found = differences.between(alignment, roots, NAMES, with_state=False)
         verdicts.judge(found, autocast or formats.FLOAT64)
         narrowed = weights.narrowed_buffers(reference, candidate)
-    session = ModuleSession(dataclasses.replace(options, levels=("local",), repair=False, record=()), quiet)
+    own = dataclasses.replace(options, levels=("local",), repair=False, record=(), golden_device="cpu")
+    session = ModuleSession(own, quiet)
     with session.closing():
         where = device.type if device else "cpu"
         Comparison(

@@ -235,3 +235,16 @@ def test_a_golden_that_leaves_a_switch_on(switch):
     program = chain(checked_by(lambda x, w: (x * w, LEFT_ON[switch]())[0]))
     with torch.no_grad():
         assert like_a_plain_run(program).ok
+
+
+def test_a_golden_that_raised_for_the_screen_is_not_run_the_same_way_for_the_judge():
+    seen = []
+
+    def golden(x, w):
+        seen.append(x.dtype)
+        raise ValueError("a golden with state might not say so twice")
+
+    x = torch.ones(4, dtype=torch.bfloat16)
+    with compmode.comparison_mode() as run:
+        checked_by(golden)(x, x)
+    assert (seen[:2], len(run.unchecked)) == ([torch.float32, torch.bfloat16], 1)

@@ -133,7 +133,7 @@ class Described:
             return variant.golden(args, kwargs, dataclasses.replace(context, width=width))
 
         resolve = variant.resolve and functools.partial(golden_functions.with_signed_indices, variant.resolve)
-        return dataclasses.replace(variant, golden=golden, resolve=resolve)
+        return dataclasses.replace(variant, golden=golden, resolve=resolve, anywhere=None)
 
     def _golden_of(self, args: Args, kwargs: Kwargs) -> Any:
         invocation, given = self._invocation, (tuple(args), dict(kwargs))
