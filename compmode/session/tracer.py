@@ -61,7 +61,7 @@ class Tracer:
             "kind": type(module).__name__,
             "size": known.size,
             "names": known.names,
-            "settings": _constants(vars(module)),
+            "settings": _settings(module),
             "constants": _constants(arguments),
             "resumes": self._has_met(module, arguments),
             "inputs": {label: self._keep(x) for label, x in tensors_by_label("input", arguments).items()},
@@ -112,6 +112,21 @@ class Tracer:
                 has_met |= id(module) in users
                 users.add(id(module))
         return has_met
+
+
+def _settings(module: nn.Module) -> dict[str, Any]:
+    """Every module has a `training` flag, but it can explain a difference only where the code reads it."""
+    settings = _constants(vars(module))
+    if not _reads_mode(type(module)):
+        settings.pop("training", None)
+    return settings
+
+
+@functools.lru_cache(maxsize=1024)
+def _reads_mode(kind: type) -> bool:
+    members = (x for base in kind.__mro__ if base is not nn.Module for x in vars(base).values())
+    methods = filter(inspect.isfunction, map(inspect.unwrap, filter(inspect.isfunction, members)))
+    return any("training" in method.__code__.co_names for method in methods)
 
 
 def _constants(named: Mapping[Any, Any]) -> dict[str, Any]:

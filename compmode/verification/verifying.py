@@ -16,8 +16,9 @@ from compmode.compat.generators import RngSnapshot
 from compmode.config.options import Options
 from compmode.core import formats, tensors
 from compmode.core.formats import Format
-from compmode.errors import ConfigError, UncheckedError, VerificationError
+from compmode.errors import ConfigError, MismatchError, UncheckedError, VerificationError
 from compmode.modules.comparing import compare
+from compmode.records import Mismatch
 from compmode.verification import comparing, object_graph, recording, snapshots
 from compmode.verification.comparing import Item, ValueCheck
 from compmode.verification.config import VerifyConfig, validated_checker
@@ -109,13 +110,16 @@ def _first_wrong_pair(reference: Reference, framework: Model, compiled: Model, o
     try:
         with snapshots.restored(compiled), RngSnapshot(devices):
             arguments = reference.fresh_inputs.args, reference.fresh_inputs.kwargs
-            run = compare(arguments, framework, compiled, options, quiet=True)
+            until_wrong = dataclasses.replace(options, on_mismatch="raise")
+            compare(arguments, framework, compiled, until_wrong, quiet=True)
     except Exception as error:
         dispatch.recover(error)
-        return ""
-    if not run.culprits:
-        return ""
-    first = run.culprits[0]
+        if isinstance(error, MismatchError) and error.mismatch.level == "local":
+            return _as_first_wrong(error.mismatch)
+    return ""
+
+
+def _as_first_wrong(first: Mismatch) -> str:
     causes = first.diagnosis.splitlines()[1:]
     return "\n".join(
         [f"the first wrong module is {first.module or first.op}; compare_modules says more", *causes]

@@ -432,3 +432,16 @@ def test_a_block_that_is_left_out_is_named():
     (culprit,) = compmode.compare_modules(torch.randn(4, 8), reference, Shorter(*reference)).culprits
     assert "it never calls its 1, and the reference's 1 has no partner" in culprit.diagnosis
     assert "the values equal those of argument 'output of 0'" in culprit.diagnosis
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "is_cause"),
+    [(nn.ReLU(), nn.GELU(), False), (nn.BatchNorm1d(8), nn.BatchNorm1d(8), True)],
+)
+def test_the_mode_is_a_cause_only_where_the_code_reads_it(ours, theirs, is_cause):
+    linear = nn.Linear(8, 8)
+    run = compmode.compare_modules(
+        [torch.randn(16, 8)], nn.Sequential(linear, theirs).eval(), nn.Sequential(linear, ours)
+    )
+    (culprit,) = run.culprits
+    assert ("its training is True in the candidate" in culprit.diagnosis) == is_cause
