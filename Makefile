@@ -61,6 +61,7 @@ benchmarks: $(VENV)/.installed-libraries
 	$(BIN)/python -m benchmarks.sensitivity
 	$(BIN)/python -m benchmarks.models
 	$(BIN)/python -m benchmarks.layers
+	$(BIN)/python -m benchmarks.ranking
 	$(BIN)/python -m benchmarks.generation
 	$(BIN)/python -m benchmarks.sweeps
 	$(BIN)/python -m benchmarks.planted_faults

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from compmode.graphs.checking import checked_backend
     from compmode.graphs.minimizing import Minimized, minimize
     from compmode.modules.comparing import compare_modules
+    from compmode.modules.ranking import sensitivity
     from compmode.session.run import Run
     from compmode.sweeps.kernels import sweep
     from compmode.verification.config import VerifyConfig
@@ -49,6 +50,7 @@ __all__ = [  # noqa: RUF022  (grouped by topic)
     "verify",
     "VerifyConfig",
     "compare_modules",
+    "sensitivity",
     "minimize",
     "Minimized",
     "checked_backend",
@@ -74,6 +76,7 @@ _HOMES = {
     "VerifyConfig": "verification.config",
     "verify": "verification.verifying",
     "compare_modules": "modules.comparing",
+    "sensitivity": "modules.ranking",
     "sweep": "sweeps.kernels",
     "minimize": "graphs.minimizing",
     "Minimized": "graphs.minimizing",

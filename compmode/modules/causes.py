@@ -116,6 +116,17 @@ def of_weights(ours: Named, theirs: Named, all_theirs: Named) -> Iterator[str]:
         yield f"{'; '.join(reordered[:_MOST_SAID])}, as a port may on purpose"
 
 
+def looks_quantized(pair: Pair) -> bool:
+    """Whether the module holds its partner's matrix a little off, or has a scale and no matrix of floats."""
+    ours, theirs = (
+        [x.tensor for x in side.weights.values() if x.tensor.dim() > 1 and x.tensor.is_floating_point()]
+        for side in (pair.ours, pair.theirs)
+    )
+    if not ours:
+        return any("scale" in name for name in (*pair.ours.settings, *pair.ours.weights, *pair.ours.buffers))
+    return any(a.shape == b.shape and 0 < distance(a, b) < NEAR for a in ours for b in theirs)
+
+
 def _holder(wanted: Tensor, ours: Named) -> str:
     """The weight that holds each of these values, at least as often."""
     values, counts = wanted.unique(return_counts=True)

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import inspect
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -50,6 +50,19 @@ def compare_modules(
         options: As for `comparison_mode`.
     """
     __tracebackhide__ = True
+    arguments = arguments_of(inputs)
+    if gradients and not isinstance(candidate, nn.Module) and ports.backend_of(candidate):
+        raise ConfigError("gradients=True needs a candidate that is a torch.nn.Module")
+    with (
+        as_module(reference, candidate) as module,
+        torch.inference_mode(False) if gradients else contextlib.nullcontext(),
+    ):
+        return compare(
+            arguments, reference, module, sources.resolve(options).options, parsed(pairs), gradients
+        )
+
+
+def arguments_of(inputs: Any) -> Arguments:
     if isinstance(inputs, Mapping):
         arguments: Arguments = (), dict(inputs)
     elif isinstance(inputs, list | tuple | Tensor):
@@ -61,42 +74,44 @@ def compare_modules(
     for label, x in running.labelled(arguments).items():
         if not running.is_readable(x):
             raise ConfigError(f"{label} is sparse or nested, and only dense tensors can be compared")
-    if not isinstance(candidate, nn.Module) and (library := ports.backend_of(candidate)):
-        if gradients:
-            raise ConfigError("gradients=True needs a candidate that is a torch.nn.Module")
-        with ports.as_torch(candidate, library) as stand_in:
-            return compare_modules(inputs, reference, stand_in, pairs, **options)
-    for name, model in (("reference", reference), ("candidate", candidate)):
-        if not isinstance(model, nn.Module):
-            others = ", or a module of MLX or Flax NNX" * (name == "candidate")
-            raise ConfigError(f"the {name} must be a torch.nn.Module{others}, got a {type(model).__name__}")
-        if any(map(compiling.is_compiled, model.modules())):
-            raise ConfigError(
-                f"the {name} is compiled, so its modules cannot be seen: use verify or minimize"
-            )
-        if any(map(nn.parameter.is_lazy, model.parameters())):
-            raise ConfigError(f"the {name} has lazy weights: call it once, and give both the same ones")
-    with torch.inference_mode(False) if gradients else contextlib.nullcontext():
-        return compare(
-            arguments, reference, candidate, sources.resolve(options).options, _parsed(pairs), gradients
-        )
+    return arguments
 
 
-def _parsed(pairs: Mapping[str, Any] | None) -> pairing.Given:
+@contextlib.contextmanager
+def as_module(reference: nn.Module, candidate: Any) -> Iterator[nn.Module]:
+    """Gives the candidate as a torch module, if the modules of both can be traced."""
+    library = None if isinstance(candidate, nn.Module) else ports.backend_of(candidate)
+    with ports.as_torch(candidate, library) if library else contextlib.nullcontext(candidate) as module:
+        for name, model in (("reference", reference), ("candidate", module)):
+            if not isinstance(model, nn.Module):
+                others = ", or a module of MLX or Flax NNX" * (name == "candidate")
+                raise ConfigError(
+                    f"the {name} must be a torch.nn.Module{others}, got a {type(model).__name__}"
+                )
+            if any(map(compiling.is_compiled, model.modules())):
+                raise ConfigError(
+                    f"the {name} is compiled, so its modules cannot be seen: use verify or minimize"
+                )
+            if any(map(nn.parameter.is_lazy, model.parameters())):
+                raise ConfigError(f"the {name} has lazy weights: call it once, and give both the same ones")
+        yield module
+
+
+def parsed(pairs: Mapping[str, Any] | None) -> pairing.Given:
     if not isinstance(pairs, Mapping | None):
         raise ConfigError(f"pairs must be a dict of paths, got a {type(pairs).__name__}")
-    parsed: dict[str, Any] = {}
+    found: dict[str, Any] = {}
     for pattern, given in (pairs or {}).items():
         match pattern, given:
             case str(), str():
-                parsed[pattern] = given, None
+                found[pattern] = given, None
             case str(), (str(target), layout) if callable(layout):
-                parsed[pattern] = target, layout
+                found[pattern] = target, layout
             case str(), layout if callable(layout):
-                parsed[pattern] = None, layout
+                found[pattern] = None, layout
             case _:
                 raise ConfigError(f"pairs: {pattern!r} needs a path, or a path and a function, got {given!r}")
-    return parsed
+    return found
 
 
 def compare(
@@ -109,15 +124,9 @@ def compare(
     quiet: bool = False,
 ) -> Run:
     __tracebackhide__ = True
-    held = next(itertools.chain(candidate.parameters(), candidate.buffers()), None)
-    device, dtype = None if held is None else held.device, weights.dtype_of(candidate)
-
-    def moved(x: Tensor) -> Tensor:
-        x = x.detach().to(device, dtype if x.is_floating_point() else None, copy=True)
-        return x.requires_grad_().clone() if gradients and x.is_floating_point() else x
-
+    device = _device_of(candidate)
     with torch.set_grad_enabled(gradients):
-        ours = running.trace(candidate, _for(candidate, running.copied(arguments, moved)), False, gradients)
+        ours = running.trace(candidate, moved_for(candidate, arguments, gradients), False, gradients)
     autocast = backend_flags.autocast_format(device.type if device else "cpu")
     with dispatch.on_host(), generators.RngSnapshot(()):
         theirs, width = _wide_run(reference, candidate, arguments, format_of(ours))
@@ -138,6 +147,29 @@ def compare(
     return session.run
 
 
+def _device_of(model: nn.Module) -> torch.device | None:
+    return next((x.device for x in itertools.chain(model.parameters(), model.buffers())), None)
+
+
+def moved_for(candidate: nn.Module, arguments: Arguments, gradients: bool = False) -> Arguments:
+    """Copies, on the candidate's device and in its dtype."""
+    device, dtype = _device_of(candidate), weights.dtype_of(candidate)
+
+    def moved(x: Tensor) -> Tensor:
+        x = x.detach().to(device, dtype if x.is_floating_point() else None, copy=True)
+        return x.requires_grad_().clone() if gradients and x.is_floating_point() else x
+
+    return _for(candidate, running.copied(arguments, moved))
+
+
+def wide_trace(
+    reference: nn.Module, arguments: Arguments, width: torch.dtype, rounded: Callable[[Tensor], Tensor]
+) -> list[Traced]:
+    wide = running.wide_copy(reference, width, rounded)
+    given = running.copied(arguments, lambda x: tensors.widened(TORCH.to_host(x), width).clone())
+    return running.trace(wide, _for(wide, given), is_reference=True)
+
+
 def _for(model: nn.Module, arguments: Arguments) -> Arguments:
     """A model that has other names for the keyword arguments is given them in order."""
     args, kwargs = arguments
@@ -155,9 +187,7 @@ def _wide_run(
     rounded = weights.as_held_by(candidate)
 
     def run(width: torch.dtype) -> tuple[list[Traced], torch.dtype]:
-        wide = running.wide_copy(reference, width, rounded)
-        given = running.copied(arguments, lambda x: tensors.widened(TORCH.to_host(x), width).clone())
-        return running.trace(wide, _for(wide, given), is_reference=True), width
+        return wide_trace(reference, arguments, width, rounded), width
 
     try:
         return run(torch.float64 if format.bits >= formats.FLOAT32.bits else torch.float32)

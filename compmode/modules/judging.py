@@ -11,7 +11,7 @@ import functools
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from traceback import StackSummary
 from typing import Any, NamedTuple, cast
 
@@ -134,6 +134,7 @@ class Comparison:
                 cause = next((name for each, name in wrong.items() if each.ours.start < pair.ours.end), "")
                 self._judge_drift(pair, number, drifts[pair], cause)
         session.drift = None
+        self._remark_on_quantization(wrong)
         if not wrong:
             self._judge_writes(numbers.get(self.goldens.root, 0))
             lacks_goldens = len(rerun) < len(self.found.pairs) or "local" not in self.levels
@@ -176,6 +177,20 @@ class Comparison:
         if mismatches and session.options.on_mismatch == "raise":
             raise MismatchError(mismatches[0])
         return bool(mismatches)
+
+    def _remark_on_quantization(self, wrong: Collection[Pair]) -> None:
+        layers = [
+            pair
+            for pair in self.goldens.root.innermost_first()
+            if not pair.inner and any(x.tensor.dim() > 1 for x in pair.theirs.weights.values())
+        ]
+        noisy = sum(pair in wrong and causes.looks_quantized(pair) for pair in layers)
+        if noisy > max(1, len(layers) / 2):
+            self.session.remark(
+                "quantized",
+                f"{noisy} of {len(layers)} layers are wrong, and their weights look quantized. If that is "
+                "meant, compmode.sensitivity ranks them by what they cost the output",
+            )
 
     def _rounded_buffers(self, pair: Pair) -> _Finding | None:
         """The golden has the candidate's rounded buffers. This asks what that rounding costs."""

@@ -45,17 +45,10 @@ class _Port:
         self._running: list[tuple[object, Callable[[], Any] | None]] = []
 
     def outermost(self, model: Any) -> nn.Module:
-        stand_in, adapter = self._stand_in(model), next(iter(self._library.adapters.values()))
-
-        def array(_: object, x: Any) -> Any:
-            if not torch.is_tensor(x):
-                return x
-            # These libraries compute in 32 bits, unless they are told otherwise.
-            narrow = {torch.int64: torch.int32, torch.float64: torch.float32}.get(x.dtype, x.dtype)
-            return adapter.from_host(x.to(narrow).contiguous(), None)
+        stand_in = self._stand_in(model)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            args, kwargs = tree.replace((args, kwargs), torch.is_tensor, array)
+            args, kwargs = tree.replace((args, kwargs), torch.is_tensor, self._as_array)
             self._running.append((model, None))
             return self._on_host(model(*args, **kwargs))
 
@@ -63,12 +56,20 @@ class _Port:
         stand_in.forward = forward
         return stand_in
 
+    def _as_array(self, _: object, x: Any) -> Any:
+        if not torch.is_tensor(x):
+            return x
+        # These libraries compute in 32 bits, unless they are told otherwise.
+        narrow = {torch.int64: torch.int32, torch.float64: torch.float32}.get(x.dtype, x.dtype)
+        return next(iter(self._library.adapters.values())).from_host(x.to(narrow).contiguous(), None)
+
     def _stand_in(self, module: object) -> nn.Module:
         if id(module) in self._stand_ins:
             return self._stand_ins[id(module)]
         kind = type(module)
         methods = {"forward": functools.wraps(kind.__call__)(lambda *_, **__: self._run())}
         made: nn.Module = type(kind.__name__, (nn.Module,), methods)()
+        made.training = getattr(module, "training", False) is True
         self._stand_ins[id(module)] = made
         self._fill(made, self._library.members(module) or {})
         if callable(module) and kind not in self._patched:
@@ -106,10 +107,16 @@ class _Port:
             given, keywords = self._on_host((args, kwargs))
             self._running.append((module, run))
             try:
-                stand_in(*given, **keywords)
+                handed = dict(tree.leaves(stand_in(*given, **keywords), torch.is_tensor))
             finally:
                 self._running.pop()
-            return results[0]
+
+            def chosen(path: tree.Path, own: Any) -> Any:
+                """`sensitivity` hands on the partner's output in place of the module's own."""
+                is_own = id(own) not in self._copies or handed[path] is self._copies[id(own)][1]
+                return own if is_own else self._as_array(path, handed[path])
+
+            return tree.replace(results[0], self._is_array, chosen)
 
         return call
 

@@ -27,7 +27,7 @@ Arguments = Mapping[Any, Any]  # by position or keyword
 
 def plain(x: Tensor) -> Tensor:
     """The values that a tensor subclass, such as a quantized weight, stands for."""
-    if is_plain(x):
+    if is_plain(x) and not x.is_quantized:
         return x
     with contextlib.suppress(Exception):  # a subclass implements only the ops that it needs
         return x.dequantize()
@@ -117,13 +117,18 @@ class Tracer:
 def _settings(module: nn.Module) -> dict[str, Any]:
     """Every module has a `training` flag, but it can explain a difference only where the code reads it."""
     settings = _constants(vars(module))
-    if not _reads_mode(type(module)):
+    if not reads_mode(module):
         settings.pop("training", None)
     return settings
 
 
+def reads_mode(module: nn.Module) -> bool:
+    kind: type = type(module)
+    return _mentions_training(kind)
+
+
 @functools.lru_cache(maxsize=1024)
-def _reads_mode(kind: type) -> bool:
+def _mentions_training(kind: type) -> bool:
     members = (x for base in kind.__mro__ if base is not nn.Module for x in vars(base).values())
     methods = filter(inspect.isfunction, map(inspect.unwrap, filter(inspect.isfunction, members)))
     return any("training" in method.__code__.co_names for method in methods)

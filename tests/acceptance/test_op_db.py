@@ -62,4 +62,5 @@ def test_the_sweep_for_a_real_device_runs_on_the_simulator(python, tmp_path):
     result = python(source, PYTHONPATH=str(ROOT))
     assert result.returncode == 0, result.stdout + result.stderr
     rows = json.loads((tmp_path / "device-findings.json").read_text())
-    assert [row["name"] for row in rows if row["checked"]] == ["llama_sampling", "addmm", "topk"]
+    # A model runs with its goldens on the CPU, and again with them on the device.
+    assert [row["name"] for row in rows if row["checked"]] == [*["llama_sampling"] * 2, "addmm", "topk"]

@@ -15,7 +15,7 @@ def halves():
 
 @pytest.mark.parametrize("field", fields.FIELDS)
 def test_a_fields_kernels_go_to_the_halves_in_turn(halves, field):
-    open_half, held_out = ([k.name for k in half if k.name.startswith(f"{field}.")] for half in halves)
+    open_half, held_out = ([k.name for k in half if k.name.startswith(f"{field}.")] for half in halves[:2])
     names = sorted(open_half + held_out)
     assert held_out
     assert (open_half, held_out) == (names[::2], names[1::2])

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import compmode
+from compmode.modules import ranking
 from tests.modules.runs import diff, record
 from tests.optional import needs
 
@@ -143,3 +144,32 @@ def test_weights_that_torchao_has_quantized(tmp_path, monkeypatch):
     for name, model in (("a", reference), ("b", quantized)):
         record(name, torch.no_grad()(lambda model=model: model(TOKENS)))
     assert "first beyond rounding in blocks.1.up (step 0): weights of" in diff()[1]
+
+
+@pytest.mark.parametrize("port", [in_mlx, in_nnx])
+def test_the_narrow_layer_of_a_port_is_ranked_and_kept(port):
+    narrow = copy.deepcopy(reference := Reference())
+    narrow.blocks[1].up.weight.data = narrow.blocks[1].up.weight.data.bfloat16().float()
+    found = compmode.sensitivity(TOKENS, reference, port(narrow), max_error=1e-5)
+    assert found.keep == ["layers.1.up"]
+    assert found.layers[0].error == pytest.approx(found.error, rel=0.25)
+
+
+@pytest.mark.parametrize("config", ["Int8WeightOnlyConfig", "Int8DynamicActivationInt8WeightConfig"])
+def test_layers_that_torchao_has_quantized_are_ranked(config, monkeypatch):
+    monkeypatch.setattr(ranking, "_DIRECTIONS", 256)  # so that a bias would stand out from the noise
+    ao, reference = needs("torchao.quantization"), Reference()
+
+    def quantized(is_narrow):
+        ao.quantize_(
+            model := copy.deepcopy(reference),
+            getattr(ao, config)(),
+            lambda module, path: isinstance(module, nn.Linear) and is_narrow(path),
+        )
+        return model
+
+    found = compmode.sensitivity(TOKENS, reference, quantized(bool))
+    assert [layer.error > 0 for layer in found.layers].count(True) == 5
+    for layer in found.layers[:5]:
+        alone = quantized(layer.module.__eq__)(TOKENS) - reference(TOKENS)
+        assert layer.error == pytest.approx((alone.norm() / reference(TOKENS).norm()).item(), rel=0.1)

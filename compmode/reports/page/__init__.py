@@ -8,9 +8,11 @@ from __future__ import annotations
 import base64
 import functools
 import hashlib
+import itertools
 import json
 import os
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,13 +50,24 @@ def render(found: Findings) -> str:
     data = _data(found)
     data["heatMaps"] = [card.first and card.first["heat_map"] for card in cards]
     data["layerMap"] = json.loads(found.runs[0].options.get("layer_map", "null"))
-    return _template().render(
+    return _template("page.html").render(
         found=found,
         cards=cards,
         stride=data["stride"],
         most_rows=_MOST_ROWS,
         data=printing.to_json(data).replace("<", "\\u003c"),  # so that no name can close the script element
     )
+
+
+def write_shares(
+    folder: Path, error: float, layers: Sequence[Any], keep: Sequence[str], notes: Sequence[str]
+) -> Path:
+    """The page of `sensitivity`, from its layers in the order of their calls. No earlier page is replaced."""
+    path = next(x for n in itertools.count(1) if not (x := folder / f"sensitivity-{n}.html").exists())
+    most = max((layer.share for layer in layers), default=0.0)
+    values = {"error": error, "layers": layers, "keep": keep, "notes": notes, "most": most}
+    exports.write_whole(path, _template("shares.html").render(values))
+    return path
 
 
 def _data(found: Findings) -> dict[str, Any]:
@@ -89,7 +102,7 @@ def _as_text(value: Any) -> Any:
 
 
 @functools.cache
-def _template() -> jinja2.Template:
+def _template(name: str) -> jinja2.Template:
     def read(file: str) -> str:
         return Path(__file__).with_name(file).read_text(encoding="utf-8")
 
@@ -107,4 +120,4 @@ def _template() -> jinja2.Template:
     )
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     assets = {"script": script, "script_digest": digest, "style": read("page.css")}
-    return environment.from_string(read("page.html"), globals=assets)
+    return environment.from_string(read(name), globals=assets)

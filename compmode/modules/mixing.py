@@ -1,0 +1,177 @@
+"""Runs the candidate with some of its modules replaced by their partners in the reference."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from compmode.capture.values import tensors_by_label
+from compmode.checks.captured import Args, Kwargs
+from compmode.compat import dispatch, program
+from compmode.core import tensors, tree
+from compmode.errors import ConfigError
+from compmode.modules import running, weights
+from compmode.modules.links import Layout, Link, as_it_is
+from compmode.modules.pairing import Pair
+from compmode.modules.running import Traced, on_host
+
+_MASK_SIZE = 1e30
+
+
+@dataclass(eq=False)
+class Part:
+    """A module of the candidate that is ranked, and replaced, as a whole."""
+
+    first: Pair
+    pairs: list[Pair | None]  # for each of its calls
+    # What it gave less what its partner gives for the same inputs, by the partner's call and label.
+    differences: dict[tuple[Traced | None, str], Tensor] = field(default_factory=dict)
+    overflows: bool = False  # its output leaves the dtype's range, or the sum that it is added to does
+
+    @property
+    def ours(self) -> Traced:
+        return cast(Traced, self.first.ours)
+
+    @functools.cached_property
+    def is_twin(self) -> bool:
+        return is_twin(self.first)
+
+
+def is_twin(pair: Pair) -> bool:
+    """Whether the partner can take the module's own arguments, whatever their shapes."""
+    ours, theirs = ((x.bare_path, x.kind, x.names, *x.given, *x.made) for x in (pair.ours, pair.theirs))
+    return ours == theirs and all(x.layout is as_it_is for x in (*pair.inputs, *pair.outputs))
+
+
+def parts_of(root: Pair, ours: Sequence[Traced], whole: Collection[str]) -> list[Part]:
+    """The innermost pairs that compute something, in the order of their calls. `whole` are not opened."""
+
+    def innermost(pair: Pair) -> Iterator[Pair]:
+        inner = [] if pair.ours.path in whole else sorted(pair.inner, key=lambda x: x.ours.start)
+        found = [each for x in inner for each in innermost(x)]
+        is_idle = pair.ours.is_idle and pair.theirs.is_idle
+        yield from found or [pair] * (not is_idle and bool(pair.outputs or is_twin(pair)))
+
+    pairs = {pair.ours: pair for pair in innermost(root)}
+    parts: dict[str, Part] = {}
+    for pair in pairs.values():
+        parts.setdefault(pair.ours.path, Part(pair, []))
+    for call in (call for call in ours if call.path in parts):
+        parts[call.path].pairs.append(pairs.get(call))
+    for pair in root.innermost_first():
+        inner = (link for each in pair.inner for link in each.outputs)
+        if _is_out_of_range(pair.outputs) and not _is_out_of_range([*pair.inputs, *inner]):
+            feeders = [x for x in pairs if x is pair.ours or pair.ours.holds(x)]
+            for last in feeders[-1:]:
+                parts[last.path].overflows = True
+    return list(parts.values())
+
+
+def _is_out_of_range(links: Sequence[Link]) -> bool:
+    """Whether the reference has values there that float16 lacks. Other dtypes have about float32's range."""
+    sizes = (x.theirs.abs() for x in links if x.ours.dtype is torch.float16)
+    return any(((x > torch.finfo(torch.float16).max) & (x < _MASK_SIZE)).any() for x in sizes)
+
+
+@contextlib.contextmanager
+def mixed(parts: Sequence[Part], kept: Collection[Part], measures: bool = False) -> Iterator[None]:
+    """For one run of the candidate. With `measures`, each kept part notes its `differences`."""
+
+    def around(part: Part, original: Callable[..., Any]) -> Callable[..., Any]:
+        pairs = itertools.chain(part.pairs, itertools.repeat(None))
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            pair = next(pairs)
+            with dispatch.on_host():  # first, since the module may write to its input
+                goldens = _goldens(part, pair, (args, kwargs)) if part in kept else {}
+            result = _in_its_dtype(part, original, args, kwargs)
+
+            def replaced(path: tree.Path, own: Any) -> Any:
+                if (found := goldens.get(tree.show("output", path))) is None or not torch.is_tensor(own):
+                    return own
+                label, golden, layout = found
+                if measures:
+                    with dispatch.on_host():
+                        partner = cast(Traced | None, pair and pair.theirs)
+                        part.differences[partner, label] = _difference(layout(on_host(own)), golden)
+                golden = _laid_back(part, golden, layout, own.shape)
+                return golden.to(own.device) if part.overflows else _like(own, golden)
+
+            return tree.replace(result, torch.is_tensor, replaced)
+
+        return call
+
+    with contextlib.ExitStack() as undo:
+        for part in parts:
+            program.around_calls(undo, part.ours.module, functools.partial(around, part))
+        yield
+
+
+def _goldens(
+    part: Part, pair: Pair | None, arguments: tuple[Args, Kwargs]
+) -> Mapping[str, tuple[str, Tensor, Layout]]:
+    """By the label of each output: the partner's label and values, and the layout that matches those."""
+    theirs = cast(Traced, (pair or part.first).theirs)
+    width = weights.dtype_of(theirs.module) or torch.float32
+
+    def widened(x: Tensor) -> Tensor:
+        return tensors.widened(on_host(x), width).clone()
+
+    if part.is_twin:
+        args, kwargs = running.copied(arguments, widened)
+        made = tensors_by_label("output", theirs.module(*args, **kwargs))
+        return {label: (label, x, as_it_is) for label, x in made.items()}
+    if pair is None:
+        return {}
+    live = running.labelled(arguments)
+    given = {id(x.theirs): x.layout(widened(live[x.label])) for x in pair.inputs}
+    args, kwargs = running.copied(
+        theirs.arguments, lambda x: given.get(id(x), x).clone(), theirs.module.modules()
+    )
+    made = tensors_by_label("output", theirs.module(*args, **kwargs))
+    return {x.label: (x.other, made[x.other], x.layout) for x in pair.outputs if x.other in made}
+
+
+def _in_its_dtype(part: Part, original: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    """Values that would overflow stay wide, and are narrowed only for a module that refuses them."""
+    try:
+        return original(*args, **kwargs)
+    except RuntimeError:
+        dtype = weights.dtype_of(part.ours.module)
+        args, kwargs = tree.mapped(
+            lambda x: x.to(dtype) if x.is_floating_point() else x, Tensor, (args, kwargs)
+        )
+        return original(*args, **kwargs)
+
+
+def _difference(own: Tensor, golden: Tensor) -> Tensor:
+    """Infinite where it is no small step: for another integer, or another shape."""
+    if own.shape != golden.shape:
+        return torch.full(golden.shape, torch.inf)
+    apart = own.to(golden.dtype) - golden if golden.is_floating_point() else torch.tensor(torch.inf)
+    return apart.where(own != golden, 0.0)
+
+
+def _laid_back(part: Part, golden: Tensor, layout: Layout, shape: torch.Size) -> Tensor:
+    if layout is as_it_is:
+        return golden
+    places = layout(torch.arange(shape.numel(), dtype=torch.float64).view(shape)).flatten().sort()
+    if not torch.equal(places.values, torch.arange(shape.numel(), dtype=torch.float64)):
+        raise ConfigError(f"pairs: the function for {part.ours.name} must only reorder its values")
+    return golden.flatten()[places.indices].view(shape)
+
+
+def _like(own: Tensor, golden: Tensor) -> Tensor:
+    """In the form that the rest of the candidate expects, unless that would overflow."""
+    if own.is_quantized:
+        return torch.quantize_per_tensor(golden.to(own.device), own.q_scale(), own.q_zero_point(), own.dtype)
+    narrow = golden.to(own.dtype)
+    overflows = narrow is not golden and bool((narrow.isinf() & golden.isfinite()).any())
+    return (golden if overflows else narrow).to(own.device)
