@@ -14,7 +14,7 @@ from torch import Tensor
 
 from compmode.capture.values import tensors_by_label
 from compmode.checks.captured import Args, Kwargs
-from compmode.compat import dispatch, program
+from compmode.compat import dispatch, program, storage
 from compmode.core import tensors, tree
 from compmode.errors import ConfigError
 from compmode.modules import running, weights
@@ -83,6 +83,14 @@ def _is_out_of_range(links: Sequence[Link]) -> bool:
 @contextlib.contextmanager
 def mixed(parts: Sequence[Part], kept: Collection[Part], measures: bool = False) -> Iterator[None]:
     """For one run of the candidate. With `measures`, each kept part notes its `differences`."""
+    # The candidate's code expects quantized tensors, but two kept modules in a row need none between them.
+    unquantized: dict[
+        int, tuple[Tensor, int, Tensor]
+    ] = {}  # by the id of the tensor, with it and its version
+
+    def read(x: Tensor) -> Tensor:
+        _, version, values = unquantized.get(id(x), (x, None, x))
+        return on_host(values if version is not None and version == storage.version(x) else x)
 
     def around(part: Part, original: Callable[..., Any]) -> Callable[..., Any]:
         pairs = itertools.chain(part.pairs, itertools.repeat(None))
@@ -90,7 +98,7 @@ def mixed(parts: Sequence[Part], kept: Collection[Part], measures: bool = False)
         def call(*args: Any, **kwargs: Any) -> Any:
             pair = next(pairs)
             with dispatch.on_host():  # first, since the module may write to its input
-                goldens = _goldens(part, pair, (args, kwargs)) if part in kept else {}
+                goldens = _goldens(part, pair, (args, kwargs), read) if part in kept else {}
             result = _in_its_dtype(part, original, args, kwargs)
 
             def replaced(path: tree.Path, own: Any) -> Any:
@@ -102,7 +110,10 @@ def mixed(parts: Sequence[Part], kept: Collection[Part], measures: bool = False)
                         partner = cast(Traced | None, pair and pair.theirs)
                         part.differences[partner, label] = _difference(layout(on_host(own)), golden)
                 golden = _laid_back(part, golden, layout, own.shape)
-                return golden.to(own.device) if part.overflows else _like(own, golden)
+                handed = golden.to(own.device) if part.overflows else _like(own, golden)
+                if handed.is_quantized and not measures:
+                    unquantized[id(handed)] = handed, storage.version(handed), golden
+                return handed
 
             return tree.replace(result, torch.is_tensor, replaced)
 
@@ -115,14 +126,14 @@ def mixed(parts: Sequence[Part], kept: Collection[Part], measures: bool = False)
 
 
 def _goldens(
-    part: Part, pair: Pair | None, arguments: tuple[Args, Kwargs]
+    part: Part, pair: Pair | None, arguments: tuple[Args, Kwargs], read: Callable[[Tensor], Tensor]
 ) -> Mapping[str, tuple[str, Tensor, Layout]]:
     """By the label of each output: the partner's label and values, and the layout that matches those."""
     theirs = cast(Traced, (pair or part.first).theirs)
     width = weights.dtype_of(theirs.module) or torch.float32
 
     def widened(x: Tensor) -> Tensor:
-        return tensors.widened(on_host(x), width).clone()
+        return tensors.widened(read(x), width).clone()
 
     if part.is_twin:
         args, kwargs = running.copied(arguments, widened)

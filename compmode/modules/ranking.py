@@ -115,6 +115,7 @@ class _Models:
             )
         self.error = self.distance(self._as_theirs(self._ours[0].outputs), self.wanted)
         self.parts, self.best = self._all_kept()
+        self.output(self.parts, set(self.parts), measures=True)
 
     def vector(self, outputs: Mapping[str, Tensor]) -> Tensor:
         """Of outputs that are labelled and laid out as the reference's."""
@@ -146,8 +147,7 @@ class _Models:
         whole: set[str] = set()
         while True:
             parts = mixing.parts_of(self._root, self._ours, whole)
-            best = self.output(parts, set(parts), measures=True)
-            if best.isfinite().all():
+            if (best := self.output(parts, set(parts))).isfinite().all():
                 return parts, best
             with mixing.mixed(parts, set(parts)):
                 calls = self._traced()

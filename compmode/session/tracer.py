@@ -129,9 +129,10 @@ def reads_mode(module: nn.Module) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _mentions_training(kind: type) -> bool:
-    members = (x for base in kind.__mro__ if base is not nn.Module for x in vars(base).values())
-    methods = filter(inspect.isfunction, map(inspect.unwrap, filter(inspect.isfunction, members)))
-    return any("training" in method.__code__.co_names for method in methods)
+    members = (x for base in kind.__mro__ if base is not nn.Module for x in vars(base).items())
+    # Methods such as `__setstate__` only copy the flag.
+    methods = (inspect.unwrap(x) for name, x in members if inspect.isfunction(x) and name[:2] != "__")
+    return any(inspect.isfunction(x) and "training" in x.__code__.co_names for x in methods)
 
 
 def _constants(named: Mapping[Any, Any]) -> dict[str, Any]:

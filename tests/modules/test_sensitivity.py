@@ -190,6 +190,19 @@ def test_a_model_that_torch_ao_has_quantized(x, is_static):
     assert "compmode.sensitivity" in compmode.compare_modules(x, model, narrow).summary()
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_kept_modules_in_a_row_have_no_quantizer_between_them():
+    torch.manual_seed(0)
+    ao, x = torch.ao.quantization, torch.randn(4, 3, 9, 9)
+    layers = nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 4, 3)
+    model = nn.Sequential(ao.QuantStub(), *layers, ao.DeQuantStub()).eval()
+    narrow = copy.deepcopy(model)
+    narrow.qconfig = ao.default_qconfig
+    ao.prepare(narrow, inplace=True)(x)
+    ao.convert(narrow, inplace=True)
+    assert sorted(compmode.sensitivity(x, model, narrow, max_error=1e-5).keep) == list("01234")
+
+
 def test_compare_modules_points_here_only_for_weights_that_look_quantized(model, x):
     assert compmode.compare_modules(x, model, rounded(model)).summary().count("compmode.sensitivity") == 1
     wrong = copy.deepcopy(model)
