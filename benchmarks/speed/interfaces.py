@@ -32,9 +32,9 @@ def _bert(width, layers, length):
     return transformers.BertModel(config, add_pooling_layer=False).eval(), torch.randint(2000, (2, length))
 
 
-def _relu_in_last_layer(graph, inputs):
-    *_, node = (node for node in graph.graph.nodes if "gelu" in str(node.target))
-    node.target, node.kwargs = torch.relu, {}
+def _relu_for_gelu(graph, inputs):
+    for node in (node for node in graph.graph.nodes if "gelu" in str(node.target)):
+        node.target, node.kwargs = torch.relu, {}
     graph.recompile()
     return graph
 
@@ -73,7 +73,7 @@ def _works(size, is_wrong, folder):
         "`compare_modules`",
         lambda: _expect(is_wrong, lambda: compmode.compare_modules([tokens], model, port)),
     )
-    backend = _relu_in_last_layer if is_wrong else "eager"
+    backend = _relu_for_gelu if is_wrong else "eager"
     yield "`minimize`", lambda: compmode.minimize(model, [tokens], backend)
     yield (
         "`sweep`",
