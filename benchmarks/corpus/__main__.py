@@ -5,6 +5,7 @@ With --rules it lists instead the rows that change without each rule, and exits 
 
 import argparse
 import itertools
+import os
 import sys
 from collections import Counter
 from fnmatch import fnmatchcase
@@ -48,6 +49,7 @@ def main(argv: list[str] | None = None) -> int:
         options.cache.mkdir(parents=True, exist_ok=True)
     logger.disable("compmode")
     # This loads the libraries before any row runs, as Triton's interpreter must be chosen before its import.
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, and several sources import it
     rows = {name: SOURCES[name](options) for name in options.sources}
     if chosen:
         return switch_off(chosen, list(itertools.chain(*rows.values())), options.most)
