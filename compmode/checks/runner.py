@@ -64,28 +64,28 @@ class Runner:
         self._scratch = 2 * size * call.width.itemsize if device is CPU else 0
         self._local: Goldens | None = None
         self._global: Goldens | None = None
-        self.refusals: list[
-            Exception
-        ] = []  # what the first variant raised for the screen, kept for the judge
+        # What the first variant raised for the screen. The judge is given that, and does not run it again.
+        self.refusals: list[Exception] = []
 
     def widened(self, place: int) -> torch.Tensor:
         return self._widen(place, self.call.width)
 
     def local(self, variant: Variant) -> Goldens:
-        """Only the first variant's run is kept, since the screen, the judge and the shadows all want it."""
-        if variant is self.call.variants[0] and self._local is not None:
-            return self._local
-        if variant is self.call.variants[0] and self.refusals:
-            raise self.refusals.pop()
+        return self.first_local if variant is self.call.variants[0] else self._on_own_inputs(variant)
+
+    def _on_own_inputs(self, variant: Variant) -> Goldens:
         memory.require(self._scratch)
         inputs = enumerate(self.call.inputs)
-        found = self.run(variant, [self.widened(place) if variant.widen else x.host for place, x in inputs])
-        self._local = found if variant is self.call.variants[0] else self._local
-        return found
+        return self.run(variant, [self.widened(place) if variant.widen else x.host for place, x in inputs])
 
     @property
     def first_local(self) -> Goldens:
-        return self.local(self.call.variants[0])
+        """This run is kept, since the screen, the judge and the shadows all want it."""
+        if self._local is None:
+            if self.refusals:
+                raise self.refusals.pop()
+            self._local = self._on_own_inputs(self.call.variants[0])
+        return self._local
 
     @property
     def first_global(self) -> Goldens:

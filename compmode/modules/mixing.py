@@ -22,7 +22,7 @@ from compmode.modules.links import Layout, Link, as_it_is
 from compmode.modules.pairing import Pair
 from compmode.modules.running import Traced, on_host
 
-_MASK_SIZE = 1e30
+_MASK_SIZE = 1e30  # a value beyond this is the reference's mask, which float16 has at its own limit
 
 
 @dataclass(eq=False)
@@ -84,9 +84,8 @@ def _is_out_of_range(links: Sequence[Link]) -> bool:
 def mixed(parts: Sequence[Part], kept: Collection[Part], measures: bool = False) -> Iterator[None]:
     """For one run of the candidate. With `measures`, each kept part notes its `differences`."""
     # The candidate's code expects quantized tensors, but two kept modules in a row need none between them.
-    unquantized: dict[
-        int, tuple[Tensor, int, Tensor]
-    ] = {}  # by the id of the tensor, with it and its version
+    # So this holds, by id, each quantized tensor that was handed on, its version, and its exact values.
+    unquantized: dict[int, tuple[Tensor, int, Tensor]] = {}
 
     def read(x: Tensor) -> Tensor:
         _, version, values = unquantized.get(id(x), (x, None, x))
@@ -156,6 +155,9 @@ def _in_its_dtype(part: Part, original: Callable[..., Any], args: Args, kwargs: 
         return original(*args, **kwargs)
     except RuntimeError:
         dtype = weights.dtype_of(part.ours.module)
+        given = tree.found_in(Tensor, (args, kwargs))
+        if dtype is None or all(x.dtype == dtype for x in given if x.is_floating_point()):
+            raise  # there is nothing to narrow, so a second call would only repeat the module's side effects
         args, kwargs = tree.mapped(
             lambda x: x.to(dtype) if x.is_floating_point() else x, Tensor, (args, kwargs)
         )

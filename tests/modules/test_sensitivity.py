@@ -252,3 +252,17 @@ def test_bad_input_is_named(x, last, max_error, said):
     model = nn.Sequential(nn.Linear(32, 32), last)
     with pytest.raises(compmode.ConfigError, match=said):
         compmode.sensitivity(x, model, rounded(model), max_error=max_error)
+
+
+def test_a_module_that_raises_for_another_reason_is_not_called_again(model, x):
+    narrow, calls = rounded(model), []
+
+    def fails_the_second_time(*_):
+        calls.append(None)
+        if len(calls) == 2:
+            raise RuntimeError("the device was lost")
+
+    narrow[0].up.register_forward_hook(fails_the_second_time)
+    with pytest.raises(compmode.ConfigError, match="the device was lost"):
+        compmode.sensitivity(x, model, narrow)
+    assert len(calls) == 2
